@@ -1,0 +1,1 @@
+"""One module for each workload, with `run(scratch)`, which yields its results."""

@@ -1,0 +1,50 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import (
+    Committing,
+    LayoutFlags,
+    OptimizerOption,
+    SetArgument,
+    SettingsOption,
+    pairs,
+)
+from embtool.cli.replies import Reply, commit_reply, tables_in_layout
+from embtool.ops.create import create
+
+
+def command(
+    path: SetArgument,
+    shapes: Annotated[
+        list[str], typer.Argument(metavar="NAME:ROWS:DIM...", help="The new tables.")
+    ],
+    target: LayoutFlags,
+    run: Committing,
+    optimizer: OptimizerOption = None,
+    settings: SettingsOption = None,
+    init: Annotated[str, typer.Option(metavar="HOW", help="normal, uniform or zeros.")] = "normal",
+    seed: Annotated[int, typer.Option(metavar="N", help="The same rows in any layout.")] = 0,
+    dtype: Annotated[
+        str, typer.Option(metavar="T", help="Or bfloat16, float16, float64.")
+    ] = "float32",
+) -> Reply:
+    """Make new tables with seeded rows.
+
+    \b
+      embtool create ads.emb ads:1000000:64 --optimizer rmsprop --shards 8
+    """
+    result = create(
+        path,
+        shapes,
+        optimizer=optimizer,
+        settings=pairs(settings, "--set"),
+        init=init,
+        seed=seed,
+        dtype=dtype,
+        target=target,
+        run=run,
+    )
+    return commit_reply(
+        result, path, run.dry_run, lambda: f"created {tables_in_layout(result.details)}"
+    )

@@ -1,0 +1,53 @@
+import contextlib
+import shlex
+import tempfile
+from typing import Annotated
+
+import typer
+
+from embtool.cli.app import Invocation
+from embtool.cli.main import parse
+from embtool.cli.replies import Reply
+from embtool.core.errors import SystemFailure
+from embtool.ops.demo import prepare_demo
+
+
+def command(
+    as_json: bool,
+    directory: Annotated[
+        str | None, typer.Argument(metavar="[DIR]", help="A new directory that keeps the files.")
+    ] = None,
+) -> Reply:
+    """Run the whole job on generated data, command by command.
+
+    \b
+      embtool demo
+    """
+    with tempfile.TemporaryDirectory(prefix="embtool-demo-") as scratch:
+        folder = directory or scratch
+        commands = prepare_demo(folder)
+        with contextlib.chdir(folder):
+            for arguments in commands:
+                _run(arguments, quietly=as_json)
+    data = {"directory": directory, "commands": [_typed(arguments) for arguments in commands]}
+    ending = (
+        f"The files are in {directory}." if directory else "To keep the files: embtool demo DIR"
+    )
+    return Reply(data, [f"Done. {ending}"])
+
+
+def _typed(arguments: list[str]) -> str:
+    return shlex.join(["embtool", *arguments])
+
+
+def _run(arguments: list[str], quietly: bool) -> None:
+    if not quietly:
+        print(f"$ {_typed(arguments)}", flush=True)
+    invocation = parse(arguments)
+    assert isinstance(invocation, Invocation)
+    reply = invocation.call()
+    if not quietly:
+        reply.show(as_json=False)
+        print()
+    if reply.exit_code:
+        raise SystemFailure(f"the demo failed at: {_typed(arguments)}")

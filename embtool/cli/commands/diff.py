@@ -1,0 +1,48 @@
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import PickFromSource, Reading
+from embtool.cli.replies import Reply
+from embtool.core.errors import listed
+from embtool.core.sizes import counted
+from embtool.ops.diff import Difference, diff
+
+
+def command(
+    a: Annotated[str, typer.Argument(metavar="A", help="A source.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another source.")],
+    pick: PickFromSource,
+    run: Reading,
+    atol: Annotated[float, typer.Option(metavar="X", help="Absolute tolerance.")] = 0.0,
+    rtol: Annotated[float, typer.Option(metavar="X", help="Tolerance relative to B.")] = 0.0,
+    no_slots: Annotated[
+        bool, typer.Option("--no-slots", help="Compare the parameters only.")
+    ] = False,
+) -> Reply:
+    """Compare two sources by id. Exits 1 if they differ.
+
+    \b
+      embtool diff ads.emb@3 ads.emb
+      embtool diff ads.emb ads.h5 --atol 1e-6
+    """
+    found = diff(a, b, pick=pick, atol=atol, rtol=rtol, slots=not no_slots, run=run)
+    data = {
+        "equal": found.equal,
+        "rows_changed": found.rows_changed,
+        "tables": [vars(table) for table in found.tables],
+    }
+    return Reply(data, _lines(found), exit_code=0 if found.equal else 1)
+
+
+def _lines(found: Difference) -> Iterator[str]:
+    for table in found.tables:
+        yield from (f"{table.name}: {mismatch}" for mismatch in table.mismatches)
+        if table.rows_changed:
+            yield (
+                f"{table.name}: {counted(table.rows_changed, 'row')} changed in "
+                f"{listed(table.arrays)}, by up to {table.largest_difference:.6g}; "
+                f"first ids: {listed(table.first_ids, 10)}"
+            )
+    yield "equal" if found.equal else "different"

@@ -1,0 +1,1 @@
+"""Store, compute and show FDO statistics and limits."""

@@ -1,0 +1,70 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import Committing, SetArgument
+from embtool.cli.replies import Reply, commit_reply
+from embtool.core.errors import BadInput, listed
+from embtool.core.sizes import counted
+from embtool.fdo.records import FIELDS, FdoRecord, record_from_json
+from embtool.ops.fdo_records import fdo_record
+from embtool.ops.sources import Pick, only_table, open_source
+
+
+def _number(help: str) -> object:
+    return typer.Option(metavar="N", help=help)
+
+
+def command(
+    path: SetArgument,
+    run: Committing,
+    program_key: Annotated[
+        str | None, typer.Option(metavar="K", help="The compiled program.")
+    ] = None,
+    table: Annotated[str | None, typer.Option(metavar="NAME", help="A table or a stack.")] = None,
+    table_id: Annotated[int | None, _number("The table, by its table_id.")] = None,
+    max_ids: Annotated[int | None, _number("Most ids in a partition.")] = None,
+    max_uniques: Annotated[int | None, _number("Most distinct ids in a partition.")] = None,
+    sample_count: Annotated[int | None, _number("One chip's samples.")] = None,
+    num_replica: Annotated[int | None, _number("Chips.")] = None,
+    feature_width: Annotated[int | None, _number("The stack's width.")] = None,
+    num_sc_per_chip: Annotated[int | None, _number("SparseCores on a chip.")] = None,
+    mini_batch_splits: Annotated[
+        str | None, typer.Option(metavar="S", help="Kept as text.")
+    ] = None,
+    file: Annotated[
+        str | None, typer.Option("--from", metavar="FILE", help="Many records, as JSON Lines.")
+    ] = None,
+) -> Reply:
+    """Store what a minibatch demanded of a table.
+
+    \b
+      embtool fdo record ads.emb --from observed.jsonl
+      embtool fdo record ads.emb --program-key train --table ads --max-ids 96 \\
+        --max-uniques 64 --sample-count 256 --num-replica 8 \\
+        --feature-width 16 --num-sc-per-chip 4
+    """
+    if table_id is not None:
+        pick = Pick(tables=[table] if table else [], table_ids=[table_id])
+        table = only_table(open_source(path, pick)).spec.name
+    values = (
+        *(program_key, table, max_ids, max_uniques, sample_count, num_replica),
+        *(feature_width, num_sc_per_chip, mini_batch_splits),
+    )
+    given = {name: value for name, value in zip(FIELDS, values, strict=True) if value is not None}
+    if file is not None and given:
+        raise BadInput("--from takes every field from the file, so leave out the other flags.")
+    result = fdo_record(path, _record(given) if file is None else file, run=run)
+    return commit_reply(
+        result,
+        path,
+        run.dry_run,
+        lambda: f"stored {counted(result.details['records'], 'FDO record')}",
+    )
+
+
+def _record(given: dict[str, str | int]) -> FdoRecord:
+    flags = {name: "--" + name.removesuffix("_name").replace("_", "-") for name in FIELDS[:-1]}
+    if missing := [flag for name, flag in flags.items() if name not in given]:
+        raise BadInput(f"fdo record needs {listed(missing)}; or --from FILE.")
+    return record_from_json(given)

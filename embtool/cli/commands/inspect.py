@@ -1,0 +1,128 @@
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from embtool.cli.flags import PickFromSource, Reading, SourceArgument
+from embtool.cli.replies import Reply, table
+from embtool.core.layout import layout_to_json
+from embtool.core.sizes import format_size
+from embtool.core.tables import Table
+from embtool.ops.inspect import Inspection, inspect
+
+
+def command(
+    source: SourceArgument,
+    pick: PickFromSource,
+    run: Reading,
+    per_shard: Annotated[
+        bool, typer.Option("--per-shard", help="Rows and bytes of each shard.")
+    ] = False,
+    stats: Annotated[
+        bool, typer.Option("--stats", help="Statistics of the values; reads them all.")
+    ] = False,
+) -> Reply:
+    """Show tables, slots and layout.
+
+    \b
+      embtool inspect ads.emb --per-shard
+    """
+    found = inspect(source, pick=pick, stats=stats, run=run)
+    data: dict[str, Any] = {
+        "format": found.format,
+        "version": found.version,
+        "layout": layout_to_json(found.layout),
+        "bytes": sum(spec.nbytes for spec in found.tables.values()),
+        "tables": [_table_json(found, spec) for spec in found.tables.values()],
+    }
+    if per_shard:
+        data["shards"] = _shards_json(found)
+    return Reply(data, _lines(found, data))
+
+
+def _table_json(found: Inspection, spec: Table) -> dict[str, Any]:
+    data = {
+        "name": spec.name,
+        "rows": spec.rows,
+        "dim": spec.dim,
+        "dtype": spec.dtype.name,
+        "step": spec.step,
+        "slots": list(spec.slots),
+        "optimizer": spec.optimizer and asdict(spec.optimizer),
+        "table_id": spec.table_id,
+        "config_bytes": len(spec.config),
+        "has_keys": spec.name in found.keyed,
+        "bytes": spec.nbytes,
+    }
+    if found.statistics:
+        data["stats"] = {array: vars(item) for array, item in found.statistics[spec.name].items()}
+    return data
+
+
+def _shards_json(found: Inspection) -> list[dict[str, Any]]:
+    rows = {name: found.shard_rows(name) for name in found.tables}
+    return [
+        {
+            "shard": shard,
+            "host": shard // found.layout.shards_per_host,
+            "rows": sum(counts[shard] for counts in rows.values()),
+            "bytes": sum(
+                counts[shard] * found.tables[name].row_bytes for name, counts in rows.items()
+            ),
+            "tables": {name: counts[shard] for name, counts in rows.items()},
+        }
+        for shard in range(found.layout.shards)
+    ]
+
+
+def _lines(found: Inspection, data: dict[str, Any]) -> Iterator[str]:
+    version = "" if found.version is None else f", version {found.version}"
+    yield f"{found.name}: {found.format}{version}, {format_size(data['bytes'])} in {found.layout}"
+    yield ""
+    yield from table(
+        ("table", "rows", "dim", "dtype", "step", "optimizer", "slots", "size"),
+        (
+            (
+                *(item[key] for key in ("name", "rows", "dim", "dtype", "step")),
+                item["optimizer"] and item["optimizer"]["name"],
+                ",".join(item["slots"]),
+                format_size(item["bytes"]),
+            )
+            for item in data["tables"]
+        ),
+    )
+    if notes := list(_notes(found)):
+        yield from ("", *notes)
+    if "shards" in data:
+        columns = ("shard", "host", "rows", "bytes")
+        yield from (
+            "",
+            *table(columns, ([item[key] for key in columns] for item in data["shards"])),
+        )
+    if found.statistics:
+        columns_of_values = ("min", "max", "mean", "std", "zeros", "not_finite")
+        rows = (
+            (name, array, *(getattr(item, key) for key in columns_of_values))
+            for name, arrays in found.statistics.items()
+            for array, item in arrays.items()
+        )
+        yield from ("", *table(("table", "array", *columns_of_values), rows))
+
+
+def _notes(found: Inspection) -> Iterator[str]:
+    for name, spec in found.tables.items():
+        settings = dict(spec.optimizer.settings if spec.optimizer else {})
+        settings |= {"table_id": spec.table_id} if spec.table_id >= 0 else {}
+        settings |= {"keys": "yes"} if name in found.keyed else {}
+        if settings:
+            yield f"{name}: " + " ".join(
+                f"{key}={str(value).lower()}" for key, value in settings.items()
+            )
+    for stack in found.layout.stacks:
+        limits = (
+            f"; max ids {stack.limits.max_ids}, unique {stack.limits.max_uniques}"
+            if stack.limits
+            else ""
+        )
+        yield f"stack {stack.name}: {', '.join(stack.tables)}{limits}"

@@ -1,0 +1,66 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import (
+    Committing,
+    LayoutFlags,
+    OptimizerOption,
+    PickAndRename,
+    SetArgument,
+    SettingsOption,
+    pairs,
+)
+from embtool.cli.replies import Reply, commit_reply, named_tables, tables_in_layout
+from embtool.core.sizes import counted
+from embtool.ops.load import load
+
+
+def command(
+    path: SetArgument,
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Where the tables are.")
+    ],
+    pick: PickAndRename,
+    target: LayoutFlags,
+    run: Committing,
+    slots: Annotated[
+        list[str] | None,
+        typer.Option("--slot", metavar="SLOT=FILE", help="A slot's own file (repeats)."),
+    ] = None,
+    optimizer: OptimizerOption = None,
+    settings: SettingsOption = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Overwrite tables of the same name.")
+    ] = False,
+    shard_id: Annotated[
+        int | None, typer.Option(metavar="I", help="With --replace: only this shard's rows.")
+    ] = None,
+) -> Reply:
+    """Bring tables into a set, making it if need be.
+
+    \b
+      embtool load ads.emb weights.npy --table ads --optimizer rmsprop
+      embtool load ads.emb 'host{shard}.npz' --source-layout mod
+    """
+    result = load(
+        path,
+        sources,
+        pick=pick,
+        slots=pairs(slots, "--slot"),
+        optimizer=optimizer,
+        settings=pairs(settings, "--set"),
+        replace=replace,
+        shard_id=shard_id,
+        target=target,
+        run=run,
+    )
+
+    def summary() -> str:
+        details = result.details
+        if "layout" in details:
+            return f"loaded {tables_in_layout(details)}"
+        rows = counted(details["rows_changed"], "row")
+        return f"replaced {rows} of {named_tables(details['tables'])}"
+
+    return commit_reply(result, path, run.dry_run, summary)

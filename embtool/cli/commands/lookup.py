@@ -1,0 +1,124 @@
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Annotated, TextIO
+
+import numpy as np
+import typer
+
+from embtool.cli.flags import PickFromSource, Reading, SourceArgument
+from embtool.cli.replies import Reply, to_json
+from embtool.core.errors import BadInput
+from embtool.core.tables import PARAMETERS
+from embtool.ops.lookup import Rows, lookup_batches
+from embtool.storage.delimited import parse_integer
+
+CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
+_PIECE_VALUES = 1 << 16
+
+
+def command(
+    source: SourceArgument,
+    pick: PickFromSource,
+    run: Reading,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Row numbers.")] = None,
+    ids_file: Annotated[
+        str | None,
+        typer.Option("--ids", metavar="FILE", help="Ids as text or .npy, or - for stdin."),
+    ] = None,
+    keys: Annotated[
+        list[str] | None, typer.Option("--key", metavar="K", help="A row by its key (repeats).")
+    ] = None,
+    shard_id: Annotated[
+        int | None, typer.Option(metavar="I", help="All rows of this shard.")
+    ] = None,
+    slots: Annotated[bool, typer.Option("--slots", help="The slots too.")] = False,
+    where: Annotated[
+        bool, typer.Option("--where", help="Each row's host, shard and offset too.")
+    ] = False,
+) -> Reply:
+    """Print rows by id, in the order asked.
+
+    \b
+      embtool lookup ads.emb 7 42 --slots
+      seq 0 99 | embtool lookup ads.emb --ids - --json
+    """
+    for word in (source, *(ids or ())):
+        if word.startswith("--"):
+            raise BadInput(f"No such option: {word}. See: embtool lookup --help")
+    if ids and ids_file is not None:
+        raise BadInput("give ids as arguments or with --ids, but not both.")
+    wanted = [parse_integer(word, f"{source}: id") for word in ids] if ids else ids_file
+    batches = lookup_batches(
+        source, wanted, pick=pick, keys=keys or (), shard_id=shard_id, slots=slots, run=run
+    )
+    pieces = (
+        piece for batch in itertools.chain([next(batches)], batches) for piece in _pieces(batch)
+    )
+    return Reply(lambda out: _write_json(pieces, where, out), _lines(pieces, where))
+
+
+def _pieces(rows: Rows) -> Iterator[Rows]:
+    """As text, values take many times their own size."""
+    step = max(1, _PIECE_VALUES // rows.table.dim)
+    for start in range(0, max(1, len(rows.ids)), step):
+        arrays = {
+            name: _printable(values[start : start + step]) for name, values in rows.arrays.items()
+        }
+        yield Rows(rows.table, rows.layout, rows.ids[start : start + step], arrays)
+
+
+def _printable(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32) if values.dtype.name == "bfloat16" else values
+
+
+def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
+    """Tab-separated fields: the id, its place, then each array's values between spaces."""
+    for rows in pieces:
+        fields = [rows.ids.astype(str).tolist()]
+        for name, values in rows.where().items() if where else ():
+            fields.append([f"{name}={value}" for value in values.tolist()])
+        for name, values in rows.arrays.items():
+            label = "" if name == PARAMETERS else f"{name}="
+            texts = values.astype(str).tolist()
+            fields.append(
+                [label + (text if values.ndim == 1 else " ".join(text)) for text in texts]
+            )
+        if len(rows.ids):
+            yield "\n".join(map("\t".join, zip(*fields, strict=True)))
+
+
+def _columns(rows: Rows, where: bool) -> dict[tuple[str, str], list]:
+    """Lists by their place in the reply: under `slots`, or at the top."""
+    columns = {("", "ids"): rows.ids.tolist()}
+    if where:
+        places = {name: values.tolist() for name, values in rows.where().items()}
+        columns["", "where"] = [
+            dict(zip(places, row, strict=True)) for row in zip(*places.values(), strict=True)
+        ]
+    for name, values in rows.arrays.items():
+        columns["" if name == PARAMETERS else "slots", name] = values.tolist()
+    return columns
+
+
+def _write_json(pieces: Iterable[Rows], where: bool, out: TextIO) -> None:
+    """Each list is spooled, so that memory stays bounded and a late error prints nothing."""
+    with ExitStack() as stack:
+        spools: dict[tuple[str, str], TextIO] = {}
+        for rows in pieces:
+            for key, items in _columns(rows, where).items():
+                if key not in spools:
+                    spools[key] = stack.enter_context(tempfile.TemporaryFile("w+"))
+                spools[key].write(", " * bool(spools[key].tell()) + to_json(items)[1:-1])
+        out.write(f'{{"table": {to_json(rows.table.name)}')
+        in_slots = False
+        for (group, name), spool in spools.items():
+            out.write(', "slots": {' if group and not in_slots else ", ")
+            in_slots = bool(group)
+            out.write(f"{to_json(name)}: [")
+            spool.seek(0)
+            shutil.copyfileobj(spool, out)
+            out.write("]")
+        out.write("}" * in_slots + "}\n")

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import (
+    CommittingOrWriting,
+    LayoutFlags,
+    LimitsOption,
+    PickAndRename,
+    SourceArgument,
+)
+from embtool.cli.replies import Reply, commit_reply, tables_in_layout, written_reply
+from embtool.ops.store import reshard
+from embtool.ops.writing import Written
+
+
+def command(
+    source: SourceArgument,
+    pick: PickAndRename,
+    target: LayoutFlags,
+    run: CommittingOrWriting,
+    dest: Annotated[
+        str | None, typer.Argument(metavar="[DEST]", help="For a copy, in the source's own format.")
+    ] = None,
+    limits: LimitsOption = None,
+) -> Reply:
+    """Change the layout, in a set or as a copy.
+
+    \b
+      embtool reshard ads.emb --topology v6e-8
+      embtool reshard ckpt/ new/ --topology v6e-16
+    """
+    result = reshard(source, dest, target=target, pick=pick, limits=limits, run=run)
+    if isinstance(result, Written):
+        return written_reply(result)
+    return commit_reply(
+        result, dest or source, run.dry_run, lambda: tables_in_layout(result.details)
+    )

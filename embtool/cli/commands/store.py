@@ -1,0 +1,54 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import LayoutFlags, LimitsOption, PickAndRename, SourceArgument, Writing
+from embtool.cli.replies import Reply, written_reply
+from embtool.core.errors import BadInput
+from embtool.ops.store import store
+
+
+def command(
+    source: SourceArgument,
+    dest: Annotated[
+        str, typer.Argument(metavar="DEST", help="A new file or directory, or - for stdout.")
+    ],
+    pick: PickAndRename,
+    target: LayoutFlags,
+    run: Writing,
+    as_json: bool,
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="F", help="h5, npz, npy, safetensors, ... (default: by suffix)."),
+    ] = None,
+    no_slots: Annotated[
+        bool, typer.Option("--no-slots", help="Write the parameters only.")
+    ] = False,
+    dtype: Annotated[str | None, typer.Option(metavar="T", help="Convert the parameters.")] = None,
+    since: Annotated[
+        int | None, typer.Option(metavar="N", help="Only the rows changed since version N.")
+    ] = None,
+    limits: LimitsOption = None,
+) -> Reply:
+    """Write tables out in another format (also: export).
+
+    \b
+      embtool store ads.emb ads.h5
+      embtool store ads.emb 'host{shard}.npz' --shards 8 --strategy mod
+    """
+    if dest == "-" and as_json and not run.dry_run:
+        raise BadInput("stdout cannot take both the tables and --json.")
+    return written_reply(
+        store(
+            source,
+            dest,
+            pick=pick,
+            format=format,
+            slots=not no_slots,
+            dtype=dtype,
+            since=since,
+            limits=limits,
+            target=target,
+            run=run,
+        )
+    )

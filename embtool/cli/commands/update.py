@@ -1,0 +1,45 @@
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import Committing, PickTables, SetArgument, SettingsOption, pairs
+from embtool.cli.replies import Reply, commit_reply, named_tables
+from embtool.core.sizes import counted
+from embtool.ops.update import update
+
+
+def command(
+    path: SetArgument,
+    gradients: Annotated[
+        list[str], typer.Argument(metavar="GRADIENTS...", help="Files, in order, or - for stdin.")
+    ],
+    pick: PickTables,
+    run: Committing,
+    lr: Annotated[
+        float | None, typer.Option(metavar="X", help="The learning rate for this run.")
+    ] = None,
+    settings: SettingsOption = None,
+    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, gpu or tpu.")] = "auto",
+) -> Reply:
+    """Apply optimizer steps, all in one commit.
+
+    \b
+      embtool update ads.emb grads.npz --lr 0.01
+    """
+    if device == "cpu" and "jax" not in sys.modules:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # Or JAX would claim the accelerators too.
+    result = update(
+        path, gradients, pick=pick, lr=lr, settings=pairs(settings, "--set"), device=device, run=run
+    )
+
+    def summary() -> str:
+        details = result.details
+        return (
+            f"{counted(details['steps'], 'step')} on {named_tables(details['tables'])}, "
+            f"{counted(details['gradient_rows'], 'gradient row')}, "
+            f"on the {details['device'].upper()}"
+        )
+
+    return commit_reply(result, path, run.dry_run, summary)

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import PickFromSource, Reading, SourceArgument
+from embtool.cli.replies import Reply
+from embtool.core.sizes import counted
+from embtool.ops.verify import Verification, verify
+
+
+def command(
+    source: SourceArgument,
+    pick: PickFromSource,
+    run: Reading,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Check the files, but read no rows.")
+    ] = False,
+) -> Reply:
+    """Check files, checksums and values. Exits 1 on a problem.
+
+    \b
+      embtool verify ads.emb
+    """
+    return verification_reply(source, verify(source, pick=pick, quick=quick, run=run))
+
+
+def verification_reply(source: str, found: Verification) -> Reply:
+    data = {
+        "ok": found.ok,
+        "version": found.version,
+        "fingerprint": found.fingerprint,
+        "fingerprints": found.fingerprints,
+        "problems": [vars(problem) for problem in found.problems],
+    }
+    verdict = "ok" if found.ok else counted(len(found.problems), "problem")
+    fingerprint = f", fingerprint {found.fingerprint}" if found.fingerprint else ""
+    lines = [*(problem.message for problem in found.problems), f"{source}: {verdict}{fingerprint}"]
+    return Reply(data, lines, exit_code=0 if found.ok else 1)

@@ -1,0 +1,137 @@
+"""Flags that many commands share, gathered into the API's `Pick`, `Target` and `Run`."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from embtool.core.errors import BadInput
+from embtool.core.sizes import parse_size
+from embtool.core.target import Target
+from embtool.engine.run import Run
+from embtool.ops.sources import Pick
+
+_PICKING, _LAYOUT, _RUNNING = "Source", "Layout", "Running"
+
+
+def pairs(items: Sequence[str] | None, flag: str, last: bool = False) -> dict[str, str]:
+    """Read repeated `KEY=VALUE` values. They split at the first `=`, or at the `last`."""
+    found: dict[str, str] = {}
+    for item in items or ():
+        key, equals, value = item.rpartition("=") if last else item.partition("=")
+        if not (key and equals):
+            raise BadInput(f"{flag} takes NAME=VALUE, not {item!r}.")
+        if key in found:
+            raise BadInput(f"{flag} names {key!r} twice.")
+        found[key] = value
+    return found
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A flag that fills the field of the same name in one of the API's option classes."""
+
+    name: str
+    type: Any
+    metavar: str | None
+    help: str
+    panel: str
+    convert: Callable[[Any], Any] = lambda value: value
+
+    def parameter(self, field: str) -> inspect.Parameter:
+        option = typer.Option(
+            self.name, metavar=self.metavar, help=self.help, rich_help_panel=self.panel
+        )
+        return inspect.Parameter(
+            field,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=False if self.type is bool else None,
+            annotation=Annotated[self.type if self.type is bool else self.type | None, option],
+        )
+
+
+FLAGS: Mapping[str, Flag] = {
+    "tables": Flag(
+        "--table", list[str], "NAME", "Pick a table (repeats), or name a lone array.", _PICKING
+    ),
+    "table_ids": Flag(
+        "--table-id", list[int], "N", "Pick a table by its table_id (repeats).", _PICKING
+    ),
+    "rename": Flag(
+        "--rename",
+        list[str],
+        "OLD=NEW",
+        "Rename a picked table (repeats).",
+        _PICKING,
+        lambda items: pairs(items, "--rename"),
+    ),
+    "source_layout": Flag(
+        "--source-layout",
+        str,
+        "LAYOUT",
+        "div[:N], mod[:N] or a topology, if the source does not say.",
+        _PICKING,
+    ),
+    "spec": Flag(
+        "--spec", str, "FILE", "A checkpoint's embedding spec, if it lies elsewhere.", _PICKING
+    ),
+    "topology": Flag(
+        "--topology", str, "T", "A slice: v5p-16, v6e-8, tpu7x-16, v5p:2x2x2, ...", _LAYOUT
+    ),
+    "shards": Flag("--shards", int, "N", "A shard count, instead of a topology.", _LAYOUT),
+    "hosts": Flag("--hosts", int, "H", "Hosts that share those shards (default 1).", _LAYOUT),
+    "strategy": Flag("--strategy", str, "S", "div, mod or sparsecore.", _LAYOUT),
+    "stack": Flag("--stack", str, "MODE", "keep (default), auto or none.", _LAYOUT),
+    "batch_size": Flag("--batch-size", int, "N", "The global batch size.", _LAYOUT),
+    "memory": Flag(
+        "--memory", str, "SIZE", "Most memory for buffers (default 512MiB).", _RUNNING, parse_size
+    ),
+    "dry_run": Flag("--dry-run", bool, None, "Check and plan, but write nothing.", _RUNNING),
+    "force": Flag("--force", bool, None, "Replace an output that exists.", _RUNNING),
+    "wait": Flag(
+        "--wait", float, "SECONDS", "Wait this long for another writer (default 600).", _RUNNING
+    ),
+    "if_version": Flag("--if-version", int, "N", "Commit only on top of this version.", _RUNNING),
+    "once": Flag("--once", str, "KEY", "Do nothing if this key is already committed.", _RUNNING),
+}
+JSON_FLAG = Flag("--json", bool, None, "Print one JSON object.", _RUNNING)
+
+
+class Flags:
+    """Marks a command's parameter as made from these fields' flags."""
+
+    def __init__(self, *fields: str) -> None:
+        self.fields = fields
+
+
+_TABLES, _HINTS = ("tables", "table_ids"), ("source_layout", "spec")
+_COMMIT = ("dry_run", "wait", "if_version", "once")
+
+PickTables = Annotated[Pick, Flags(*_TABLES)]
+PickFromSource = Annotated[Pick, Flags(*_TABLES, *_HINTS)]
+PickAndRename = Annotated[Pick, Flags(*_TABLES, "rename", *_HINTS)]
+LayoutFlags = Annotated[
+    Target, Flags("topology", "shards", "hosts", "strategy", "stack", "batch_size")
+]
+Reading = Annotated[Run, Flags("memory")]
+Writing = Annotated[Run, Flags("memory", "dry_run", "force")]
+Committing = Annotated[Run, Flags("memory", *_COMMIT)]
+CommittingOrWriting = Annotated[Run, Flags("memory", "force", *_COMMIT)]
+
+SetArgument = Annotated[str, typer.Argument(metavar="SET", help="A table set's directory.")]
+SourceArgument = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A table set, checkpoint or file of arrays.")
+]
+OptimizerOption = Annotated[
+    str | None, typer.Option(metavar="O", help="rmsprop, adagrad, adam, ...")
+]
+SettingsOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="K=V", help="A setting, such as lr=0.01 (repeats)."),
+]
+LimitsOption = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="FDO limits from fdo scan --json, or - for stdin."),
+]

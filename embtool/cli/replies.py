@@ -1,0 +1,130 @@
+"""What a command answers, as JSON and as text."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TextIO
+
+from embtool.core.layout import Layout, layout_to_json
+from embtool.core.sizes import counted, format_size
+from embtool.engine.plan import Plan
+
+if TYPE_CHECKING:
+    from embtool.ops.writing import Written
+    from embtool.tableset.commit import Commit
+
+_CONTROL = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`data` is printed under `--json`, and otherwise `lines`.
+
+    For more JSON than fits in memory, `data` is a function that writes it.
+    """
+
+    data: Mapping[str, Any] | Callable[[TextIO], None]
+    lines: Iterable[str]
+    exit_code: int = 0
+    stdout_is_taken: bool = False
+
+    def show(self, as_json: bool, warnings: Sequence[str] = ()) -> None:
+        if not as_json:
+            for line in self.lines:
+                print(harmless(line), file=sys.stderr if self.stdout_is_taken else sys.stdout)
+        elif callable(self.data):
+            self.data(sys.stdout)
+        else:
+            print(to_json({**self.data, **({"warnings": warnings} if warnings else {})}))
+        sys.stdout.flush()
+
+
+def harmless(text: str) -> str:
+    """Text from files may hold escape sequences, which a terminal would obey."""
+    return (
+        text if text.replace("\t", "").replace("\n", "").isprintable() else text.translate(_CONTROL)
+    )
+
+
+def to_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so they become the strings that `float()` reads back."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=str))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Aligned columns that `grep` and `awk` can take apart. Numbers are flush right."""
+    body = list(rows)
+    right = [
+        any(isinstance(row[index], int | float) for row in body) for index in range(len(header))
+    ]
+    cells = [list(header), *([_cell(value) for value in row] for row in body)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if flush else cell.ljust(width)
+            for cell, width, flush in zip(row, widths, right, strict=True)
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}" if math.isfinite(value) else str(value)
+    return "-" if value is None or value == "" else str(value)
+
+
+def _plan_line(plan: Plan) -> str:
+    return (
+        f"Dry run: would write {format_size(plan.bytes)} in {counted(plan.files, 'file')}, "
+        f"{counted(plan.blocks, 'block')}, with {format_size(plan.peak_memory)} of buffers."
+    )
+
+
+def commit_reply(result: "Commit", path: str, dry_run: bool, summary: Callable[[], str]) -> Reply:
+    """`summary` says what was done, from `result.details`. It is not asked after a repeat."""
+    data = {"version": result.version, "committed": result.committed, **result.details}
+    if "already_committed_as" in result.details:
+        earlier = result.details["already_committed_as"]
+        return Reply(
+            data, [f"{path}: this key was committed as version {earlier}; nothing changed."]
+        )
+    if dry_run:
+        lines = [f"{path}: {summary()}", _plan_line(result.plan)]
+        return Reply({**data, "dry_run": True, "plan": vars(result.plan)}, lines)
+    if not result.committed:
+        return Reply(data, [f"{path}: nothing to change; still version {result.version}."])
+    return Reply(data, [f"{path}@{result.version}: {summary()}"])
+
+
+def tables_in_layout(details: Mapping[str, Any]) -> str:
+    return f"{named_tables(details['tables'])} in {Layout(**details['layout'])}"
+
+
+def named_tables(names: Sequence[str]) -> str:
+    return ", ".join(names) if 0 < len(names) <= 3 else counted(len(names), "table")
+
+
+def written_reply(result: "Written") -> Reply:
+    plan, layout = result.plan, result.layout
+    data = {
+        "path": str(result.path),
+        "format": result.format,
+        "tables": result.tables,
+        "layout": layout and layout_to_json(layout),
+        "written": result.written,
+        "files": plan.files,
+        "bytes": plan.bytes,
+        **result.details,
+    }
+    what = f"{named_tables(result.tables)} as {result.format}" + (f" in {layout}" if layout else "")
+    if not result.written:
+        lines = [f"{result.path}: {what}", _plan_line(plan)]
+        return Reply({**data, "dry_run": True, "plan": vars(plan)}, lines)
+    line = f"{result.path}: wrote {what}, {format_size(plan.bytes)}"
+    return Reply(data, [line], stdout_is_taken=str(result.path) == "-")

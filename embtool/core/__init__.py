@@ -1,0 +1,1 @@
+"""Pure, frozen descriptions: tables, topologies, layouts and errors. Nothing here does I/O."""

@@ -1,0 +1,54 @@
+"""Checks that turn a user's ids into row numbers."""
+
+import numpy as np
+
+from embtool.core.errors import BadInput
+from embtool.core.tables import Table
+
+
+def checked_ids(ids: np.ndarray, table: Table, where: object) -> np.ndarray:
+    """Return `ids` as int64, or say which one is not a row of `table`."""
+    prefix = f"{where}: table {table.name!r}:"
+    if ids.dtype.kind not in "iuf":
+        raise BadInput(f"{prefix} ids must be integers, not {ids.dtype.name}.")
+    if ids.dtype.kind == "f":
+        if (fractional := ids != np.floor(ids)).any():
+            raise BadInput(f"{prefix} id {ids[fractional][0]} is not a whole number.")
+        # Beyond this, neighbouring ids round to one float, and nobody can tell which was meant.
+        exact = 2.0 ** (np.finfo(ids.dtype).nmant + 1)
+        if table.rows > exact and (ids >= exact).any():
+            raise BadInput(
+                f"{prefix} id {ids.max():.0f} is too large for {ids.dtype.name} to hold exactly. "
+                "Save ids as int64."
+            )
+    if ids.size:
+        for extreme in (ids.min().item(), ids.max().item()):
+            check_id(extreme, table, where)
+    return ids.astype(np.int64, copy=False)
+
+
+def check_id(value: float, table: Table, where: object) -> None:
+    if not 0 <= value < table.rows:
+        cause = "is negative" if value < 0 else "is out of range"
+        raise BadInput(
+            f"{where}: table {table.name!r}: id {value} {cause}; its ids are 0 to {table.rows - 1}."
+        )
+
+
+def distinct(ids: np.ndarray) -> np.ndarray:
+    """The sorted distinct values. Sorting beats the hash table in `np.unique` severalfold."""
+    ordered = np.sort(ids)
+    return ordered[starts_of_runs(ordered)]
+
+
+def starts_of_runs(values: np.ndarray) -> np.ndarray:
+    """True wherever a value differs from the one before it."""
+    first = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=first[1:])
+    return first
+
+
+def spans(first: np.ndarray) -> list[tuple[int, int]]:
+    """The `(start, stop)` of each run, given a mask of where runs start."""
+    starts = np.flatnonzero(first).tolist()
+    return list(zip(starts, [*starts[1:], len(first)], strict=False))

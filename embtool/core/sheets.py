@@ -1,0 +1,23 @@
+"""The shape in which statistics are kept, whatever they count."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """Named arrays of numbers or of text (dtype object), with JSON that says what they are."""
+
+    kind: str
+    about: Mapping[str, Any]
+    columns: Mapping[str, np.ndarray]
+
+    def same_as(self, other: "Sheet") -> bool:
+        return (
+            (self.kind, self.about) == (other.kind, other.about)
+            and self.columns.keys() == other.columns.keys()
+            and all(np.array_equal(self.columns[key], other.columns[key]) for key in self.columns)
+        )

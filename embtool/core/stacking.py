@@ -1,0 +1,86 @@
+"""SparseCore stacks: which tables share an array, and how that array is padded."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from embtool.core.layout import Limits, Stack
+from embtool.core.sizes import MIB, round_up
+from embtool.core.tables import Table
+
+ALIGNMENT = 8  # Of a stack's width, and of each member's rows in a shard.
+ACTIVATION_BYTES_LIMIT = 2 * MIB
+_LONGEST_NAME = 50
+
+
+@dataclass(frozen=True)
+class PaddedStack:
+    """A stack as its trainer holds it: an array `[shards * shard_rows, width]`."""
+
+    shards: int
+    shard_rows: int
+    width: int
+    row_offsets: Mapping[str, int]  # Where each member starts within a shard.
+    padded_rows: Mapping[str, int]
+
+    @property
+    def rows(self) -> int:
+        return self.shards * self.shard_rows
+
+
+def pad_stack(stack: Stack, tables: Mapping[str, Table], shards: int) -> PaddedStack:
+    offsets, padded, shard_rows = {}, {}, 0
+    for name in stack.tables:
+        offsets[name] = shard_rows
+        padded[name] = round_up(tables[name].rows, ALIGNMENT * shards)
+        shard_rows += padded[name] // shards
+    width = max(round_up(tables[name].dim, ALIGNMENT) for name in stack.tables)
+    return PaddedStack(shards, shard_rows, width, offsets, padded)
+
+
+def rotated_stack(
+    name: str, tables: Sequence[str], shards: int, stride: int, limits: Limits | None = None
+) -> Stack:
+    """Each member starts `stride` shards after the last, so that their hot first ids spread."""
+    rotations = tuple(index * stride % shards for index in range(len(tables)))
+    return Stack(name, tuple(tables), rotations, limits)
+
+
+def stack_name(tables: Sequence[str]) -> str:
+    """The name that jax-tpu-embedding gives a stack of these tables."""
+    name = "_".join(tables)
+    if len(name) <= _LONGEST_NAME or len(tables) == 1:
+        return name
+    return f"{name[:_LONGEST_NAME]}...{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def auto_groups(tables: Iterable[Table], shards: int, batch_size: int | None) -> list[list[str]]:
+    """Group tables, visited in the order given, as jax-tpu-embedding's auto stacking does.
+
+    A table without recorded features is taken to have one, of `batch_size` samples.
+    """
+    groups: list[list[str]] = []
+    used: list[int] = []
+    groups_by_kind: dict[object, list[int]] = {}
+    for table in tables:
+        width = round_up(table.dim, ALIGNMENT)
+        samples = [feature.samples for feature in table.features] or [batch_size or 0]
+        cost = 4 * width * sum(count // shards for count in samples)
+        candidates = groups_by_kind.setdefault((width, *_kind(table)), [])
+        fitting = (index for index in candidates if used[index] + cost <= ACTIVATION_BYTES_LIMIT)
+        index = next(fitting, len(groups))
+        if index == len(groups):
+            candidates.append(index)
+            groups.append([])
+            used.append(0)
+        groups[index].append(table.name)
+        used[index] += cost
+    return groups
+
+
+def _kind(table: Table) -> tuple[object, ...]:
+    optimizer = table.optimizer and (
+        table.optimizer.name,
+        *sorted(table.optimizer.settings.items()),
+    )
+    return optimizer, table.combiner, table.dtype, frozenset(table.slots)

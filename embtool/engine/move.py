@@ -1,0 +1,208 @@
+"""The streaming loop: read a block, write a block, on a few threads and any number of processes."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from embtool.core.dtypes import raw_bytes
+from embtool.core.placement import Block
+from embtool.core.sizes import round_up
+from embtool.engine.group import Group
+from embtool.engine.plan import Transfer, block_bytes, tile, worker_count
+from embtool.engine.run import Run
+
+Piece = tuple[Transfer, Block]
+_BUFFER_ALIGNMENT = 64
+_MOST_PIECES = 256
+_BLOCKS_PER_PROCESS = 4  # So that processes finish at about the same time.
+
+
+def move(transfers: Sequence[Transfer], run: Run, work: str, ordered: bool = False) -> None:
+    """Stream every transfer. Each process of the group does its part.
+
+    If `ordered`, blocks are written one at a time, in order, by the calling thread.
+    """
+    group, transfers = run.group, [transfer for transfer in transfers if transfer.nbytes]
+    assert not (ordered and group.size > 1)
+    total, done = sum(transfer.nbytes for transfer in transfers) // group.size, 0
+    local = [transfer for transfer in transfers if not _needs_exchange(transfer, group)]
+    shared = [transfer for transfer in transfers if _needs_exchange(transfer, group)]
+    run.report(work, 0, total)
+    for moved in itertools.chain(
+        _move_here(_own_pieces(local, run), run.memory, ordered), _move_between(shared, run)
+    ):
+        done += moved
+        run.report(work, min(done, total), total)
+
+
+def read_block(
+    transfer: Transfer, block: Block, buffer: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """The block's rows from each reader, in `buffer` if there is one."""
+    values = _carve(_new_buffer(transfer, block) if buffer is None else buffer, transfer, block)
+    if (run := block.id_range) is not None:
+        for reader, out in zip(transfer.readers, values, strict=True):
+            reader.read(run.start, out)
+    else:
+        ids = block.ids()
+        for reader, out in zip(transfer.readers, values, strict=True):
+            reader.gather(ids, out)
+    return values
+
+
+def _buffer_bytes(transfer: Transfer, block: Block) -> int:
+    rows = len(block)
+    return sum(
+        round_up(rows * item.row_type.nbytes, _BUFFER_ALIGNMENT) for item in transfer.readers
+    )
+
+
+def _new_buffer(transfer: Transfer, block: Block) -> np.ndarray:
+    return np.empty(_buffer_bytes(transfer, block), np.uint8)
+
+
+def _carve(buffer: np.ndarray, transfer: Transfer, block: Block) -> list[np.ndarray]:
+    values, start, rows = [], 0, len(block)
+    for reader in transfer.readers:
+        size = rows * reader.row_type.nbytes
+        flat = buffer[start : start + size].view(reader.row_type.dtype)
+        values.append(flat.reshape(rows, *reader.row_type.shape))
+        start += round_up(size, _BUFFER_ALIGNMENT)
+    return values
+
+
+class _Task:
+    """Blocks that share a buffer and a turn on a thread, as small tables do."""
+
+    def __init__(self, pieces: list[Piece], spare: np.ndarray | None) -> None:
+        self.pieces = pieces
+        self.sizes = [_buffer_bytes(*piece) for piece in pieces]
+        fits = spare is not None and len(spare) >= sum(self.sizes)
+        self.buffer = spare if fits and spare is not None else np.empty(sum(self.sizes), np.uint8)
+        self.values: list[list[np.ndarray]] = []
+
+    def read(self) -> None:
+        for piece, end, size in zip(
+            self.pieces, itertools.accumulate(self.sizes), self.sizes, strict=True
+        ):
+            self.values.append(read_block(*piece, self.buffer[end - size : end]))
+
+    def write(self) -> None:
+        for (transfer, block), values in zip(self.pieces, self.values, strict=True):
+            transfer.write(block, values)
+
+    def read_and_write(self) -> None:
+        self.read()
+        self.write()
+
+
+def _bundles(pieces: Iterable[Piece], most_bytes: int) -> Iterator[list[Piece]]:
+    bundle: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        piece_size = _buffer_bytes(*piece)
+        if bundle and (size + piece_size > most_bytes or len(bundle) == _MOST_PIECES):
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(piece)
+        size += piece_size
+    if bundle:
+        yield bundle
+
+
+def _move_here(pieces: Iterable[Piece], memory: int, ordered: bool) -> Iterator[int]:
+    """Yields the bytes of each task as it ends. No thread outlives a failure."""
+    workers = worker_count()
+    running: deque[tuple[_Task, Future[None]]] = deque()
+
+    def finish_oldest() -> _Task:
+        task, future = running.popleft()
+        future.result()
+        if ordered:
+            task.write()
+        return task
+
+    with ThreadPoolExecutor(workers, "embtool") as pool:
+        for bundle in _bundles(pieces, block_bytes(memory)):
+            spare = None
+            if len(running) == workers:
+                finished = finish_oldest()
+                spare = finished.buffer
+                yield sum(finished.sizes)
+            task = _Task(bundle, spare)
+            running.append((task, pool.submit(task.read if ordered else task.read_and_write)))
+        while running:
+            yield sum(finish_oldest().sizes)
+
+
+def _owned_shards(transfer: Transfer, group: Group, rank: int) -> range:
+    files, per_file = group.share(transfer.files, rank), transfer.placement.shards // transfer.files
+    wanted = transfer.wanted_shards
+    return range(max(files.start * per_file, wanted.start), min(files.stop * per_file, wanted.stop))
+
+
+def _own_pieces(transfers: Sequence[Transfer], run: Run) -> Iterator[Piece]:
+    group, turns = run.group, itertools.count()
+    for transfer in transfers:
+        if transfer.files:
+            shards = _owned_shards(transfer, group, group.rank)
+            blocks = tile(transfer, run.memory, shards).blocks(shards)
+            yield from ((transfer, block) for block in blocks)
+        else:
+            for block in _shared_blocks(transfer, run):
+                if next(turns) % group.size == group.rank:
+                    yield transfer, block
+
+
+def _shared_blocks(transfer: Transfer, run: Run) -> Iterator[Block]:
+    least = _BLOCKS_PER_PROCESS * run.group.size if run.group.size > 1 else 1
+    return tile(transfer, run.memory, least=least).blocks(transfer.wanted_shards)
+
+
+def _needs_exchange(transfer: Transfer, group: Group) -> bool:
+    """Whether owners who read for themselves would each read the others' rows too."""
+    placement = transfer.placement
+    if group.size == 1 or transfer.files < 2 or not placement.interleaved:
+        return False
+    sources = [reader.placement for reader in transfer.readers]
+    return not all(
+        source and source.interleaved and source.shards % placement.shards == 0
+        for source in sources
+    )
+
+
+def _move_between(transfers: Sequence[Transfer], run: Run) -> Iterator[int]:
+    """In each round, every process reads other blocks and sends each owner its shards of them."""
+    group = run.group
+    pieces = ((item, block) for item in transfers for block in _shared_blocks(item, run))
+    fair_share = sum(item.nbytes for item in transfers) // (_BLOCKS_PER_PROCESS * group.size)
+    bundles = _bundles(pieces, min(block_bytes(run.memory), fair_share))
+    while turn := list(itertools.islice(bundles, group.size)):
+        mine = turn[group.rank] if group.rank < len(turn) else []
+        parcels: list[list[memoryview]] = [[] for _ in range(group.size)]
+        for transfer, block in mine:
+            _pack(transfer, block, group, parcels)
+        received = group.exchange([np.frombuffer(b"".join(item), np.uint8) for item in parcels])
+        for bundle, parcel in zip(turn, received, strict=False):
+            _unpack_and_write(bundle, parcel, group)
+        yield sum(_buffer_bytes(*piece) for piece in mine)
+
+
+def _pack(transfer: Transfer, block: Block, group: Group, parcels: list[list[memoryview]]) -> None:
+    values, ids = read_block(transfer, block), block.ids()
+    for rank, parcel in enumerate(parcels):
+        if part := block.within(_owned_shards(transfer, group, rank)):
+            buffer, chosen = _new_buffer(transfer, part), np.searchsorted(ids, part.ids())
+            for array, out in zip(values, _carve(buffer, transfer, part), strict=True):
+                out[...] = array[chosen]
+            parcel.append(raw_bytes(buffer))
+
+
+def _unpack_and_write(bundle: list[Piece], parcel: np.ndarray, group: Group) -> None:
+    for transfer, block in bundle:
+        if part := block.within(_owned_shards(transfer, group, group.rank)):
+            transfer.write(part, _carve(parcel, transfer, part))
+            parcel = parcel[_buffer_bytes(transfer, part) :]

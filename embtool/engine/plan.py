@@ -1,0 +1,151 @@
+"""Cutting work into blocks that fit the memory budget, from shapes alone."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embtool.core.placement import Block, Placement
+from embtool.core.sizes import KIB, MIB, ceil_div
+from embtool.engine.rows import RowReader
+
+_USUAL_BLOCK = 32 * MIB  # Larger blocks gain nothing, unless the source has very many shards.
+_LEAST_SOURCE_SLAB = 4 * KIB
+_LEAST_SLAB = 64 * KIB
+_INDEX_BYTES_PER_ROW = 48
+_COPIES = 2  # A block, and the temporaries of its reader or writer.
+_MOST_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Rows to stream from `readers`, side by side, into `write(block, values of each)`.
+
+    placement: how the destination shards the rows. Blocks follow it.
+    align: within a shard, blocks start at multiples of this many rows.
+    files: how many equal groups of shards there are, each of which one process must write.
+        With 0, any process may take any block.
+    shards: the only shards wanted, if not all.
+
+    The arrays passed to `write` are reused once it returns.
+    """
+
+    readers: Sequence[RowReader]
+    write: Callable[[Block, list[np.ndarray]], None]
+    placement: Placement
+    align: int = 1
+    files: int = 0
+    shards: range | None = None
+
+    @classmethod
+    def in_id_order(
+        cls,
+        readers: Sequence[RowReader],
+        write: Callable[[Block, list[np.ndarray]], None],
+        align: int = 1,
+    ) -> "Transfer":
+        """A transfer whose blocks are runs of ids, each from `block.start`."""
+        return cls(readers, write, Placement(readers[0].rows), align)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(reader.row_type.nbytes for reader in self.readers)
+
+    @property
+    def wanted_shards(self) -> range:
+        return range(self.placement.shards) if self.shards is None else self.shards
+
+    @property
+    def nbytes(self) -> int:
+        shards, rows_before = self.wanted_shards, self.placement.rows_before
+        return int(rows_before(shards.stop) - rows_before(shards.start)) * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a piece of work takes: blocks to stream, files and bytes to write, bytes of buffers."""
+
+    blocks: int = 0
+    files: int = 0
+    bytes: int = 0
+    peak_memory: int = 0
+
+    def __add__(self, other: "Plan") -> "Plan":
+        return Plan(
+            self.blocks + other.blocks,
+            self.files + other.files,
+            self.bytes + other.bytes,
+            max(self.peak_memory, other.peak_memory),
+        )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One transfer's blocks: each has this many shards, and this many rows of each."""
+
+    placement: Placement
+    shards: int
+    rows: int
+
+    def blocks(self, shards: range) -> Iterator[Block]:
+        longest = self.placement.longest_shard
+        for first in range(shards.start, shards.stop, self.shards):
+            group = range(first, min(first + self.shards, shards.stop))
+            for row in range(0, longest, self.rows):
+                block = Block(self.placement, group, range(row, min(row + self.rows, longest)))
+                if len(block):
+                    yield block
+
+    def count(self, shards: range) -> int:
+        """At most this many blocks: those without rows are skipped."""
+        groups = ceil_div(min(len(shards), self.placement.rows), self.shards)
+        return groups * ceil_div(self.placement.longest_shard, self.rows)
+
+
+def worker_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max(cores or 1, 2), _MOST_WORKERS)
+
+
+def block_bytes(memory: int) -> int:
+    """The size of an ordinary block under this budget."""
+    return min(_USUAL_BLOCK, memory // (_COPIES * worker_count()))
+
+
+def tile(transfer: Transfer, memory: int, shards: range | None = None, least: int = 1) -> Tiling:
+    """Choose the shape of the blocks over `shards`, making `least` of them where it can."""
+    placement, align, row_bytes = transfer.placement, transfer.align, transfer.row_bytes
+    count = max(1, len(transfer.wanted_shards if shards is None else shards))
+    wanted = max(_USUAL_BLOCK, _source_lanes(transfer) * _LEAST_SOURCE_SLAB) // row_bytes
+    allowed = memory // (worker_count() * (_COPIES * row_bytes + _INDEX_BYTES_PER_ROW))
+    rows = min(wanted, allowed, ceil_div(placement.longest_shard * count, least))
+
+    def aligned(shard_rows: int) -> int:
+        if shard_rows >= placement.longest_shard:
+            return placement.longest_shard
+        return max(align, shard_rows // align * align)
+
+    if not placement.interleaved:
+        whole_shards = max(1, min(count, rows // placement.longest_shard))
+        return Tiling(placement, whole_shards, aligned(rows))
+    slab = aligned(max(rows // count, min(rows, _LEAST_SLAB // row_bytes, math.isqrt(rows))))
+    return Tiling(placement, max(1, min(count, rows // slab)), slab)
+
+
+def _source_lanes(transfer: Transfer) -> int:
+    """Over how many shards of its source a run of ids is spread."""
+    placements = (reader.placement for reader in transfer.readers)
+    return max((item.shards for item in placements if item and item.interleaved), default=1)
+
+
+def plan_transfers(transfers: Sequence[Transfer], memory: int) -> Plan:
+    plan = Plan()
+    for transfer in (item for item in transfers if item.nbytes):
+        tiling = tile(transfer, memory)
+        blocks = tiling.count(transfer.wanted_shards)
+        row_cost = _COPIES * transfer.row_bytes + _INDEX_BYTES_PER_ROW
+        peak = tiling.shards * tiling.rows * row_cost * min(blocks, worker_count())
+        plan += Plan(blocks=blocks, peak_memory=peak)
+    return plan

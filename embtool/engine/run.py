@@ -1,0 +1,47 @@
+"""How an operation runs, as opposed to what it does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from embtool.core.errors import BadInput
+from embtool.core.sizes import MIB
+from embtool.engine.group import ALONE, Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Options that all operations share. Each uses those that apply to it.
+
+    memory: the most bytes of buffers to hold.
+    dry_run: check the input and plan the work, but write nothing.
+    force: replace an output that exists.
+    wait: seconds to wait for another writer of the set.
+    if_version: commit only on top of this version.
+    once: a key; if the set has committed it already, do nothing.
+    progress: called with the work's name, the bytes done and the total (0 if unknown).
+    group: the processes that share the work.
+    """
+
+    memory: int = 512 * MIB
+    dry_run: bool = False
+    force: bool = False
+    wait: float = 600.0
+    if_version: int | None = None
+    once: str | None = None
+    progress: Callable[[str, int, int], None] | None = None
+    group: Group = ALONE
+
+    def __post_init__(self) -> None:
+        if self.memory < 1:
+            raise BadInput("--memory must be more than 0.")
+        if not self.wait >= 0:
+            raise BadInput(f"--wait must be 0 or more seconds, not {self.wait}.")
+        if self.once == "":
+            raise BadInput("--once needs a key that is not empty.")
+
+    def report(self, work: str, done: int, total: int) -> None:
+        if self.progress:
+            self.progress(work, done, total)
+
+
+DEFAULT_RUN = Run()

@@ -1,0 +1,105 @@
+"""What every reader offers, whatever the format: tables, and what travels with them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embtool.core.layout import Layout
+from embtool.core.placement import Block
+from embtool.core.sheets import Sheet
+from embtool.core.tables import Table
+from embtool.engine.rows import RowReader
+
+Keys = Callable[[], Iterator[list[str]]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make some `arrays` of a table, block by block, from the same rows of `readers`."""
+
+    arrays: Sequence[str]
+    readers: Sequence[RowReader]
+    compute: Callable[[Block, list[np.ndarray]], Sequence[np.ndarray]] = lambda _, values: values
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    """A table with a reader for each of its arrays.
+
+    keys: each call streams the rows' keys in id order, in batches.
+    implied: false for an array of a larger model, which is taken only if it is asked for.
+    """
+
+    spec: Table
+    readers: Mapping[str, RowReader]
+    keys: Keys | None = None
+    implied: bool = True
+
+    @classmethod
+    def of(cls, name: str, readers: Mapping[str, RowReader], **details: Any) -> "SourceTable":
+        """A table whose shapes are those of its readers. `details` are fields of `Table`."""
+        arrays = {array: reader.row_type for array, reader in readers.items()}
+        return cls(Table(name, next(iter(readers.values())).rows, arrays, **details), readers)
+
+    def copies(self) -> list[Recipe]:
+        return [Recipe([array], [reader]) for array, reader in self.readers.items()]
+
+    def with_spec(self, **changes: Any) -> "SourceTable":
+        return replace(self, spec=replace(self.spec, **changes))
+
+    def with_readers(self, readers: Mapping[str, RowReader]) -> "SourceTable":
+        shapes = SourceTable.of(self.spec.name, readers).spec
+        return replace(self.with_spec(rows=shapes.rows, arrays=shapes.arrays), readers=readers)
+
+
+@dataclass(frozen=True)
+class Extras:
+    """The rest of a checkpoint, which only its own `format` understands.
+
+    `about` is JSON. Each of the `blobs` is bytes: a reader of uint8 rows.
+    """
+
+    format: str
+    about: Mapping[str, Any]
+    blobs: Mapping[str, RowReader]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Anything with tables that has been opened. Opening reads no rows.
+
+    name: what the user called it, for messages.
+    paths: the files and directories that it is read from; no output may overlap them.
+    layout: none if its rows lie in id order.
+    version: a set's version or a checkpoint's step.
+    identity: the same wherever these very rows are opened, and else different.
+    unnamed: its one table has no name but the file's.
+    """
+
+    name: str
+    format: str
+    paths: tuple[Path, ...]
+    tables: Mapping[str, SourceTable]
+    layout: Layout | None = None
+    version: int | None = None
+    identity: str = ""
+    unnamed: bool = False
+    extras: tuple[Extras, ...] = ()
+    sheets: Callable[[], Iterable[Sheet]] = field(default=tuple)
+
+    @property
+    def specs(self) -> dict[str, Table]:
+        return {name: table.spec for name, table in self.tables.items()}
+
+    def with_tables(self, tables: Iterable[SourceTable]) -> "Source":
+        return replace(self, tables=by_name(tables))
+
+    def extras_of(self, format: str) -> Extras | None:
+        return next((extras for extras in self.extras if extras.format == format), None)
+
+
+def by_name(tables: Iterable[SourceTable]) -> dict[str, SourceTable]:
+    return {table.spec.name: table for table in tables}

@@ -1,0 +1,148 @@
+"""Named arrays, whatever holds them, and which of them make tables."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from embtool.core.dtypes import is_float, is_number
+from embtool.core.errors import BadInput, BrokenSource, listed, log
+from embtool.core.limits import MAX_DIM
+from embtool.core.tables import PARAMETERS, RowType
+from embtool.engine.rows import FileRows, MemoryRows, RowReader
+from embtool.engine.source import Source, SourceTable, by_name
+from embtool.formats.interface import StoredArray
+from embtool.storage.files import File
+
+
+def array_in_memory(values: np.ndarray) -> StoredArray:
+    def rows(lead: int) -> RowReader:
+        return MemoryRows(values.reshape(math.prod(values.shape[:lead]), *values.shape[lead:]))
+
+    return StoredArray(values.shape, values.dtype, rows)
+
+
+def array_in_file(
+    file: File, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool = False
+) -> StoredArray:
+    def rows(lead: int) -> RowReader:
+        if fortran and len(shape) > 1:
+            flat = FileRows(file, offset, math.prod(shape), RowType(dtype, ()))
+            return _FortranRows(flat, shape[:lead], shape[lead:])
+        return FileRows(file, offset, math.prod(shape[:lead]), RowType(dtype, shape[lead:]))
+
+    return StoredArray(shape, dtype, rows)
+
+
+def check_fits(shape: Sequence[int], dtype: np.dtype, available: int, where: object) -> None:
+    """A header is believed only as far as there are bytes behind it."""
+    needed = math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or needed > available:
+        raise BrokenSource(
+            f"{where} is cut short: {list(shape)} {dtype.name} takes {needed:,} bytes, "
+            f"but only {max(available, 0):,} are there."
+        )
+
+
+class _FortranRows(RowReader):
+    """Rows of an array whose first axis varies fastest: each column lies in one piece."""
+
+    def __init__(self, flat: RowReader, lead: tuple[int, ...], rest: tuple[int, ...]) -> None:
+        super().__init__(math.prod(lead), RowType(flat.row_type.dtype, rest))
+        self._flat = flat
+        self._lead = lead
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        if len(self._lead) > 1:
+            self.gather(np.arange(start, start + len(out)), out)
+            return
+        for first, column in self._columns(out):
+            column[...] = self._flat.slice(first + start, first + start + len(out))
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        places = np.ravel_multi_index(np.unravel_index(ids, self._lead), self._lead, order="F")
+        order = np.argsort(places)
+        for first, column in self._columns(out):
+            column[order] = self._flat.take(first + places[order])
+
+    def _columns(self, out: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
+        for number, index in enumerate(np.ndindex(self.row_type.shape[::-1])):
+            yield number * self.rows, out[(slice(None), *index[::-1])]
+
+
+def source_from_arrays(path: Path, format: str, arrays: Mapping[str, StoredArray]) -> Source:
+    """Tables saved as `<table>/parameters` with their slots; else each matrix under its key."""
+    groups: dict[str | None, dict[str, StoredArray]] = {}
+    for key, array in arrays.items():
+        prefix, slash, last = key.rpartition("/")
+        groups.setdefault(prefix if slash else None, {})[last] = array
+    saved = {prefix: group for prefix, group in groups.items() if PARAMETERS in group}
+    if len(arrays) == 1 and not saved:
+        saved = {None: {PARAMETERS: next(iter(arrays.values()))}}
+        groups = {}
+    tables = [_table(prefix or file_stem(path), group, path) for prefix, group in saved.items()]
+    loose = {
+        key: array
+        for prefix, group in groups.items()
+        if prefix not in saved
+        for last, array in group.items()
+        if _is_matrix(array) and (key := last if prefix is None else f"{prefix}/{last}")
+    }
+    for key, array in loose.items():
+        table = SourceTable.of(key, {PARAMETERS: array.rows(1)})
+        tables.append(replace(table, implied=not saved and len(loose) == 1))
+    if not tables:
+        found = listed(f"{key} {array}" for key, array in arrays.items()) or "nothing"
+        raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {found}.")
+    if len(by_name(tables)) < len(tables):
+        raise BadInput(f"{path}: two of its tables would have the same name.")
+    unnamed = list(saved) == [None] and not loose
+    return Source(str(path), format, (path,), by_name(tables), unnamed=unnamed)
+
+
+def file_stem(path: Path) -> str:
+    name = path.resolve().name if path.name in ("", "..") else path.name
+    return name if path.is_dir() else Path(name.removesuffix(".gz")).stem
+
+
+def _is_matrix(array: StoredArray) -> bool:
+    shape = array.shape
+    return len(shape) == 2 and is_float(array.dtype) and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
+
+
+def _table(name: str, group: Mapping[str, StoredArray], path: Path) -> SourceTable:
+    parameters = group[PARAMETERS]
+    if not _is_matrix(parameters):
+        raise BadInput(
+            f"{path}: table {name!r} is {parameters}, but must be [rows, dim] of floats, "
+            "with at least one row and one column."
+        )
+    readers = {PARAMETERS: parameters.rows(1)}
+    for slot, array in group.items():
+        if not array.shape or not is_number(array.dtype):
+            log.warning(f"{path}: table {name!r}: left out {slot!r}, {array}, which is no slot")
+        elif slot != PARAMETERS:
+            check_slot_shape(
+                array.shape, parameters.shape, f"{path}: table {name!r}: slot {slot!r}"
+            )
+            readers[slot] = array.rows(1)
+    return SourceTable.of(name, readers)
+
+
+def check_slot_shape(shape: tuple[int, ...], table_shape: tuple[int, ...], what: str) -> None:
+    if shape not in (table_shape, table_shape[:1]):
+        raise BadInput(
+            f"{what} has shape {list(shape)}, but must be {list(table_shape)} or "
+            f"[{table_shape[0]}] to move with the rows."
+        )
+
+
+def keyed_readers(source: Source) -> dict[str, RowReader]:
+    """Every array under the key `<table>/<array>`."""
+    return {
+        f"{name}/{array}": reader
+        for name, table in source.tables.items()
+        for array, reader in table.readers.items()
+    }

@@ -1,0 +1,81 @@
+"""Finding a format by name, by suffix or by content."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import embtool.formats
+from embtool.core.errors import BadInput, listed, unknown
+from embtool.formats.interface import Format, StoredArray
+from embtool.storage.inputs import HEAD_BYTES, check_exists
+
+
+@functools.cache
+def all_formats() -> dict[str, Format]:
+    modules = (
+        importlib.import_module(f"embtool.formats.{module.name}")
+        for module in pkgutil.iter_modules(embtool.formats.__path__)
+    )
+    found = [module.FORMAT for module in modules if hasattr(module, "FORMAT")]
+    return {item.name: item for item in sorted(found, key=lambda item: -item.specificity)}
+
+
+def writable_formats() -> dict[str, Format]:
+    return {name: item for name, item in sorted(all_formats().items()) if item.write}
+
+
+def format_by_suffix(path: Path) -> Format | None:
+    name = path.name.lower()
+    matches = [
+        (len(suffix), item)
+        for item in all_formats().values()
+        for suffix in item.suffixes
+        if name.endswith(suffix)
+    ]
+    return max(matches, key=lambda match: match[0])[1] if matches else None
+
+
+def format_to_write(path: Path, name: str | None) -> Format:
+    writable = writable_formats()
+    if name is not None:
+        if name not in writable:
+            raise unknown("format", name, writable)
+        return writable[name]
+    by_suffix = format_by_suffix(path)
+    if by_suffix is None or by_suffix.name not in writable:
+        raise BadInput(
+            f"the name {path} does not say which format to write. "
+            f"Pass --format, one of: {listed(writable, 20)}."
+        )
+    return by_suffix
+
+
+def recognise(path: Path) -> Format:
+    head = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+        if not head:
+            raise BadInput(f"{path} is empty.")
+    for candidate in all_formats().values():
+        if candidate.recognises(path, head):
+            return candidate
+    check_exists(path)
+    if path.is_dir():
+        raise BadInput(f"{path} holds no table set, checkpoint, shard files or parameters.npy.")
+    if named := format_by_suffix(path):
+        raise BadInput(
+            f"{path} does not start like a {named.name} file. Is it cut short or damaged?"
+        )
+    raise BadInput(
+        f"{path} is in no format that embtool reads ({listed(sorted(all_formats()), 20)})."
+    )
+
+
+def open_arrays(path: Path) -> Mapping[str, StoredArray]:
+    found = recognise(path)
+    if found.arrays is None:
+        raise BadInput(f"{path} is {found.name}, but a file of plain arrays is needed here.")
+    return found.arrays(path)

@@ -1,0 +1,90 @@
+"""What a format module provides, and what it is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from embtool.core.layout import Layout
+from embtool.core.target import KEEP_LAYOUT, SourceLayout, Target
+from embtool.engine.rows import RowReader
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source
+from embtool.storage.outputs import Output
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user said about a source.
+
+    version: the N of `SOURCE@N`.
+    tables: the names asked for, if any. A reader may leave the others out.
+    shard: only this shard's rows will be read, so the others may be absent.
+    """
+
+    layout: SourceLayout | None = None
+    spec: Path | None = None
+    version: int | None = None
+    tables: Sequence[str] = ()
+    shard: int | None = None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where and how to write.
+
+    layout: the one to write, resolved from `target` (the user's words) and the source's own.
+    shards: the only shards wanted, if not all.
+    """
+
+    path: Path
+    layout: Layout
+    target: Target = KEEP_LAYOUT
+    shards: Sequence[int] = ()
+    force: bool = False
+    token: str | None = None
+    outputs: list[Output] = field(default_factory=list)
+
+    def output(self, path: Path | None = None) -> Output:
+        """Claim a file or directory, by default `self.path`. Write to its `staging`."""
+        self.outputs.append(Output(path or self.path, self.force, self.token))
+        return self.outputs[-1]
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array of any rank in a file. `rows(n)` reads it with its first n axes as the rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    rows: Callable[[int], RowReader]
+
+    def __str__(self) -> str:
+        return f"{list(self.shape)} {self.dtype.name}"
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format. Importing its module must be quick, so heavy libraries are imported on use.
+
+    recognises: given a path, which need not exist, and the first bytes of the file there.
+    specificity: formats are asked from the highest down, so a special case comes first.
+    read_together: for a format of many files that may be named one by one.
+    arrays: for a plain container of named arrays, which may hold gradients too.
+    has_layout: it stores rows by shard. Otherwise in id order.
+    has_limits: it records the FDO limits of the layout's stacks.
+    has_versions: `SOURCE@N` means something.
+    """
+
+    name: str
+    recognises: Callable[[Path, bytes], bool]
+    read: Callable[[Path, Hints], Source]
+    write: Callable[[Source, Destination], Sink] | None = None
+    suffixes: tuple[str, ...] = ()
+    specificity: int = 0
+    read_together: Callable[[Sequence[Path], Hints], Source] | None = None
+    arrays: Callable[[Path], Mapping[str, StoredArray]] | None = None
+    has_layout: bool = False
+    has_limits: bool = False
+    has_versions: bool = False

@@ -1,0 +1,94 @@
+"""NumPy's `.npy`: one array, or a directory with `parameters.npy` and a file for each slot."""
+
+import io
+import tokenize
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from embtool.core.errors import BadInput, BrokenSource, listed, log
+from embtool.core.tables import PARAMETERS
+from embtool.engine.rows import RowReader
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source
+from embtool.formats.arrays import array_in_file, check_fits, source_from_arrays
+from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.formats.streams import StreamSink
+from embtool.storage.files import File
+
+_MOST_HEADER_BYTES = 1 << 16
+
+
+def read_header(stream: IO[bytes], where: object) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """The shape, whether the order is Fortran's, the dtype and the header's length."""
+    head = io.BytesIO(stream.read(_MOST_HEADER_BYTES))
+    try:
+        major, _ = np.lib.format.read_magic(head)
+        parse = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, fortran, dtype = parse(head)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+        raise BrokenSource(f"{where} has no whole .npy header. Is it cut short?") from None
+    if dtype.hasobject:
+        raise BadInput(f"{where} holds pickled objects, which embtool never loads.")
+    if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:
+        raise BadInput(
+            f"{where} holds 2-byte values of no recorded type, which is how NumPy saves bfloat16. "
+            "Save it as .safetensors, or as float32."
+        )
+    return shape, fortran, dtype, head.tell()
+
+
+def header_for(key: str, reader: RowReader) -> bytes:
+    dtype = reader.row_type.dtype
+    if dtype.name == "bfloat16":
+        raise BadInput(
+            f"{key} is bfloat16, which NumPy's formats cannot record. "
+            "Pass --dtype float32, or write .safetensors or .h5."
+        )
+    header = io.BytesIO()
+    shape = (reader.rows, *reader.row_type.shape)
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    )
+    return header.getvalue()
+
+
+def _array(path: Path) -> StoredArray:
+    with path.open("rb") as stream:
+        shape, fortran, dtype, offset = read_header(stream, path)
+    check_fits(shape, dtype, path.stat().st_size - offset, path)
+    return array_in_file(File(path), offset, shape, dtype, fortran)
+
+
+def _arrays(path: Path) -> dict[str, StoredArray]:
+    files = sorted(path.glob("[!.]*.npy")) if path.is_dir() else [path]
+    return {file.stem: _array(file) for file in files}
+
+
+def _recognises(path: Path, head: bytes) -> bool:
+    return head.startswith(np.lib.format.MAGIC_PREFIX) or (path / f"{PARAMETERS}.npy").is_file()
+
+
+def _read(path: Path, hints: Hints) -> Source:
+    return source_from_arrays(path, FORMAT.name, _arrays(path))
+
+
+def _write(source: Source, destination: Destination) -> Sink:
+    if len(source.tables) > 1:
+        raise BadInput(
+            f"a .npy file holds one array, but {source.name} has several tables: "
+            f"{listed(source.tables)}. Pick one with --table, or write .npz."
+        )
+    ((name, table),) = source.tables.items()
+    if table.spec.slots:
+        log.warning(f"a .npy file holds only parameters: left out {listed(table.spec.slots)}")
+    reader = table.readers[PARAMETERS]
+    return StreamSink(destination.output(), {name: reader}, header_for(f"table {name!r}", reader))
+
+
+FORMAT = Format("npy", _recognises, _read, _write, (".npy",), arrays=_arrays)

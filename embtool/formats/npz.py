@@ -1,0 +1,87 @@
+"""NumPy's `.npz`: a zip archive of `.npy` members."""
+
+import contextlib
+import math
+import zipfile
+from pathlib import Path
+from typing import IO, BinaryIO, cast
+
+from embtool.core.errors import BadInput
+from embtool.core.tables import RowType
+from embtool.engine.group import Group
+from embtool.engine.rows import LazyRows, RowReader
+from embtool.engine.source import Source
+from embtool.formats import zips
+from embtool.formats.arrays import array_in_file, check_fits, keyed_readers, source_from_arrays
+from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.formats.npy import header_for, read_header
+from embtool.formats.streams import StreamSink
+
+_SUFFIX = ".npy"
+
+
+def _arrays(path: Path) -> dict[str, StoredArray]:
+    members, arrays = zips.ZipMembers(path), {}
+    with zips.open_zip(path) as archive:
+        for member in archive.infolist():
+            key = member.filename.removesuffix(_SUFFIX)
+            if key in arrays:
+                raise BadInput(f"{path} holds {key!r} twice.")
+            if key != member.filename:
+                with archive.open(member) as stream:
+                    arrays[key] = _array(members, member, stream, f"{path}: {key!r}")
+    return arrays
+
+
+def _array(
+    members: zips.ZipMembers, member: zipfile.ZipInfo, stream: IO[bytes], where: str
+) -> StoredArray:
+    shape, fortran, dtype, header_bytes = read_header(stream, where)
+    check_fits(shape, dtype, member.file_size - header_bytes, where)
+
+    def rows(lead: int) -> RowReader:
+        def locate() -> RowReader:
+            file, offset = members.locate(member)
+            return array_in_file(file, offset + header_bytes, shape, dtype, fortran).rows(lead)
+
+        row_type = RowType(dtype.newbyteorder("="), shape[lead:])
+        return LazyRows(math.prod(shape[:lead]), row_type, locate)
+
+    return StoredArray(shape, dtype, rows)
+
+
+class _Writer(StreamSink):
+    def __init__(self, source: Source, destination: Destination) -> None:
+        super().__init__(destination.output(), keyed_readers(source))
+        self._headers = {key: header_for(key, reader) for key, reader in self.readers.items()}
+        self._archive_open = contextlib.ExitStack()
+        self._member_open = contextlib.ExitStack()
+
+    def begin(self, group: Group) -> None:
+        super().begin(group)
+        self._archive = self._archive_open.enter_context(zipfile.ZipFile(self.stream, "w"))
+        self._archive_open.push(self._member_open)
+
+    def start_array(self, key: str) -> BinaryIO:
+        self._member_open.close()
+        member = self._archive.open(zipfile.ZipInfo(key + _SUFFIX), "w", force_zip64=True)
+        self._member_open.enter_context(member).write(self._headers[key])
+        return cast(BinaryIO, member)
+
+    def finish(self, group: Group) -> None:
+        super().finish(group)
+        self._archive_open.close()
+
+    def abandon(self) -> None:
+        # With the stream closed first, a reader of stdout gets no archive that looks whole.
+        with contextlib.suppress(OSError, ValueError, AttributeError), self._archive_open:
+            self.stream.close()
+
+
+def _read(path: Path, hints: Hints) -> Source:
+    return source_from_arrays(path, FORMAT.name, _arrays(path))
+
+
+FORMAT = Format(
+    "npz", lambda _, head: head.startswith(zips.MAGICS), _read, _Writer, (".npz",), arrays=_arrays
+)

@@ -1,0 +1,113 @@
+"""Writing shard files."""
+
+import functools
+import json
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embtool.core.ids import spans
+from embtool.core.layout import layout_to_json
+from embtool.core.placement import Block
+from embtool.core.tables import Table
+from embtool.engine.group import Group
+from embtool.engine.plan import Transfer
+from embtool.engine.sharded import write_slabs
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source
+from embtool.formats.details import details_text
+from embtool.formats.hdf5_arrays import group_paths
+from embtool.formats.interface import Destination
+from embtool.storage import fs, hdf5
+from embtool.storage.files import File
+
+if TYPE_CHECKING:
+    import h5py
+
+DETAILS, LAYOUT, IDENTITY = "embtool", "embtool_layout", "embtool_source"
+_OVERHEAD_BYTES = 4096  # For each table in each file, roughly.
+
+
+def file_name(shard: int, shards: int) -> str:
+    return f"shard-{shard:05d}-of-{shards:05d}.h5"
+
+
+class ShardWriter(Sink):
+    divisible = True
+
+    def __init__(self, source: Source, destination: Destination) -> None:
+        self._source = source
+        self._layout = layout = destination.layout
+        self._groups = group_paths(source.specs)
+        self._offsets: dict[tuple[int, str, str], int] = {}
+        shards = sorted(set(destination.shards)) or range(layout.shards)
+        for shard in shards:
+            layout.check_shard(shard)
+        names = {shard: file_name(shard, layout.shards) for shard in shards}
+        if destination.shards:  # These join whatever shards the directory has already.
+            paths = {
+                key: destination.output(destination.path / names[key]).staging for key in names
+            }
+        else:
+            folder = destination.output().staging
+            paths = {shard: folder / name for shard, name in names.items()}
+        self._files = {shard: File(path, writable=True) for shard, path in paths.items()}
+        runs = spans(np.diff(shards, prepend=-2) != 1)
+        self.transfers = [
+            Transfer(
+                [reader],
+                functools.partial(self._write, name, array),
+                layout.placement(table.spec),
+                files=layout.shards,
+                shards=range(shards[start], shards[stop - 1] + 1),
+            )
+            for name, table in source.tables.items()
+            for array, reader in table.readers.items()
+            for start, stop in runs
+        ]
+        self.files = len(shards)
+        self.nbytes = sum(item.nbytes for item in self.transfers)
+        self.nbytes += self.files * len(source.tables) * _OVERHEAD_BYTES
+
+    def begin(self, group: Group) -> None:
+        mine = group.share(self._layout.shards)
+        files = {shard: file for shard, file in self._files.items() if shard in mine}
+        for shard, file in files.items():
+            skeleton = hdf5.build_skeleton(functools.partial(self._lay_out, shard))
+            fs.make_directories(file.path.parent)
+            file.create(skeleton.size, skeleton.pieces)
+        self.written_here = [file.path for file in files.values()]
+
+    def _lay_out(self, shard: int, file: "h5py.File") -> None:
+        file.attrs[LAYOUT] = json.dumps(layout_to_json(self._layout))
+        file.attrs[IDENTITY] = self._source.identity
+        for name, spec in self._source.specs.items():
+            group = file.require_group(self._groups[name])
+            group.attrs.update(self._attributes(spec, shard))
+            # The ops refuse an empty shard, so it gets one row of zeros.
+            rows = max(1, self._layout.placement(spec).shard_rows(shard))
+            for array, row in spec.arrays.items():
+                offset = hdf5.reserve(group, array, (rows, *row.shape), row.dtype)
+                self._offsets[shard, name, array] = offset
+
+    def _attributes(self, table: Table, shard: int) -> dict[str, object]:
+        return {
+            "table_name": table.name,
+            "table_id": table.table_id,
+            "num_shards": self._layout.shards,
+            "shard_id": shard,
+            "config": np.frombuffer(table.config, np.uint8),
+            "strategy": self._layout.strategy,
+            "rotation": self._layout.placement(table).rotation,
+            "rows": table.rows,
+            "step": table.step,
+            DETAILS: details_text(table),
+        }
+
+    def _write(self, name: str, array: str, block: Block, values: list[np.ndarray]) -> None:
+        row_bytes = values[0][:1].nbytes
+
+        def write(shard: int, row: int, data: memoryview) -> None:
+            self._files[shard].write(self._offsets[shard, name, array] + row * row_bytes, data)
+
+        write_slabs(block, values[0], write)

@@ -1,0 +1,1 @@
+"""Reading gradients in any form as a stream of checked steps."""

@@ -1,0 +1,87 @@
+"""What a stream of gradients consists of, and the checks that all of its forms share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embtool.core.dtypes import per_row
+from embtool.core.errors import BadInput, listed, unknown
+from embtool.core.tables import Table
+from embtool.engine.rows import RowReader
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Some of one step's gradient rows for a table, checked and in its arithmetic dtype."""
+
+    table: str
+    ids: np.ndarray
+    gradients: np.ndarray
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A gradient for every row of a table: rows `first` on of `reader`. Not yet checked."""
+
+    table: str
+    reader: RowReader
+    first: int
+    where: str
+
+
+# Each step is read to its end before the next is asked for. A table has either one dense
+# gradient in it, or any number of sparse pieces; a table with neither does not take the step.
+Step = Iterable[Sparse | Dense]
+
+
+@dataclass(frozen=True)
+class Addressees:
+    """The tables of the set, and those that were picked. `piece_bytes` bounds a sparse piece."""
+
+    tables: Mapping[str, Table]
+    picked: Sequence[str]
+    piece_bytes: int
+
+    def resolve(self, name: str | None, where: object) -> Table | None:
+        """The table that gradients are for, or none if it was not picked."""
+        if name is None:
+            if len(self.picked) != 1:
+                raise BadInput(
+                    f"{where} does not say which table its gradients are for. "
+                    f"Pick one with --table: {listed(self.picked)}."
+                )
+            name = self.picked[0]
+        if name not in self.tables:
+            raise unknown("table", name, self.tables, where)
+        return self.tables[name] if name in self.picked else None
+
+    def piece_rows(self, table: Table) -> int:
+        return max(1, self.piece_bytes // (table.dim * table_dtype(table).itemsize + 8))
+
+
+def table_dtype(table: Table) -> np.dtype:
+    """What a table's steps are computed in."""
+    wide = any(row.dtype == np.float64 for row in table.arrays.values())
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def check_width(width: int, table: Table, where: object) -> None:
+    if width != table.dim:
+        raise BadInput(
+            f"{where}: table {table.name!r}: the gradients have width {width}, "
+            f"but the table has {table.dim}."
+        )
+
+
+def checked_gradients(
+    values: np.ndarray, ids: np.ndarray, table: Table, where: object
+) -> np.ndarray:
+    """The gradient rows of `ids` in the table's arithmetic dtype, all finite."""
+    with np.errstate(over="ignore"):
+        cast = values.astype(table_dtype(table), copy=False)
+    if not np.isfinite(cast).all():
+        row = int(per_row(~np.isfinite(cast)).argmax())
+        cause = "NaN" if np.isnan(cast[row]).any() else f"infinite in {cast.dtype.name}"
+        raise BadInput(f"{where}: table {table.name!r}: the gradient of id {ids[row]} is {cause}.")
+    return cast

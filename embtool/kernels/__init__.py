@@ -1,0 +1,1 @@
+"""Optimizer rules, and the JAX step around them. Only `step` and `devices` import JAX."""

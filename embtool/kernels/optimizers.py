@@ -1,0 +1,79 @@
+"""The optimizers by name, and checking their settings."""
+
+import functools
+import importlib
+import math
+import pkgutil
+from collections.abc import Collection, Mapping
+
+import embtool.kernels.rules
+from embtool.core.errors import BadInput, unknown
+from embtool.core.tables import Optimizer, Setting, Table
+from embtool.kernels.rule import Knob, Number, Rule
+
+
+@functools.cache
+def all_rules() -> dict[str, Rule]:
+    modules = pkgutil.iter_modules(embtool.kernels.rules.__path__)
+    rules = (importlib.import_module(f"embtool.kernels.rules.{item.name}").RULE for item in modules)
+    return {rule.name: rule for rule in rules}
+
+
+def rule_named(name: str) -> Rule:
+    if name.lower() not in all_rules():
+        raise unknown("optimizer", name, all_rules())
+    return all_rules()[name.lower()]
+
+
+def rule_for_slots(slots: Collection[str]) -> Rule | None:
+    """The one optimizer that has exactly these slots, if there is just one."""
+    fitting = [rule for rule in all_rules().values() if slots and set(rule.slots) == set(slots)]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def knobs_of(rule: Rule) -> dict[str, Knob]:
+    initial = {f"initial_{slot}": Number(None, low=-math.inf) for slot in rule.slots}
+    return {**rule.settings, **initial}
+
+
+def defaults_of(rule: Rule) -> dict[str, Setting]:
+    return {name: knob.default for name, knob in knobs_of(rule).items() if knob.default is not None}
+
+
+def parse_settings(rule: Rule, given: Mapping[str, object], table: str) -> dict[str, Setting]:
+    knobs, parsed = knobs_of(rule), {}
+    for name, value in given.items():
+        if name not in knobs:
+            raise unknown(f"{rule.name} setting", name, knobs, f"table {table!r}")
+        parsed[name] = knobs[name].parse(value, f"table {table!r}: {name}")
+    return parsed
+
+
+def initial_value(rule: Rule, optimizer: Optimizer, slot: str) -> float:
+    return float(optimizer.settings.get(f"initial_{slot}", rule.slots[slot]))
+
+
+def settings_for_step(
+    table: Table, overrides: Mapping[str, object]
+) -> tuple[Rule, dict[str, Setting]]:
+    """The rule that steps a table and its whole settings, or why it cannot be stepped."""
+    if table.optimizer is None:
+        raise BadInput(
+            f"table {table.name!r} has no optimizer. Give it one with configure --optimizer."
+        )
+    if (rule := all_rules().get(table.optimizer.name)) is None:
+        raise BadInput(
+            f"table {table.name!r} uses the optimizer {table.optimizer.name!r}, which embtool can "
+            "store but not apply. Choose another with configure --optimizer."
+        )
+    for slot in rule.slots:
+        if slot not in table.arrays or table.arrays[slot].shape != (table.dim,):
+            raise BadInput(
+                f"table {table.name!r} has no slot {slot!r} of its own shape, "
+                f"which {rule.name} needs."
+            )
+    known = {key: value for key, value in table.optimizer.settings.items() if key in knobs_of(rule)}
+    chosen = parse_settings(rule, {**known, **overrides}, table.name)
+    if "lr" not in chosen:
+        raise BadInput(f"table {table.name!r} has no recorded learning rate. Pass --lr.")
+    return rule, {**defaults_of(rule), **chosen}

@@ -1,0 +1,1 @@
+"""One module for each optimizer, named after it. Each defines `RULE`."""

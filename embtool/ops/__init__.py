@@ -1,0 +1,1 @@
+"""The operations: everything that a command does, a caller can do."""

@@ -1,0 +1,95 @@
+"""Bringing tables into a set: names, layout, and what travels with them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from embtool.core.errors import BadInput, log
+from embtool.core.layout import Layout, layout_to_json
+from embtool.core.tables import Table
+from embtool.core.target import Target, adopt_stacks, resolve_layout, with_batch_size
+from embtool.engine.source import Source, by_name
+from embtool.ops.settings import check_table_ids
+from embtool.tableset.draft import Draft
+
+
+def admit(
+    draft: Draft, sources: Sequence[Source], target: Target, replacing: bool
+) -> dict[str, Any]:
+    """Write the sources' tables into the draft. The set's own tables move if the layout does."""
+    incoming = by_name(table for source in sources for table in source.tables.values())
+    for name in incoming:
+        if name in draft.manifest.tables and not replacing:
+            raise BadInput(
+                f"{draft.root} already has a table {name!r}. "
+                "Load with --replace to overwrite it, or choose another name."
+            )
+    specs = {**draft.specs, **{name: table.spec for name, table in incoming.items()}}
+    check_table_ids(specs.values(), draft.root)
+    current = _combined_layout(draft, sources)
+    return write_sources(
+        draft, sources, current, resolve_layout(target, current, list(specs.values()))
+    )
+
+
+def write_sources(
+    draft: Draft, sources: Sequence[Source], current: Layout, layout: Layout
+) -> dict[str, Any]:
+    incoming = by_name(table for source in sources for table in source.tables.values())
+    for source in sources:
+        _keep_attachments(draft, source)
+    draft.write_tables(list(incoming.values()), layout)
+    rescale_features(draft, current, layout)
+    return {"tables": list(incoming), "layout": layout_summary(layout)}
+
+
+def rescale_features(draft: Draft, old: Layout, new: Layout) -> None:
+    for spec in draft.specs.values():
+        if (scaled := with_batch_size(spec, old.batch_size, new.batch_size)) != spec:
+            draft.describe(scaled)
+
+
+def layout_summary(layout: Layout) -> dict[str, Any]:
+    return {key: value for key, value in layout_to_json(layout).items() if key != "stacks"}
+
+
+def _combined_layout(draft: Draft, sources: Sequence[Source]) -> Layout:
+    """The set's layout, or for a new set its first source's, with everyone's stacks."""
+    first = next((source.layout for source in sources if source.layout), Layout())
+    layout = replace(first, stacks=()) if draft.is_new else draft.manifest.layout
+    for source in sources:
+        if source.layout and source.layout.stacks:
+            staying = {name: name for name in _stacked(layout) if name not in source.tables}
+            layout = adopt_stacks(layout.keeping(staying), source.layout)
+    return layout
+
+
+def _stacked(layout: Layout) -> list[str]:
+    return [name for stack in layout.stacks for name in stack.tables]
+
+
+def _keep_attachments(draft: Draft, source: Source) -> None:
+    if sheets := list(source.sheets()):
+        present = list(draft.sheets())
+        for sheet in sheets:
+            if not any(sheet.same_as(other) for other in present):
+                draft.add_sheet(sheet)
+    for extras in source.extras:
+        if _needed_by(draft.specs, source, extras.format) and any(
+            stored.format == extras.format for stored in draft.manifest.extras
+        ):
+            log.warning(
+                f"{draft.root} keeps the rest of its first {extras.format} checkpoint, "
+                f"not that of {source.name}"
+            )
+        else:
+            draft.set_extras(extras)
+
+
+def _needed_by(tables: dict[str, Table], source: Source, format: str) -> bool:
+    """Whether a table that stays came from an earlier checkpoint of this format."""
+    return any(
+        spec.origin.get("format") == format
+        for name, spec in tables.items()
+        if name not in source.tables
+    )

@@ -1,0 +1,181 @@
+"""`load`: bringing tables, or one shard's rows, into a set."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace as changed
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embtool.core.dtypes import is_number
+from embtool.core.errors import BadInput, listed
+from embtool.core.tables import PARAMETERS, Table
+from embtool.core.target import KEEP_LAYOUT, Target
+from embtool.engine.plan import block_bytes
+from embtool.engine.rows import RowReader
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.sharded import OneShard
+from embtool.engine.source import Source, SourceTable
+from embtool.ops.admit import admit
+from embtool.ops.sets import set_root
+from embtool.ops.settings import configured
+from embtool.ops.sources import (
+    ALL,
+    PathLike,
+    Pick,
+    as_list,
+    hints_of,
+    only_table,
+    open_whole,
+    pick_tables,
+    picked_names,
+)
+from embtool.tableset.commit import Commit, commit
+from embtool.tableset.draft import Draft
+
+
+def load(
+    path: PathLike,
+    sources: PathLike | Iterable[PathLike],
+    *,
+    pick: Pick = ALL,
+    slots: Mapping[str, PathLike] | None = None,
+    optimizer: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    replace: bool = False,
+    shard_id: int | None = None,
+    target: Target = KEEP_LAYOUT,
+    run: Run = DEFAULT_RUN,
+) -> Commit:
+    """Copy tables from `sources` into the set at `path`, making it if need be.
+
+    `slots` names a file for each slot of a single table. With `replace` and `shard_id`, only
+    that shard's rows are taken, and the set's settings and layout stay.
+    """
+    root, names = set_root(path), as_list(sources)
+    if not names:
+        raise BadInput("load needs a source.")
+    if shard_id is not None and (not replace or optimizer or settings or target):
+        raise BadInput("--shard-id needs --replace, and takes no optimizer, settings or layout.")
+
+    def edit(draft: Draft) -> Mapping[str, Any]:
+        whole = open_whole(names, pick, shard_id)
+        if shard_id is not None:
+            return _replace_shard(draft, whole, pick, slots or {}, shard_id)
+        opened = [
+            source.with_tables(
+                _configured(item, optimizer, settings or {}, source)
+                for item in source.tables.values()
+            )
+            for source in _with_slot_files(pick_tables(whole, pick), slots or {}, pick)
+        ]
+        return admit(draft, opened, target, replace)
+
+    return commit(root, run, "load", edit, create=shard_id is None)
+
+
+def _configured(
+    table: SourceTable, optimizer: str | None, settings: Mapping[str, object], source: Source
+) -> SourceTable:
+    try:
+        return configured(table, optimizer, settings)
+    except BadInput as error:
+        raise BadInput(f"{source.name}: {error}") from None
+
+
+def _with_slot_files(
+    sources: list[Source], slots: Mapping[str, PathLike], pick: Pick
+) -> list[Source]:
+    if not slots:
+        return sources
+    if len(sources) > 1:
+        raise BadInput("--slot adds to one table, so it takes one source.")
+    table = only_table(sources[0])
+    if PARAMETERS in slots:
+        raise BadInput(f"{PARAMETERS!r} is not a slot: give it as the source.")
+    readers = {
+        slot: _slot_reader(Path(file), slot, table.spec, pick) for slot, file in slots.items()
+    }
+    return [sources[0].with_tables([table.with_readers({**table.readers, **readers})])]
+
+
+def _slot_reader(path: Path, slot: str, table: Table, pick: Pick) -> RowReader:
+    from embtool.formats import per_shard
+    from embtool.formats.arrays import check_slot_shape
+    from embtool.formats.catalog import open_arrays
+
+    sharded = per_shard.is_pattern(path)
+    arrays = (
+        per_shard.sharded_arrays(path, hints_of(pick).layout)[0] if sharded else open_arrays(path)
+    )
+    keys = [key for key in arrays if len(arrays) == 1 or key in (slot, f"{table.name}/{slot}")]
+    if len(keys) != 1 or not is_number(arrays[keys[0]].dtype):
+        raise BadInput(
+            f"{path} needs one array of numbers, or one named {slot!r}: {listed(arrays)}."
+        )
+    what = f"{path}: table {table.name!r}: slot {slot!r}"
+    check_slot_shape(arrays[keys[0]].shape, (table.rows, table.dim), what)
+    return arrays[keys[0]].rows(1)
+
+
+def _replace_shard(
+    draft: Draft, whole: Sequence[Source], pick: Pick, slots: Mapping[str, PathLike], shard: int
+) -> dict[str, Any]:
+    if len(whole) == 1 and whole[0].unnamed:  # The arrays of a Retrieve op, for a table of the set.
+        pick = changed(
+            pick, tables=picked_names(draft.specs.values(), pick, draft.root), table_ids=()
+        )
+        if len(pick.tables) > 1:
+            raise BadInput(f"{whole[0].name}: pick its table with --table: {listed(pick.tables)}.")
+    rows = {}
+    for source in _with_slot_files(pick_tables(whole, pick), slots, pick):
+        picked_names(draft.specs.values(), Pick(tables=list(source.tables)), draft.root)
+        for name, table in source.tables.items():
+            rows[name] = _put_shard(draft, source, table, shard)
+    return {"tables": list(rows), "shard_id": shard, "rows_changed": sum(rows.values())}
+
+
+def _put_shard(draft: Draft, source: Source, table: SourceTable, shard: int) -> int:
+    spec, layout = draft.specs[table.spec.name], draft.manifest.layout
+    layout.check_shard(shard)
+    placement, where = layout.placement(spec), f"{source.name}: table {spec.name!r}"
+    count = placement.shard_rows(shard)
+    if dict(table.spec.arrays) != dict(spec.arrays):
+        raise BadInput(f"{where} has {_shapes(table.spec)}, but the set has {_shapes(spec)}.")
+    if table.spec.rows == spec.rows:
+        if (
+            source.layout
+            and source.layout.shards > 1
+            and source.layout.placement(spec) != placement
+        ):
+            raise BadInput(
+                f"{where} lies in {source.layout}, unlike the set, so its shard {shard} is another."
+            )
+        readers: Mapping[str, RowReader] = {
+            array: OneShard(reader, placement, shard) for array, reader in table.readers.items()
+        }
+    elif table.spec.rows == max(1, count) and not source.layout:
+        readers = table.readers
+    else:
+        raise BadInput(
+            f"{where} has {table.spec.rows} rows, but the set's has {spec.rows}, "
+            f"{count} of them in shard {shard}."
+        )
+    step = max(1, block_bytes(draft.run.memory) // spec.row_bytes)
+    ranges = ((start, min(start + step, count)) for start in range(0, count, step))
+    changes = (
+        (
+            placement.id_at(shard, np.arange(start, stop)),
+            {array: reader.slice(start, stop) for array, reader in readers.items()},
+        )
+        for start, stop in ranges
+    )
+    if draft.run.group.is_chief:
+        draft.put_batches(spec.name, count, changes)
+    return count
+
+
+def _shapes(table: Table) -> str:
+    return listed(
+        f"{name} {list(row.shape)} {row.dtype.name}" for name, row in table.arrays.items()
+    )

@@ -1,0 +1,101 @@
+"""Giving a table an optimizer, its slots and the settings of `--set`."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from embtool.core.dtypes import arithmetic_dtype
+from embtool.core.errors import BadInput, listed, log, unknown
+from embtool.core.tables import Optimizer, RowType, Table
+from embtool.engine.rows import ConstantRows
+from embtool.engine.source import SourceTable
+from embtool.kernels import optimizers
+from embtool.kernels.rule import Rule
+from embtool.storage.inputs import check_exists
+
+# The attributes of the Load ops. All other settings are the optimizer's.
+TABLE_SETTINGS = ("table_id", "config", "config_file")
+_INT32_MAX = 2**31 - 1
+
+
+def configured(
+    table: SourceTable, optimizer: str | None, settings: Mapping[str, object]
+) -> SourceTable:
+    """The table with this optimizer, or its own, and initial slots if it has none of them."""
+    table = _with_op_attributes(table, settings)
+    spec, given = table.spec, {k: v for k, v in settings.items() if k not in TABLE_SETTINGS}
+    rule, recorded = _choose_rule(spec, optimizer)
+    if rule is None:
+        for name in given:
+            _refuse_setting(name, spec)
+        return table
+    chosen = Optimizer(rule.name, {**recorded, **optimizers.parse_settings(rule, given, spec.name)})
+    return _with_slots(table.with_spec(optimizer=chosen), rule, chosen)
+
+
+def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping]:
+    own = spec.optimizer
+    if name is not None:
+        rule = optimizers.rule_named(name)
+        return rule, own.settings if own and own.name == rule.name else optimizers.defaults_of(rule)
+    if own is not None:
+        return optimizers.all_rules().get(own.name), own.settings
+    if (fitting := optimizers.rule_for_slots(spec.slots)) is None:
+        return None, {}
+    log.warning(
+        f"table {spec.name!r} records no optimizer; its slots are those of {fitting.name}, "
+        "so it gets that, with default settings and no learning rate"
+    )
+    defaults = optimizers.defaults_of(fitting)
+    return fitting, {key: value for key, value in defaults.items() if key != "lr"}
+
+
+def _refuse_setting(name: str, spec: Table) -> None:
+    known = {key for rule in optimizers.all_rules().values() for key in optimizers.knobs_of(rule)}
+    if name not in known:
+        raise unknown("setting", name, sorted({*known, *TABLE_SETTINGS}), f"table {spec.name!r}")
+    raise BadInput(f"table {spec.name!r} has no optimizer to take {name!r}. Pass --optimizer.")
+
+
+def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer) -> SourceTable:
+    spec = table.spec
+    missing = [slot for slot in rule.slots if slot not in spec.arrays]
+    if 0 < len(missing) < len(rule.slots):
+        raise BadInput(
+            f"table {spec.name!r} has only some of {rule.name}'s slots: {listed(missing)} missing. "
+            "Give all of them, or none to start from their initial values."
+        )
+    row_type = RowType(arithmetic_dtype(spec.dtype), (spec.dim,))
+    initial = {
+        slot: ConstantRows(spec.rows, row_type, optimizers.initial_value(rule, optimizer, slot))
+        for slot in missing
+    }
+    readers = {**table.readers, **initial}
+    in_order = [*list(readers)[:1], *rule.slots, *readers]
+    return table.with_readers({name: readers[name] for name in in_order})
+
+
+def _with_op_attributes(table: SourceTable, settings: Mapping[str, object]) -> SourceTable:
+    if (value := settings.get("table_id")) is not None:
+        text = str(value)
+        if text != "-1" and not (
+            text.isascii() and text.isdigit() and int(text[:11]) <= _INT32_MAX
+        ):
+            raise BadInput(f"table_id must be -1 or an integer up to {_INT32_MAX}, not {value!r}.")
+        table = table.with_spec(table_id=int(text))
+    if (value := settings.get("config")) is not None:
+        config = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
+        table = table.with_spec(config=config)
+    if (value := settings.get("config_file")) is not None:
+        check_exists(Path(str(value)))
+        table = table.with_spec(config=Path(str(value)).read_bytes())
+    return table
+
+
+def check_table_ids(tables: Iterable[Table], where: object) -> None:
+    owners: dict[int, str] = {}
+    for table in tables:
+        if table.table_id >= 0 and owners.setdefault(table.table_id, table.name) != table.name:
+            raise BadInput(
+                f"{where}: tables {owners[table.table_id]!r} and {table.name!r} would both have "
+                f"table_id {table.table_id}. Give one another with --set table_id=N."
+            )

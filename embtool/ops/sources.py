@@ -1,0 +1,243 @@
+"""Opening a SOURCE, and picking tables from it."""
+
+import atexit
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from embtool.core.errors import BadInput, listed, log, unknown
+from embtool.core.limits import MAX_TABLES
+from embtool.core.tables import Table
+from embtool.core.target import parse_source_layout
+from embtool.engine.source import Source, SourceTable
+from embtool.storage.files import spooled
+from embtool.storage.inputs import is_stream, open_input
+from embtool.tableset import versions
+from embtool.tableset.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from embtool.formats.interface import Hints
+
+PathLike = str | os.PathLike[str]
+_VERSIONED = re.compile(r"(.+)@([0-9]{1,18})")
+_spools = contextlib.ExitStack()  # A stream is read once, so its copy lasts as long as we do.
+atexit.register(_spools.close)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pick:
+    """Which tables to take from a source, and what it does not record about itself.
+
+    tables, table_ids: with neither, all. For a lone unnamed array, they give its name and id.
+    rename: new names for picked tables.
+    source_layout: `div[:N]`, `mod[:N]` or a topology.
+    spec: a SparseCore checkpoint's spec, if it lies elsewhere.
+    """
+
+    tables: Sequence[str] = ()
+    table_ids: Sequence[int] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    source_layout: str | None = None
+    spec: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tables, str):
+            object.__setattr__(self, "tables", (self.tables,))
+
+
+ALL = Pick()
+
+
+def as_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
+def split_version(name: PathLike) -> tuple[Path, int | None]:
+    """`ads.emb@7` is version 7 of `ads.emb`, unless a file has that very name."""
+    if not os.fspath(name):
+        raise BadInput("a path is empty. Is a shell variable unset?")
+    match = _VERSIONED.fullmatch(os.fspath(name))
+    if match and not os.path.lexists(name):
+        return Path(match[1]), int(match[2])
+    return Path(name), None
+
+
+def open_source(name: PathLike, pick: Pick = ALL, everything: bool = False) -> Source:
+    """The picked tables of a source. With `everything`, a model's arrays need no picking."""
+    return pick_tables(open_whole([name], pick), pick, everything)[0]
+
+
+def open_whole(names: Sequence[PathLike], pick: Pick, shard: int | None = None) -> list[Source]:
+    """Open sources with all of their tables. Files that make one source together become one."""
+    sources, others = [], []
+    for name in names:
+        path, version = split_version(name)
+        if versions.is_set(path):
+            sources.append(Snapshot.open(path, version).source(os.fspath(name)))
+        else:
+            others.append((path, version))
+    sources += _open_outside(others, pick, shard) if others else []
+    for source in sources:
+        if len(source.tables) > MAX_TABLES:
+            raise BadInput(f"{source.name} has more than {MAX_TABLES:,} tables.")
+        _warn_if_ignored(pick, source)
+    return sources
+
+
+def hints_of(pick: Pick, version: int | None = None, shard: int | None = None) -> "Hints":
+    from embtool.formats.interface import Hints
+
+    layout = None if pick.source_layout is None else parse_source_layout(pick.source_layout)
+    return Hints(layout, Path(pick.spec) if pick.spec else None, version, pick.tables, shard)
+
+
+def _open_outside(
+    named: Sequence[tuple[Path, int | None]], pick: Pick, shard: int | None
+) -> list[Source]:
+    from embtool.formats.catalog import all_formats, recognise
+
+    sources = []
+    together: dict[str, list[Path]] = {}
+    for given, version in named:
+        path = _seekable(given)
+        found = recognise(path)
+        if version is not None and not found.has_versions:
+            raise BadInput(f"{given} is {found.name}, which has no versions: leave out @{version}.")
+        if found.read_together:
+            together.setdefault(found.name, []).append(path)
+        else:
+            source = found.read(path, hints_of(pick, version, shard))
+            sources.append(source if path == given else replace(source, name=path.name))
+    for name, paths in together.items():
+        read_together = all_formats()[name].read_together
+        assert read_together is not None
+        sources.append(read_together(paths, hints_of(pick, None, shard)))
+    return [replace(source, identity=source.identity or _identity(source)) for source in sources]
+
+
+def _seekable(path: Path) -> Path:
+    if not is_stream(path):
+        return path
+    with open_input(path) as stream:
+        return _spools.enter_context(spooled(stream.buffered()))
+
+
+def _identity(source: Source) -> str:
+    states = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, source.paths)]
+    return xxhash.xxh3_64_hexdigest(repr((states, source.version)).encode())
+
+
+def _warn_if_ignored(pick: Pick, source: Source) -> None:
+    if pick.source_layout is None:
+        return
+    said, actual = parse_source_layout(pick.source_layout), source.layout
+    if (
+        actual is None
+        or actual.strategy != said.strategy
+        or said.shards not in (None, actual.shards)
+    ):
+        how = f"records its layout, {actual}" if actual else "holds its rows in id order"
+        log.warning(f"{source.name} {how}, so --source-layout does not apply to it")
+
+
+def pick_tables(sources: Sequence[Source], pick: Pick, everything: bool = False) -> list[Source]:
+    """Each source with just its picked tables, renamed."""
+    sources = _name_unnamed(sources, pick)
+    where = listed(source.name for source in sources)
+    specs = [spec for source in sources for spec in source.specs.values()]
+    chosen = set(picked_names(specs, pick, where)) if pick.tables or pick.table_ids else None
+    kept = [
+        [name for name in source.tables if name in chosen]
+        if chosen is not None
+        else _implied(source, everything)
+        for source in sources
+    ]
+    names = [name for some in kept for name in some]
+    for old in pick.rename:
+        if old not in names:
+            raise unknown("table", old, names, f"--rename in {where}")
+    final = [pick.rename.get(name, name) for name in names]
+    if len(set(final)) < len(final):
+        twice = next(name for name in final if final.count(name) > 1)
+        raise BadInput(
+            f"{where}: two tables would be named {twice!r}. Take them one at a time, with --rename."
+        )
+    return [
+        _keeping(source, {name: pick.rename.get(name, name) for name in some})
+        for source, some in zip(sources, kept, strict=True)
+    ]
+
+
+def picked_names(tables: Iterable[Table], pick: Pick, where: object) -> list[str]:
+    """The names of the tables that `pick` asks for by name or id: by default, all."""
+    specs = list(tables)
+    names = [spec.name for spec in specs]
+    for name in set(pick.tables).difference(names):
+        raise unknown("table", name, names, where)
+    by_id = {spec.table_id: spec.name for spec in specs if spec.table_id >= 0}
+    for table_id in pick.table_ids:
+        if table_id not in by_id:
+            known = listed(f"{key} ({name})" for key, name in by_id.items()) or "none set"
+            raise BadInput(f"{where}: no table has table_id {table_id}. The ids are: {known}.")
+    wanted = {*pick.tables, *(by_id[table_id] for table_id in pick.table_ids)}
+    return [name for name in names if name in wanted] if wanted else names
+
+
+def only_table(source: Source) -> SourceTable:
+    if len(source.tables) != 1:
+        raise BadInput(
+            f"{source.name}: pick exactly one table with --table: {listed(source.tables)}."
+        )
+    return next(iter(source.tables.values()))
+
+
+def _name_unnamed(sources: Sequence[Source], pick: Pick) -> Sequence[Source]:
+    if not all(source.unnamed for source in sources):
+        return sources
+    own = [next(iter(source.tables)) for source in sources]
+    renames = len(pick.tables) == len(sources) and set(pick.tables) != set(own)
+    names = pick.tables if renames else own
+    ids = pick.table_ids if len(pick.table_ids) == len(sources) else [-1] * len(sources)
+    named = (
+        _keeping(source, {old: new}) for source, old, new in zip(sources, own, names, strict=True)
+    )
+    return [
+        source.with_tables([only_table(source).with_spec(table_id=table_id)])
+        for source, table_id in zip(named, ids, strict=True)
+    ]
+
+
+def _implied(source: Source, everything: bool) -> list[str]:
+    names = [name for name, table in source.tables.items() if table.implied]
+    if not names and everything:
+        return list(source.tables)
+    others = listed(
+        (
+            f"{name} [{table.spec.rows}, {table.spec.dim}]"
+            for name, table in source.tables.items()
+            if not table.implied
+        ),
+        most=40,
+    )
+    if others and not names:
+        raise BadInput(
+            f"{source.name} holds several arrays that could be tables. Pick with --table: {others}."
+        )
+    if others and not source.extras:
+        log.warning(f"{source.name}: left out {others}; pick with --table to take them")
+    return names
+
+
+def _keeping(source: Source, names: Mapping[str, str]) -> Source:
+    tables = [source.tables[old].with_spec(name=new) for old, new in names.items()]
+    for table in tables:
+        table.spec.check_shape()
+    return replace(
+        source.with_tables(tables), layout=source.layout and source.layout.keeping(names)
+    )

@@ -1,0 +1,51 @@
+"""`update`: optimizer steps, all in one commit."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from embtool.core.errors import BadInput
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.ops.sets import set_root
+from embtool.ops.sources import ALL, PathLike, Pick, picked_names
+from embtool.tableset.commit import Commit, commit
+from embtool.tableset.draft import Draft
+
+if TYPE_CHECKING:
+    from embtool.gradients.inputs import Gradients
+
+_PIECES_PER_BUDGET = 16
+
+
+def update(
+    path: PathLike,
+    gradients: "Gradients | Iterable[Gradients]",
+    *,
+    pick: Pick = ALL,
+    lr: float | None = None,
+    settings: Mapping[str, object] | None = None,
+    device: str = "auto",
+    run: Run = DEFAULT_RUN,
+) -> Commit:
+    """Apply each table's optimizer to gradients: files, or mappings with a file's keys.
+
+    Gradients of a repeated id are summed. `lr` and `settings` hold for this call only.
+    """
+    from embtool.gradients.inputs import read_steps
+    from embtool.gradients.steps import Addressees
+    from embtool.stepping.windows import Windows
+
+    inputs = [gradients] if isinstance(gradients, str | os.PathLike | Mapping) else gradients
+    overrides = dict(settings or {})
+    if lr is not None and overrides.setdefault("lr", lr) is not lr:
+        raise BadInput("give the learning rate once: --lr, or --set lr=X.")
+
+    def edit(draft: Draft) -> Mapping[str, Any]:
+        picked = picked_names(draft.specs.values(), pick, draft.root)
+        windows = Windows(draft, overrides, device)
+        to = Addressees(draft.specs, picked, run.memory // _PIECES_PER_BUDGET)
+        for step in read_steps(inputs, to):
+            windows.take(step)
+        return windows.finish()
+
+    return commit(set_root(path), run, "update", edit)

@@ -1,0 +1,74 @@
+"""Writing a source out through a format: plan, check, write aside, publish."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from embtool.core.layout import Layout
+from embtool.core.target import Target, resolve_layout, with_batch_size
+from embtool.engine.group import ALONE
+from embtool.engine.plan import Plan
+from embtool.engine.run import Run
+from embtool.engine.sink import Sink, pour
+from embtool.engine.source import Source
+from embtool.formats.interface import Destination
+from embtool.storage import fs
+from embtool.storage.outputs import publishing
+from embtool.tableset.files import new_token
+
+Writer = Callable[[Source, Destination], Sink]
+
+
+@dataclass(frozen=True)
+class Written:
+    """The outcome of writing files outside a set. After a dry run, `written` is false."""
+
+    path: Path
+    format: str
+    tables: Sequence[str]
+    layout: Layout | None
+    plan: Plan
+    written: bool
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+def destination_for(
+    source: Source, path: Path, target: Target, run: Run
+) -> tuple[Source, Destination]:
+    """Where to write, and the source with its features at the target's batch size."""
+    layout = resolve_layout(target, source.layout, list(source.specs.values()))
+    old_batch = source.layout.batch_size if source.layout else None
+    scaled = source.with_tables(
+        replace(table, spec=with_batch_size(table.spec, old_batch, layout.batch_size))
+        for table in source.tables.values()
+    )
+    token = run.group.from_chief(new_token)
+    return scaled, Destination(path, layout, target, force=run.force, token=token)
+
+
+def write_out(source: Source, destination: Destination, write: Writer, run: Run) -> Plan:
+    sink, outputs, group = write(source, destination), destination.outputs, run.group
+    for output in outputs:
+        output.check(source.paths)
+    plan = sink.plan(run.memory)
+    if run.dry_run:
+        return plan
+    folder = None if outputs[0].is_stdout else outputs[0].path.parent
+    with publishing(outputs) if group.is_chief else contextlib.nullcontext():
+        if sink.divisible and group.size > 1:
+            pour(sink, folder, run, "writing")
+            _sync_own_files(sink, group.is_chief)
+            group.barrier()
+        elif group.is_chief:
+            pour(sink, folder, replace(run, group=ALONE), "writing")
+    group.barrier()
+    return plan
+
+
+def _sync_own_files(sink: Sink, is_chief: bool) -> None:
+    """On a shared file system, only the machine that wrote a file can sync it."""
+    if not is_chief:
+        for path in sink.written_here:
+            fs.sync(path)

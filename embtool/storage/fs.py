@@ -1,0 +1,123 @@
+"""Every change to the file system goes through these functions.
+
+Call them as `fs.name(...)`: tests replace them to inject faults.
+"""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from embtool.core.errors import SystemFailure
+from embtool.core.sizes import format_size
+
+Bytes = bytes | bytearray | memoryview
+
+
+def create(path: Path) -> int:
+    """Make an empty file, which must not exist yet, and return its descriptor."""
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def pwrite(descriptor: int, data: Bytes, offset: int) -> int:
+    """Write once, perhaps only a part. Use `write_all`."""
+    return os.pwrite(descriptor, data, offset)
+
+
+def truncate(descriptor: int, size: int) -> None:
+    os.ftruncate(descriptor, size)
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a directory's names, survive a power loss."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def mkdir(path: Path) -> None:
+    os.mkdir(path)
+
+
+def link(existing: Path, new: Path) -> None:
+    """Give a file a second name. Fails if that name is taken."""
+    os.link(existing, new)
+
+
+def rename(old: Path, new: Path) -> None:
+    os.rename(old, new)
+
+
+def unlink(path: Path) -> None:
+    os.unlink(path)
+
+
+def rmdir(path: Path) -> None:
+    os.rmdir(path)
+
+
+def write_all(descriptor: int, data: Bytes, offset: int) -> None:
+    rest = memoryview(data)
+    while len(rest):
+        written = pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written
+
+
+def write_file(path: Path, data: Bytes) -> None:
+    """Make a small file. It is not synced."""
+    descriptor = create(path)
+    try:
+        write_all(descriptor, data, 0)
+    finally:
+        os.close(descriptor)
+
+
+def make_directories(path: Path) -> list[Path]:
+    """Make `path` and its missing parents, durably. Returns those made, outermost first."""
+    if path.is_dir():
+        return []
+    made = make_directories(path.parent)
+    try:
+        mkdir(path)
+        made.append(path)
+    except FileExistsError:
+        if not path.is_dir():
+            raise
+    sync(path.parent)
+    return made
+
+
+def sync_tree(path: Path) -> None:
+    if path.is_dir():
+        for child in path.iterdir():
+            sync_tree(child)
+    sync(path)
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a file or a directory, if it is there. Symbolic links are not followed."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            for child in path.iterdir():
+                remove_tree(child)
+            rmdir(path)
+        else:
+            unlink(path)
+
+
+def discard(path: Path) -> None:
+    """Remove something that is only in the way. A failure here must not hide another."""
+    with contextlib.suppress(OSError):
+        remove_tree(path)
+
+
+def check_space(path: Path, needed: int) -> None:
+    existing = next(place for place in (path, *path.absolute().parents) if place.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise SystemFailure(
+            f"not enough disk space in {existing}: this needs {format_size(needed)}, "
+            f"and {format_size(free)} is free. Nothing was written."
+        )

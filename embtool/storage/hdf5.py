@@ -1,0 +1,180 @@
+"""HDF5 in and out. h5py lays files out in memory; their rows are moved without it.
+
+h5py serializes all calls and never syncs, and a failed write leaves it unusable.
+"""
+
+import contextlib
+import io
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from embtool.core.dtypes import dtype_named
+from embtool.core.errors import BadInput, BrokenSource
+from embtool.core.sheets import Sheet
+
+if TYPE_CHECKING:
+    import h5py
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+_PAGE = 4096
+_H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError)
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """All of an HDF5 file but the contents of its reserved datasets."""
+
+    size: int
+    pieces: list[tuple[int, bytes]]
+
+    def whole(self) -> bytearray:
+        data = bytearray(self.size)
+        for offset, piece in self.pieces:
+            data[offset : offset + len(piece)] = piece
+        return data
+
+
+def build_skeleton(fill: Callable[["h5py.File"], None]) -> Skeleton:
+    import h5py
+
+    memory = _SparseMemory()
+    # 1.8 is the oldest version that takes attributes of any size; it checksums its metadata.
+    with h5py.File(memory, "w", libver=("v108", "v108")) as file:
+        fill(file)
+    return Skeleton(memory.size, memory.pieces())
+
+
+def reserve(group: "h5py.Group", name: str, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Add a contiguous dataset without writing it, and return its offset in the file."""
+    import h5py
+
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    is_bfloat16 = dtype.name == "bfloat16"
+    dataset = group.create_dataset(
+        name, shape, np.uint16 if is_bfloat16 else dtype, dcpl=properties
+    )
+    if is_bfloat16:
+        dataset.attrs["dtype"] = dtype.name
+    return dataset.id.get_offset() or 0
+
+
+def dataset_dtype(dataset: "h5py.Dataset") -> np.dtype:
+    """The dtype of the values, which for bfloat16 is not the one that HDF5 knows."""
+    marked = dataset.dtype.itemsize == 2 and text_attribute(dataset, "dtype") == "bfloat16"
+    return dtype_named("bfloat16") if marked else dataset.dtype
+
+
+def text_attribute(item: "h5py.HLObject", name: str) -> str | None:
+    value = item.attrs.get(name)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str) else None
+
+
+@contextlib.contextmanager
+def open_hdf5(source: Path | io.IOBase, name: object = None) -> Iterator["h5py.File"]:
+    """Open HDF5 from outside. Reach its contents through `members` only."""
+    import h5py
+
+    try:
+        with h5py.File(source, "r", locking=False if isinstance(source, Path) else None) as file:
+            yield file
+    except PermissionError:
+        raise
+    except _H5PY_ERRORS as error:
+        cause = "it is cut short" if "truncated" in str(error) else str(error).splitlines()[0]
+        raise BrokenSource(f"{name or source} is not readable HDF5: {cause}.") from None
+
+
+def members(file: "h5py.File", name: object) -> dict[str, "h5py.Group | h5py.Dataset"]:
+    """Every group and dataset by path. Anything that reads from another file is refused."""
+    import h5py
+
+    links: dict[str, Any] = {}
+    file.visititems_links(links.__setitem__)
+    found = {}
+    for path, link in links.items():
+        if isinstance(link, h5py.ExternalLink):
+            raise BadInput(f"{name}: {path!r} is an external link, which embtool does not follow.")
+        if isinstance(link, h5py.HardLink):
+            item = file[path]
+            if isinstance(item, h5py.Dataset) and (item.external or item.is_virtual):
+                raise BadInput(
+                    f"{name}: {path!r} is an external or virtual dataset, kept in other files, "
+                    "which embtool does not read."
+                )
+            found[path] = item
+    return found
+
+
+def write_sheet(group: "h5py.Group", sheet: Sheet) -> None:
+    import h5py
+
+    group.attrs["kind"] = sheet.kind
+    group.attrs["about"] = json.dumps(sheet.about)
+    for name, column in sheet.columns.items():
+        group.create_dataset(
+            name, data=column, dtype=h5py.string_dtype() if column.dtype == object else None
+        )
+
+
+def read_sheet(group: "h5py.Group") -> Sheet:
+    columns = {
+        name: dataset.asstr()[...] if dataset.dtype == object else dataset[...]
+        for name, dataset in group.items()
+    }
+    return Sheet(str(group.attrs["kind"]), json.loads(group.attrs["about"]), columns)
+
+
+class _SparseMemory(io.RawIOBase):
+    """A file in memory that stores only the pages written, however large it claims to be."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._position = 0
+        self._pages: dict[int, bytearray] = {}
+
+    def pieces(self) -> list[tuple[int, bytes]]:
+        return [
+            (number * _PAGE, bytes(page[: self.size - number * _PAGE]))
+            for number, page in sorted(self._pages.items())
+            if number * _PAGE < self.size
+        ]
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self._position if size is None else size
+        return self.size
+
+    def readinto(self, out: Any) -> int:
+        view = memoryview(out).cast("B")
+        for page, inside, outside in self._walk(len(view)):
+            view[outside] = page[inside]
+        return len(view)
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for page, inside, outside in self._walk(len(view)):
+            page[inside] = view[outside]
+        self.size = max(self.size, self._position)
+        return len(view)
+
+    def _walk(self, size: int) -> Iterator[tuple[bytearray, slice, slice]]:
+        done = 0
+        while done < size:
+            number, start = divmod(self._position, _PAGE)
+            count = min(_PAGE - start, size - done)
+            page = self._pages.setdefault(number, bytearray(_PAGE))
+            yield page, slice(start, start + count), slice(done, done + count)
+            done += count
+            self._position += count

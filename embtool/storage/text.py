@@ -1,0 +1,63 @@
+"""The one reader of text: every table, gradient, id, key and log file in text passes here."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from embtool.core.errors import BadInput
+from embtool.core.limits import MAX_LINE_LENGTH
+from embtool.storage.inputs import Input
+
+
+def _encoding(head: bytes) -> str:
+    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def text_head(stream: Input) -> str:
+    """The start of the text, for telling formats apart."""
+    return stream.head.decode(_encoding(stream.head), errors="replace")
+
+
+def lines(stream: Input) -> Iterator[str]:
+    """Every line, blank ones too. Each ends in a newline, but perhaps the last."""
+    text = io.TextIOWrapper(stream.buffered(), _encoding(stream.head), errors="surrogateescape")
+    number = 0
+    try:
+        while line := text.readline(MAX_LINE_LENGTH + 1):
+            number += 1
+            if len(line) > MAX_LINE_LENGTH:
+                raise BadInput(
+                    f"{stream.name}, line {number}: longer than {MAX_LINE_LENGTH:,} characters."
+                )
+            if "\0" in line:
+                raise UnicodeError
+            if not line.isascii():
+                line.encode()  # Fails on the bytes that could not be decoded.
+            yield line
+    except UnicodeError:
+        raise BadInput(
+            f"{stream.name}, line {max(number, 1)}: this is not UTF-8 text, nor UTF-16 with a "
+            "byte-order mark. Save the file as UTF-8."
+        ) from None
+
+
+def json_lines(stream: Input) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object, with its keys trimmed and in lower case."""
+    for number, line in enumerate(lines(stream), 1):
+        if line.isspace():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too large or too deeply nested")
+            raise BadInput(f"{stream.name}, line {number}: not valid JSON: {cause}.") from None
+        if not isinstance(record, dict):
+            raise BadInput(f"{stream.name}, line {number}: expected one JSON object a line.")
+        yield number, {column_name(key): value for key, value in record.items()}
+
+
+def column_name(text: str) -> str:
+    """A header cell or a JSON key as it is compared: `Max IDs ` is `max_ids`."""
+    return "_".join(text.casefold().split())

@@ -1,0 +1,179 @@
+"""The one kind of file that holds rows: HDF5 with checksummed datasets and an index of them.
+
+The index lets a reader find rows without parsing HDF5, which damage could crash or hang.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from embtool.core.dtypes import raw_bytes
+from embtool.core.errors import Conflict, Damaged, EmbtoolError, Problem, damaged
+from embtool.storage import fs, hdf5
+from embtool.storage.files import File
+from embtool.tableset import versions
+from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed, first_seed
+from embtool.tableset.manifest import Batch, FileRecord, file_name
+
+if TYPE_CHECKING:
+    import h5py
+
+_INDEX_DTYPE = np.dtype("<i8")
+_INDEX_COLUMNS = 3  # The offset of a dataset's rows, their size, and the offset of its checksums.
+_ENTRY_BYTES = _INDEX_COLUMNS * _INDEX_DTYPE.itemsize
+
+
+@dataclass(frozen=True)
+class Blank:
+    """A file laid out for some datasets. Hosts whose datasets have the same shapes share one."""
+
+    skeleton: hdf5.Skeleton
+    index: np.ndarray
+    index_offset: int
+
+    @classmethod
+    def of(cls, datasets: Sequence[Dataset]) -> "Blank":
+        index = np.zeros((len(datasets), _INDEX_COLUMNS), _INDEX_DTYPE)
+        index_offset = 0
+
+        def fill(file: "h5py.File") -> None:
+            nonlocal index_offset
+            index_offset = hdf5.reserve(file, "index", index.shape, index.dtype)
+            for entry, item in zip(index, datasets, strict=True):
+                shape, dtype = (item.rows, *item.row_type.shape), item.row_type.dtype
+                entry[:] = (
+                    hdf5.reserve(file, item.name, shape, dtype),
+                    item.rows * item.row_type.nbytes,
+                    hdf5.reserve(file, f"checksums/{item.name}", (item.blocks,), CHECKSUM.dtype),
+                )
+
+        return cls(hdf5.build_skeleton(fill), index, index_offset)
+
+
+class NewFile:
+    """A data file being written. Rows may come in any order, and from several threads."""
+
+    def __init__(self, path: Path, seed: str, number: int, blank: Blank) -> None:
+        self._file = File(path, writable=True)
+        self._seed = seed
+        self._number = number
+        self._blank = blank
+        index = (blank.index_offset, blank.index.tobytes())
+        self._file.create(blank.skeleton.size, [*blank.skeleton.pieces, index])
+
+    def place(self, position: int, dataset: Dataset) -> Placed:
+        rows_offset, _, checksums_offset = self._blank.index[position].tolist()
+        seed = first_seed(self._seed, self._number, dataset.name)
+        return Placed(dataset, self._file, rows_offset, checksums_offset, seed)
+
+    def finish(self) -> FileRecord:
+        size = self._blank.skeleton.size
+        frame = _frame_hash(self._file, size, self._blank.index)
+        fs.sync(self._file.path)
+        return FileRecord(size, frame, self._blank.index_offset)
+
+
+class Filler:
+    """Fills a dataset of one segment from front to back, with pieces of any length."""
+
+    def __init__(self, placed: Placed) -> None:
+        self._placed = placed
+        self._written = 0
+        self._left_over = placed.dataset.row_type.empty(0)
+
+    def append(self, values: np.ndarray) -> None:
+        dataset = self._placed.dataset
+        if len(self._left_over):
+            values = np.concatenate([self._left_over, values])
+        is_last = self._written + len(values) == dataset.rows
+        whole = len(values) if is_last else len(values) // dataset.block_rows * dataset.block_rows
+        if whole:
+            rows = np.ascontiguousarray(values[:whole], dataset.row_type.dtype)
+            self._placed.write(0, self._written, raw_bytes(rows))
+        self._written += whole
+        self._left_over = values[whole:].copy()
+
+
+class StoredFile(File):
+    """A file of one version of a set. Whatever is wrong with it comes out as damage."""
+
+    def __init__(self, root: Path, version: int, stem: str, batch: Batch, number: int) -> None:
+        super().__init__(root / file_name(stem, number))
+        self._root = root
+        self._version = version
+        self._batch = batch
+        self._number = number
+        self._record = batch.files[number]
+
+    def cut_short(self) -> EmbtoolError:
+        return damaged(self.path, "it ends before its rows do.")
+
+    def opened(self, status: os.stat_result) -> None:
+        if status.st_size != self._record.size:
+            raise damaged(self.path, f"it has {status.st_size:,} bytes, not {self._record.size:,}.")
+
+    def missing(self, error: FileNotFoundError) -> Exception:
+        if versions.is_pruned(self._root, self._version):
+            return Conflict(
+                f"version {self._version} of {self._root} was pruned while it was being read. "
+                "Run the command again."
+            )
+        return damaged(self.path, "it is missing.")
+
+    def rows(
+        self,
+        position: int,
+        dataset: Dataset,
+        table: str | None = None,
+        ids_between: Callable[[int, int], tuple[int, int] | None] = lambda start, stop: None,
+    ) -> CheckedRows:
+        """A dataset's reader. `ids_between` names the first and last id of some of its rows."""
+        rows_offset, size, checksums_offset = self._index(position, 1)[0].tolist()
+        checksums_end = checksums_offset + dataset.blocks * CHECKSUM.nbytes
+        if size != dataset.rows * dataset.row_type.nbytes or checksums_end > self._record.size:
+            raise damaged(self.path, "its index does not fit its datasets.")
+
+        def damage(start: int, stop: int) -> Damaged:
+            array, ids = dataset.name.rpartition("/")[2], ids_between(start, stop)
+            what = f"table {table!r}, array {array!r}" if table else f"dataset {array!r}"
+            where = f"ids {ids[0]} to {ids[1]}" if ids else f"rows {start} to {stop - 1}"
+            message = f"{self.path} is damaged: {what}, {where}: the checksum does not match."
+            return Damaged(Problem("damaged", message, str(self.path), table, array, ids))
+
+        seed = first_seed(self._batch.seed, self._number, dataset.name)
+        return CheckedRows(Placed(dataset, self, rows_offset, checksums_offset, seed), damage)
+
+    def check_frame(self) -> None:
+        """Check every byte that is not a row: HDF5's metadata, the index and the checksums."""
+        index = self._index(0, self._batch.datasets)
+        if _frame_hash(self, self._record.size, index) != self._record.hash:
+            raise damaged(self.path, "it does not match its hash in the manifest.")
+
+    def whole(self) -> bytearray:
+        """All of a file that has no datasets in its index, verified."""
+        data = self.read(0, self._record.size)
+        if xxhash.xxh3_64_hexdigest(data) != self._record.hash:
+            raise damaged(self.path, "it does not match its hash in the manifest.")
+        return data
+
+    def _index(self, first: int, count: int) -> np.ndarray:
+        data = self.read(self._record.index + first * _ENTRY_BYTES, count * _ENTRY_BYTES)
+        index = np.frombuffer(data, _INDEX_DTYPE).reshape(count, _INDEX_COLUMNS)
+        size = self._record.size
+        if ((index < 0) | (index > size)).any() or (index[:, 0] + index[:, 1] > size).any():
+            raise damaged(self.path, "its index points outside it.")
+        return index
+
+
+def _frame_hash(file: File, size: int, index: np.ndarray) -> str:
+    digest, position = xxhash.xxh3_64(), 0
+    for offset, length in [*sorted(index[index[:, 1] > 0, :2].tolist()), (size, 0)]:
+        for chunk in file.chunks(position, offset - position):
+            digest.update(chunk)
+        position = offset + length
+    return digest.hexdigest()

@@ -1,0 +1,146 @@
+"""A table's base: one file for each host, with that host's shards back to back."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embtool.core.layout import Layout
+from embtool.core.placement import Block, Index
+from embtool.core.tables import Table
+from embtool.engine.group import Group
+from embtool.engine.plan import Transfer
+from embtool.engine.rows import RowReader
+from embtool.engine.sharded import ShardedRows, write_slabs
+from embtool.engine.sink import Sink
+from embtool.engine.source import Recipe
+from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed
+from embtool.tableset.datafile import Blank, NewFile
+from embtool.tableset.files import SetFiles
+from embtool.tableset.manifest import Batch, FileRecord, StoredTable
+
+_FILE_OVERHEAD, _DATASET_OVERHEAD = 4096, 1024  # HDF5's metadata, roughly.
+
+
+def host_dataset(table: StoredTable, array: str, layout: Layout, host: int) -> Dataset:
+    shards = layout.host_shards(host)
+    rows = layout.placement(table.spec).shard_rows(np.arange(shards.start, shards.stop))
+    name = f"tables/{table.id}/{array}"
+    return Dataset(name, table.spec.arrays[array], tuple(rows.tolist()), table.block_rows)
+
+
+@dataclass(frozen=True, eq=False)
+class BaseArray:
+    """One array of a table's base."""
+
+    files: SetFiles
+    layout: Layout
+    table: StoredTable
+    array: str
+
+    def reader(self) -> RowReader:
+        placement, per_host = self.layout.placement(self.table.spec), self.layout.shards_per_host
+
+        def where(shard: Index) -> tuple[Index, Index]:
+            host = shard // per_host
+            return host, placement.rows_before(shard) - placement.rows_before(host * per_host)
+
+        row_type = self.table.spec.arrays[self.array]
+        return ShardedRows(placement, row_type, where, self.on_host)
+
+    def on_host(self, host: int) -> CheckedRows:
+        table = self.table
+        dataset = host_dataset(table, self.array, self.layout, host)
+
+        def ids_between(start: int, stop: int) -> tuple[int, int]:
+            shards, edges = self.layout.host_shards(host), np.cumsum([0, *dataset.segments])
+            lows, highs = (
+                np.clip(start, edges[:-1], edges[1:]),
+                np.clip(stop, edges[:-1], edges[1:]),
+            )
+            hit = np.flatnonzero(lows < highs)
+            id_at = functools.partial(self.layout.placement(table.spec).id_at, shards.start + hit)
+            firsts, lasts = id_at(lows[hit] - edges[hit]), id_at(highs[hit] - 1 - edges[hit])
+            return int(firsts.min()), int(lasts.max())
+
+        position = table.first_dataset + list(table.spec.arrays).index(self.array)
+        file = self.files.file(table.base, host)
+        return file.rows(position, dataset, table.spec.name, ids_between)
+
+
+class HostFiles(Sink):
+    """Writes a new base for some tables. `batch` describes it once it is finished."""
+
+    divisible = True
+    batch: Batch
+
+    def __init__(
+        self,
+        files: SetFiles,
+        layout: Layout,
+        tables: Sequence[StoredTable],
+        recipes: Sequence[Sequence[Recipe]],
+        seed: str,
+    ) -> None:
+        self._set_files = files
+        self._layout = layout
+        self._tables = tables
+        self._seed = seed
+        self._new: dict[int, NewFile] = {}
+        self.files = layout.hosts
+        self.nbytes = layout.hosts * _FILE_OVERHEAD + sum(map(self._size, tables))
+        self.transfers = [
+            self._transfer(table, recipe)
+            for table, its_recipes in zip(tables, recipes, strict=True)
+            for recipe in its_recipes
+        ]
+
+    def _size(self, table: StoredTable) -> int:
+        spec = table.spec
+        blocks = spec.rows // table.block_rows + min(spec.rows, self._layout.shards)
+        overhead = blocks * CHECKSUM.nbytes + self._layout.hosts * _DATASET_OVERHEAD
+        return spec.nbytes + len(spec.arrays) * overhead
+
+    def _transfer(self, table: StoredTable, recipe: Recipe) -> Transfer:
+        def write(block: Block, inputs: list[np.ndarray]) -> None:
+            for array, values in zip(recipe.arrays, recipe.compute(block, inputs), strict=True):
+                self._write(table, array, block, values)
+
+        placement = self._layout.placement(table.spec)
+        return Transfer(recipe.readers, write, placement, table.block_rows, self._layout.hosts)
+
+    def _write(self, table: StoredTable, array: str, block: Block, values: np.ndarray) -> None:
+        position = table.first_dataset + list(table.spec.arrays).index(array)
+
+        @functools.cache
+        def placed(host: int) -> Placed:
+            return self._new[host].place(position, host_dataset(table, array, self._layout, host))
+
+        def write(shard: int, row: int, data: memoryview) -> None:
+            host, segment = divmod(shard, self._layout.shards_per_host)
+            placed(host).write(segment, row, data)
+
+        write_slabs(block, values, write, table.block_rows)
+
+    def begin(self, group: Group) -> None:
+        blank, shapes = None, None
+        for host in group.share(self._layout.hosts):
+            datasets = [
+                host_dataset(table, array, self._layout, host)
+                for table in self._tables
+                for array in table.spec.arrays
+            ]
+            if blank is None or datasets != shapes:
+                blank, shapes = Blank.of(datasets), datasets
+            path = self._set_files.path_for(self._tables[0].base, host)
+            self._new[host] = NewFile(path, self._seed, host, blank)
+
+    def finish(self, group: Group) -> None:
+        mine = [vars(file.finish()) for file in self._new.values()]
+        records = tuple(FileRecord(**record) for theirs in group.collect(mine) for record in theirs)
+        self.batch = Batch(self._seed, dataset_count([item.spec for item in self._tables]), records)
+
+
+def dataset_count(tables: Sequence[Table]) -> int:
+    return sum(len(table.arrays) for table in tables)

@@ -1,0 +1,223 @@
+"""The manifest: everything about one version of a set, as checksummed JSON."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from embtool.core.errors import BadInput, EmbtoolError, damaged
+from embtool.core.layout import Layout, layout_from_json, layout_to_json
+from embtool.core.tables import Table, table_from_json, table_to_json
+
+FORMAT = 1
+DEFAULT_KEEP = 10
+DATA, DELTAS, FDO, EXTRAS = FOLDERS = ("data", "deltas", "fdo", "extras")
+STEM = re.compile(rf"(?:{'|'.join(FOLDERS)})/([0-9]{{8,}})-[0-9a-f]{{16}}")
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """A file's size, the hash of all of it but its rows, and the offset of its `index`."""
+
+    size: int
+    hash: str
+    index: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Files written together, with the same datasets in each: one for each host, or just one.
+
+    `seed` starts their checksums. `datasets` is how many each file's `index` lists.
+    """
+
+    seed: str
+    datasets: int
+    files: tuple[FileRecord, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+@dataclass(frozen=True)
+class Delta:
+    stem: str
+    rows: int
+
+
+@dataclass(frozen=True)
+class KeyFile:
+    stem: str
+    text_bytes: int
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """A table in a set. Its arrays are in the batch `base`, from `first_dataset` on.
+
+    `block_rows` is how many rows one checksum covers. Later deltas override earlier ones.
+    """
+
+    id: str
+    spec: Table
+    base: str
+    first_dataset: int
+    block_rows: int
+    deltas: tuple[Delta, ...] = ()
+    keys: KeyFile | None = None
+
+    @property
+    def stems(self) -> list[str]:
+        keys = [self.keys.stem] if self.keys else []
+        return [self.base, *(delta.stem for delta in self.deltas), *keys]
+
+
+@dataclass(frozen=True)
+class StoredSheet:
+    stem: str
+    kind: str
+    about: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class StoredExtras:
+    stem: str
+    format: str
+    about: Mapping[str, Any]
+    blobs: Mapping[str, int]  # Their sizes, in the order of the file's datasets.
+
+
+@dataclass(frozen=True)
+class History:
+    """Which versions are kept, and which files only they still need.
+
+    keep: how many versions that changed rows to keep.
+    row_versions: the kept versions that changed rows.
+    oldest: every version from this one on is kept.
+    retired: for each stem that this version does not use, the last version that did.
+    once: for each `--once` key, the version that committed it.
+    """
+
+    keep: int = DEFAULT_KEEP
+    row_versions: tuple[int, ...] = ()
+    oldest: int = 1
+    retired: Mapping[str, int] = field(default_factory=dict)
+    once: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One version. `batches` is keyed by stem: the start of the files' paths within the set."""
+
+    set_id: str
+    version: int = 0
+    made_by: Mapping[str, Any] = field(default_factory=dict)
+    layout: Layout = field(default_factory=Layout)
+    tables: Mapping[str, StoredTable] = field(default_factory=dict)
+    sheets: tuple[StoredSheet, ...] = ()
+    extras: tuple[StoredExtras, ...] = ()
+    batches: Mapping[str, Batch] = field(default_factory=dict)
+    history: History = field(default_factory=History)
+
+    @property
+    def stems(self) -> set[str]:
+        """The batches that this version's contents lie in."""
+        of_tables = {stem for table in self.tables.values() for stem in table.stems}
+        return of_tables | {item.stem for item in self.sheets} | {item.stem for item in self.extras}
+
+
+def file_name(stem: str, number: int) -> str:
+    return f"{stem}-{number:05d}.h5"
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = {
+        "format": FORMAT,
+        "set_id": manifest.set_id,
+        "version": manifest.version,
+        "made_by": manifest.made_by,
+        "layout": layout_to_json(manifest.layout),
+        "tables": [_table_to_json(table) for table in manifest.tables.values()],
+        "sheets": [asdict(sheet) for sheet in manifest.sheets],
+        "extras": [asdict(extras) for extras in manifest.extras],
+        "batches": {
+            stem: {**vars(batch), "files": [vars(file) for file in batch.files]}
+            for stem, batch in manifest.batches.items()
+        },
+        "history": vars(manifest.history),
+    }
+    rest = json.dumps(body, allow_nan=False).encode()[1:] + b"\n"
+    return _first_line(rest) + rest
+
+
+def _first_line(rest: bytes) -> bytes:
+    return b'{"hash": "%s",\n' % xxhash.xxh3_64_hexdigest(rest).encode()
+
+
+def _table_to_json(table: StoredTable) -> dict[str, Any]:
+    return {
+        "id": table.id,
+        **table_to_json(table.spec),
+        "base": table.base,
+        "first_dataset": table.first_dataset,
+        "block_rows": table.block_rows,
+        "deltas": [vars(delta) for delta in table.deltas],
+        "keys": table.keys and vars(table.keys),
+    }
+
+
+def decode(data: bytes, path: Path) -> Manifest:
+    first, newline, rest = data.partition(b"\n")
+    intact = first + newline == _first_line(rest)
+    try:
+        body = json.loads(data)
+        newer = body["format"] > FORMAT
+        if intact and not newer:
+            return _from_json(body)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, EmbtoolError):
+        raise damaged(path, "it is not a whole manifest.") from None
+    if intact:
+        raise BadInput(
+            f"{path} is in format {body['format']}, but this embtool reads up to format {FORMAT}. "
+            "Upgrade embtool."
+        )
+    raise damaged(path, "it does not match its own hash.")
+
+
+def _from_json(body: Mapping[str, Any]) -> Manifest:
+    history = body["history"]
+    manifest = Manifest(
+        set_id=body["set_id"],
+        version=body["version"],
+        made_by=body["made_by"],
+        layout=layout_from_json(body["layout"]),
+        tables={record["name"]: _table_from_json(record) for record in body["tables"]},
+        sheets=tuple(StoredSheet(**record) for record in body["sheets"]),
+        extras=tuple(StoredExtras(**record) for record in body["extras"]),
+        batches={
+            stem: Batch(**{**batch, "files": tuple(FileRecord(**file) for file in batch["files"])})
+            for stem, batch in body["batches"].items()
+        },
+        history=History(**{**history, "row_versions": tuple(history["row_versions"])}),
+    )
+    # A stem becomes a path, so nothing else may pass for one.
+    if manifest.stems != manifest.batches.keys() or not all(map(STEM.fullmatch, manifest.batches)):
+        raise ValueError
+    return manifest
+
+
+def _table_from_json(record: Mapping[str, Any]) -> StoredTable:
+    return StoredTable(
+        id=record["id"],
+        spec=table_from_json(record),
+        base=record["base"],
+        first_dataset=record["first_dataset"],
+        block_rows=record["block_rows"],
+        deltas=tuple(Delta(**delta) for delta in record["deltas"]),
+        keys=record["keys"] and KeyFile(**record["keys"]),
+    )
