@@ -1,8 +1,10 @@
 """The one reader of text: every table, gradient, id, key and log file in text passes here."""
 
 import codecs
+import functools
 import io
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,21 +45,41 @@ def lines(stream: Input) -> Iterator[str]:
         ) from None
 
 
+class _Repeated(Exception):
+    """A key occurs twice in one JSON object."""
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        raise _Repeated(repr(Counter(key for key, _ in pairs).most_common(1)[0][0]))
+    return record
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_json_object)
+
+
 def json_lines(stream: Input) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object, with its keys trimmed and in lower case."""
     for number, line in enumerate(lines(stream), 1):
         if line.isspace():
             continue
         try:
-            record = json.loads(line)
+            record = _JSON.decode(line.removeprefix("\ufeff"))  # Files may have been joined.
+        except _Repeated as error:
+            raise BadInput(f"{stream.name}, line {number}: {error} is given twice.") from None
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "too large or too deeply nested")
             raise BadInput(f"{stream.name}, line {number}: not valid JSON: {cause}.") from None
         if not isinstance(record, dict):
             raise BadInput(f"{stream.name}, line {number}: expected one JSON object a line.")
-        yield number, {column_name(key): value for key, value in record.items()}
+        named = {column_name(key): value for key, value in record.items()}
+        if len(named) < len(record):
+            raise BadInput(f"{stream.name}, line {number}: two keys differ only in case or spaces.")
+        yield number, named
 
 
+@functools.lru_cache(maxsize=256)
 def column_name(text: str) -> str:
     """A header cell or a JSON key as it is compared: `Max IDs ` is `max_ids`."""
-    return "_".join(text.casefold().split())
+    return "_".join(text.removeprefix("# ").casefold().split())  # NumPy heads a file with "# ".
