@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 import embtool.kernels.rules
 from embtool.core.errors import BadInput, unknown
 from embtool.core.tables import Optimizer, Setting, Table
-from embtool.kernels.rule import Knob, Number, Rule
+from embtool.kernels.common import COMMON_SETTINGS, check_bounds
+from embtool.kernels.rule import NO_BOUND, Bound, Knob, Number, Rule
 
 
 @functools.cache
@@ -27,17 +28,26 @@ def rule_named(name: str) -> Rule:
 
 def rule_for_slots(slots: Collection[str]) -> Rule | None:
     """The one optimizer that has exactly these slots, if there is just one."""
-    fitting = [rule for rule in all_rules().values() if slots and set(rule.slots) == set(slots)]
+    rules = (rule for rule in all_rules().values() if rule.inferred)
+    fitting = [rule for rule in rules if slots and set(rule.slots) == set(slots)]
     return fitting[0] if len(fitting) == 1 else None
 
 
 def knobs_of(rule: Rule) -> dict[str, Knob]:
-    initial = {f"initial_{slot}": Number(None, low=-math.inf) for slot in rule.slots}
-    return {**rule.settings, **initial}
+    initial = {
+        f"initial_{slot}": Number(None, low=0 if slot in rule.nonnegative else -math.inf)
+        for slot in rule.slots
+    }
+    return {**rule.settings, **rule.extras, **COMMON_SETTINGS, **initial}
 
 
 def defaults_of(rule: Rule) -> dict[str, Setting]:
-    return {name: knob.default for name, knob in knobs_of(rule).items() if knob.default is not None}
+    """What a new table records."""
+    return _defaults(rule.settings)
+
+
+def _defaults(knobs: Mapping[str, Knob]) -> dict[str, Setting]:
+    return {name: knob.default for name, knob in knobs.items() if knob.default is not None}
 
 
 def parse_settings(rule: Rule, given: Mapping[str, object], table: str) -> dict[str, Setting]:
@@ -46,6 +56,10 @@ def parse_settings(rule: Rule, given: Mapping[str, object], table: str) -> dict[
         if name not in knobs:
             raise unknown(f"{rule.name} setting", name, knobs, f"table {table!r}")
         parsed[name] = knobs[name].parse(value, f"table {table!r}: {name}")
+    for name in given:
+        for implied, value in rule.implies.get(name, {}).items():
+            parsed.setdefault(implied, value)
+    check_bounds(parsed, table)
     return parsed
 
 
@@ -72,8 +86,21 @@ def settings_for_step(
                 f"table {table.name!r} has no slot {slot!r} of its own shape, "
                 f"which {rule.name} needs."
             )
-    known = {key: value for key, value in table.optimizer.settings.items() if key in knobs_of(rule)}
-    chosen = parse_settings(rule, {**known, **overrides}, table.name)
+    knobs = knobs_of(rule)
+    known = {key: value for key, value in table.optimizer.settings.items() if key in knobs}
+    chosen = parse_settings(rule, known, table.name) | parse_settings(rule, overrides, table.name)
+    check_bounds(chosen, table.name)
     if "lr" not in chosen:
         raise BadInput(f"table {table.name!r} has no recorded learning rate. Pass --lr.")
-    return rule, {**defaults_of(rule), **chosen}
+    return rule, {
+        name: value
+        for name, value in (_defaults(knobs) | chosen).items()
+        if not name.startswith("initial_")
+        and not (isinstance(knobs[name], Bound) and value == NO_BOUND)
+    }
+
+
+def is_traced(rule: Rule, name: str) -> bool:
+    """Whether a setting can change without compiling anything."""
+    knob = knobs_of(rule)[name]
+    return isinstance(knob, Number) and not knob.fixed

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from embtool.core.errors import BadInput, listed
@@ -13,15 +13,20 @@ Slots = Mapping[str, Array]
 Settings = Mapping[str, Any]
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _FLOAT32_MAX = 3.4e38
+NO_BOUND = "none"
 
 
 @dataclass(frozen=True)
 class Number:
-    """A setting that is traced, so changing it compiles nothing. With no default it is optional."""
+    """A setting that is traced, so changing it compiles nothing. With no default it is optional.
+
+    An exponent is `fixed` when the kernel is compiled, so that a square root stays one.
+    """
 
     default: float | None
     low: float = 0.0
     high: float = math.inf
+    fixed: bool = False
 
     def parse(self, value: object, what: str) -> Setting:
         try:
@@ -33,6 +38,17 @@ class Number:
             limits += [f" up to {self.high:g}"] * (self.high < math.inf)
             raise BadInput(f"{what} must be a finite number{''.join(limits)}, not {value!r}.")
         return number
+
+
+@dataclass(frozen=True)
+class Bound(Number):
+    """A limit to clip at. `none` lifts one that was recorded."""
+
+    default: float | None = None
+    low: float = -math.inf
+
+    def parse(self, value: object, what: str) -> Setting:
+        return NO_BOUND if str(value).lower() == NO_BOUND else super().parse(value, what)
 
 
 @dataclass(frozen=True)
@@ -69,13 +85,46 @@ class Rule:
 
     `apply(parameters, slots, gradient, settings, step)` returns the new parameters and slots of
     some rows. `step` counts the steps taken before this one.
+
+    `nonnegative` names the slots that no step can make negative. `extras` are settings that are
+    recorded only when given. Giving a key of `implies` also gives its settings, unless they are
+    given too. A rule that is not `inferred` is never chosen from its slots alone.
     """
 
     name: str
     slots: Mapping[str, float]
     settings: Mapping[str, Knob]
     apply: Callable[[Array, Slots, Array, Settings, Array], tuple[Array, Slots]]
+    nonnegative: tuple[str, ...] = ()
+    extras: Mapping[str, Knob] = field(default_factory=dict)
+    implies: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
+    inferred: bool = True
+
+
+def math_of(values: Array) -> Any:
+    """The array's own library, so that a rule needs no import of JAX."""
+    return values.__array_namespace__()
 
 
 def sqrt(values: Array) -> Array:
-    return values.__array_namespace__().sqrt(values)
+    return math_of(values).sqrt(values)
+
+
+def power(values: Array, exponent: float) -> Array:
+    return sqrt(values) if exponent == 0.5 else values**exponent
+
+
+def root_with_epsilon(values: Array, settings: Settings) -> Array:
+    """A divisor, with epsilon on the side of the root that `epsilon_inside_sqrt` says."""
+    if settings["epsilon_inside_sqrt"]:
+        return sqrt(values + settings["epsilon"])
+    return sqrt(values) + settings["epsilon"]
+
+
+def average(old: Array, new: Array, decay: Array) -> Array:
+    return decay * old + (1 - decay) * new
+
+
+def shrunk(values: Array, by: Array) -> Array:
+    """Moved towards zero, and no further."""
+    return values - math_of(values).clip(values, -by, by)

@@ -11,6 +11,8 @@ import jax
 import numpy as np
 
 from embtool.core.tables import PARAMETERS, Setting
+from embtool.kernels.common import full_step
+from embtool.kernels.optimizers import is_traced
 from embtool.kernels.rule import Rule
 
 State = dict[str, jax.Array]
@@ -59,8 +61,8 @@ def new_rows(
         )
         for name, array in state.items()
     }
-    parameters, slots = rule.apply(
-        rows.pop(PARAMETERS), rows, gradient, {**numbers, **dict(variants)}, step
+    parameters, slots = full_step(
+        rule, rows.pop(PARAMETERS), rows, gradient, {**numbers, **dict(variants)}, step
     )
     results = {PARAMETERS: parameters, **slots}
     return {name: results[name].astype(array.dtype) for name, array in state.items()}
@@ -82,7 +84,7 @@ class Kernel:
         self.dtype = dtype
         self.arrays = (PARAMETERS, *rule.slots)
         self._device = device
-        traced = {name for name, value in settings.items() if isinstance(value, float)}
+        traced = {name for name in settings if is_traced(rule, name)}
         self._numbers = {name: dtype.type(settings[name]) for name in traced}
         self._variants = tuple(sorted(item for item in settings.items() if item[0] not in traced))
 

@@ -1,6 +1,6 @@
 """TensorFlow's AdagradV2: epsilon outside the root. With epsilon 0 it is Adagrad as on TPUs."""
 
-from embtool.kernels.rule import Array, Number, Rule, Settings, Slots, Switch, sqrt
+from embtool.kernels.rule import Array, Number, Rule, Settings, Slots, Switch, root_with_epsilon
 
 
 def _apply(
@@ -9,7 +9,7 @@ def _apply(
     accumulators = slots["accumulators"]
     if settings["update_slots"]:
         accumulators = accumulators + gradient * gradient
-    change = settings["lr"] * gradient / (sqrt(accumulators) + settings["epsilon"])
+    change = settings["lr"] * gradient / root_with_epsilon(accumulators, settings)
     return parameters - change, {"accumulators": accumulators}
 
 
@@ -18,4 +18,6 @@ RULE = Rule(
     slots={"accumulators": 0.1},
     settings={"lr": Number(0.001), "epsilon": Number(0.0), "update_slots": Switch(True)},
     apply=_apply,
+    nonnegative=("accumulators",),
+    extras={"epsilon_inside_sqrt": Switch(False)},
 )

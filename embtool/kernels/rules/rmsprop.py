@@ -1,16 +1,32 @@
 """TensorFlow's RMSProp: epsilon inside the root, the learning rate inside the momentum."""
 
-from embtool.kernels.rule import Array, Number, Rule, Settings, Slots, sqrt
+from embtool.kernels.rule import (
+    Array,
+    Number,
+    Rule,
+    Settings,
+    Slots,
+    Switch,
+    average,
+    root_with_epsilon,
+)
+
+
+def descend(
+    parameters: Array, mom: Array, gradient: Array, spread: Array, settings: Settings
+) -> tuple[Array, Array]:
+    """The new parameters and `mom`, with the gradient divided by the root of `spread`."""
+    inner, outer = (settings["lr"], 1) if settings["lr_inside_momentum"] else (1, settings["lr"])
+    mom = settings["momentum"] * mom + inner * gradient / root_with_epsilon(spread, settings)
+    return parameters - outer * mom, mom
 
 
 def _apply(
     parameters: Array, slots: Slots, gradient: Array, settings: Settings, step: Array
 ) -> tuple[Array, Slots]:
-    rho = settings["rho"]
-    ms = rho * slots["ms"] + (1 - rho) * gradient * gradient
-    change = settings["lr"] * gradient / sqrt(ms + settings["epsilon"])
-    mom = settings["momentum"] * slots["mom"] + change
-    return parameters - mom, {"ms": ms, "mom": mom}
+    ms = average(slots["ms"], gradient * gradient, settings["rho"])
+    parameters, mom = descend(parameters, slots["mom"], gradient, ms, settings)
+    return parameters, {"ms": ms, "mom": mom}
 
 
 RULE = Rule(
@@ -23,4 +39,6 @@ RULE = Rule(
         "epsilon": Number(1e-10),
     },
     apply=_apply,
+    nonnegative=("ms",),
+    extras={"epsilon_inside_sqrt": Switch(True), "lr_inside_momentum": Switch(True)},
 )
