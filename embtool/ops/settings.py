@@ -1,5 +1,6 @@
 """Giving a table an optimizer, its slots and the settings of `--set`."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -12,16 +13,19 @@ from embtool.kernels import optimizers
 from embtool.kernels.rule import Rule
 from embtool.storage.inputs import check_exists
 
-# The attributes of the Load ops. All other settings are the optimizer's.
-TABLE_SETTINGS = ("table_id", "config", "config_file")
-_INT32_MAX = 2**31 - 1
+# The attributes of the Load ops, and the step count. All other settings are the optimizer's.
+TABLE_SETTINGS = ("table_id", "config", "config_file", "step")
+_INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
 
 
 def configured(
-    table: SourceTable, optimizer: str | None, settings: Mapping[str, object]
+    table: SourceTable, optimizer: str | None, settings: Mapping[str, object], fill: bool = False
 ) -> SourceTable:
-    """The table with this optimizer, or its own, and initial slots if it has none of them."""
-    table = _with_op_attributes(table, settings)
+    """The table with this optimizer, or its own, and initial slots if it has none of them.
+
+    With `fill`, a table that has only some of the slots gets the rest.
+    """
+    table = _with_table_settings(table, settings)
     spec, given = table.spec, {k: v for k, v in settings.items() if k not in TABLE_SETTINGS}
     rule, recorded = _choose_rule(spec, optimizer)
     if rule is None:
@@ -29,7 +33,7 @@ def configured(
             _refuse_setting(name, spec)
         return table
     chosen = Optimizer(rule.name, {**recorded, **optimizers.parse_settings(rule, given, spec.name)})
-    return _with_slots(table.with_spec(optimizer=chosen), rule, chosen)
+    return _with_slots(table.with_spec(optimizer=chosen), rule, chosen, fill)
 
 
 def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping]:
@@ -53,13 +57,14 @@ def _refuse_setting(name: str, spec: Table) -> None:
     known = {key for rule in optimizers.all_rules().values() for key in optimizers.knobs_of(rule)}
     if name not in known:
         raise unknown("setting", name, sorted({*known, *TABLE_SETTINGS}), f"table {spec.name!r}")
-    raise BadInput(f"table {spec.name!r} has no optimizer to take {name!r}. Pass --optimizer.")
+    has = f"{spec.optimizer.name!r}, which embtool cannot apply, so " if spec.optimizer else ""
+    raise BadInput(f"table {spec.name!r} has {has}no optimizer to take {name!r}. Pass --optimizer.")
 
 
-def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer) -> SourceTable:
+def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer, fill: bool) -> SourceTable:
     spec = table.spec
     missing = [slot for slot in rule.slots if slot not in spec.arrays]
-    if 0 < len(missing) < len(rule.slots):
+    if 0 < len(missing) < len(rule.slots) and not fill:
         raise BadInput(
             f"table {spec.name!r} has only some of {rule.name}'s slots: {listed(missing)} missing. "
             "Give all of them, or none to start from their initial values."
@@ -74,20 +79,27 @@ def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer) -> SourceT
     return table.with_readers({name: readers[name] for name in in_order})
 
 
-def _with_op_attributes(table: SourceTable, settings: Mapping[str, object]) -> SourceTable:
+def _integer(name: str, value: object, low: int, high: int) -> int:
+    if not (re.fullmatch(r"-?[0-9]{1,19}", text := str(value)) and low <= int(text) <= high):
+        raise BadInput(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+    return int(text)
+
+
+def _with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> SourceTable:
     if (value := settings.get("table_id")) is not None:
-        text = str(value)
-        if text != "-1" and not (
-            text.isascii() and text.isdigit() and int(text[:11]) <= _INT32_MAX
-        ):
-            raise BadInput(f"table_id must be -1 or an integer up to {_INT32_MAX}, not {value!r}.")
-        table = table.with_spec(table_id=int(text))
+        table = table.with_spec(table_id=_integer("table_id", value, -1, _INT32_MAX))
+    if (value := settings.get("step")) is not None:
+        table = table.with_spec(step=_integer("step", value, 0, _INT64_MAX))
+    if "config" in settings and "config_file" in settings:
+        raise BadInput("give config or config_file, but not both.")
     if (value := settings.get("config")) is not None:
         config = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
         table = table.with_spec(config=config)
     if (value := settings.get("config_file")) is not None:
-        check_exists(Path(str(value)))
-        table = table.with_spec(config=Path(str(value)).read_bytes())
+        check_exists(path := Path(str(value)))
+        if path.is_dir():
+            raise BadInput(f"config_file {value!r} is a directory, but must be a file.")
+        table = table.with_spec(config=path.read_bytes())
     return table
 
 

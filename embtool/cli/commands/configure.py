@@ -1,0 +1,76 @@
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from embtool.cli.flags import (
+    Committing,
+    OptimizerOption,
+    PickTables,
+    SetArgument,
+    SettingsOption,
+    pairs,
+)
+from embtool.cli.replies import Reply, commit_reply, named_tables
+from embtool.core.sizes import counted
+from embtool.ops.configure import configure
+
+
+def command(
+    path: SetArgument,
+    pick: PickTables,
+    run: Committing,
+    optimizer: OptimizerOption = None,
+    settings: SettingsOption = None,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", help="Keep the last N versions that changed rows.")
+    ] = None,
+) -> Reply:
+    """Change stored settings, the optimizer, or how much history is kept.
+
+    \b
+      embtool configure ads.emb --set lr=0.003 --set rho=0.95
+      embtool configure ads.emb --table ads --optimizer adagrad --dry-run
+      embtool configure ads.emb --table ads --set table_id=3
+      embtool configure ads.emb --keep 30
+
+    --set takes the optimizer's settings, and also step, table_id, and config
+    (text) or config_file (a file's bytes) for the Load ops.
+
+    Another optimizer starts from its default settings, lr included. It keeps
+    the slots that it shares with the old one, makes those it lacks and drops
+    the old one's others, which stay in the versions before. A lower --keep
+    prunes at once.
+    """
+    result = configure(
+        path, pick=pick, optimizer=optimizer, settings=pairs(settings, "--set"), keep=keep, run=run
+    )
+    return commit_reply(
+        result, path, run.dry_run, lambda: "\n  ".join(_lines(result.details)) or "no change"
+    )
+
+
+def _lines(details: Mapping[str, Any]) -> Iterator[str]:
+    alike = defaultdict(list)
+    for change in details["changes"]:
+        alike["; ".join(_clauses(change))].append(change["table"])
+    for what, names in alike.items():
+        yield f"{named_tables(names)}: {what}"
+    if "keep" in details:
+        pruned = details["versions_pruned"]
+        yield f"keeps {counted(details['keep'], 'version')} of the rows" + (
+            f", which prunes {counted(pruned, 'version')}" if pruned else ""
+        )
+
+
+def _clauses(change: Mapping[str, Any]) -> Iterator[str]:
+    old, new = change["previous_optimizer"], change["optimizer"] and change["optimizer"]["name"]
+    if old != new:
+        yield f"{new} in place of {old}" if old else new
+    if old != new or change["slots_made"]:
+        for verb, key in (("makes", "made"), ("drops", "dropped"), ("keeps", "kept")):
+            if slots := change[f"slots_{key}"]:
+                yield f"{verb} {', '.join(slots)}"
+    if settings := change["settings"]:
+        yield " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())

@@ -1,0 +1,105 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embtool
+from tests.support import arrays_of, assert_same_bits, files_under, random_rows
+
+
+@pytest.fixture
+def start(cli):
+    arrays = {name: random_rows(50, 4, seed) for seed, name in enumerate(("parameters", "mom"))}
+    arrays |= {"ms": random_rows(50, 4, 2) ** 2, "seen": np.arange(50)}
+    np.savez("ads.npz", **arrays)
+    cli("load s ads.npz --optimizer rmsprop --set lr=0.5 --shards 3 --strategy mod")
+    cli("create s other:9:2 --optimizer rmsprop")
+    return arrays
+
+
+def spec(name="ads"):
+    return embtool.inspect("s").tables[name]
+
+
+def test_settings_change_without_writing_rows(cli, start):
+    data = files_under("s/data")
+    said = cli("configure s --table ads --set rho=0.5 --set step=7 --set table_id=3").out
+    assert said == "s@3: ads: rho=0.5 table_id=3 step=7\n"
+    assert (spec().step, spec().table_id) == (7, 3)
+    assert {"rho": 0.5, "lr": 0.5}.items() <= spec().optimizer.settings.items()
+    assert spec("other").optimizer.settings["rho"] != 0.5
+    assert files_under("s/data") == data
+    assert cli.json("configure s --table ads --set rho=0.5")["committed"] is False
+
+
+def test_config_is_kept_byte_for_byte(cli, start):
+    Path("config.bin").write_bytes(bytes(range(256)))
+    cli("configure s --table ads --set config_file=config.bin")
+    assert spec().config == bytes(range(256))
+    cli("configure s --table ads --set config=")
+    assert spec().config == b""
+
+
+def test_another_optimizer_says_which_slots_it_makes_and_drops(cli, start):
+    line = "configure s --table ads --optimizer adagrad --set initial_accumulators=0.25"
+    files = files_under("s")
+    assert "makes accumulators; drops ms, mom; keeps seen" in cli(f"{line} --dry-run").out
+    assert files_under("s") == files
+    (change,) = cli.json(line)["changes"]
+    assert (change["slots_made"], change["slots_dropped"]) == (["accumulators"], ["ms", "mom"])
+    expected = {name: start[name] for name in ("parameters", "seen")}
+    expected["accumulators"] = np.full((50, 4), 0.25, np.float32)
+    assert_same_bits(arrays_of("s", "ads"), expected)
+    assert_same_bits(arrays_of("s@2", "ads"), start)
+
+
+def test_the_same_optimizer_keeps_its_settings(cli, start):
+    assert cli.json("configure s --optimizer rmsprop") == {
+        "version": 2,
+        "committed": False,
+        "tables": [],
+        "changes": [],
+    }
+
+
+def test_a_slot_that_the_new_optimizer_has_too_keeps_its_values(cli):
+    arrays = {"parameters": random_rows(5, 2), "ms": random_rows(5, 2, 1), "x": np.ones(5)}
+    np.savez("ads.npz", **arrays)
+    cli("load s ads.npz")
+    assert "makes mom; keeps ms, x" in cli("configure s --optimizer rmsprop").out
+    assert_same_bits(arrays_of("s"), {**arrays, "mom": np.zeros((5, 2), np.float32)})
+
+
+def test_keep_prunes_and_then_holds(cli, start):
+    cli("create s third:3:2")
+    assert cli.json("configure s --keep 2")["versions_pruned"] == 1
+    cli.fails("inspect s@1", "pruned")
+    cli("inspect s@2")
+    cli("create s fourth:3:2")
+    cli.fails("inspect s@2", "pruned")
+
+
+def test_a_stack_left_with_two_optimizers_gets_a_warning(cli):
+    cli("create s a:9:2 b:9:2 --optimizer adagrad --topology v5p-8 --stack auto --batch-size 64")
+    assert "stack 'a_b'" in cli("configure s --table a --set lr=0.3").err
+    assert cli("configure s --table b --set lr=0.3").err == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"),
+    [
+        ("", "something to change"),
+        ("--keep 0", "at least 1"),
+        ("--optimizer adagard", "adagrad"),
+        ("--set roh=1", "rho"),
+        ("--set lr=nan", "finite"),
+        ("--set step=-1", "integer"),
+        ("--set table_id=1", "both have"),
+        ("--set config_file=.", "directory"),
+        ("--table ad --keep 3", "'ads'"),
+    ],
+)
+def test_bad_input_changes_nothing(cli, start, flags, word):
+    files = files_under("s")
+    cli.fails(f"configure s {flags}", word)
+    assert files_under("s") == files
