@@ -16,7 +16,9 @@ from embtool.engine.rows import RowReader
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.sharded import OneShard
 from embtool.engine.source import Source, SourceTable
+from embtool.formats.increment import NotATable
 from embtool.ops.admit import admit
+from embtool.ops.increments import apply_increments
 from embtool.ops.sets import set_root
 from embtool.ops.settings import configured
 from embtool.ops.sources import (
@@ -50,7 +52,8 @@ def load(
     """Copy tables from `sources` into the set at `path`, making it if need be.
 
     `slots` names a file for each slot of a single table. With `replace` and `shard_id`, only
-    that shard's rows are taken, and the set's settings and layout stay.
+    that shard's rows are taken, and the set's settings and layout stay. Files from
+    `store(since=...)` are applied in order, and refused unless the set holds their base.
     """
     root, names = set_root(path), as_list(sources)
     if not names:
@@ -59,7 +62,17 @@ def load(
         raise BadInput("--shard-id needs --replace, and takes no optimizer, settings or layout.")
 
     def edit(draft: Draft) -> Mapping[str, Any]:
-        whole = open_whole(names, pick, shard_id)
+        try:
+            whole = open_whole(names, pick, shard_id)
+        except NotATable as found:
+            if slots or optimizer or settings or target or shard_id is not None:
+                raise BadInput(
+                    f"{found.path} holds only changed rows, so it takes no slot, optimizer, "
+                    "settings, layout or shard."
+                ) from None
+            # A stream has been read by now, and `found` knows where its copy is.
+            paths = [found.path] if len(names) == 1 else list(map(Path, names))
+            return apply_increments(draft, paths, pick)
         if shard_id is not None:
             return _replace_shard(draft, whole, pick, slots or {}, shard_id)
         opened = [

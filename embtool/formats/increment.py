@@ -1,0 +1,176 @@
+"""Increments: the rows that changed between two versions, in `.h5`, `.npz` or `.safetensors`.
+
+No key is named as a table's would be, and opening one as a source is refused.
+"""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embtool.core.dtypes import raw_bytes
+from embtool.core.errors import BadInput, BrokenSource
+from embtool.core.limits import MAX_HEADER_BYTES
+from embtool.core.placement import Block
+from embtool.core.tables import PARAMETERS, RowType, Table
+from embtool.engine.group import Group
+from embtool.engine.plan import Transfer
+from embtool.engine.rows import MemoryRows, RowReader
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source, SourceTable
+from embtool.formats import h5, npz, safetensors
+from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.storage import hdf5
+from embtool.storage.files import File
+from embtool.storage.inputs import HEAD_BYTES
+
+if TYPE_CHECKING:
+    import h5py
+
+CONTAINERS = {item.name: item for item in (h5.FORMAT, npz.FORMAT, safetensors.FORMAT)}
+ID = RowType(np.dtype(np.int64), ())
+_MARK, _ABOUT, _IDS, _NEW = "embtool_increment", "about", "changed_ids", "new_"
+
+
+class NotATable(BadInput):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} holds only the rows that changed between two versions, not whole tables. "
+            "Apply it to a copy of the older version: embtool load SET FILE"
+        )
+        self.path = path
+
+
+@dataclass(frozen=True)
+class Header:
+    """Of one table: its size, its new step, and hashes.
+
+    base: of each whole array before the change.
+    ids, values: of the changed ids, and of each array's new rows.
+    """
+
+    rows: int
+    step: int
+    changed: int
+    base: Mapping[str, str]
+    ids: str
+    values: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class ChangedRows:
+    header: Header
+    ids: RowReader
+    values: Mapping[str, RowReader]
+
+
+@dataclass(frozen=True)
+class Increment:
+    since: int
+    version: int
+    tables: Mapping[str, ChangedRows]
+
+
+def writer(increment: Increment, container: Format, destination: Destination) -> Sink:
+    headers = {name: asdict(table.header) for name, table in increment.tables.items()}
+    about = {"since": increment.since, "version": increment.version, "tables": headers}
+    text = MemoryRows(np.frombuffer(json.dumps(about).encode(), np.uint8))
+    # The mark comes first, so that it lies in the bytes by which a file is recognised.
+    groups: dict[str, Mapping[str, RowReader]] = {_MARK: {_ABOUT: text}}
+    for name, table in increment.tables.items():
+        new = {_NEW + array: reader for array, reader in table.values.items()}
+        groups[name] = {**groups.get(name, {}), _IDS: table.ids, **new}
+    if container is h5.FORMAT:
+        return _Hdf5Writer(groups, destination)
+    # The other two write whatever readers a table has, and need no more of it than a name.
+    shape = {PARAMETERS: RowType(np.dtype(np.float32), (1,))}
+    tables = {name: SourceTable(Table(name, 0, shape), group) for name, group in groups.items()}
+    assert container.write
+    return container.write(Source(_MARK, FORMAT.name, (), tables), destination)
+
+
+class _Hdf5Writer(Sink):
+    def __init__(self, groups: Mapping[str, Mapping[str, RowReader]], to: Destination) -> None:
+        for name in groups:
+            if {"", "."} & set(name.split("/")):
+                raise BadInput(f"HDF5 cannot hold the name {name!r}. Write .npz or .safetensors.")
+        self._file = File(to.output().staging, writable=True)
+        self._readers = {
+            f"{name}/{key}": item for name, group in groups.items() for key, item in group.items()
+        }
+        self._offsets: dict[str, int] = {}
+        self.transfers = [
+            Transfer.in_id_order([reader], functools.partial(self._write, key))
+            for key, reader in self._readers.items()
+        ]
+        self.nbytes = sum(transfer.nbytes for transfer in self.transfers)
+
+    def begin(self, group: Group) -> None:
+        skeleton = hdf5.build_skeleton(self._lay_out)
+        self._file.create(skeleton.size, skeleton.pieces)
+
+    def _lay_out(self, file: "h5py.File") -> None:
+        file.attrs[_MARK] = 1
+        for key, reader in self._readers.items():
+            row = reader.row_type
+            self._offsets[key] = hdf5.reserve(file, key, (reader.rows, *row.shape), row.dtype)
+
+    def _write(self, key: str, block: Block, values: list[np.ndarray]) -> None:
+        offset = self._offsets[key] + block.start * values[0][:1].nbytes
+        self._file.write(offset, raw_bytes(values[0]))
+
+
+def _arrays(path: Path, head: bytes) -> Mapping[str, StoredArray]:
+    if _MARK.encode() in head:
+        for container in CONTAINERS.values():
+            if container.arrays and container.recognises(path, head):
+                return container.arrays(path)
+    return {}
+
+
+def open_increment(path: Path) -> Increment:
+    with path.open("rb") as file:
+        arrays = _arrays(path, file.read(HEAD_BYTES))
+    if (text := arrays.get(f"{_MARK}/{_ABOUT}")) is None:
+        raise BadInput(f"{path} is not from store --since. Load tables and increments apart.")
+    try:
+        if len(text.shape) != 1 or text.shape[0] > MAX_HEADER_BYTES:
+            raise ValueError
+        about = json.loads(text.rows(1).slice(0, text.shape[0]).tobytes())
+        tables = {
+            name: _changed_rows(name, Header(**header), arrays)
+            for name, header in about["tables"].items()
+        }
+        return Increment(int(about["since"]), int(about["version"]), tables)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise BrokenSource(f"{path} is damaged: its arrays do not fit its description.") from None
+
+
+def _changed_rows(name: str, header: Header, arrays: Mapping[str, StoredArray]) -> ChangedRows:
+    ids = arrays[f"{name}/{_IDS}"].rows(1)
+    values = {array: arrays[f"{name}/{_NEW}{array}"].rows(1) for array in header.base}
+    if not (
+        ids.row_type == ID
+        and PARAMETERS in values
+        and header.values.keys() == values.keys()
+        and {reader.rows for reader in (ids, *values.values())} == {header.changed}
+        and all(type(number) is int for number in (header.rows, header.step, header.changed))
+    ):
+        raise ValueError
+    return ChangedRows(header, ids, values)
+
+
+def _refuse(path: Path, hints: Hints) -> Source:
+    raise NotATable(path)
+
+
+FORMAT = Format(
+    "increment",
+    lambda path, head: f"{_MARK}/{_ABOUT}" in _arrays(path, head),
+    _refuse,
+    specificity=100,
+)

@@ -1,0 +1,101 @@
+"""`store --since`, and loading its files into a serving copy."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import arrays_of, assert_same_bits, files_under, random_rows, run_process
+
+
+def step(cli, ids, table="ads"):
+    np.savez("g.npz", ids=ids, grads=random_rows(len(ids), 4, seed=sum(ids)))
+    cli(f"update t.emb g.npz --lr 0.1 --table {table}")
+
+
+@pytest.fixture
+def trained(cli):
+    """Version 2 changes rows 3 and 700, and version 3 changes row 5."""
+    cli("create t.emb ads:1000:4 --optimizer rmsprop --shards 4 --hosts 2 --strategy mod")
+    step(cli, [700, 3])
+    step(cli, [5])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [("h5", ""), ("npz", "--no-slots"), ("safetensors", "--no-slots --dtype bfloat16")],
+)
+def test_a_copy_follows_its_increments_and_refuses_a_skip_or_a_repeat(
+    cli, trained, suffix, options
+):
+    cli(f"store t.emb@1 full.{suffix} {options}")
+    cli(f"load s.emb full.{suffix} --shards 3")
+    assert cli.json(f"store t.emb@2 a.{suffix} --since 1 {options}")["rows_changed"] == 2
+    assert cli.json(f"store t.emb b.{suffix} --since 2 {options} --memory 2K")["rows_changed"] == 1
+    before = files_under("s.emb")
+    cli.fails(f"load s.emb b.{suffix}", "skipped")
+    assert files_under("s.emb") == before
+    cli(f"load s.emb a.{suffix}")
+    cli.fails(f"load s.emb a.{suffix}", "already applied")
+    cli(f"load s.emb b.{suffix} --replace")
+    cli(f"store t.emb now.{suffix} {options}")
+    assert_same_bits(arrays_of("s.emb"), arrays_of(f"now.{suffix}"))
+    assert cli.json("inspect s.emb")["tables"][0]["step"] == 2
+    for command in ("inspect", "lookup", "verify", "load new.emb"):
+        cli.fails(f"{command} a.{suffix}" + " 0" * (command == "lookup"), "only")
+    assert not Path("new.emb").exists()
+
+
+def test_the_file_holds_the_changed_rows_under_no_name_of_a_table(cli, trained):
+    cli("reshard t.emb --shards 5")
+    cli("store t.emb d.npz --since 1 --no-slots")
+    with np.load("d.npz") as file:
+        assert file.files == ["embtool_increment/about", "ads/changed_ids", "ads/new_parameters"]
+        assert file["ads/changed_ids"].tolist() == [3, 5, 700]
+        assert_same_bits(file["ads/new_parameters"], arrays_of("t.emb")["parameters"][[3, 5, 700]])
+
+
+@pytest.mark.parametrize("suffix", ["h5", "npz", "safetensors"])
+def test_several_tables_and_files_with_slots_on_one_side_only(cli, trained, suffix):
+    cli("create t.emb user/id:9:4 --optimizer adagrad")
+    cli("store t.emb full.h5")
+    cli("store t.emb bare.npz --no-slots")
+    cli("load slots.emb full.h5")
+    cli("load bare.emb bare.npz")
+    step(cli, [8], "user/id")
+    step(cli, [1])
+    cli(f"store t.emb@5 a.{suffix} --since 4")
+    cli(f"store t.emb b.{suffix} --since 5 --no-slots")
+    for copy in ("slots.emb", "bare.emb"):
+        assert cli.json(f"load {copy} a.{suffix} b.{suffix}")["rows_changed"] == 2
+        cli(f"diff t.emb {copy} --no-slots")
+    assert_same_bits(arrays_of("slots.emb", "user/id"), arrays_of("t.emb", "user/id"))
+    assert_same_bits(arrays_of("slots.emb", "ads")["ms"], arrays_of("t.emb@4", "ads")["ms"])
+
+
+def test_an_increment_goes_through_a_pipe(cli, trained):
+    cli("store t.emb@1 serving.npy --no-slots")
+    cli("load s.emb serving.npy")
+    piped = run_process("store", "t.emb", "-", "--format", "npz", "--since", 1).stdout
+    run_process("load", "s.emb", "-", input=piped)
+    cli("diff t.emb s.emb --no-slots")
+
+
+def test_a_damaged_increment_is_refused(cli, trained):
+    cli("reshard t.emb@1 s.emb --shards 1")
+    cli("store t.emb d.safetensors --since 1")
+    data = Path("d.safetensors").read_bytes()
+    row = arrays_of("t.emb")["parameters"][5].tobytes()
+    Path("d.safetensors").write_bytes(data.replace(row, bytes(len(row))))
+    cli.fails("load s.emb d.safetensors", "damaged")
+
+
+def test_what_rows_alone_cannot_say_is_refused(cli, trained):
+    cli("create t.emb late:5:4")
+    cli.fails("store t.emb d.npz --since 1", "'late' did not exist")
+    cli.fails("store t.emb d.npy --since 4", "npz")
+    cli.fails("store t.emb@2 d.npz --since 3", "later")
+    np.save("ads.npy", random_rows(7, 4))
+    cli.fails("store ads.npy d.npz --since 1", "table set")
+    cli("load t.emb ads.npy --replace")
+    cli.fails("store t.emb d.npz --since 4", "was 1000 x 4")
