@@ -1,0 +1,71 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import Committing, PickAndRename, SetArgument
+from embtool.cli.replies import Reply, commit_reply, named_tables
+from embtool.core.errors import BadInput
+from embtool.core.sizes import counted
+from embtool.core.tables import PARAMETERS
+from embtool.ops.axpy import axpy
+
+
+def command(
+    path: SetArgument,
+    pick: PickAndRename,
+    run: Committing,
+    terms: Annotated[
+        list[str] | None,
+        typer.Option("--add", metavar="ALPHA:X", help="A source, or sparse rows (repeats)."),
+    ] = None,
+    scale: Annotated[
+        str | None, typer.Option(metavar="B", help="Multiply y by this first.")
+    ] = None,
+    array: Annotated[
+        str, typer.Option(metavar="NAME", help="The array that is y: it may be a slot.")
+    ] = PARAMETERS,
+) -> Reply:
+    """Compute y = B*y + sum(alpha*x), in one commit.
+
+    \b
+      embtool axpy ads.emb --add -0.01:grads.npz --add 0.5:delta.npy
+      embtool axpy ads.emb --scale 1/3 --add 1/3:ads.emb@7 --add 1/3:ckpt@900
+
+    Each X is a source in any layout, or a file with the arrays ids and values
+    (or grads). Tables pair by name, or lone with lone. --table picks tables of
+    the set; --rename gives those of an X the set's names.
+    """
+    if not terms and scale is None:
+        raise BadInput("axpy needs something to do: --add ALPHA:X or --scale B.")
+    result = axpy(
+        path,
+        [_term(text) for text in terms or ()],
+        scale=1 if scale is None else _number(scale, "--scale"),
+        array=array,
+        pick=pick,
+        run=run,
+    )
+
+    def summary() -> str:
+        details = result.details
+        done = [f"scaled by {details['scale']:g}"] * (details["scale"] != 1)
+        done += [f"added {counted(details['terms'], 'term')}"] * bool(terms)
+        rows, tables = counted(details["rows_changed"], "row"), named_tables(details["tables"])
+        return f"{', '.join(done) or 'no change'}: {array} of {tables}, {rows}"
+
+    return commit_reply(result, path, run.dry_run, summary)
+
+
+def _term(text: str) -> tuple[float, str]:
+    alpha, _, x = text.partition(":")
+    if not x:
+        raise BadInput(f"--add takes ALPHA:X, such as 0.5:other.emb, not {text!r}.")
+    return _number(alpha, f"--add {text}"), x
+
+
+def _number(text: str, where: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise BadInput(f"{where}: {text!r} is not a number like 0.5, -1e-3 or 1/3.") from None
