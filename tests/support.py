@@ -2,14 +2,17 @@
 
 import functools
 import os
+import queue
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import embtool
+from embtool.engine.group import Group
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "fixtures"
@@ -84,3 +87,37 @@ def peak_memory(*arguments, **options):
 def peer_python(name):
     """The Python of an oracle's own environment, which is installed on first use."""
     return subprocess.check_output([ROOT / ".ci" / "peer", name], text=True).strip()
+
+
+class _Threads(Group):
+    def __init__(self, rank, size, boxes):
+        self.rank, self.size, self._boxes = rank, size, boxes
+
+    def exchange(self, parcels):
+        for rank, parcel in enumerate(parcels):
+            self._boxes[rank][self.rank].put(parcel.copy())
+        received = [box.get(timeout=60) for box in self._boxes[self.rank]]
+        if any(parcel is None for parcel in received):
+            raise BrokenPipeError("another thread failed")
+        return received
+
+
+def in_group(size, work):
+    """Run `work(group)` on threads that stand in for processes. Returns each one's result."""
+    boxes = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
+
+    def member(rank):
+        try:
+            return work(_Threads(rank, size, boxes))
+        finally:
+            for theirs in boxes:
+                theirs[rank].put(None)
+
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(member, rank) for rank in range(size)]
+    futures_by_blame = sorted(
+        futures, key=lambda item: isinstance(item.exception(), BrokenPipeError)
+    )
+    for future in futures_by_blame:
+        future.result()
+    return [future.result() for future in futures]

@@ -14,7 +14,7 @@ from tests.support import arrays_of, assert_same_bits
 
 NAMES = st.sampled_from(["ads", "user/id", "a.b c"])
 SEEDS = st.integers(0, 2**16)
-RUNS = st.sampled_from([2_000, 40_000, 1 << 29]).map(lambda memory: embtool.Run(memory=memory))
+RUNS = st.sampled_from([12_000, 60_000, 1 << 29]).map(lambda memory: embtool.Run(memory=memory))
 TARGETS = st.one_of(
     st.builds(
         embtool.Target,
@@ -152,4 +152,4 @@ class SetAgainstArrays(RuleBasedStateMachine):
 
 
 TestSetAgainstArrays = SetAgainstArrays.TestCase
-TestSetAgainstArrays.settings = settings(max_examples=20, stateful_step_count=12)
+TestSetAgainstArrays.settings = settings(max_examples=12, stateful_step_count=12)

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from embtool.cli.flags import FLAGS, JSON_FLAG, Flags
+from embtool.cli.flags import CLUSTER_FLAGS, FLAGS, JSON_FLAG, Flags
+from embtool.cli.parsers import Command, CommandGroup
 from embtool.cli.replies import Reply
 from embtool.core.version import __version__
 from embtool.engine.run import Run
@@ -26,6 +27,19 @@ _PANELS = {
     "Other": ("demo", "env"),
 }
 _PANEL_OF = {name: panel for panel, names in _PANELS.items() for name in names}
+# What several processes can share. The chief runs any other command alone.
+_DIVISIBLE = (
+    "create",
+    "load",
+    "store",
+    "shard",
+    "reshard",
+    "compact",
+    "verify",
+    "diff",
+    "update",
+    "fdo scan",
+)
 _HELP = """Load, shard, inspect, update, reshard and store TPU embedding tables.
 
 \b
@@ -40,10 +54,16 @@ _HELP = """Load, shard, inspect, update, reshard and store TPU embedding tables.
 class Invocation:
     """A parsed command line. It is run outside Typer, which would swallow some errors."""
 
+    name: str
     function: Callable[..., Reply]
     arguments: Mapping[str, Any]
     groups: Mapping[str, tuple[Any, Flags]]
     as_json: bool
+    cluster_flags: Mapping[str, Any]
+
+    @property
+    def is_divisible(self) -> bool:
+        return self.name in _DIVISIBLE
 
     def call(self, **run_fields: Any) -> Reply:
         arguments = dict(self.arguments)
@@ -56,7 +76,7 @@ class Invocation:
         return self.function(**arguments)
 
 
-def _expanded(function: Callable[..., Reply]) -> Callable[..., Invocation]:
+def _expanded(title: str, function: Callable[..., Reply]) -> Callable[..., Invocation]:
     """The function as Typer should see it: with flags in place of its option classes."""
     own, shared, groups = [], [], {}
     for name, parameter in inspect.signature(function).parameters.items():
@@ -64,15 +84,18 @@ def _expanded(function: Callable[..., Reply]) -> Callable[..., Invocation]:
         if isinstance(mark, Flags):
             groups[name] = kind, mark
             shared += [FLAGS[field].parameter(field) for field in mark.fields]
-        elif name != "as_json":
+        elif name not in ("as_json", "cluster"):
             own.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
     wants_json = "as_json" in inspect.signature(function).parameters
 
     def parse(as_json: bool, **arguments: Any) -> Invocation:
         arguments |= {"as_json": as_json} if wants_json else {}
-        return Invocation(function, arguments, groups, as_json)
+        cluster_flags = {name: arguments.pop(name) for name in CLUSTER_FLAGS}
+        return Invocation(title, function, arguments, groups, as_json, cluster_flags)
 
+    hidden = title not in (*_DIVISIBLE, "env")
     parameters = [*own, *shared, JSON_FLAG.parameter("as_json")]
+    parameters += [flag.parameter(name, hidden) for name, flag in CLUSTER_FLAGS.items()]
     parse.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     parse.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     parse.__doc__ = function.__doc__
@@ -91,7 +114,7 @@ def _add_commands(app: typer.Typer, package: str, words: Sequence[str]) -> None:
         module, title = importlib.import_module(f"{package}.{name}"), name.rstrip("_")
         panel = _PANEL_OF.get(title) if package == _COMMANDS else None
         if found[name].ispkg:
-            group = typer.Typer(help=module.__doc__)
+            group = typer.Typer(cls=CommandGroup, help=module.__doc__)
             _add_commands(group, module.__name__, words[1:] if named else ())
             app.add_typer(group, name=title, rich_help_panel=panel)
             continue
@@ -99,10 +122,11 @@ def _add_commands(app: typer.Typer, package: str, words: Sequence[str]) -> None:
         for spelling in (title, *aliases):
             app.command(
                 spelling,
+                cls=Command,
                 hidden=spelling != title,
                 rich_help_panel=panel,
                 context_settings=getattr(module, "CONTEXT", None),
-            )(_expanded(module.command))
+            )(_expanded(" ".join([*package.split(".")[3:], title]), module.command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -115,6 +139,7 @@ def build_app(words: Sequence[str] = ()) -> typer.Typer:
     is_bare = not words or words[0].startswith("-")
     app = typer.Typer(
         name="embtool",
+        cls=CommandGroup,
         add_completion=is_bare,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

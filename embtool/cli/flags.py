@@ -13,8 +13,6 @@ from embtool.core.target import Target
 from embtool.engine.run import Run
 from embtool.ops.sources import Pick
 
-_PICKING, _LAYOUT, _RUNNING = "Source", "Layout", "Running"
-
 
 def pairs(items: Sequence[str] | None, flag: str, last: bool = False) -> dict[str, str]:
     """Read repeated `KEY=VALUE` values. They split at the first `=`, or at the `last`."""
@@ -37,13 +35,10 @@ class Flag:
     type: Any
     metavar: str | None
     help: str
-    panel: str
     convert: Callable[[Any], Any] = lambda value: value
 
-    def parameter(self, field: str) -> inspect.Parameter:
-        option = typer.Option(
-            self.name, metavar=self.metavar, help=self.help, rich_help_panel=self.panel
-        )
+    def parameter(self, field: str, hidden: bool = False) -> inspect.Parameter:
+        option = typer.Option(self.name, metavar=self.metavar, help=self.help, hidden=hidden)
         return inspect.Parameter(
             field,
             inspect.Parameter.KEYWORD_ONLY,
@@ -53,18 +48,13 @@ class Flag:
 
 
 FLAGS: Mapping[str, Flag] = {
-    "tables": Flag(
-        "--table", list[str], "NAME", "Pick a table (repeats), or name a lone array.", _PICKING
-    ),
-    "table_ids": Flag(
-        "--table-id", list[int], "N", "Pick a table by its table_id (repeats).", _PICKING
-    ),
+    "tables": Flag("--table", list[str], "NAME", "Pick a table (repeats), or name a lone array."),
+    "table_ids": Flag("--table-id", list[int], "N", "Pick a table by its table_id (repeats)."),
     "rename": Flag(
         "--rename",
         list[str],
         "OLD=NEW",
         "Rename a picked table (repeats).",
-        _PICKING,
         lambda items: pairs(items, "--rename"),
     ),
     "source_layout": Flag(
@@ -72,31 +62,33 @@ FLAGS: Mapping[str, Flag] = {
         str,
         "LAYOUT",
         "div[:N], mod[:N] or a topology, if the source does not say.",
-        _PICKING,
     ),
-    "spec": Flag(
-        "--spec", str, "FILE", "A checkpoint's embedding spec, if it lies elsewhere.", _PICKING
-    ),
-    "topology": Flag(
-        "--topology", str, "T", "A slice: v5p-16, v6e-8, tpu7x-16, v5p:2x2x2, ...", _LAYOUT
-    ),
-    "shards": Flag("--shards", int, "N", "A shard count, instead of a topology.", _LAYOUT),
-    "hosts": Flag("--hosts", int, "H", "Hosts that share those shards (default 1).", _LAYOUT),
-    "strategy": Flag("--strategy", str, "S", "div, mod or sparsecore.", _LAYOUT),
-    "stack": Flag("--stack", str, "MODE", "keep (default), auto or none.", _LAYOUT),
-    "batch_size": Flag("--batch-size", int, "N", "The global batch size.", _LAYOUT),
+    "spec": Flag("--spec", str, "FILE", "A checkpoint's embedding spec, if it lies elsewhere."),
+    "topology": Flag("--topology", str, "T", "A slice: v5p-16, v6e-8, tpu7x-16, v5p:2x2x2, ..."),
+    "shards": Flag("--shards", int, "N", "A shard count, instead of a topology."),
+    "hosts": Flag("--hosts", int, "H", "Hosts that share those shards (default 1)."),
+    "strategy": Flag("--strategy", str, "S", "div, mod or sparsecore."),
+    "stack": Flag("--stack", str, "MODE", "keep (default), auto or none."),
+    "batch_size": Flag("--batch-size", int, "N", "The global batch size."),
     "memory": Flag(
-        "--memory", str, "SIZE", "Most memory for buffers (default 512MiB).", _RUNNING, parse_size
+        "--memory", str, "SIZE", "Most memory for buffers (default 512MiB).", parse_size
     ),
-    "dry_run": Flag("--dry-run", bool, None, "Check and plan, but write nothing.", _RUNNING),
-    "force": Flag("--force", bool, None, "Replace an output that exists.", _RUNNING),
-    "wait": Flag(
-        "--wait", float, "SECONDS", "Wait this long for another writer (default 600).", _RUNNING
-    ),
-    "if_version": Flag("--if-version", int, "N", "Commit only on top of this version.", _RUNNING),
-    "once": Flag("--once", str, "KEY", "Do nothing if this key is already committed.", _RUNNING),
+    "dry_run": Flag("--dry-run", bool, None, "Check and plan, but write nothing."),
+    "force": Flag("--force", bool, None, "Replace an output that exists."),
+    "wait": Flag("--wait", float, "SECONDS", "Wait this long for another writer (default 600)."),
+    "if_version": Flag("--if-version", int, "N", "Commit only on top of this version."),
+    "once": Flag("--once", str, "KEY", "Do nothing if this key is already committed."),
 }
-JSON_FLAG = Flag("--json", bool, None, "Print one JSON object.", _RUNNING)
+CLUSTER_FLAGS: Mapping[str, Flag] = {
+    "coordinator": Flag("--coordinator", str, "HOST:PORT", "Where process 0 listens."),
+    "num_processes": Flag("--num-processes", int, "N", "How many processes share the work."),
+    "process_id": Flag("--process-id", int, "I", "Which of them this is; 0 is the chief."),
+    "cluster": Flag("--cluster", str, "HOW", "Instead of those three: tf-config or auto."),
+    "cluster_timeout": Flag(
+        "--cluster-timeout", float, "SECONDS", "Wait this long for a process (default 60)."
+    ),
+}
+JSON_FLAG = Flag("--json", bool, None, "Print one JSON object.")
 
 
 class Flags:

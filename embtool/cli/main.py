@@ -9,14 +9,16 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
+from embtool.cli import supervisor
 from embtool.cli.app import Invocation, build_app
 from embtool.cli.progress import progress_bar
-from embtool.cli.replies import harmless, to_json
+from embtool.cli.replies import Reply, harmless, to_json
 from embtool.core.errors import BadInput, EmbtoolError, SystemFailure, log
+from embtool.engine.group import ALONE, Group
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
 _BAD_PATH = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -28,6 +30,9 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _cache_compiled_kernels()
+    if supervisor.is_supervised():
+        supervisor.take_over_streams()
+        supervisor.report_and_exit(run(sys.argv[1:]))
     code = run(sys.argv[1:])
     if code == PIPE_CLOSED:  # Or Python would try to flush into the pipe again, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -42,7 +47,9 @@ def run(arguments: Sequence[str]) -> int:
         if not isinstance(invocation, Invocation):
             return invocation
         with _warnings() as warnings, progress_bar() as progress:
-            reply = invocation.call(progress=progress)
+            reply = _perform(invocation, arguments, progress)
+        if isinstance(reply, int):
+            return reply
         reply.show(invocation.as_json, warnings)
         return reply.exit_code
     except BrokenPipeError:
@@ -54,6 +61,18 @@ def run(arguments: Sequence[str]) -> int:
             traceback.print_exc()
         known = explained(error)
         return report_failure(known.exit_code, str(known), as_json)
+
+
+def _perform(invocation: Invocation, arguments: Sequence[str], progress: Any) -> Reply | int:
+    if all(value is None for value in invocation.cluster_flags.values()):
+        return invocation.call(progress=progress)
+    from embtool.cli.cluster import run_in_cluster
+
+    def call(group: Group = ALONE) -> Reply:
+        log.disabled = not group.is_chief  # The chief has the same to say.
+        return invocation.call(progress=progress if group.is_chief else None, group=group)
+
+    return run_in_cluster(invocation, arguments, call)
 
 
 def parse(arguments: Sequence[str]) -> Invocation | int:

@@ -6,17 +6,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from embtool.core.errors import BadInput
+
 T = TypeVar("T")
 
 
 class Group:
     """A process alone. `embtool.cluster` has the group of several.
 
-    Every process must make the same calls in the same order.
+    Every process must make the same calls in the same order. The last `servers` are `ps`.
     """
 
     rank = 0
     size = 1
+    servers = 0
 
     @property
     def is_chief(self) -> bool:
@@ -37,6 +40,20 @@ class Group:
     def from_chief(self, compute: Callable[[], T]) -> T:
         """Run `compute` on the chief alone, and give everyone its JSON result."""
         return self.collect(compute() if self.is_chief else None)[0]
+
+    def agree(self, what: str, value: Any) -> None:
+        """Refuse to go on unless every process has the same JSON value."""
+        values = self.collect(value)
+        for rank, other in enumerate(values):
+            if other != values[0]:
+                raise BadInput(
+                    f"the processes disagree on the {what}: process 0 has {values[0]}, "
+                    f"but process {rank} has {other}."
+                )
+
+    def fail(self, error: BaseException) -> bool:
+        """Tell the others of an error. True once all are known to have stopped their work."""
+        return True
 
     def share(self, count: int, rank: int | None = None) -> range:
         """Which of `count` things a process owns: by default, this one."""

@@ -1,8 +1,10 @@
 """The streaming loop: read a block, write a block, on a few threads and any number of processes."""
 
+import contextlib
 import itertools
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +19,7 @@ from embtool.engine.run import Run
 Piece = tuple[Transfer, Block]
 _BUFFER_ALIGNMENT = 64
 _MOST_PIECES = 256
+_MEETING_SECONDS = 1.0
 _BLOCKS_PER_PROCESS = 4  # So that processes finish at about the same time.
 
 
@@ -27,15 +30,30 @@ def move(transfers: Sequence[Transfer], run: Run, work: str, ordered: bool = Fal
     """
     group, transfers = run.group, [transfer for transfer in transfers if transfer.nbytes]
     assert not (ordered and group.size > 1)
-    total, done = sum(transfer.nbytes for transfer in transfers) // group.size, 0
+    total = sum(transfer.nbytes for transfer in transfers)
+    group.agree("size of the work", total)
     local = [transfer for transfer in transfers if not _needs_exchange(transfer, group)]
     shared = [transfer for transfer in transfers if _needs_exchange(transfer, group)]
     run.report(work, 0, total)
-    for moved in itertools.chain(
-        _move_here(_own_pieces(local, run), run.memory, ordered), _move_between(shared, run)
-    ):
-        done += moved
-        run.report(work, min(done, total), total)
+    done = 0
+    with contextlib.closing(_move_here(_own_pieces(local, run), run.memory, ordered)) as tasks:
+        for moved in itertools.chain(_everyones(tasks, group), _move_between(shared, run)):
+            done += moved
+            run.report(work, min(done, total), total)
+
+
+def _everyones(moved: Iterator[int], group: Group) -> Iterator[int]:
+    """The bytes that all processes move. Meeting now and then also spreads a failure soon."""
+    while True:
+        mine, deadline = 0, time.monotonic() + _MEETING_SECONDS * (group.size > 1)
+        while (size := next(moved, None)) is not None:
+            mine += size
+            if time.monotonic() >= deadline:
+                break
+        reports = group.collect([mine, size is None])
+        yield sum(theirs for theirs, _ in reports)
+        if all(finished for _, finished in reports):
+            return
 
 
 def read_block(
@@ -113,7 +131,7 @@ def _bundles(pieces: Iterable[Piece], most_bytes: int) -> Iterator[list[Piece]]:
         yield bundle
 
 
-def _move_here(pieces: Iterable[Piece], memory: int, ordered: bool) -> Iterator[int]:
+def _move_here(pieces: Iterable[Piece], memory: int, ordered: bool) -> Generator[int, None, None]:
     """Yields the bytes of each task as it ends. No thread outlives a failure."""
     workers = worker_count()
     running: deque[tuple[_Task, Future[None]]] = deque()
@@ -188,7 +206,7 @@ def _move_between(transfers: Sequence[Transfer], run: Run) -> Iterator[int]:
         received = group.exchange([np.frombuffer(b"".join(item), np.uint8) for item in parcels])
         for bundle, parcel in zip(turn, received, strict=False):
             _unpack_and_write(bundle, parcel, group)
-        yield sum(_buffer_bytes(*piece) for piece in mine)
+        yield sum(_buffer_bytes(*piece) for bundle in turn for piece in bundle)
 
 
 def _pack(transfer: Transfer, block: Block, group: Group, parcels: list[list[memoryview]]) -> None:

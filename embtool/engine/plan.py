@@ -16,7 +16,7 @@ _LEAST_SOURCE_SLAB = 4 * KIB
 _LEAST_SLAB = 64 * KIB
 _INDEX_BYTES_PER_ROW = 48
 _COPIES = 2  # A block, and the temporaries of its reader or writer.
-_MOST_WORKERS = 8
+_MOST_WORKERS = 4  # Blocks are sized for so many on any machine, so that all cut work alike.
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def worker_count() -> int:
 
 def block_bytes(memory: int) -> int:
     """The size of an ordinary block under this budget."""
-    return min(_USUAL_BLOCK, memory // (_COPIES * worker_count()))
+    return min(_USUAL_BLOCK, memory // (_COPIES * _MOST_WORKERS))
 
 
 def tile(transfer: Transfer, memory: int, shards: range | None = None, least: int = 1) -> Tiling:
@@ -119,7 +119,7 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     placement, align, row_bytes = transfer.placement, transfer.align, transfer.row_bytes
     count = max(1, len(transfer.wanted_shards if shards is None else shards))
     wanted = max(_USUAL_BLOCK, _source_lanes(transfer) * _LEAST_SOURCE_SLAB) // row_bytes
-    allowed = memory // (worker_count() * (_COPIES * row_bytes + _INDEX_BYTES_PER_ROW))
+    allowed = memory // (_MOST_WORKERS * (_COPIES * row_bytes + _INDEX_BYTES_PER_ROW))
     rows = min(wanted, allowed, ceil_div(placement.longest_shard * count, least))
 
     def aligned(shard_rows: int) -> int:

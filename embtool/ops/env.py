@@ -1,9 +1,11 @@
 """`env`: what this installation runs with."""
 
 import importlib.metadata
+import os
 import platform
 from typing import Any
 
+from embtool.cluster.roles import Cluster
 from embtool.core.errors import log
 from embtool.core.version import __version__
 from embtool.tableset.manifest import FORMAT
@@ -11,10 +13,15 @@ from embtool.tableset.manifest import FORMAT
 _LIBRARIES = ("numpy", "jax", "jaxlib", "h5py", "tensorstore", "pyarrow", "typer")
 
 
-def env() -> dict[str, Any]:
-    """Versions, the newest set format that this release reads, and JAX's devices."""
+def env(cluster: Cluster | None = None) -> dict[str, Any]:
+    """Versions, the newest set format that this release reads, JAX's devices, and the role.
+
+    Without `cluster`, the role is the one in `TF_CONFIG`, if that is set. It opens no socket.
+    """
     import jax
 
+    if cluster is None and os.environ.get("TF_CONFIG"):
+        cluster = Cluster.from_tf_config(os.environ["TF_CONFIG"])
     try:
         devices = jax.local_devices()
     except RuntimeError as error:
@@ -26,8 +33,21 @@ def env() -> dict[str, Any]:
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
+        "cluster": cluster and _place(cluster),
         "set_format": FORMAT,
         "devices": [
             {"platform": device.platform, "kind": device.device_kind} for device in devices
         ],
+    }
+
+
+def _place(cluster: Cluster) -> dict[str, Any]:
+    if cluster.detect:
+        return {"role": "detected when a command starts"}
+    return {
+        "role": cluster.role,
+        "is_chief": cluster.rank == 0,
+        "process_id": cluster.rank,
+        "num_processes": cluster.size,
+        "coordinator": cluster.coordinator,
     }

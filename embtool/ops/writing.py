@@ -58,17 +58,19 @@ def write_out(source: Source, destination: Destination, write: Writer, run: Run)
     folder = None if outputs[0].is_stdout else outputs[0].path.parent
     with publishing(outputs) if group.is_chief else contextlib.nullcontext():
         if sink.divisible and group.size > 1:
-            pour(sink, folder, run, "writing")
-            _sync_own_files(sink, group.is_chief)
-            group.barrier()
-        elif group.is_chief:
-            pour(sink, folder, replace(run, group=ALONE), "writing")
+            _pour_together(sink, folder, run)
+        else:
+            group.from_chief(lambda: pour(sink, folder, replace(run, group=ALONE), "writing"))
     group.barrier()
     return plan
 
 
-def _sync_own_files(sink: Sink, is_chief: bool) -> None:
-    """On a shared file system, only the machine that wrote a file can sync it."""
-    if not is_chief:
-        for path in sink.written_here:
+def _pour_together(sink: Sink, folder: Path | None, run: Run) -> None:
+    try:
+        pour(sink, folder, run, "writing")
+        for path in sink.written_here:  # Only the machine that wrote a file can sync it.
             fs.sync(path)
+        run.group.barrier()
+    except BaseException as error:
+        run.group.fail(error)  # So that nobody still writes when the chief clears up.
+        raise

@@ -14,6 +14,7 @@ from typing import Any
 from embtool.core.errors import BrokenSource, EmbtoolError, SystemFailure
 from embtool.core.sizes import KIB, MIB
 from embtool.storage import fs
+from embtool.storage.traffic import TRAFFIC, Traffic
 
 MOST_OPEN_FILES = 96
 CHUNK_BYTES = 4 * MIB
@@ -24,6 +25,8 @@ _idle: "OrderedDict[int, weakref.ref[File]]" = OrderedDict()  # Open but unused,
 
 class File:
     """A file that opens when it is used, and closes when idle too long or forgotten."""
+
+    _traffic = TRAFFIC
 
     def __init__(self, path: Path, writable: bool = False) -> None:
         self.path = path
@@ -102,6 +105,7 @@ class File:
                     if not got:
                         raise self.cut_short()
                     start, offset = start + got, offset + got
+        self._traffic.count(read=start)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.read_extents((offset,), (len(out),), out)
@@ -116,6 +120,7 @@ class File:
             yield self.read(offset + start, min(CHUNK_BYTES, size - start))
 
     def write(self, offset: int, data: fs.Bytes) -> None:
+        self._traffic.count(written=len(data))
         with self as descriptor:
             fs.write_all(descriptor, data, offset)
             if len(data) >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
@@ -125,6 +130,8 @@ class File:
 
 class Scratch(File):
     """A nameless temporary file in `TMPDIR`. Even a killed process leaves nothing behind."""
+
+    _traffic = Traffic()
 
     def __init__(self) -> None:
         super().__init__(Path(tempfile.gettempdir()), writable=True)

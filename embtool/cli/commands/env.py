@@ -1,14 +1,19 @@
 from embtool.cli.replies import Reply, table
+from embtool.cluster.roles import Cluster
 from embtool.ops.env import env
 
 
-def command() -> Reply:
-    """Show versions and devices.
+def command(cluster: Cluster | None = None) -> Reply:
+    """Show versions, devices and the role in a cluster.
 
     \b
       embtool env --json
     """
-    found = env()
+    found = env(cluster)
     rows = [*found["versions"].items(), ("set format", str(found["set_format"]))]
     rows += [("device", f"{device['platform']} ({device['kind']})") for device in found["devices"]]
+    place = found["cluster"] or {"role": "alone"}
+    rows += [
+        (key.replace("_", " "), str(value)) for key, value in place.items() if key != "is_chief"
+    ]
     return Reply(found, table(("", ""), rows)[1:])

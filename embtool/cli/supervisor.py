@@ -1,0 +1,98 @@
+"""Running a cluster command in a child process.
+
+JAX aborts the survivors of a lost peer without running any Python, and its libraries write to
+stdout and stderr. So the child gets those streams under other numbers and reports its exit code
+on a pipe; if it dies without doing so, the parent says why in one line.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+from embtool.cluster.roles import Cluster
+from embtool.core.errors import SystemFailure
+
+_CHANNELS = "EMBTOOL_SUPERVISED"
+_LOG_TAIL_BYTES = 1 << 16
+
+
+def is_supervised() -> bool:
+    return _CHANNELS in os.environ
+
+
+def supervise(arguments: Sequence[str], cluster: Cluster) -> int:
+    """Run the command line in a child, and return its exit code."""
+    status_in, status_out = os.pipe()
+    lifeline_in, lifeline_out = os.pipe()
+    channels = (os.dup(1), os.dup(2), status_out, lifeline_in)
+    with tempfile.TemporaryFile() as log, open(status_in, "rb") as status, open(lifeline_out, "wb"):
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "embtool", *arguments],
+            env={**os.environ, _CHANNELS: ",".join(map(str, channels))},
+            stdout=log,
+            stderr=log,
+            pass_fds=channels,
+        )
+        for descriptor in channels:
+            os.close(descriptor)
+        try:
+            child.wait()
+        except KeyboardInterrupt:
+            child.terminate()
+            try:
+                child.wait(cluster.timeout)
+            finally:
+                child.kill()
+        if reported := status.read():
+            return int(reported)
+        log.seek(max(0, log.tell() - _LOG_TAIL_BYTES))
+        text = log.read().decode(errors="replace")
+    if os.environ.get("EMBTOOL_TRACEBACK"):
+        print(text, file=sys.stderr)
+    raise SystemFailure(_cause(text, child.returncode, cluster))
+
+
+def _cause(log: str, code: int, cluster: Cluster) -> str:
+    where = f" at {cluster.coordinator}" if cluster.coordinator else ""
+    if "Failed to add port" in log or "Address already in use" in log:
+        return f"cannot listen{where}: the port is in use, or the address is another machine's."
+    if code == -signal.SIGKILL:
+        return "this process's work was killed, perhaps for lack of memory. Run it again on all."
+    if "RegisterTask" in log or "Connect()" in log:
+        return (
+            f"the cluster{where} was not complete after {cluster.timeout:g} seconds. "
+            "Start every process once, with the same count; or raise --cluster-timeout."
+        )
+    return f"another process of the cluster{where} was lost. Run the command again on all."
+
+
+def take_over_streams() -> None:
+    """In the child: print to the user's streams, and die if the parent does."""
+    out, err, _, lifeline = map(int, os.environ[_CHANNELS].split(","))
+    sys.stdout = os.fdopen(out, "w", errors="backslashreplace")
+    sys.stderr = os.fdopen(err, "w", buffering=1, errors="backslashreplace")
+
+    def interrupt_once(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    # The parent passes signals on, and a second one would cut the clean-up short.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, interrupt_once)
+
+    def outlive_nobody() -> None:
+        os.read(lifeline, 1)
+        os._exit(SystemFailure.exit_code)
+
+    threading.Thread(target=outlive_nobody, daemon=True).start()
+
+
+def report_and_exit(code: int) -> NoReturn:
+    """In the child. JAX's own exit handler would wait for peers that may be gone."""
+    os.write(int(os.environ[_CHANNELS].split(",")[2]), b"%d" % code)
+    os._exit(code)

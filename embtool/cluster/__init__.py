@@ -1,0 +1,1 @@
+"""Several processes as one `Group`, over `jax.distributed`, and the roles that they play."""

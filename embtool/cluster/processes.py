@@ -1,0 +1,127 @@
+"""The group of several processes. An error in any of them becomes the same error in all."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from embtool.cluster.roles import Cluster
+from embtool.core import errors
+from embtool.core.errors import BadInput, Damaged, EmbtoolError, Problem, SystemFailure
+from embtool.core.version import __version__
+from embtool.engine.group import ALONE, Group
+
+if TYPE_CHECKING:
+    from embtool.cluster.transport import Transport
+
+T = TypeVar("T")
+_DATA, _BUSY, _FAILED = range(3)
+_BUSY_SECONDS = 5.0
+_NOTHING = np.empty(0, np.uint8)
+
+
+class Processes(Group):
+    def __init__(self, transport: "Transport", servers: int) -> None:
+        self.rank, self.size, self.servers = transport.rank, transport.size, servers
+        self._transport = transport
+        self._failure: BaseException | None = None
+        self._agreed = False
+
+    def exchange(self, parcels: Sequence[np.ndarray]) -> list[np.ndarray]:
+        while True:
+            received, signals = self._send(parcels, _DATA)
+            if _BUSY not in signals:
+                return received
+
+    def _send(
+        self, parcels: Sequence[np.ndarray], signal: int
+    ) -> tuple[list[np.ndarray], list[int]]:
+        if self._failure:
+            raise self._failure
+        try:
+            received, signals = self._transport.exchange(parcels, signal)
+        except BaseException as error:  # Cut off halfway, so nothing more can be said.
+            self._failure = error
+            raise
+        if _FAILED in signals:
+            rank = signals.index(_FAILED)
+            self._failure, self._agreed = _error_from(received[rank], rank), True
+            raise self._failure
+        return received, signals
+
+    def from_chief(self, compute: Callable[[], T]) -> T:
+        # A collective gives up after a while, so a chief with long work says that it is alive.
+        if not self.is_chief:
+            return super().from_chief(compute)
+        done = threading.Event()
+
+        def reassure() -> None:
+            with contextlib.suppress(EmbtoolError):  # Kept, and raised by the next exchange.
+                while not done.wait(_BUSY_SECONDS):
+                    self._send([_NOTHING] * self.size, _BUSY)
+
+        thread = threading.Thread(target=reassure, daemon=True)
+        thread.start()
+        try:
+            result = compute()
+        finally:
+            done.set()
+            thread.join()
+        return super().from_chief(lambda: result)
+
+    def fail(self, error: BaseException) -> bool:
+        with contextlib.suppress(EmbtoolError):
+            if not self._failure:
+                self._send([_error_parcel(error)] * self.size, _FAILED)
+        return self._agreed
+
+
+def _error_parcel(error: BaseException) -> np.ndarray:
+    if isinstance(error, Damaged):
+        record = {"problem": vars(error.problem)}
+    elif isinstance(error, EmbtoolError):
+        kind = next(item for item in type(error).__mro__ if item.__module__ == errors.__name__)
+        record = {"kind": kind.__name__, "message": str(error)}  # type: ignore[dict-item]
+    else:
+        cause = "it was interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
+        record = {"kind": SystemFailure.__name__, "message": f"{cause}."}  # type: ignore[dict-item]
+    return np.frombuffer(json.dumps(record).encode(), np.uint8)
+
+
+def _error_from(parcel: np.ndarray, rank: int) -> EmbtoolError:
+    record = json.loads(parcel.tobytes())
+    if "problem" in record:
+        return Damaged(Problem(**record["problem"]))
+    return getattr(errors, record["kind"])(f"process {rank}: {record['message']}")
+
+
+@contextlib.contextmanager
+def join_cluster(cluster: Cluster, agreed_on: Any = None) -> Iterator[Group]:
+    """Connect to the other processes, and give the group to pass as `Run(group=...)`.
+
+    Call it before any other use of JAX, once in a process. `agreed_on` is JSON, such as the
+    command, that must be the same in all.
+    """
+    if cluster.rank is None:
+        raise BadInput("an evaluator stands outside the cluster, and cannot join it.")
+    if cluster.size == 1 and not cluster.detect:
+        yield ALONE
+        return
+    from embtool.cluster import transport
+
+    transport.connect(cluster)
+    group = Processes(transport.Transport(), cluster.servers)
+    try:
+        group.agree("version of embtool", __version__)
+        group.agree("count of ps", cluster.servers)
+        group.agree("command", agreed_on)
+        yield group
+        group.barrier()
+    except BaseException as error:
+        if group.fail(error):
+            transport.disconnect()
+        raise
+    transport.disconnect()

@@ -1,0 +1,118 @@
+"""Who a process is in its cluster: from flags, or from `TF_CONFIG`."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from embtool.core.errors import BadInput, unknown
+
+CHIEF, MASTER, WORKER, PS, EVALUATOR = TASK_TYPES = ("chief", "master", "worker", "ps", "evaluator")
+_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", re.A)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """One process's place among `size`. Rank 0 is the chief, and the last `servers` are `ps`.
+
+    coordinator: the chief's `HOST:PORT`. With none and `detect`, JAX finds the cluster itself.
+    rank: none for an evaluator, which stands outside.
+    timeout: seconds to wait for a process that is absent or silent.
+    """
+
+    coordinator: str | None = None
+    size: int = 1
+    rank: int | None = 0
+    servers: int = 0
+    timeout: float = 60.0
+    detect: bool = False
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise BadInput(f"--num-processes must be at least 1, not {self.size}.")
+        if self.rank is not None and not 0 <= self.rank < self.size:
+            raise BadInput(f"--process-id {self.rank} is out of range: use 0 to {self.size - 1}.")
+        if self.coordinator is not None:
+            check_address(self.coordinator, "the coordinator")
+        if not 1 <= self.timeout <= 86_400:
+            raise BadInput(f"--cluster-timeout must be 1 to 86400 seconds, not {self.timeout}.")
+
+    @property
+    def role(self) -> str:
+        if self.rank is None:
+            return EVALUATOR
+        return CHIEF if self.rank == 0 else PS if self.rank >= self.size - self.servers else WORKER
+
+    @classmethod
+    def from_tf_config(cls, text: str | None, timeout: float = 60.0) -> "Cluster":
+        """Ranks run chief, workers, then `ps`. Without a chief or master, worker 0 is the chief."""
+        jobs, task_type, index = _parse(text)
+        order = [job for job in (CHIEF, MASTER, WORKER, PS) if jobs.get(job)]
+        if task_type == EVALUATOR:
+            rank = None
+        elif not order:
+            rank = 0
+        else:
+            rank = index + sum(len(jobs[job]) for job in order[: order.index(task_type)])
+        return cls(
+            coordinator=jobs[order[0]][0] if order else None,
+            size=max(1, sum(len(jobs[job]) for job in order)),
+            rank=rank,
+            servers=len(jobs.get(PS, ())),
+            timeout=timeout,
+        )
+
+
+def check_address(address: object, what: str) -> None:
+    match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+    if not match or not 0 < int(match[2]) < 1 << 16:
+        raise BadInput(f"{what} must be HOST:PORT, not {address!r}.")
+
+
+def _parse(text: str | None) -> tuple[Mapping[str, list[str]], str, int]:
+    if not text:
+        raise BadInput("--cluster tf-config needs the variable TF_CONFIG, which is not set.")
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"TF_CONFIG is not valid JSON: {error}.") from None
+    if not isinstance(config, dict) or not all(
+        isinstance(config.get(key, {}), dict) for key in ("cluster", "task")
+    ):
+        raise BadInput('TF_CONFIG must be an object with the objects "cluster" and "task".')
+    jobs = _checked_jobs(config.get("cluster", {}))
+    task = config.get("task") or ({} if jobs else {"type": WORKER, "index": 0})
+    if "type" not in task or "index" not in task:
+        raise BadInput('TF_CONFIG: "task" needs a "type" and an "index".')
+    task_type, index = str(task["type"]), str(task["index"])
+    if task_type not in TASK_TYPES:
+        raise unknown("task type", task_type, TASK_TYPES, "TF_CONFIG")
+    # An evaluator need not be listed, and a lone worker needs no cluster.
+    implicit = task_type == EVALUATOR or (task_type == WORKER and not jobs)
+    count = len(jobs.get(task_type, ())) or int(implicit)
+    if not (index.isascii() and index.isdigit() and int(index[:12]) < count):
+        raise BadInput(
+            f"TF_CONFIG: task index {index} is out of range: the cluster has {count} {task_type}."
+        )
+    return jobs, task_type, int(index)
+
+
+def _checked_jobs(jobs: Mapping[str, Any]) -> dict[str, list[str]]:
+    for job, addresses in jobs.items():
+        if job not in TASK_TYPES:
+            raise unknown("job", job, TASK_TYPES, "TF_CONFIG")
+        if not isinstance(addresses, list):
+            raise BadInput(f"TF_CONFIG: {job!r} must be a list of HOST:PORT.")
+        for address in addresses:
+            check_address(address, f"TF_CONFIG: each {job}")
+    listed = {job: addresses for job, addresses in jobs.items() if addresses}
+    if (chiefs := len(listed.get(CHIEF, []) + listed.get(MASTER, []))) > 1:
+        raise BadInput(f"TF_CONFIG has {chiefs} chiefs, counting any master, but may have one.")
+    if len(listed.get(EVALUATOR, ())) > 1:
+        raise BadInput("TF_CONFIG may have one evaluator at most.")
+    if MASTER in listed and EVALUATOR in listed:
+        raise BadInput("TF_CONFIG: the legacy master takes no evaluator. Call it chief.")
+    if listed and not listed.keys() & {CHIEF, MASTER, WORKER}:
+        raise BadInput("TF_CONFIG needs a chief or a worker: a ps is never the chief.")
+    return listed

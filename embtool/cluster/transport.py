@@ -1,0 +1,147 @@
+"""Bytes between processes, by JAX's `all_to_all` over one CPU device in each."""
+
+import math
+import socket
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from embtool.cluster.roles import Cluster
+from embtool.core.errors import SystemFailure
+from embtool.core.sizes import KIB, MIB, ceil_div
+
+_AXIS = "processes"
+_HEADER_WORDS = 3  # The parcel's size, the sender's largest, and its signal.
+_HEADER_BYTES = 8 * _HEADER_WORDS
+_FIRST_ROUND_BYTES = KIB  # Small messages ride along with the header.
+_ROUND_BYTES = 16 * MIB  # What one process sends in one later round, at most.
+
+
+def connect(cluster: Cluster) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    seconds = math.ceil(cluster.timeout)
+    known = not cluster.detect
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.size if known else None,
+            cluster.rank if known else None,
+            cluster_detection_method="deactivate" if known else None,
+            initialization_timeout=seconds,
+            heartbeat_timeout_seconds=seconds,
+            shutdown_timeout_seconds=seconds,
+            # It has no authentication, and by default would listen on every address.
+            coordinator_bind_address=cluster.coordinator,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise SystemFailure(f"cannot join the cluster: {_first_line(error)}") from None
+    if cluster.coordinator:
+        _listen_towards(cluster.coordinator)
+
+
+def _listen_towards(coordinator: str) -> None:
+    """Put the collectives on the interface that leads to the coordinator.
+
+    JAX would use whatever the host name resolves to, and has no public way to choose.
+    """
+    from jax._src import distributed, xla_bridge
+    from jaxlib import _jax
+
+    host, _, port = coordinator.rpartition(":")
+    family, kind, _, _, address = socket.getaddrinfo(
+        host.strip("[]"), port, type=socket.SOCK_DGRAM
+    )[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # Sends nothing: it only asks the routing table.
+        local = probe.getsockname()[0]
+
+    def make_client() -> object:
+        client = distributed.global_state.client
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=local))
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def disconnect() -> None:
+    jax.distributed.shutdown()
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0]
+
+
+class Transport:
+    def __init__(self) -> None:
+        by_process = {device.process_index: device for device in reversed(jax.devices("cpu"))}
+        self.size, self.rank = len(by_process), jax.process_index("cpu")
+        self._device = by_process[self.rank]
+        mesh = Mesh(np.array([by_process[rank] for rank in range(self.size)]), (_AXIS,))
+        rows = PartitionSpec(_AXIS)
+        self._sharding = NamedSharding(mesh, rows)
+        self._swap = jax.jit(
+            jax.shard_map(
+                lambda part: jax.lax.all_to_all(part, _AXIS, 0, 0, tiled=True),
+                mesh=mesh,
+                in_specs=rows,
+                out_specs=rows,
+            )
+        )
+
+    def exchange(
+        self, parcels: Sequence[np.ndarray], signal: int
+    ) -> tuple[list[np.ndarray], list[int]]:
+        """Send each process its parcel, and all a number. Returns those of each sender."""
+        outgoing = [
+            parcel[: 0 if rank == self.rank else None] for rank, parcel in enumerate(parcels)
+        ]
+        largest = max(map(len, outgoing))
+        header = np.array([(len(parcel), largest, signal) for parcel in outgoing], np.int64)
+        inline = _FIRST_ROUND_BYTES - _HEADER_BYTES
+        first = self._round(np.hstack([header.view(np.uint8), _cut(outgoing, 0, inline)]))
+        sizes, largests, signals = first[:, :_HEADER_BYTES].copy().view(np.int64).T.tolist()
+        incoming = [np.empty(size, np.uint8) for size in sizes]
+        _paste(incoming, 0, first[:, _HEADER_BYTES:])
+        width = self._width(max(largests) - inline)
+        for start in range(inline, max(largests), width):
+            _paste(incoming, start, self._round(_cut(outgoing, start, width)))
+        incoming[self.rank] = parcels[self.rank]
+        return incoming, signals
+
+    def _width(self, needed: int) -> int:
+        """A power of four, so that few shapes are compiled."""
+        width = _FIRST_ROUND_BYTES
+        while ceil_div(needed, width) > 2 and 4 * width * self.size <= _ROUND_BYTES:
+            width *= 4
+        return width
+
+    def _round(self, rows: np.ndarray) -> np.ndarray:
+        shape = (self.size * self.size, rows.shape[1])
+        try:
+            local = [jax.device_put(rows, self._device)]
+            result = self._swap(
+                jax.make_array_from_single_device_arrays(shape, self._sharding, local)
+            )
+            return np.asarray(result.addressable_data(0))
+        except (RuntimeError, ValueError):
+            raise LostProcess from None
+
+
+class LostProcess(SystemFailure):
+    def __init__(self) -> None:
+        super().__init__("another process of the cluster was lost. Run the command again on all.")
+
+
+def _cut(parcels: Sequence[np.ndarray], start: int, width: int) -> np.ndarray:
+    rows = np.zeros((len(parcels), width), np.uint8)
+    for row, parcel in zip(rows, parcels, strict=True):
+        part = parcel[start : start + width]
+        row[: len(part)] = part
+    return rows
+
+
+def _paste(parcels: Sequence[np.ndarray], start: int, rows: np.ndarray) -> None:
+    for row, parcel in zip(rows, parcels, strict=True):
+        part = parcel[start : start + len(row)]
+        part[:] = row[: len(part)]
