@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +63,7 @@ def store(
 
         return store_since(opened, pick, since, path, chosen, dtype, run)
     conversion = Conversion(opened, dtype, chosen)
-    written = _write(conversion.source, path, chosen, target, run, limits=limits)
+    written = _write(conversion.source, dest, chosen, target, run, limits=limits)
     return replace(written, details=conversion.report(run))
 
 
@@ -76,8 +77,7 @@ def shard(
     run: Run = DEFAULT_RUN,
 ) -> Written:
     """Write one standalone HDF5 file for each shard, or for each of `shard_ids`."""
-    path = _destination_path(directory)
-    return _write(open_source(source, pick), path, shard_files.FORMAT, target, run, shard_ids)
+    return _write(open_source(source, pick), directory, shard_files.FORMAT, target, run, shard_ids)
 
 
 def reshard(
@@ -94,7 +94,7 @@ def reshard(
         raise BadInput("reshard needs a layout: pass --topology or --shards.")
     if dest is None:
         return _reshard_set(source, target, pick, limits, run)
-    opened, path = open_source(source, pick), _destination_path(dest)
+    opened = open_source(source, pick)
     if opened.format == SET_FORMAT:
         return _copy_set(opened, set_root(dest), target, limits, run)
     own = all_formats()[opened.format]
@@ -103,7 +103,7 @@ def reshard(
             f"{opened.name} is {own.name}, which embtool cannot write in shards. "
             "Use shard, load, or store with --format."
         )
-    return _write(opened, path, own, target, run, limits=limits)
+    return _write(opened, dest, own, target, run, limits=limits)
 
 
 def _destination_path(name: PathLike) -> Path:
@@ -114,7 +114,7 @@ def _destination_path(name: PathLike) -> Path:
 
 def _write(
     source: Source,
-    path: Path,
+    dest: PathLike,
     format: Format,
     target: Target,
     run: Run,
@@ -122,15 +122,17 @@ def _write(
     limits: PathLike | None = None,
 ) -> Written:
     assert format.write is not None
+    path = _destination_path(dest)
     if format.has_layout and Output(path, False).is_stdout:
         raise BadInput(f"{format.name} is made of several files, so it cannot go to stdout.")
     source, destination = destination_for(source, path, target, run)
-    layout = destination.layout
+    destination = replace(destination, shards=shards, is_folder=os.fspath(dest).endswith(os.sep))
+    layout = format.fit_layout(source, destination) if format.fit_layout else destination.layout
     if format.has_limits:
         layout = limits_for_checkpoint(source, layout, limits)
     elif limits is not None:
         raise BadInput(f"{format.name} has no place for FDO limits, so leave out --limits.")
-    plan = write_out(source, replace(destination, layout=layout, shards=shards), format.write, run)
+    plan = write_out(source, replace(destination, layout=layout), format.write, run)
     shown = layout if format.has_layout else None
     return Written(path, format.name, list(source.tables), shown, plan, not run.dry_run)
 
