@@ -36,12 +36,14 @@ class Destination:
 
     layout: the one to write, resolved from `target` (the user's words) and the source's own.
     shards: the only shards wanted, if not all.
+    is_folder: the user ended the path with a slash.
     """
 
     path: Path
     layout: Layout
     target: Target = KEEP_LAYOUT
     shards: Sequence[int] = ()
+    is_folder: bool = False
     force: bool = False
     token: str | None = None
     outputs: list[Output] = field(default_factory=list)
@@ -72,6 +74,7 @@ class Format:
     specificity: formats are asked from the highest down, so a special case comes first.
     read_together: for a format of many files that may be named one by one.
     arrays: for a plain container of named arrays, which may hold gradients too.
+    fit_layout: the layout that it will write, where that may not be the destination's.
     has_layout: it stores rows by shard. Otherwise in id order.
     has_limits: it records the FDO limits of the layout's stacks.
     has_versions: `SOURCE@N` means something.
@@ -85,6 +88,7 @@ class Format:
     specificity: int = 0
     read_together: Callable[[Sequence[Path], Hints], Source] | None = None
     arrays: Callable[[Path], Mapping[str, StoredArray]] | None = None
+    fit_layout: Callable[[Source, Destination], Layout] | None = None
     has_layout: bool = False
     has_limits: bool = False
     has_versions: bool = False
