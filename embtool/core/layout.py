@@ -45,12 +45,18 @@ class Limits:
 
 @dataclass(frozen=True)
 class Stack:
-    """Tables that a SparseCore trainer keeps in one array, in physical order."""
+    """Tables that a SparseCore trainer keeps in one array, in physical order.
+
+    stride: the rotation from one member to the next, if the trainer sets its own.
+    auto_budget: the bytes of activations that auto stacking allowed, if that made the stack.
+    """
 
     name: str
     tables: tuple[str, ...]
     rotations: tuple[int, ...]
     limits: Limits | None = None
+    stride: int | None = None
+    auto_budget: int | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,8 @@ class Layout:
                 tables = tuple(names[stack.tables[index]] for index in kept)
                 rotations = tuple(stack.rotations[index] for index in kept)
                 name = tables[0] if stack.tables == (stack.name,) else stack.name
-                stacks.append(Stack(name, tables, rotations, stack.limits))
+                budget = stack.auto_budget if tables == stack.tables else None
+                stacks.append(Stack(name, tables, rotations, stack.limits, stack.stride, budget))
         return replace(self, stacks=tuple(stacks))
 
     def __str__(self) -> str:
@@ -142,6 +149,8 @@ def layout_from_json(record: Mapping[str, Any]) -> Layout:
             tuple(stack["tables"]),
             tuple(stack["rotations"]),
             stack["limits"] and Limits(**stack["limits"]),
+            stack.get("stride"),
+            stack.get("auto_budget"),
         )
         for stack in record["stacks"]
     )

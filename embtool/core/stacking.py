@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from embtool.core.layout import Limits, Stack
+from embtool.core.layout import Layout, Limits, Stack
 from embtool.core.sizes import MIB, round_up
 from embtool.core.tables import Table
 
@@ -49,12 +49,17 @@ def rotated_stack(
 def stack_name(tables: Sequence[str]) -> str:
     """The name that jax-tpu-embedding gives a stack of these tables."""
     name = "_".join(tables)
-    if len(name) <= _LONGEST_NAME or len(tables) == 1:
+    if len(name) <= _LONGEST_NAME:
         return name
     return f"{name[:_LONGEST_NAME]}...{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
-def auto_groups(tables: Iterable[Table], shards: int, batch_size: int | None) -> list[list[str]]:
+def auto_groups(
+    tables: Iterable[Table],
+    shards: int,
+    batch_size: int | None,
+    budget: int = ACTIVATION_BYTES_LIMIT,
+) -> list[list[str]]:
     """Group tables, visited in the order given, as jax-tpu-embedding's auto stacking does.
 
     A table without recorded features is taken to have one, of `batch_size` samples.
@@ -67,7 +72,7 @@ def auto_groups(tables: Iterable[Table], shards: int, batch_size: int | None) ->
         samples = [feature.samples for feature in table.features] or [batch_size or 0]
         cost = 4 * width * sum(count // shards for count in samples)
         candidates = groups_by_kind.setdefault((width, *_kind(table)), [])
-        fitting = (index for index in candidates if used[index] + cost <= ACTIVATION_BYTES_LIMIT)
+        fitting = (index for index in candidates if used[index] + cost <= budget)
         index = next(fitting, len(groups))
         if index == len(groups):
             candidates.append(index)
@@ -76,6 +81,17 @@ def auto_groups(tables: Iterable[Table], shards: int, batch_size: int | None) ->
         groups[index].append(table.name)
         used[index] += cost
     return groups
+
+
+def auto_stacks_alike(
+    stacks: Sequence[Stack], tables: Iterable[Table], layout: Layout, budget: int
+) -> bool:
+    """Whether auto stacking would give the tables of `stacks` these very stacks and names."""
+    members = {name for stack in stacks for name in stack.tables}
+    visited = [table for table in tables if table.name in members]
+    groups = auto_groups(visited, layout.shards, layout.batch_size, budget)
+    made = {(stack_name(group), tuple(group)) for group in groups}
+    return made == {(stack.name, stack.tables) for stack in stacks}
 
 
 def _kind(table: Table) -> tuple[object, ...]:

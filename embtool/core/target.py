@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from embtool.core.errors import BadInput, log, unknown
-from embtool.core.layout import DIV, MOD, SPARSECORE, Layout, Stack
-from embtool.core.stacking import auto_groups, rotated_stack, stack_name
+from embtool.core.layout import DIV, MOD, SPARSECORE, Layout, Limits, Stack
+from embtool.core.stacking import ACTIVATION_BYTES_LIMIT, auto_groups, rotated_stack, stack_name
 from embtool.core.tables import Table
 from embtool.core.topology import parse_topology
 
@@ -120,25 +120,50 @@ def _resolve_shards(target: Target, current: Layout) -> Layout:
 def _resolve_stacks(
     mode: str | None, layout: Layout, current: Layout, tables: Sequence[Table]
 ) -> tuple[Stack, ...]:
-    if mode == "none":
-        groups = [[table.name] for table in tables]
-    elif mode == "auto":
-        if layout.strategy != SPARSECORE:
-            raise BadInput(f"--stack auto needs a sparsecore layout, not {layout.strategy}.")
-        if layout.batch_size is None:
-            log.warning("without --batch-size, stacks are not limited by their activations' size")
-        scaled = [with_batch_size(item, current.batch_size, layout.batch_size) for item in tables]
-        groups = auto_groups(scaled, layout.shards, layout.batch_size)
-    elif _same_cores(layout, current):
-        return current.stacks
+    if mode in (None, "keep"):
+        stacks = current.stacks
+        if mode:  # Chosen by the user, so no longer what auto stacking would do.
+            stacks = tuple(replace(stack, auto_budget=None) for stack in stacks)
+        if _same_cores(layout, current):
+            return stacks
+        return tuple(_rotated(stack, layout) for stack in stacks)
+    if mode == "auto":
+        made = _auto_stacks(layout, current, tables)
     else:
-        return tuple(_rotated(stack, layout) for stack in current.stacks)
-    # Limits belong to the tables that were counted together, so they follow unchanged groups.
-    limits = {frozenset(stack.tables): stack.limits for stack in current.stacks}
-    stacks = [
-        Stack(stack_name(group), tuple(group), (), limits.get(frozenset(group))) for group in groups
-    ]
-    return tuple(_rotated(stack, layout) for stack in stacks if stack.tables[1:] or stack.limits)
+        made = [Stack(table.name, (table.name,), ()) for table in tables]
+    made = [replace(stack, limits=_inherited_limits(stack, layout, current)) for stack in made]
+    return tuple(
+        _rotated(stack, layout) for stack in made if stack.tables != (stack.name,) or stack.limits
+    )
+
+
+def _auto_stacks(layout: Layout, current: Layout, tables: Sequence[Table]) -> list[Stack]:
+    if layout.strategy != SPARSECORE:
+        raise BadInput(f"--stack auto needs a sparsecore layout, not {layout.strategy}.")
+    if layout.batch_size is None:
+        log.warning("without --batch-size, stacks are not limited by their activations' size")
+    automatic = [stack for stack in current.stacks if stack.auto_budget]
+    budget = next((stack.auto_budget for stack in automatic), None) or ACTIVATION_BYTES_LIMIT
+    stride = next((stack.stride for stack in automatic if stack.stride is not None), None)
+    scaled = [with_batch_size(item, current.batch_size, layout.batch_size) for item in tables]
+    groups = auto_groups(scaled, layout.shards, layout.batch_size, budget)
+    return [Stack(stack_name(group), tuple(group), (), None, stride, budget) for group in groups]
+
+
+def _inherited_limits(stack: Stack, layout: Layout, current: Layout) -> Limits | None:
+    """A partition of a new stack holds at most what those of its tables' old stacks held."""
+    old = current.stacks_of(dict.fromkeys(stack.tables))
+    if len(old) == 1 and set(old[0].tables) == set(stack.tables):
+        return old[0].limits
+    known = [item.limits.scaled_to(layout.shards, layout.batch_size) for item in old if item.limits]
+    if not known:
+        return None
+    max_ids, max_uniques = sum(item.max_ids for item in known), sum(i.max_uniques for i in known)
+    log.warning(
+        f"stack {stack.name!r} is new, and gets the limits {max_ids}/{max_uniques} from its "
+        "tables' old stacks. These are estimates: measure them with fdo scan"
+    )
+    return Limits(max_ids, max_uniques, layout.shards, layout.batch_size, estimated=True)
 
 
 def _same_cores(one: Layout, other: Layout) -> bool:
@@ -150,8 +175,10 @@ def _same_cores(one: Layout, other: Layout) -> bool:
 
 
 def _rotated(stack: Stack, layout: Layout) -> Stack:
-    stride = layout.sparsecores_per_device or _USUAL_SPARSECORES_PER_DEVICE
-    return rotated_stack(stack.name, stack.tables, layout.shards, stride, stack.limits)
+    usual = layout.sparsecores_per_device or _USUAL_SPARSECORES_PER_DEVICE
+    stride = usual if stack.stride is None else stack.stride
+    rotated = rotated_stack(stack.name, stack.tables, layout.shards, stride)
+    return replace(stack, rotations=rotated.rotations)
 
 
 def adopt_stacks(layout: Layout, newcomers: Layout | None) -> Layout:

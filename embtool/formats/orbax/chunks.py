@@ -1,0 +1,175 @@
+"""The rows of a chunked array. A compressed chunk is decoded once, as a stream, to scratch."""
+
+import math
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from embtool.core.errors import BrokenSource
+from embtool.core.ids import spans, starts_of_runs
+from embtool.core.placement import Index
+from embtool.core.sizes import MIB, ceil_div
+from embtool.core.tables import RowType
+from embtool.engine.rows import ConstantRows, FileRows, RowReader
+from embtool.formats.orbax.folders import Extent
+from embtool.formats.orbax.zarr import Array
+from embtool.storage.files import Scratch
+
+Position = tuple[int, int, int]
+_DECODE_BYTES = MIB // 2  # Written out while it is still in the CPU's cache.
+_SMALL_ARRAY = 4 * MIB  # Smaller arrays share a scratch file, to keep few files open.
+
+
+class ChunkedRows(RowReader):
+    """An array `[rows]`, `[rows, width]` or `[devices, rows / devices, width]`, by row.
+
+    rows_per_pass: after serving this many rows, it frees its scratch space.
+    following: the array that is likely to be read next.
+    """
+
+    def __init__(self, array: Array, shared: Scratch) -> None:
+        assert array.dtype is not None
+        chunk, self._compressed = array.coding()
+        self._array = array
+        self._shape, self._chunk = _in_three_axes(array.shape), _in_three_axes(chunk)
+        row_shape = array.shape[1:][-1:]
+        super().__init__(self._shape[0] * self._shape[1], RowType(array.dtype, row_shape))
+        self._chunk_type = RowType(array.dtype, chunk[1:][-1:])
+        self._chunk_bytes = math.prod(chunk) * array.dtype.itemsize
+        self._shared = shared
+        self.rows_per_pass = self.rows
+        self.following: ChunkedRows | None = None
+        self._lock = threading.Lock()
+        self._start_afresh()
+        self._ever_read = False
+
+    def _start_afresh(self) -> None:
+        small = self.rows * self.row_type.nbytes <= _SMALL_ARRAY
+        self._scratch = self._shared if small else Scratch()
+        self._chunks: dict[Position, Future[RowReader]] = {}
+        self._unclaimed = self._positions()
+        self._served = 0
+
+    def _positions(self) -> Iterator[Position]:
+        slabs, bands, columns = map(ceil_div, self._shape, self._chunk)
+        return ((i, j, k) for i in range(slabs) for j in range(bands) for k in range(columns))
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        done = 0
+        while done < len(out):
+            slab, row = divmod(start + done, self._shape[1])
+            count = min(self._chunk[1] - row % self._chunk[1], self._shape[1] - row)
+            part, first = out[done : done + count], self._row_in_chunk(slab, row)
+            if self._chunk[2] == self._shape[2]:
+                self._reader((slab // self._chunk[0], row // self._chunk[1], 0)).read(first, part)
+            else:
+                self._join_columns(slab, row, np.arange(first, first + len(part)), part)
+            done += len(part)
+        self._count(len(out))
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        slabs, rows = np.divmod(ids, self._shape[1])
+        inside = self._row_in_chunk(slabs, rows)
+        for start, stop in spans(starts_of_runs(slabs) | starts_of_runs(rows // self._chunk[1])):
+            part = slice(start, stop)
+            self._join_columns(int(slabs[start]), int(rows[start]), inside[part], out[part])
+        self._count(len(out))
+
+    def _row_in_chunk(self, slab: Index, row: Index) -> Index:
+        return slab % self._chunk[0] * self._chunk[1] + row % self._chunk[1]
+
+    def _join_columns(self, slab: int, row: int, inside: np.ndarray, out: np.ndarray) -> None:
+        matrix = out.reshape(len(out), -1)
+        for column, first in enumerate(range(0, self._shape[2], self._chunk[2])):
+            reader = self._reader((slab // self._chunk[0], row // self._chunk[1], column))
+            for done in range(0, len(out), reader.chunk_rows):
+                some = slice(done, done + reader.chunk_rows)
+                part = matrix[some, first : first + self._chunk[2]]
+                part[...] = reader.take(inside[some]).reshape(len(part), -1)[:, : part.shape[1]]
+
+    def _count(self, rows: int) -> None:
+        with self._lock:
+            self._ever_read = True
+            self._served += rows
+            if self._served >= self.rows_per_pass and self._scratch is not self._shared:
+                self._start_afresh()
+
+    def _reader(self, position: Position) -> RowReader:
+        future = self._claim(position)
+        # Rather than wait for another thread's chunk, decode one that is needed soon.
+        while self._compressed and not future.done() and self._work_ahead():
+            pass
+        return future.result()
+
+    def _work_ahead(self) -> bool:
+        with self._lock:
+            position = next((item for item in self._unclaimed if item not in self._chunks), None)
+        if position is not None:
+            self._claim(position)
+            return True
+        following = self.following
+        return following is not None and not following._ever_read and following._work_ahead()
+
+    def _claim(self, position: Position) -> "Future[RowReader]":
+        """Open a chunk, unless another thread has. A failure waits for whoever needs it."""
+        with self._lock:
+            if position in self._chunks:
+                return self._chunks[position]
+            future = self._chunks[position] = Future()
+            scratch = self._scratch
+        try:
+            future.set_result(self._open(position, scratch))
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+        return future
+
+    def _open(self, position: Position, scratch: Scratch) -> RowReader:
+        rank, rows = len(self._array.shape), self._chunk[0] * self._chunk[1]
+        stored = self._array.chunk(position[1 : 1 + rank] if rank < 2 else position[-rank:])
+        if stored is None:
+            return ConstantRows(rows, self._chunk_type, self._array.fill_value)
+        try:
+            plain = _decoded(stored, self._chunk_bytes, scratch) if self._compressed else stored
+        except zstandard.ZstdError as error:
+            raise BrokenSource(f"{self._array.where} has a damaged chunk: {error}.") from None
+        if plain.size != self._chunk_bytes:
+            raise BrokenSource(
+                f"{self._array.where} has a chunk of {plain.size:,} bytes instead of "
+                f"{self._chunk_bytes:,}. Was it copied or saved completely?"
+            )
+        return FileRows(plain.file, plain.offset, rows, self._chunk_type)
+
+
+def _in_three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1, math.prod(shape), 1) if len(shape) < 2 else (1, *shape)[-3:]
+
+
+class _Stream:
+    def __init__(self, extent: Extent) -> None:
+        self._rest = extent
+
+    def read(self, size: int) -> bytearray:
+        rest, size = self._rest, min(size, self._rest.size)
+        self._rest = rest.part(size, rest.size - size)
+        return rest.file.read(rest.offset, size)
+
+
+def _decoded(stored: Extent, size: int, scratch: Scratch) -> Extent:
+    """A chunk that should decode to `size` bytes. No more than those are ever written."""
+    offset, done = scratch.allocate(size), 0
+    buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
+    stream: Any = _Stream(stored)
+    reader = zstandard.ZstdDecompressor().stream_reader(
+        stream, _DECODE_BYTES, read_across_frames=True
+    )
+    while done <= size and (got := reader.readinto(buffer)):
+        if done + got <= size:
+            scratch.write(offset + done, buffer[:got])
+        done += got
+    return Extent(scratch, offset, done)

@@ -1,0 +1,199 @@
+"""The tables of a SparseCore checkpoint: its spec matched with the arrays of its trees."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from embtool.core.errors import BadInput, BrokenSource, listed
+from embtool.core.layout import SPARSECORE, Layout, Limits, Stack
+from embtool.core.placement import Placement
+from embtool.core.stacking import ACTIVATION_BYTES_LIMIT, auto_stacks_alike
+from embtool.core.tables import PARAMETERS, RowType, Table
+from embtool.engine.rows import ConvertedRows, RowReader
+from embtool.engine.sharded import ShardedRows
+from embtool.engine.source import SourceTable
+from embtool.formats.orbax import textproto
+from embtool.formats.orbax.checkpoint import Checkpoint, Leaf
+from embtool.formats.orbax.chunks import ChunkedRows
+from embtool.formats.orbax.extras import FORMAT_NAME
+from embtool.formats.orbax.optimizers import read_optimizer
+from embtool.formats.orbax.spec import TABLES, Member, Spec, StackSpec
+from embtool.formats.orbax.zarr import Array
+from embtool.storage.files import Scratch
+
+TABLE, SLOT = "table", "slot"
+_CONTAINERS = {"embedding_table", "sc_embedding_variables"}  # Of NNX and Linen.
+_CORES_PER_DEVICE = (2, 4)
+
+
+@dataclass(frozen=True)
+class Variables:
+    """The node of a tree that holds a stack's `table` and `slot`."""
+
+    node: Leaf
+    table: Array
+    slots: Mapping[Leaf, Array]
+    no_slots: str | None  # The type of the empty `slot`, if there is one.
+
+    @property
+    def name(self) -> str:
+        return self.node.names[-1]
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return [self.node.down(TABLE), *(self.slots or [self.node.down(SLOT)])]
+
+    @property
+    def slot_names(self) -> list[str]:
+        return [".".join(leaf.names[len(self.node.keys) + 1 :]) for leaf in self.slots]
+
+
+def find_variables(checkpoint: Checkpoint, stacks: Collection[str]) -> dict[str, Variables]:
+    """Every node that has the name of one of the `stacks`, or the form of a stack."""
+    slots: dict[Leaf, dict[Leaf, Array]] = {}
+    for leaf, array in checkpoint.arrays.items():
+        for depth in (index for index, name in enumerate(leaf.names) if name == SLOT):
+            slots.setdefault(Leaf(leaf.item, leaf.keys[:depth]), {})[leaf] = array
+    found: dict[str, Variables] = {}
+    for leaf, array in checkpoint.arrays.items():
+        if len(leaf.keys) < 2 or leaf.names[-1] != TABLE:
+            continue
+        node = leaf.up(1)
+        empty = checkpoint.leaves.get(node.down(SLOT))
+        variables = Variables(
+            node, array, slots.get(node, {}), empty if isinstance(empty, str) else None
+        )
+        is_stack = (
+            variables.name in stacks or variables.slots or empty or _CONTAINERS & {*node.names}
+        )
+        if is_stack and (first := found.setdefault(variables.name, variables)) is not variables:
+            raise BadInput(
+                f"{checkpoint.where} holds stack {variables.name!r} twice, as "
+                f"{first.node.path} and {node.path}. embtool takes one copy of each stack."
+            )
+    return found
+
+
+def mismatch(spec: Spec, found: Mapping[str, Variables]) -> str | None:
+    """Why the arrays are not the stacks that the spec describes."""
+    for stack in spec.stacks:
+        if stack.name not in found:
+            return f"it has no stack {stack.name!r}, but {listed(found) or 'none at all'}"
+        shape = found[stack.name].table.shape
+        rows = shape[0] * shape[1] if len(shape) == 3 else shape[:1] and shape[0]
+        if len(shape) not in (2, 3) or (rows, shape[-1]) != (stack.rows, stack.width):
+            return f"stack {stack.name!r} is {list(shape)}, not [{stack.rows}, {stack.width}]"
+    others = found.keys() - {stack.name for stack in spec.stacks}
+    return f"the spec does not describe {listed(sorted(others))}" if others else None
+
+
+def is_unstacked(spec: Spec, found: Mapping[str, Variables]) -> bool:
+    """Whether each table has arrays of its own, unpadded, as the converter can leave them."""
+    shapes = {member.name: (member.rows, member.dim) for member in spec.members}
+    return shapes == {name: variables.table.shape for name, variables in found.items()}
+
+
+def open_arrays(variables: Variables, rows_per_pass: int, scratch: Scratch) -> list[ChunkedRows]:
+    """Readers of the stack's table, then of its slots."""
+    shape, readers = variables.table.shape, []
+    for array in (variables.table, *variables.slots.values()):
+        if array.dtype is None or array.shape not in (
+            shape,
+            shape[:-1] if len(shape) == 2 else shape,
+        ):
+            raise BrokenSource(f"{array.where} is not an array of numbers of shape {list(shape)}.")
+        readers.append(ChunkedRows(array, scratch))
+        readers[-1].rows_per_pass = rows_per_pass
+    for reader, following in itertools.pairwise(readers):
+        reader.following = following
+    return readers
+
+
+def member_table(
+    member: Member,
+    stack: StackSpec,
+    variables: Variables,
+    arrays: Sequence[RowReader],
+    sharded: bool,
+) -> SourceTable:
+    optimizer, slots = read_optimizer(
+        member.message.get("optimizer", [None])[-1], variables.slot_names
+    )
+    readers = [_member_rows(member, stack, array) if sharded else array for array in arrays]
+    depth, shape = len(variables.node.keys) + 1, variables.table.shape
+    origin: dict[str, Any] = {
+        "format": FORMAT_NAME,
+        "home": variables.node.up(1).to_json(),
+        "slots": {
+            own: leaf.to_json()["keys"][depth:]
+            for own, leaf in zip(slots, variables.slots, strict=True)
+        },
+        "no_slots": variables.no_slots,
+        "leading_axis": None
+        if len(shape) == 2
+        else "shard"
+        if shape[0] == stack.shards
+        else "device",
+        "spec": member.message,
+        "stack_spec": textproto.without(stack.message, TABLES),
+    }
+    if len({PARAMETERS, *slots}) != len(readers):
+        raise BadInput(f"{variables.table.where}: its slots' names collide: {listed(slots)}.")
+    return SourceTable.of(
+        member.name,
+        dict(zip((PARAMETERS, *slots), readers, strict=True)),
+        optimizer=optimizer,
+        combiner=member.combiner,
+        features=member.features,
+        origin=origin,
+    )
+
+
+def _member_rows(member: Member, stack: StackSpec, array: RowReader) -> RowReader:
+    if array.row_type.shape not in ((), (member.dim,)):
+        narrow = RowType(array.row_type.dtype, (member.dim,))
+        array = ConvertedRows(array, narrow, lambda rows: rows[:, : member.dim])
+    shard_rows = stack.rows // stack.shards
+    return ShardedRows(
+        Placement(member.rows, stack.shards, True, member.rotation % stack.shards),
+        array.row_type,
+        lambda shard: (shard * 0, shard * shard_rows + member.offset),
+        lambda _: array,
+    )
+
+
+def revealed_layout(spec: Spec, found: Mapping[str, Variables], processes: int) -> Layout:
+    """The slice that saved the checkpoint, as far as its chunks and rotations tell."""
+    shards, table = spec.shards, next(iter(found.values())).table
+    devices = table.shape[0] if len(table.shape) == 3 else table.grid.counts[0]
+    counts = [shards / devices] if devices > 1 or len(table.shape) == 3 else []
+    counts += [stack.physical[1].rotation for stack in spec.stacks if stack.members[1:]]
+    per_device = next((int(n) for n in counts if n in _CORES_PER_DEVICE and shards % n == 0), None)
+    hosts = processes if processes and shards % processes == 0 else 1
+    batches = [
+        item.output_shape[0] for m in spec.members for item in m.features if item.output_shape
+    ]
+    return Layout(SPARSECORE, shards, hosts, None, per_device, min(batches, default=0) or None)
+
+
+def with_stacks(
+    layout: Layout, spec: Spec, tables: Sequence[Table], estimated: Collection[str]
+) -> Layout:
+    stacks = [_stack(stack, layout, stack.name in estimated) for stack in spec.stacks]
+    budget = next((stack.budget for stack in spec.stacks if stack.budget), ACTIVATION_BYTES_LIMIT)
+    if auto_stacks_alike(stacks, tables, layout, budget):
+        stacks = [replace(stack, auto_budget=budget) for stack in stacks]
+    return replace(layout, stacks=tuple(stacks))
+
+
+def _stack(stack: StackSpec, layout: Layout, estimated: bool) -> Stack:
+    shards, per_device = layout.shards, layout.sparsecores_per_device
+    rotations = tuple(member.rotation % shards for member in stack.physical)
+    stride = (rotations[1] - rotations[0]) % shards if rotations[1:] else None
+    usual = {count % shards for count in ((per_device,) if per_device else _CORES_PER_DEVICE)}
+    limits = (
+        Limits(*stack.limits, shards, layout.batch_size, estimated) if any(stack.limits) else None
+    )
+    names = tuple(member.name for member in stack.physical)
+    return Stack(stack.name, names, rotations, limits, None if stride in usual else stride)

@@ -1,0 +1,99 @@
+"""Text protocol buffers without their schema, so that fields of a later version are kept.
+
+A message is JSON: for each field, a list of messages or of values as they were spelled.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from google.protobuf import text_encoding, text_format
+
+Message = dict[str, list[Any]]
+_CLOSERS = {"{": "}", "<": ">"}
+
+
+def parse(lines: Iterable[str]) -> Message:
+    try:
+        return _message(text_format.Tokenizer(lines), "")
+    except text_format.ParseError as error:
+        raise ValueError(f"line {error.GetLine()} is not part of a text protocol buffer") from None
+
+
+def _message(tokens: Any, closer: str) -> Message:
+    message: Message = {}
+    while not (tokens.TryConsume(closer) if closer else tokens.AtEnd()):
+        values = message.setdefault(tokens.ConsumeIdentifier(), [])
+        tokens.TryConsume(":")
+        if tokens.TryConsume("["):
+            while not tokens.TryConsume("]"):
+                values.append(_value(tokens))
+                tokens.TryConsume(",")
+        else:
+            values.append(_value(tokens))
+        if not tokens.TryConsume(","):
+            tokens.TryConsume(";")
+    return message
+
+
+def _value(tokens: Any) -> Any:
+    token = tokens.token
+    if token.startswith(("'", '"')):
+        return f'"{text_encoding.CEscape(tokens.ConsumeByteString(), False)}"'
+    if not (token in _CLOSERS or token[-1:].isalnum() or token.endswith((".", "_"))):
+        raise tokens.ParseError("Expected a value.")
+    tokens.NextToken()
+    return _message(tokens, _CLOSERS[token]) if token in _CLOSERS else token
+
+
+def render(message: Message, indent: str = "") -> Iterator[str]:
+    for name, values in message.items():
+        for value in values:
+            if isinstance(value, dict):
+                yield f"{indent}{name} {{\n"
+                yield from render(value, indent + "  ")
+                yield f"{indent}}}\n"
+            else:
+                yield f"{indent}{name}: {value}\n"
+
+
+def integer(message: Message, name: str) -> int:
+    return integers(message, name)[-1] if message.get(name) else 0
+
+
+def integers(message: Message, name: str) -> tuple[int, ...]:
+    values = tuple(text_format.ParseInteger(value, True, True) for value in message.get(name, ()))
+    if any(value < 0 for value in values):
+        raise ValueError(f"{name} is negative")
+    return values
+
+
+def number(message: Message, name: str) -> float:
+    return text_format.ParseFloat(message.get(name, ["0"])[-1])
+
+
+def switch(message: Message, name: str) -> bool:
+    return text_format.ParseBool(message.get(name, ["false"])[-1])
+
+
+def string(message: Message, name: str) -> str:
+    return text_encoding.CUnescape(message.get(name, ['""'])[-1][1:-1]).decode()
+
+
+def spelled(value: Any) -> Any:
+    if isinstance(value, str):
+        return f'"{text_encoding.CEscape(value.encode(), False)}"'
+    return value if isinstance(value, dict) else str(value).lower()
+
+
+def updated(old: Mapping[str, list[Any]], **fields: Any) -> Message:
+    """`fields` in their order, then the other fields of `old`. Zeros are left out, as in proto3."""
+    new = {
+        name: [spelled(item) for item in (value if isinstance(value, list | tuple) else [value])]
+        for name, value in fields.items()
+        if value
+    }
+    return new | without(old, *fields)
+
+
+def without(message: Mapping[str, list[Any]], *names: str) -> Message:
+    return {name: values for name, values in message.items() if name not in names}

@@ -1,0 +1,221 @@
+"""Writing a step: uncompressed chunks, a file for each device, filled in place."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from embtool.core.dtypes import raw_bytes
+from embtool.core.errors import BadInput, listed, log
+from embtool.core.layout import SPARSECORE, Layout, Stack
+from embtool.core.placement import Block, Placement
+from embtool.core.sizes import MIB, ceil_div
+from embtool.core.stacking import PaddedStack, pad_stack
+from embtool.core.tables import PARAMETERS, RowType
+from embtool.engine.group import Group
+from embtool.engine.plan import Transfer
+from embtool.engine.rows import ConvertedRows, OffsetRows, RowReader
+from embtool.engine.sharded import write_slabs
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source, SourceTable
+from embtool.formats.interface import Destination
+from embtool.formats.orbax import export, textproto
+from embtool.formats.orbax.checkpoint import Leaf
+from embtool.formats.orbax.export import Exported, origin_of
+from embtool.formats.orbax.extras import FORMAT_NAME, NOTE_FILE, bytes_reader, json_reader
+from embtool.formats.orbax.folders import Folder, join
+from embtool.formats.orbax.frame import Frame
+from embtool.formats.orbax.stacks import SLOT, TABLE
+from embtool.formats.orbax.steps import steps_in
+from embtool.formats.orbax.zarr import Shape
+from embtool.storage import fs
+from embtool.storage.files import File
+
+_PLAIN_CHUNK_BYTES = 256 * MIB
+_ACCUMULATOR_PADDING = 0.1
+_NOTED = ("shards", "hosts", "topology", "sparsecores_per_device", "batch_size")
+
+
+class CheckpointWriter(Sink):
+    divisible = True
+
+    def __init__(self, source: Source, destination: Destination) -> None:
+        steps = max(spec.step for spec in source.specs.values())
+        self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps)
+        self._layout = destination.layout
+        self._root = _claim_step(destination, frame, steps)
+        self._chunks: list[tuple[list[File], int]] = []  # Each array's files, and their size.
+        self._transfers: list[Transfer] = []
+        self._filled: list[list[File]] = []  # The files of each transfer.
+        if self._layout.strategy == SPARSECORE:
+            own = self._add_stacks(source, chosen=destination.target.stack is not None)
+        else:
+            own = self._add_plain(source)
+        self._small_files = frame.files() | own
+        self.transfers = self._transfers
+        self.files = len(self._small_files) + sum(len(files) for files, _ in self._chunks)
+        self.nbytes = sum(reader.rows for reader in self._small_files.values())
+        self.nbytes += sum(len(files) * size for files, size in self._chunks)
+
+    def _add_stacks(self, source: Source, chosen: bool) -> dict[str, RowReader]:
+        layout, frame = self._layout, self._frame
+        tables = {name: export.exported(table) for name, table in source.tables.items()}
+        export.check_stacks(layout, tables, chosen)
+        stacks = layout.stacks_of(tables)
+        items = [self._add_stack(stack, tables).item for stack in stacks]
+        messages = [export.stack_message(stack, tables, layout) for stack in stacks]
+        spec = textproto.updated(frame.about.spec, stacked_table_specs=messages)
+        note = {
+            "layout": {name: value for name in _NOTED if (value := getattr(layout, name))},
+            "estimated": [
+                stack.name for stack in stacks if stack.limits and stack.limits.estimated
+            ],
+            "tables": {name: table.note() for name, table in tables.items()},
+        }
+        # A new item would upset a trainer that saved none for its spec.
+        spec_path = frame.spec_path or join(items[0], "embedding_spec.pbtxt")
+        return {
+            spec_path: bytes_reader("".join(textproto.render(spec)).encode()),
+            join(items[0], NOTE_FILE): json_reader(note),
+        }
+
+    def _add_stack(self, stack: Stack, tables: Mapping[str, Exported]) -> Leaf:
+        members, layout = [tables[name] for name in stack.tables], self._layout
+        padded = pad_stack(stack, {item.spec.name: item.spec for item in members}, layout.shards)
+        first, origin = members[0], origin_of(members[0].spec)
+        node = self._frame.place_for(origin.get("home")).down(stack.name)
+        if not first.slot_keys:
+            self._frame.add_leaf(node.down(SLOT), origin.get("no_slots") or "None", empty=True)
+        for array, row in first.spec.arrays.items():
+            keys = first.slot_keys.get(array)
+            leaf = Leaf(node.item, node.down(SLOT).keys + keys) if keys else node.down(TABLE)
+            wide = RowType(row.dtype, (padded.width,) if row.shape else ())
+            files = self._add_array(
+                leaf, *_shapes(padded, wide, layout, origin.get("leading_axis")), wide
+            )
+            for item in members:
+                own = next(
+                    (name for name, its in item.slot_keys.items() if its == keys), PARAMETERS
+                )
+                self._add_rows(
+                    _widened(item.table, own, wide),
+                    layout.placement(item.spec),
+                    files,
+                    padded.shard_rows,
+                    padded.row_offsets[item.spec.name],
+                )
+        return node
+
+    def _add_plain(self, source: Source) -> dict[str, RowReader]:
+        """Put arrays that came from an ordinary checkpoint back in their places."""
+        if others := [name for name, spec in source.specs.items() if "leaf" not in origin_of(spec)]:
+            raise BadInput(
+                f"an Orbax checkpoint of {listed(others)} needs a sparsecore layout, not "
+                f"{self._layout}. Pass a --topology with SparseCores, such as v5p-8 or v6e-8, "
+                "or --shards N --strategy sparsecore."
+            )
+        for name, table in source.tables.items():
+            spec, reader = table.spec, table.readers[PARAMETERS]
+            if spec.slots:
+                log.warning(f"table {name!r}: its checkpoint has no place for {listed(spec.slots)}")
+            leaf = Leaf.from_json(spec.origin["leaf"])
+            leaf = Leaf(self._frame.place_for(spec.origin["leaf"]).item, leaf.keys)
+            rows = ceil_div(
+                spec.rows, ceil_div(spec.rows * reader.row_type.nbytes, _PLAIN_CHUNK_BYTES)
+            )
+            files = self._add_array(leaf, (spec.rows, spec.dim), (rows, spec.dim), reader.row_type)
+            for number, file in enumerate(files):
+                part = OffsetRows(reader, number * rows, min(rows, spec.rows - number * rows))
+                self._add_rows(part, Placement(part.rows), [file], rows, 0)
+        notes = {name: {"step": spec.step} for name, spec in source.specs.items()}
+        return {join(self._frame.first_item, NOTE_FILE): json_reader({"tables": notes})}
+
+    def _add_array(self, leaf: Leaf, shape: Shape, chunk: Shape, row: RowType) -> list[File]:
+        grid = self._frame.add_array(leaf, shape, chunk, row.dtype)
+        files = [File(self._root / path, writable=True) for path in grid.paths()]
+        self._chunks.append((files, math.prod(chunk) * row.dtype.itemsize))
+        return files
+
+    def _add_rows(
+        self,
+        reader: RowReader,
+        placement: Placement,
+        files: list[File],
+        shard_rows: int,
+        offset: int,
+    ) -> None:
+        per_file, row_bytes = placement.shards // len(files), reader.row_type.nbytes
+
+        def write(shard: int, row: int, data: memoryview) -> None:
+            number, within = divmod(shard, per_file)
+            files[number].write((within * shard_rows + offset + row) * row_bytes, data)
+
+        def write_block(block: Block, values: list[np.ndarray]) -> None:
+            write_slabs(block, values[0], write)
+
+        self._transfers.append(Transfer([reader], write_block, placement, files=len(files)))
+        self._filled.append(files)
+
+    def begin(self, group: Group) -> None:
+        sizes = {file.path: size for files, size in self._chunks for file in files}
+        mine = {
+            files[number].path: files[number]
+            for files in self._filled
+            for number in group.share(len(files))
+        }
+        for path, file in mine.items():
+            fs.make_directories(path.parent)
+            file.create(sizes[path])
+        self.written_here = list(mine)
+        if group.is_chief:
+            for name, reader in self._small_files.items():
+                _copy(reader, self._root / name)
+
+
+def _claim_step(destination: Destination, frame: Frame, steps: int) -> Path:
+    about, folder = frame.about, destination.path
+    number = about.step_at(steps)
+    newest = next(iter(steps_in(Folder(folder))), None)
+    if newest and (newest.number or 0) > number:
+        log.warning(f"a trainer would restore {newest.folder}, which is later than step {number}")
+    return destination.output(folder / f"{about.prefix}{number:0{about.digits}d}").staging
+
+
+def _shapes(
+    padded: PaddedStack, row: RowType, layout: Layout, leading_axis: str | None
+) -> tuple[Shape, Shape]:
+    """The shape of a stack's array, and of its chunks."""
+    per_device = layout.sparsecores_per_device
+    if not per_device or layout.shards % per_device or leading_axis == "shard":
+        if leading_axis == "device":
+            raise BadInput("pmap variables have an axis of devices, so they need a --topology.")
+        per_device = 1
+    part = (padded.shard_rows * per_device, *row.shape)
+    if leading_axis and row.shape:
+        return (layout.shards // per_device, *part), (1, *part)
+    return (padded.rows, *row.shape), part
+
+
+def _widened(table: SourceTable, array: str, wide: RowType) -> RowReader:
+    reader, dim = table.readers[array], table.spec.dim
+    if reader.row_type == wide:
+        return reader
+    # Padded columns are trained too, and Adagrad divides by the root of this slot.
+    filler = _ACCUMULATOR_PADDING if array == "accumulators" else 0
+
+    def widen(rows: np.ndarray) -> np.ndarray:
+        out = wide.empty(len(rows))
+        out[:, :dim], out[:, dim:] = rows, filler
+        return out
+
+    return ConvertedRows(reader, wide, widen)
+
+
+def _copy(reader: RowReader, path: Path) -> None:
+    fs.make_directories(path.parent)
+    file, offset = File(path, writable=True), 0
+    file.create(0)
+    for chunk in reader.chunks():
+        file.write(offset, raw_bytes(chunk))
+        offset += len(chunk)
