@@ -53,6 +53,10 @@ class File:
         """The error for a file that is not there."""
         return error
 
+    def failed(self, error: OSError) -> Exception:
+        """The error for a read or write that the system refused."""
+        return fs.naming(error, self.path)
+
     def __enter__(self) -> int:
         with _lock:
             if self._descriptor is None:
@@ -61,7 +65,7 @@ class File:
             self._users += 1
             return self._descriptor
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with _lock:
             self._users -= 1
             if not self._users:
@@ -71,6 +75,8 @@ class File:
                 if oldest is not None and oldest._descriptor is not None:
                     descriptor, oldest._descriptor = oldest._descriptor, None
                     os.close(descriptor)
+        if isinstance(error, OSError):
+            raise self.failed(error) from None
 
     def _open(self) -> int:
         try:
@@ -86,13 +92,10 @@ class File:
 
     def create(self, size: int, pieces: Iterable[tuple[int, bytes]] = ()) -> None:
         """Make the file: zeros, but for `pieces` at their offsets."""
-        descriptor = fs.create(self.path)
-        try:
+        with fs.closing(fs.create(self.path), self.path) as descriptor:
             fs.truncate(descriptor, size)
             for offset, data in pieces:
                 fs.write_all(descriptor, data, offset)
-        finally:
-            os.close(descriptor)
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
         """Fill `out` with these parts of the file, back to back."""

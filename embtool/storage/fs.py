@@ -4,14 +4,18 @@ Call them as `fs.name(...)`: tests replace them to inject faults.
 """
 
 import contextlib
+import errno
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from embtool.core.errors import SystemFailure
 from embtool.core.sizes import format_size
 
 Bytes = bytes | bytearray | memoryview
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 def create(path: Path) -> int:
@@ -30,11 +34,13 @@ def truncate(descriptor: int, size: int) -> None:
 
 def sync(path: Path) -> None:
     """Make a file's bytes, or a directory's names, survive a power loss."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with closing(os.open(path, os.O_RDONLY), path) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network and FUSE file systems cannot sync a directory, and need not.
+            if error.errno not in _UNSUPPORTED or not path.is_dir():
+                raise
 
 
 def mkdir(path: Path) -> None:
@@ -50,12 +56,42 @@ def rename(old: Path, new: Path) -> None:
     os.rename(old, new)
 
 
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two names in one step. False, with nothing changed, where the system cannot."""
+    import ctypes  # `os` has no renameat2.
+
+    call = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if call is None:
+        return False
+    if not call(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE):
+        return True
+    if (code := ctypes.get_errno()) in _UNSUPPORTED:
+        return False
+    raise OSError(code, os.strerror(code), str(other))
+
+
 def unlink(path: Path) -> None:
     os.unlink(path)
 
 
 def rmdir(path: Path) -> None:
     os.rmdir(path)
+
+
+def naming(error: OSError, path: Path) -> OSError:
+    """An error from a descriptor does not say which file it is about."""
+    error.filename = error.filename or str(path)
+    return error
+
+
+@contextlib.contextmanager
+def closing(descriptor: int, path: Path) -> Iterator[int]:
+    try:
+        yield descriptor
+    except OSError as error:
+        raise naming(error, path) from None
+    finally:
+        os.close(descriptor)
 
 
 def write_all(descriptor: int, data: Bytes, offset: int) -> None:
@@ -67,11 +103,8 @@ def write_all(descriptor: int, data: Bytes, offset: int) -> None:
 
 def write_file(path: Path, data: Bytes) -> None:
     """Make a small file. It is not synced."""
-    descriptor = create(path)
-    try:
+    with closing(create(path), path) as descriptor:
         write_all(descriptor, data, 0)
-    finally:
-        os.close(descriptor)
 
 
 def make_directories(path: Path) -> list[Path]:

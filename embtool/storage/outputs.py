@@ -14,9 +14,9 @@ from typing import BinaryIO, cast
 from embtool.core.errors import BadInput
 from embtool.storage import fs
 from embtool.storage.files import Appender, File
+from embtool.storage.staging import Stage, Staged
 
 STANDARD_STREAM = "-"
-_LONGEST_STEM = 100
 
 
 def check_local(path: Path) -> None:
@@ -37,9 +37,8 @@ class Output:
         self.path = Path(os.path.abspath(path)) if path.name in ("", "..") else path
         self.force = force
         folder = Path(tempfile.gettempdir()) if self.is_stdout else self.path.parent
-        hidden = f".{self.path.name[:_LONGEST_STEM]}.{token or secrets.token_hex(6)}"
-        self.staging = folder / f"{hidden}.partial"
-        self._aside = folder / f"{hidden}.replaced"
+        self._staged = Staged(folder / self.path.name, token or secrets.token_hex(8))
+        self.staging = self._staged.partial
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuse to write over or into an input, or over anything without `force`."""
@@ -55,15 +54,15 @@ class Output:
             raise BadInput(f"{self.path} holds the working directory. Name a new directory.")
         if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
             raise BadInput(f"{self.path} is a device or a pipe. Write to - and redirect that.")
-        if self._taken() and not self.force:
-            raise self._exists()
+        self._check_free()
 
     def _taken(self) -> bool:
         is_folder = self.path.is_dir() and not self.path.is_symlink()
         return any(self.path.iterdir()) if is_folder else os.path.lexists(self.path)
 
-    def _exists(self) -> BadInput:
-        return BadInput(f"{self.path} already exists. Pass --force to replace it.")
+    def _check_free(self) -> None:
+        if not (self.is_stdout or self.force) and self._taken():
+            raise BadInput(f"{self.path} already exists. Pass --force to replace it.")
 
     def stream(self) -> BinaryIO:
         """A stream for a single file that is written front to back."""
@@ -73,46 +72,38 @@ class Output:
         file.create(0)
         return cast(BinaryIO, Appender(file.write))
 
-    def publish(self) -> None:
-        if self.is_stdout:
-            if self.staging.exists():
-                for chunk in File(self.staging).chunks(0, self.staging.stat().st_size):
-                    _write_to_stdout(memoryview(chunk))
-            sys.stdout.buffer.flush()
-            return
-        if self._taken() and not self.force:
-            raise self._exists()
-        # A rename replaces a file in one step, but not a directory.
-        in_the_way = os.path.lexists(self.path) and (self.path.is_dir() or self.staging.is_dir())
-        try:
-            if in_the_way:
-                fs.rename(self.path, self._aside)
-            fs.rename(self.staging, self.path)
-        except BaseException:
-            if os.path.lexists(self._aside) and not os.path.lexists(self.path):
-                fs.rename(self._aside, self.path)
-            raise
-        fs.sync(self.path.parent)
-        fs.discard(self._aside)
+    def _send_to_stdout(self) -> None:
+        if self.staging.exists():
+            for chunk in File(self.staging).chunks(0, self.staging.stat().st_size):
+                _write_to_stdout(memoryview(chunk))
+        sys.stdout.buffer.flush()
 
 
 @contextlib.contextmanager
 def publishing(outputs: Sequence[Output]) -> Iterator[None]:
-    """Publish the outputs if the body succeeds; leave no trace if it fails."""
+    """Publish the outputs if the body succeeds; leave no trace if it fails.
+
+    What a killed writer of the same outputs left behind is cleared up first.
+    """
     made: list[Path] = []
+    stage, first = Stage([output._staged for output in outputs]), outputs[0]
     try:
-        for folder in {output.staging.parent for output in outputs}:
+        for folder in stage.folders:
             made += _make_parent(folder)
-        yield
-        for output in outputs:
-            if not output.is_stdout:
-                fs.sync_tree(output.staging)
-        for output in outputs:
-            output.publish()
+        with contextlib.nullcontext() if first.is_stdout else stage.occupied():
+            for output in outputs:
+                output._check_free()
+            yield
+            for output in outputs:
+                output._check_free()
+            if first.is_stdout:
+                first._send_to_stdout()
+            else:
+                stage.publish()
         made = []
     finally:
-        for output in outputs:
-            fs.discard(output.staging)
+        if first.is_stdout:
+            fs.discard(first.staging)
         for folder in reversed(made):
             with contextlib.suppress(OSError):
                 fs.rmdir(folder)
