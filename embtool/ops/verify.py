@@ -1,21 +1,24 @@
 """`verify`: is everything there, as it was written, and fit to train on?"""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from embtool.core.errors import BrokenSource, Damaged, Problem
+from embtool.core.errors import BadInput, BrokenSource, Conflict, Damaged, Problem, log
 from embtool.core.placement import Block
 from embtool.engine.move import move
 from embtool.engine.plan import Transfer
+from embtool.engine.rows import RowReader
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
 from embtool.ops.fingerprint import Fingerprint, combined
 from embtool.ops.health import Health
-from embtool.ops.sources import ALL, PathLike, Pick, open_source
-from embtool.tableset import audit
+from embtool.ops.sources import ALL, PathLike, Pick, open_source, split_version
+from embtool.tableset import audit, versions
 from embtool.tableset.snapshot import SET_FORMAT, Snapshot
 
 
@@ -40,12 +43,17 @@ class Verification:
 def verify(
     source: PathLike, *, pick: Pick = ALL, quick: bool = False, run: Run = DEFAULT_RUN
 ) -> Verification:
-    """Check a source's files, checksums and values. With `quick`, read no rows."""
+    """Check a source's files, checksums and values. With `quick`, read no rows.
+
+    A set that is named without a version has the manifests of its history checked too.
+    """
     try:
         opened = open_source(source, pick, everything=True)
-        problems = _check_set(opened, quick, run) if opened.format == SET_FORMAT else []
-        if problems or quick:
-            return Verification(problems, opened.version)
+        if opened.format == SET_FORMAT:
+            return _check_set(opened, quick, split_version(source)[1] is None, run)
+        if quick:
+            return Verification([], opened.version)
+        _read_attachments(opened)
         return _check_values(opened, run)
     except Damaged as error:
         return Verification([error.problem])
@@ -53,15 +61,92 @@ def verify(
         return Verification([Problem("damaged", str(error), file=str(source))])
 
 
-def _check_set(source: Source, quick: bool, run: Run) -> list[Problem]:
+def follow(
+    path: PathLike,
+    *,
+    pick: Pick = ALL,
+    quick: bool = False,
+    interval: float = 1.0,
+    run: Run = DEFAULT_RUN,
+) -> Iterator[Verification]:
+    """Verify a set's newest version, or that of `SET@N`, and then each later one, without end.
+
+    Looks for a new version every `interval` seconds, and waits for a set that is not there yet.
+    A version that is pruned before its turn is passed over with a warning.
+    """
+    root, first = split_version(path)
+    if root.exists() and not versions.is_set(root) and (root.is_file() or any(root.iterdir())):
+        raise BadInput(f"{root} is not a table set, so it has no versions to follow.")
+    if not (newest := versions.newest_version(root)):
+        log.warning(f"waiting for the first version of {root}")
+    for version in itertools.count(first or newest or 1):
+        while versions.newest_version(root) < version:
+            time.sleep(interval)
+        try:
+            found = verify(f"{root}@{version}", pick=pick, quick=quick, run=run)
+        except (BadInput, Conflict):
+            if not versions.is_pruned(root, version):
+                raise
+            log.warning(f"version {version} of {root} was pruned before it could be verified")
+        else:
+            yield replace(found, version=version)
+
+
+def _read_attachments(source: Source) -> None:
+    """A format checks what it can of these as it reads them."""
+    blobs = (blob.chunks() for extras in source.extras for blob in extras.blobs.values())
+    keys = (table.keys() for table in source.tables.values() if table.keys)
+    for _ in itertools.chain(*blobs, *keys, source.sheets()):
+        pass
+
+
+def _check_set(source: Source, quick: bool, history: bool, run: Run) -> Verification:
     snapshot = Snapshot.open(source.paths[0], source.version)
-    problems = audit.check_frames(snapshot, run)
-    problems += (
-        []
-        if quick
-        else audit.check_rows(snapshot, source.tables.keys() & snapshot.manifest.tables.keys(), run)
+    tables = [name for name in snapshot.manifest.tables if name in source.tables]
+    found, damage = Verification([], source.version), audit.check_frames(snapshot, run)
+    if quick:
+        damage += audit.rows_in_lost_files(snapshot, tables, run) if damage else []
+    else:
+        # Reading every row checks every checksum. Only damage takes a second pass, to list it.
+        met: list[Problem] = []
+        if not damage:
+            found = _check_values(_tolerant(source, met), run)
+        if damage or any(run.group.collect(bool(met))):
+            damage += audit.check_rows(snapshot, tables, run) or met[:1]
+        damage += audit.check_attachments(snapshot, tables, run)
+    if damage:
+        found = Verification(_most_exact(damage), source.version)
+    older = audit.check_history(snapshot) if history else []
+    return replace(found, problems=[*found.problems, *older])
+
+
+def _most_exact(problems: list[Problem]) -> list[Problem]:
+    explained = {problem.file for problem in problems if problem.table}
+    return [item for item in dict.fromkeys(problems) if item.table or item.file not in explained]
+
+
+class _TolerantRows(RowReader):
+    """Notes damage and goes on, so that the processes of a group stay in step."""
+
+    def __init__(self, inner: RowReader, met: list[Problem]) -> None:
+        super().__init__(inner.rows, inner.row_type)
+        self.placement = inner.placement
+        self._inner = inner
+        self._met = met
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        try:
+            if not self._met:
+                self._inner.read(start, out)
+        except Damaged as error:
+            self._met.append(error.problem)
+
+
+def _tolerant(source: Source, met: list[Problem]) -> Source:
+    return source.with_tables(
+        table.with_readers({key: _TolerantRows(item, met) for key, item in table.readers.items()})
+        for table in source.tables.values()
     )
-    return list(dict.fromkeys(problems))
 
 
 def _check_values(source: Source, run: Run) -> Verification:
@@ -75,7 +160,7 @@ def _check_values(source: Source, run: Run) -> Verification:
     healths, transfers = [], []
     for name, table in source.tables.items():
         for array, reader in table.readers.items():
-            healths.append(Health(name, array))
+            healths.append(Health(table.spec, array))
             write = functools.partial(check, fingerprints[name], healths[-1], array)
             transfers.append(
                 Transfer.in_id_order([reader], write, fingerprints[name].segment_rows(array))

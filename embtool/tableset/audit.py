@@ -1,19 +1,21 @@
 """Checking every file of a version, and going on after the first fault."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from embtool.core.errors import Damaged, Problem
 from embtool.engine.plan import worker_count
 from embtool.engine.run import Run
-from embtool.tableset import attachments
+from embtool.tableset import attachments, rescue, versions
 from embtool.tableset.checksums import CheckedRows
 from embtool.tableset.deltas import DeltaFile
 from embtool.tableset.hostfiles import BaseArray
 from embtool.tableset.snapshot import Snapshot
 
 _MOST_PER_DATASET = 20
+_Opener = Callable[[], CheckedRows]
 
 
 def check_frames(snapshot: Snapshot, run: Run) -> list[Problem]:
@@ -33,18 +35,54 @@ def check_frames(snapshot: Snapshot, run: Run) -> list[Problem]:
     )
 
 
-def check_rows(snapshot: Snapshot, tables: Iterable[str], run: Run) -> list[Problem]:
-    """Every checksum of these tables, under their deltas too, and of the extras."""
+def check_rows(snapshot: Snapshot, tables: Collection[str], run: Run) -> list[Problem]:
+    """Every checksum of these tables' rows, under their deltas too."""
+    return _check_datasets(_row_datasets(snapshot, tables), run)
 
-    def check(open_dataset: Callable[[], CheckedRows]) -> Iterable[Damaged]:
+
+def check_attachments(snapshot: Snapshot, tables: Collection[str], run: Run) -> list[Problem]:
+    """Every checksum of these tables' keys, and of the extras."""
+    return _check_datasets(_attached_datasets(snapshot, tables), run)
+
+
+def rows_in_lost_files(snapshot: Snapshot, tables: Collection[str], run: Run) -> list[Problem]:
+    """Which rows lay in the files that are missing or cut. Reads no rows."""
+
+    def check(open_dataset: _Opener) -> Iterable[Damaged]:
+        open_dataset()
+        return ()
+
+    datasets = (*_row_datasets(snapshot, tables), *_attached_datasets(snapshot, tables))
+    return _run_checks([functools.partial(check, item) for item in datasets], run)
+
+
+def check_history(snapshot: Snapshot) -> list[Problem]:
+    """The manifests of the older versions that are kept, and the spare one."""
+    root, head = snapshot.root, snapshot.manifest
+    problems = [
+        replace(
+            problem,
+            message=f"{problem.message} Version {version} is lost, but the newest does not need "
+            "it; prune or rollback records that.",
+        )
+        for version, problem in rescue.damaged_manifests(root, head).items()
+    ]
+    try:
+        versions.spare_manifest(root)
+    except Damaged as error:
+        message = f"{error} It is a spare copy, which the next commit replaces."
+        problems.append(replace(error.problem, message=message))
+    return problems
+
+
+def _check_datasets(datasets: Iterable[_Opener], run: Run) -> list[Problem]:
+    def check(open_dataset: _Opener) -> Iterable[Damaged]:
         return open_dataset().damage_found()
 
-    return _run_checks(
-        [functools.partial(check, item) for item in _datasets(snapshot, tables)], run
-    )
+    return _run_checks([functools.partial(check, item) for item in datasets], run)
 
 
-def _datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[Callable[[], CheckedRows]]:
+def _row_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_Opener]:
     manifest, files = snapshot.manifest, snapshot.files
     for table in (manifest.tables[name] for name in tables):
         for array in table.spec.arrays:
@@ -54,6 +92,11 @@ def _datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[Callable[[]
         for delta in table.deltas:
             for position in range(manifest.batches[delta.stem].datasets):
                 yield functools.partial(DeltaFile(files, table, delta).dataset, position)
+
+
+def _attached_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_Opener]:
+    manifest, files = snapshot.manifest, snapshot.files
+    for table in (manifest.tables[name] for name in tables):
         if table.keys:
             for entry in enumerate(
                 attachments.key_datasets(table.spec.rows, table.keys.text_bytes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from embtool.core.errors import BadInput, Conflict, Damaged, log
+from embtool.core.errors import BadInput, Conflict, Damaged, damaged, log
 from embtool.core.version import __version__
 from embtool.engine.plan import Plan
 from embtool.engine.run import Run
@@ -15,9 +15,10 @@ from embtool.storage import fs
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft
 from embtool.tableset.files import new_token
-from embtool.tableset.history import clean_up, next_history
+from embtool.tableset.history import batch_files, clean_up, next_history
 from embtool.tableset.lock import writer_lock
 from embtool.tableset.manifest import FOLDERS, Manifest
+from embtool.tableset.rescue import last_known
 
 Edit = Callable[[Draft], Mapping[str, Any]]
 
@@ -38,17 +39,22 @@ class Commit:
     plan: Plan = field(default_factory=Plan)
 
 
-def commit(root: Path, run: Run, command: str, edit: Edit, create: bool = False) -> Commit:
+def commit(
+    root: Path, run: Run, command: str, edit: Edit, create: bool = False, rescue: bool = False
+) -> Commit:
     """Let `edit` change a draft of the set, and publish that as the next version.
 
     What `edit` returns is kept in the manifest, for the log. With `create`, the set may be new.
+    With `rescue`, its newest manifest may be damaged, and `edit` must replace the contents.
     """
     writes = run.group.is_chief and not run.dry_run
     _check_place(root, create)
     with _turn(root, run.wait) if writes else contextlib.nullcontext():
         version, set_id = run.group.from_chief(lambda: (versions.newest_version(root), new_token()))
-        base = versions.read_manifest(root, version) if version else Manifest(set_id)
+        base = _base(root, version, rescue) if version else Manifest(set_id)
         if run.once is not None and run.once in base.history.once:
+            if writes:  # Whoever committed it may have died before making it durable.
+                fs.sync(root / versions.VERSIONS)
             return Commit(version, False, {"already_committed_as": base.history.once[run.once]})
         if run.if_version not in (None, version):
             raise Conflict(
@@ -57,9 +63,22 @@ def commit(root: Path, run: Run, command: str, edit: Edit, create: bool = False)
         return _edit_and_publish(Draft(root, base, run), command, edit)
 
 
+def _base(root: Path, version: int, rescue: bool) -> Manifest:
+    try:
+        return last_known(root, version) if rescue else versions.read_manifest(root, version)
+    except BadInput:
+        if _overtaken(root, version):  # And by so many that this version is pruned.
+            raise versions.lost_race(root, version + 1) from None
+        raise
+
+
 def _check_place(root: Path, create: bool) -> None:
     if versions.newest_version(root):
         return
+    # Its first commit would clear these away, and they may be all that is left of a table.
+    later = root.is_dir() and any(version > 1 for _, version, _ in batch_files(root))
+    if later and not versions.newest_version(root):
+        raise damaged(root, f"it has data files, but {versions.VERSIONS}/ has lost its manifests.")
     if not create:
         cause = "is not a table set" if root.exists() else "does not exist"
         raise BadInput(f"{root} {cause}. Make a set with create or load.")
@@ -75,9 +94,9 @@ def _turn(root: Path, wait: float) -> Iterator[None]:
             made += fs.make_directories(root / versions.VERSIONS)
         except (FileExistsError, NotADirectoryError):
             raise BadInput(f"cannot make {root}: a part of its path is a file.") from None
-        with writer_lock(root, wait):
+        with writer_lock(root, wait) as held:
             # A writer who failed to make the set may have taken its directory away again.
-            if not versions.is_set(root):
+            if not (held and versions.is_set(root)):
                 continue
             try:
                 yield
@@ -94,14 +113,13 @@ def _edit_and_publish(draft: Draft, command: str, edit: Edit) -> Commit:
     manifest = None
     try:
         details = edit(draft)
-        changed = run.group.from_chief(lambda: draft.manifest != base or run.once is not None)
+        changed = run.group.from_chief(lambda: draft.is_changed or run.once is not None)
         if run.dry_run or not changed:
             draft.files.remove(draft.files.new_stems)
             return Commit(base.version, False, details, draft.plan)
         if run.group.is_chief:
             manifest = _seal(draft, command, details)
-            for folder in {stem.partition("/")[0] for stem in manifest.stems - base.stems}:
-                fs.sync(root / folder)
+            _sync_folders(root, base, manifest)
             versions.publish(root, manifest)
     except BaseException as error:
         if manifest and versions.may_be_published(root, manifest):
@@ -115,10 +133,23 @@ def _edit_and_publish(draft: Draft, command: str, edit: Edit) -> Commit:
     if manifest:
         try:
             clean_up(root, manifest)
-        except OSError as error:
-            log.warning(f"committed, but old files of {root} stay until the next commit: {error}")
+        except (OSError, Damaged) as error:
+            log.warning(f"committed, but the old files of {root} stay for now: {error}")
     run.group.barrier()
     return Commit(base.version + 1, True, details, draft.plan)
+
+
+def _sync_folders(root: Path, base: Manifest, new: Manifest) -> None:
+    known, added = (
+        {stem.partition("/")[0] for stem in stems} for stems in (base.stems, new.stems - base.stems)
+    )
+    for folder in sorted(added):
+        fs.sync(root / folder)
+    # A killed writer may have made these directories without syncing their names.
+    if added - known or not base.version:
+        fs.sync(root)
+    if not base.version:
+        fs.sync(root.absolute().parent)
 
 
 def _overtaken(root: Path, version: int) -> bool:

@@ -3,9 +3,10 @@
 The index lets a reader find rows without parsing HDF5, which damage could crash or hang.
 """
 
+import errno
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -125,6 +126,14 @@ class StoredFile(File):
             )
         return damaged(self.path, "it is missing.")
 
+    def failed(self, error: OSError) -> Exception:
+        is_bad_sector = error.errno == errno.EIO
+        return (
+            damaged(self.path, "the disk cannot read it.")
+            if is_bad_sector
+            else super().failed(error)
+        )
+
     def rows(
         self,
         position: int,
@@ -133,7 +142,11 @@ class StoredFile(File):
         ids_between: Callable[[int, int], tuple[int, int] | None] = lambda start, stop: None,
     ) -> CheckedRows:
         """A dataset's reader. `ids_between` names the first and last id of some of its rows."""
-        rows_offset, size, checksums_offset = self._index(position, 1)[0].tolist()
+        try:
+            rows_offset, size, checksums_offset = self._index(position, 1)[0].tolist()
+        except Damaged as error:
+            ids = ids_between(0, dataset.rows) if dataset.rows else None
+            raise _of_table(error.problem, table, ids) from None
         checksums_end = checksums_offset + dataset.blocks * CHECKSUM.nbytes
         if size != dataset.rows * dataset.row_type.nbytes or checksums_end > self._record.size:
             raise damaged(self.path, "its index does not fit its datasets.")
@@ -168,6 +181,15 @@ class StoredFile(File):
         if ((index < 0) | (index > size)).any() or (index[:, 0] + index[:, 1] > size).any():
             raise damaged(self.path, "its index points outside it.")
         return index
+
+
+def _of_table(problem: Problem, table: str | None, ids: tuple[int, int] | None) -> Damaged:
+    """A fault of a whole file, with what it means for one of its tables."""
+    if table is None:
+        return Damaged(problem)
+    among = f", among ids {ids[0]} to {ids[1]}" if ids else ""
+    message = f"{problem.message} It holds rows of table {table!r}{among}."
+    return Damaged(replace(problem, message=message, table=table, rows=ids))
 
 
 def _frame_hash(file: File, size: int, index: np.ndarray) -> str:

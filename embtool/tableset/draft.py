@@ -37,6 +37,11 @@ class Draft(Snapshot):
         self.base = base
         self.run = run
         self.plan = Plan()
+        self.must_commit = False
+
+    @property
+    def is_changed(self) -> bool:
+        return self.must_commit or self.manifest != self.base
 
     @property
     def is_new(self) -> bool:
@@ -52,6 +57,13 @@ class Draft(Snapshot):
         self.manifest = replace(self.manifest, **fields)
         unused = before - self.manifest.stems
         self.files.remove([stem for stem in self.files.new_stems if stem in unused])
+
+    def restore(self, old: Manifest) -> None:
+        """Go back to what an earlier version held, its `once` keys included. No row is copied."""
+        history = replace(self.manifest.history, once=old.history.once)
+        self.manifest = replace(old, version=self.base.version, history=history)
+        self.files.batches |= old.batches
+        self.must_commit = True
 
     def _put(self, *tables: StoredTable) -> None:
         self.change(tables={**self.manifest.tables, **{item.spec.name: item for item in tables}})

@@ -1,9 +1,12 @@
 """Which versions are kept, and removing the files of those that are not."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from embtool.core.errors import damaged
 from embtool.storage import fs
 from embtool.tableset import versions
 from embtool.tableset.manifest import FOLDERS, STEM, History, Manifest
@@ -28,6 +31,7 @@ def next_history(base: Manifest, new: Manifest, once: str | None) -> History:
         retired={
             stem: last for stem, last in retired.items() if last >= oldest and stem not in in_use
         },
+        lost=tuple(version for version in history.lost if version >= oldest),
         once={**history.once, once: new.version} if once else history.once,
     )
 
@@ -36,16 +40,43 @@ def _row_files(manifest: Manifest) -> dict[str, list[str]]:
     return {table.id: table.stems for table in manifest.tables.values()}
 
 
-def clean_up(root: Path, head: Manifest) -> None:
-    """Remove what no kept version needs, sparing the files of versions still being written."""
-    versions.mark_pruned(root, head)
-    needed = head.batches.keys() | head.history.retired.keys()
+def batch_files(root: Path) -> Iterator[tuple[str, int, str]]:
+    """Each file that is named as a batch's is: its stem, the version it is for, and its path."""
     for folder in FOLDERS:
         for name in os.listdir(root / folder) if (root / folder).is_dir() else ():
-            stem = STEM.match(f"{folder}/{name}")
-            if stem and int(stem[1]) <= head.version and stem[0] not in needed:
-                fs.discard(root / folder / name)
+            if stem := STEM.match(path := f"{folder}/{name}"):
+                yield stem[0], int(stem[1]), path
+
+
+def unused_files(root: Path, head: Manifest) -> Iterator[tuple[int, Path]]:
+    """The files that no kept version needs, each with the version that it was written for."""
+    needed = head.batches.keys() | head.history.retired.keys()
+    for stem, version, path in batch_files(root):
+        if stem not in needed:
+            yield version, root / path
     for name in os.listdir(root / versions.VERSIONS):
-        temporary = versions.TEMPORARY.fullmatch(name)
-        if temporary and int(temporary[1]) <= head.version:
-            fs.discard(root / versions.VERSIONS / name)
+        if temporary := versions.TEMPORARY.fullmatch(name):
+            yield int(temporary[1]), root / versions.VERSIONS / name
+
+
+def clean_up(root: Path, head: Manifest) -> None:
+    """Remove what no kept version needs, sparing the files of versions still being written."""
+    # A manifest that strayed in from another set would make all of this one's files look unused.
+    absent = head.batches.keys() - {stem for stem, _, _ in batch_files(root)}
+    if absent and not versions.is_pruned(root, head.version):
+        raise damaged(root, f"{min(absent)}-* is missing.")
+    # Files go first, since a full disk may have no room even for a marker.
+    for version, path in unused_files(root, head):
+        if version <= head.version:
+            fs.discard(path)
+    versions.mark_pruned(root, head)
+
+
+def disk_bytes(root: Path) -> int:
+    """The size of all of a set's files."""
+    total = 0
+    for folder in (*FOLDERS, versions.VERSIONS):
+        for entry in os.scandir(root / folder) if (root / folder).is_dir() else ():
+            with contextlib.suppress(FileNotFoundError):
+                total += entry.stat().st_size
+    return total

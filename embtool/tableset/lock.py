@@ -14,12 +14,19 @@ _PATIENCE_SECONDS = 2.0
 
 
 @contextlib.contextmanager
-def writer_lock(root: Path, wait: float) -> Iterator[None]:
-    """Hold the lock on the set's directory. The system frees it if the process dies."""
-    descriptor = os.open(root, os.O_RDONLY)
+def writer_lock(root: Path, wait: float) -> Iterator[bool]:
+    """Hold the lock on the set's directory. The system frees it if the process dies.
+
+    Gives false if the directory went away meanwhile.
+    """
+    try:
+        descriptor = os.open(root, os.O_RDONLY)
+    except FileNotFoundError:
+        yield False
+        return
     try:
         _acquire(descriptor, root, wait)
-        yield
+        yield root.exists() and os.path.samestat(os.fstat(descriptor), root.stat())
     finally:
         os.close(descriptor)
 

@@ -17,6 +17,7 @@ FORMAT = 1
 DEFAULT_KEEP = 10
 DATA, DELTAS, FDO, EXTRAS = FOLDERS = ("data", "deltas", "fdo", "extras")
 STEM = re.compile(rf"(?:{'|'.join(FOLDERS)})/([0-9]{{8,}})-[0-9a-f]{{16}}")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class History:
     oldest: every version from this one on is kept.
     retired: for each stem that this version does not use, the last version that did.
     once: for each `--once` key, the version that committed it.
+    lost: kept versions whose manifests are known to be damaged.
     """
 
     keep: int = DEFAULT_KEEP
@@ -108,6 +110,7 @@ class History:
     oldest: int = 1
     retired: Mapping[str, int] = field(default_factory=dict)
     once: Mapping[str, int] = field(default_factory=dict)
+    lost: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,7 @@ def decode(data: bytes, path: Path) -> Manifest:
         newer = body["format"] > FORMAT
         if intact and not newer:
             return _from_json(body)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, EmbtoolError):
+    except (*_MALFORMED, EmbtoolError):
         raise damaged(path, "it is not a whole manifest.") from None
     if intact:
         raise BadInput(
@@ -203,7 +206,7 @@ def _from_json(body: Mapping[str, Any]) -> Manifest:
             stem: Batch(**{**batch, "files": tuple(FileRecord(**file) for file in batch["files"])})
             for stem, batch in body["batches"].items()
         },
-        history=History(**{**history, "row_versions": tuple(history["row_versions"])}),
+        history=History(**history | {key: tuple(history[key]) for key in ("row_versions", "lost")}),
     )
     # A stem becomes a path, so nothing else may pass for one.
     if manifest.stems != manifest.batches.keys() or not all(map(STEM.fullmatch, manifest.batches)):

@@ -5,18 +5,20 @@ import errno
 import os
 import re
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
-from embtool.core.errors import BadInput, Conflict, SystemFailure, damaged
+from embtool.core.errors import BadInput, Conflict, Damaged, SystemFailure, damaged
 from embtool.storage import fs
 from embtool.tableset.manifest import Manifest, decode, encode
 
 VERSIONS = "versions"
 TEMPORARY = re.compile(r"([0-9]{8,})-[0-9a-f]{16}\.tmp")
 _MANIFEST = re.compile(r"([0-9]{8,})\.json")
-_NEWEST = "newest"
+_NEWEST = "newest"  # A line with the last version published, then a spare copy of its manifest.
+_NOTE_BYTES = 64
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
@@ -41,11 +43,24 @@ def newest_version(root: Path) -> int:
 
 def noted_version(root: Path) -> int | None:
     """A version known to have been published, so that losing the last manifest is noticed."""
-    with contextlib.suppress(OSError, ValueError):
-        note = (root / VERSIONS / _NEWEST).read_bytes()
+    with contextlib.suppress(OSError, ValueError), (root / VERSIONS / _NEWEST).open("rb") as file:
+        note = file.readline(_NOTE_BYTES)
         if note == _note(version := int(note.partition(b" ")[0])):
             return version
     return None
+
+
+def spare_manifest(root: Path) -> Manifest | None:
+    """The copy of a recent manifest, nearly always the newest. A crash may leave none."""
+    path = root / VERSIONS / _NEWEST
+    try:
+        note, newline, data = path.read_bytes().partition(b"\n")
+    except FileNotFoundError:
+        return None
+    manifest = decode(data, path)
+    if note + newline != _note(manifest.version):
+        raise damaged(path, "its first line does not name its version.")
+    return manifest
 
 
 def _note(version: int) -> bytes:
@@ -57,33 +72,42 @@ def read_manifest(root: Path, version: int | None = None) -> Manifest:
     newest = newest_version(root)
     if not newest:
         raise BadInput(f"{root} is not a table set: it has no version. Make one with load.")
-    wanted = newest if version is None else version
-    if not 1 <= wanted <= newest:
-        raise BadInput(f"{root} has no version {wanted}: its newest is {newest}.")
-    path = manifest_path(root, wanted)
+    if version is not None and not 1 <= version <= newest:
+        raise BadInput(f"{root} has no version {version}: its newest is {newest}.")
+    if version is not None and version < newest and version < (oldest := oldest_kept(root)):
+        raise BadInput(f"version {version} of {root} was pruned. The oldest one kept is {oldest}.")
+    wanted = version or newest
     try:
-        data = path.read_bytes()
+        return manifest_at(root, wanted)
+    except Damaged as error:
+        if newest_version(root) > newest:  # It may have been pruned just now.
+            return read_manifest(root, version)
+        advice = f"{error} See what can be restored: embtool log {root}"
+        raise Damaged(replace(error.problem, message=advice)) from None
+
+
+def manifest_at(root: Path, version: int) -> Manifest:
+    """What the version's own file holds, whether or not the version is kept."""
+    path = manifest_path(root, version)
+    try:
+        manifest = decode(path.read_bytes(), path)
     except FileNotFoundError:
-        raise damaged(path, f"it is missing.{_fallback(root, wanted)}") from None
-    if not data and is_pruned(root, wanted):
-        if version is None:
-            return read_manifest(root)
-        raise BadInput(
-            f"version {wanted} of {root} was pruned. "
-            f"The oldest one kept is {read_manifest(root).history.oldest}."
-        )
-    manifest = decode(data, path)
-    if manifest.version != wanted:
-        raise damaged(path, f"it holds version {manifest.version}.{_fallback(root, wanted)}")
+        raise damaged(path, "it is missing.") from None
+    if manifest.version != version:
+        raise damaged(path, f"it holds version {manifest.version}.")
     return manifest
 
 
-def _fallback(root: Path, version: int) -> str:
-    return f" The version before it is {root}@{version - 1}." if version > 1 else ""
+def oldest_kept(root: Path) -> int:
+    """If the newest manifest is damaged, so that nobody knows, every version counts as kept."""
+    try:
+        return read_manifest(root).history.oldest
+    except Damaged:
+        return 1
 
 
 def is_pruned(root: Path, version: int) -> bool:
-    return newest_version(root) > version and read_manifest(root).history.oldest > version
+    return newest_version(root) > version and oldest_kept(root) > version
 
 
 def lost_race(root: Path, version: int) -> Conflict:
@@ -95,29 +119,40 @@ def lost_race(root: Path, version: int) -> Conflict:
 
 def publish(root: Path, manifest: Manifest) -> None:
     """Make the manifest the set's next version, unless another writer was first."""
-    path = manifest_path(root, manifest.version)
+    path, data = manifest_path(root, manifest.version), encode(manifest)
     temporary = _temporary(root, manifest.version)
     try:
-        fs.write_file(temporary, encode(manifest))
+        fs.write_file(temporary, data)
         fs.sync(temporary)
-        try:
-            fs.link(temporary, path)
-        except FileExistsError:
-            # NFS repeats a request whose answer was lost, and then reports our own link.
-            if path.read_bytes() != encode(manifest):
-                raise lost_race(root, manifest.version) from None
-        except OSError as error:
-            if error.errno not in _NO_LINKS:
-                raise
-            raise SystemFailure(
-                f"{root} is on a file system without hard links, which commits need "
-                f"({error.strerror}). Keep the set on another one."
-            ) from None
-        fs.sync(path.parent)
+        _link(temporary, path)
+    except (FileExistsError, FileNotFoundError):
+        # The winner of a race removes the loser's files. And NFS repeats a request whose answer
+        # was lost, and then reports our own link.
+        if path.read_bytes() != data:
+            raise lost_race(root, manifest.version) from None
     finally:
         fs.discard(temporary)
+    try:
+        fs.sync(path.parent)
+    except OSError as error:
+        raise SystemFailure(
+            f"version {manifest.version} of {root} is committed, but a power loss could undo it: "
+            f"{error.strerror}."
+        ) from None
     with contextlib.suppress(OSError):
-        _replace(root, manifest.version, path.with_name(_NEWEST), _note(manifest.version))
+        _replace(root, manifest.version, path.with_name(_NEWEST), _note(manifest.version) + data)
+
+
+def _link(temporary: Path, path: Path) -> None:
+    try:
+        fs.link(temporary, path)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        raise SystemFailure(
+            f"{path.parent.parent} is on a file system without hard links, which commits need "
+            f"({error.strerror}). Keep the set on another one."
+        ) from None
 
 
 def may_be_published(root: Path, manifest: Manifest) -> bool:
@@ -130,11 +165,19 @@ def may_be_published(root: Path, manifest: Manifest) -> bool:
 
 def mark_pruned(root: Path, head: Manifest) -> None:
     """Empty the manifests that are no longer kept. Their names stay, so no number is reused."""
-    version = head.history.oldest
-    while version > 1 and manifest_path(root, version - 1).stat().st_size:
+    for version in range(first_unmarked(root, head.history.oldest), head.history.oldest):
+        _replace(root, head.version, manifest_path(root, version), b"")
+
+
+def first_unmarked(root: Path, version: int) -> int:
+    """Going back from `version`, the last one before an emptied manifest."""
+    while version > 1 and not _is_marker(manifest_path(root, version - 1)):
         version -= 1
-    for pruned in range(version, head.history.oldest):
-        _replace(root, head.version, manifest_path(root, pruned), b"")
+    return version
+
+
+def _is_marker(path: Path) -> bool:
+    return path.exists() and not path.stat().st_size
 
 
 def _temporary(root: Path, version: int) -> Path:
@@ -145,6 +188,8 @@ def _replace(root: Path, version: int, path: Path, data: bytes) -> None:
     temporary = _temporary(root, version)
     try:
         fs.write_file(temporary, data)
+        if data:
+            fs.sync(temporary)
         fs.rename(temporary, path)
     finally:
         fs.discard(temporary)

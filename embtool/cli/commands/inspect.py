@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
+from embtool.cli.bars import bar
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.replies import Reply, table
 from embtool.core.layout import layout_to_json
-from embtool.core.sizes import format_size
+from embtool.core.sizes import counted, format_size
 from embtool.core.tables import Table
 from embtool.ops.inspect import Inspection, inspect
 
@@ -36,6 +37,8 @@ def command(
         "bytes": sum(spec.nbytes for spec in found.tables.values()),
         "tables": [_table_json(found, spec) for spec in found.tables.values()],
     }
+    if found.disk:
+        data["disk"] = vars(found.disk)
     if per_shard:
         data["shards"] = _shards_json(found)
     return Reply(data, _lines(found, data))
@@ -96,10 +99,12 @@ def _lines(found: Inspection, data: dict[str, Any]) -> Iterator[str]:
         yield from ("", *notes)
     if "shards" in data:
         columns = ("shard", "host", "rows", "bytes")
-        yield from (
-            "",
-            *table(columns, ([item[key] for key in columns] for item in data["shards"])),
+        largest = max(item["bytes"] for item in data["shards"])
+        shards = (
+            (*(item[key] for key in columns), bar(item["bytes"], largest))
+            for item in data["shards"]
         )
+        yield from ("", *table((*columns, "load"), shards))
     if found.statistics:
         columns_of_values = ("min", "max", "mean", "std", "zeros", "not_finite")
         rows = (
@@ -119,6 +124,12 @@ def _notes(found: Inspection) -> Iterator[str]:
             yield f"{name}: " + " ".join(
                 f"{key}={str(value).lower()}" for key, value in settings.items()
             )
+    if disk := found.disk:
+        yield (
+            f"on disk: {format_size(disk.total_bytes)}; this version takes "
+            f"{format_size(disk.version_bytes)}, with {counted(disk.deltas, 'delta')}; "
+            f"history starts at version {disk.oldest_version} (keep {disk.keep})"
+        )
     for stack in found.layout.stacks:
         limits = (
             f"; max ids {stack.limits.max_ids}, unique {stack.limits.max_uniques}"

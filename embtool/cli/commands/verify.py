@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -5,23 +6,38 @@ import typer
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.replies import Reply
 from embtool.core.sizes import counted
-from embtool.ops.verify import Verification, verify
+from embtool.ops.sources import split_version
+from embtool.ops.verify import Verification, follow, verify
 
 
 def command(
     source: SourceArgument,
     pick: PickFromSource,
     run: Reading,
+    as_json: bool,
     quick: Annotated[
         bool, typer.Option("--quick", help="Check the files, but read no rows.")
+    ] = False,
+    following: Annotated[
+        bool, typer.Option("--follow", help="Go on to verify each new version, a line each.")
     ] = False,
 ) -> Reply:
     """Check files, checksums and values. Exits 1 on a problem.
 
     \b
       embtool verify ads.emb
+      embtool verify ads.emb --follow
     """
+    if following:
+        for found in follow(source, pick=pick, quick=quick, run=run):
+            one_line_reply(source, found).show(as_json)
     return verification_reply(source, verify(source, pick=pick, quick=quick, run=run))
+
+
+def one_line_reply(source: str, found: Verification) -> Reply:
+    reply = verification_reply(f"{split_version(source)[0]}@{found.version}", found)
+    *problems, verdict = reply.lines
+    return replace(reply, lines=[f"{verdict}: {' '.join(problems)}" if problems else verdict])
 
 
 def verification_reply(source: str, found: Verification) -> Reply:

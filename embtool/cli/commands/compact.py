@@ -1,0 +1,19 @@
+from embtool.cli.flags import Committing, PickTables, SetArgument
+from embtool.cli.replies import Reply, commit_reply, named_tables
+from embtool.core.sizes import counted
+from embtool.ops.history import compact
+
+
+def command(path: SetArgument, pick: PickTables, run: Committing) -> Reply:
+    """Fold deltas into the host files. No value changes.
+
+    \b
+      embtool compact ads.emb && embtool prune ads.emb --keep 1
+    """
+    result = compact(path, pick=pick, run=run)
+
+    def summary() -> str:
+        tables, deltas = named_tables(result.details["tables"]), result.details["deltas"]
+        return f"rewrote {tables}, folding in {counted(deltas, 'delta')}"
+
+    return commit_reply(result, path, run.dry_run, summary)

@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from embtool.cli.flags import SetArgument
+from embtool.cli.replies import Reply, table
+from embtool.core.errors import listed
+from embtool.core.layout import Layout
+from embtool.ops.history import LogEntry, log
+
+
+def command(
+    path: SetArgument,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", metavar="N", help="Only the newest N.")
+    ] = None,
+) -> Reply:
+    """List the versions that a set keeps, newest first.
+
+    \b
+      embtool log ads.emb
+    """
+    entries = log(path, limit=limit)
+    rows = ((item.version, item.time, item.command, " ".join(_notes(item))) for item in entries)
+    data = {"versions": [vars(entry) for entry in entries]}
+    return Reply(data, table(("version", "time", "command", "details"), rows))
+
+
+def _notes(entry: LogEntry) -> Iterator[str]:
+    if entry.damage:
+        yield "DAMAGED; rollback can restore it:" if entry.command else "DAMAGED"
+    for key, value in entry.details.items():
+        if text := _brief(key, value):
+            yield f"{key}={text}"
+    if entry.once:
+        yield f"once={entry.once!r}"
+
+
+def _brief(key: str, value: Any) -> str:
+    if key == "layout":
+        layout = Layout(**value)
+        return layout.topology or f"{layout.strategy}:{layout.shards}"
+    if isinstance(value, list | dict):
+        names = (item.get("name", "") if isinstance(item, dict) else item for item in value)
+        return listed(filter(None, names), 3).replace(", ", ",")
+    return "" if value is None else str(value)

@@ -1,0 +1,32 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import Committing, SetArgument
+from embtool.cli.replies import Reply, commit_reply
+from embtool.core.sizes import counted, format_size
+from embtool.ops.history import prune
+
+
+def command(
+    path: SetArgument,
+    keep: Annotated[
+        int, typer.Option(metavar="N", help="Keep the last N versions that wrote rows.")
+    ],
+    run: Committing,
+) -> Reply:
+    """Drop old versions and free their files.
+
+    \b
+      embtool prune ads.emb --keep 3
+    """
+    result = prune(path, keep=keep, run=run)
+
+    def summary() -> str:
+        details = result.details
+        return (
+            f"pruned {counted(details['pruned'], 'version')}, freeing "
+            f"{format_size(details['bytes_freed'])}; the oldest kept is {details['oldest_version']}"
+        )
+
+    return commit_reply(result, path, run.dry_run, summary)

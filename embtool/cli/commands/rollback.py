@@ -1,0 +1,29 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import Committing, SetArgument
+from embtool.cli.replies import Reply, commit_reply
+from embtool.core.sizes import counted
+from embtool.ops.history import rollback
+
+
+def command(
+    path: SetArgument,
+    version: Annotated[int, typer.Argument(metavar="VERSION", help="One that log lists.")],
+    run: Committing,
+) -> Reply:
+    """Go back to a kept version, as a new version.
+
+    \b
+      embtool rollback ads.emb 7
+    """
+    result = rollback(path, version, run=run)
+
+    def summary() -> str:
+        keys = result.details["keys_forgotten"]
+        return f"restored version {version}" + f"; forgot {counted(keys, '--once key')}" * (
+            keys > 0
+        )
+
+    return commit_reply(result, path, run.dry_run, summary)

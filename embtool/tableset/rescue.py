@@ -1,0 +1,71 @@
+"""Making sense of a set's history when some of its manifests are damaged."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from embtool.core.errors import Damaged, Problem, damaged
+from embtool.tableset import versions
+from embtool.tableset.history import batch_files
+from embtool.tableset.manifest import Manifest
+
+
+def recovered(root: Path, version: int) -> Manifest:
+    """A version's manifest, from the spare copy if its own file is damaged or a stray."""
+    try:
+        own = versions.manifest_at(root, version)
+    except Damaged:
+        if spare := _spare_for(root, version):
+            return spare
+        raise
+    return own if _has_its_files(root, own) else _spare_for(root, version) or own
+
+
+def _spare_for(root: Path, version: int) -> Manifest | None:
+    with contextlib.suppress(Damaged):
+        spare = versions.spare_manifest(root)
+        if spare and spare.version == version and _has_its_files(root, spare):
+            return spare
+    return None
+
+
+def _has_its_files(root: Path, manifest: Manifest) -> bool:
+    """A manifest that strayed in from another set does not."""
+    return manifest.batches.keys() <= {stem for stem, _, _ in batch_files(root)}
+
+
+def last_known(root: Path, newest: int) -> Manifest:
+    """The newest manifest, or else the last one that can be read, standing in for it.
+
+    Nobody knows which files the versions after that one used, so all of theirs are kept.
+    """
+    for version in range(newest, 0, -1):
+        with contextlib.suppress(Damaged):
+            known = recovered(root, version)
+            break
+    else:
+        raise damaged(root, "none of its manifests can be read. Restore it from a copy.")
+    if version == newest:
+        return known
+    unknown = {stem: newest for stem, made, _ in batch_files(root) if version < made <= newest}
+    history = replace(
+        known.history,
+        oldest=max(known.history.oldest, versions.first_unmarked(root, version)),
+        retired={**known.history.retired, **unknown},
+        once={},
+    )
+    return replace(known, version=newest, history=history)
+
+
+def damaged_manifests(root: Path, head: Manifest) -> dict[int, Problem]:
+    """Of the kept versions, but for those already known to be lost."""
+    found = {}
+    for version in range(head.history.oldest, head.version + 1):
+        if version not in head.history.lost:
+            try:
+                if versions.manifest_at(root, version).set_id != head.set_id:
+                    raise damaged(versions.manifest_path(root, version), "it is another set's.")
+            except Damaged as error:
+                found[version] = error.problem
+    oldest = versions.oldest_kept(root) if found else 0  # A writer may have pruned meanwhile.
+    return {version: problem for version, problem in found.items() if version >= oldest}
