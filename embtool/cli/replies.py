@@ -127,4 +127,15 @@ def written_reply(result: "Written") -> Reply:
         lines = [f"{result.path}: {what}", _plan_line(plan)]
         return Reply({**data, "dry_run": True, "plan": vars(plan)}, lines)
     line = f"{result.path}: wrote {what}, {format_size(plan.bytes)}"
-    return Reply(data, [line], stdout_is_taken=str(result.path) == "-")
+    lines = [line, *_conversion_lines(result.details.get("conversion"))]
+    return Reply(data, lines, stdout_is_taken=str(result.path) == "-")
+
+
+def _conversion_lines(conversion: Mapping[str, Any] | None) -> list[str]:
+    if conversion is None:
+        return []
+    return [
+        f"{item['name']}: error of {conversion['dtype']}: at most {item['max_abs_error']:.3g}, "
+        f"rms {item['rms_error']:.3g} ({item['relative_error']:.3%} of the values' rms)"
+        for item in conversion["tables"]
+    ]

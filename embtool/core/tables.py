@@ -13,6 +13,7 @@ from embtool.core.errors import BadInput
 from embtool.core.limits import MAX_DIM, MAX_NAME_LENGTH, MAX_ROWS
 
 PARAMETERS = "parameters"
+ROW_SCALES = "row_scales"
 Setting = float | bool | str
 
 
@@ -73,7 +74,7 @@ class Table:
     def __post_init__(self) -> None:
         check_name(self.name, "table")
         parameters = self.arrays[PARAMETERS]
-        if len(parameters.shape) != 1 or not is_float(parameters.dtype):
+        if len(parameters.shape) != 1 or not self._may_hold(parameters.dtype):
             raise BadInput(
                 f"table {self.name!r} has shape {(self.rows, *parameters.shape)} and dtype "
                 f"{parameters.dtype.name}, but must be [rows, dim] of {', '.join(FLOATS)}."
@@ -85,6 +86,9 @@ class Table:
             check_name(slot, "slot")
             if "/" in slot or slot == ".":
                 raise BadInput(f"table {self.name!r}: {slot!r} cannot name a slot.")
+
+    def _may_hold(self, dtype: np.dtype) -> bool:
+        return is_float(dtype)
 
     def check_shape(self, least_rows: int = 1) -> None:
         if not (least_rows <= self.rows <= MAX_ROWS and 1 <= self.dim <= MAX_DIM):
@@ -113,6 +117,19 @@ class Table:
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+
+class QuantizedTable(Table):
+    """A table on its way out for serving: its values are int8 `parameters` times `row_scales`."""
+
+    def _may_hold(self, dtype: np.dtype) -> bool:
+        return dtype == np.int8
+
+    def dequantized(self) -> Table:
+        arrays = {name: row for name, row in self.arrays.items() if name != ROW_SCALES}
+        arrays[PARAMETERS] = RowType(np.dtype(np.float32), (self.dim,))
+        details: dict[str, Any] = vars(self) | {"arrays": arrays}
+        return Table(**details)
 
 
 def check_name(name: str, kind: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from embtool.core.dtypes import is_float, is_number
 from embtool.core.errors import BadInput, BrokenSource, listed, log
 from embtool.core.limits import MAX_DIM
-from embtool.core.tables import PARAMETERS, RowType
+from embtool.core.tables import PARAMETERS, ROW_SCALES, RowType
 from embtool.engine.rows import FileRows, MemoryRows, RowReader
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.formats.interface import StoredArray
@@ -113,6 +113,8 @@ def _is_matrix(array: StoredArray) -> bool:
 
 
 def _table(name: str, group: Mapping[str, StoredArray], path: Path) -> SourceTable:
+    if group[PARAMETERS].dtype == np.int8 and ROW_SCALES in group:
+        group = _dequantized(group, f"{path}: table {name!r}")
     parameters = group[PARAMETERS]
     if not _is_matrix(parameters):
         raise BadInput(
@@ -129,6 +131,27 @@ def _table(name: str, group: Mapping[str, StoredArray], path: Path) -> SourceTab
             )
             readers[slot] = array.rows(1)
     return SourceTable.of(name, readers)
+
+
+def _dequantized(group: Mapping[str, StoredArray], where: str) -> dict[str, StoredArray]:
+    rest = dict(group)
+    levels, scales = rest[PARAMETERS], rest.pop(ROW_SCALES)
+    if len(levels.shape) != 2 or scales.shape != levels.shape[:1] or not is_float(scales.dtype):
+        raise BadInput(f"{where} is {levels}, so {ROW_SCALES} must be a float a row, not {scales}.")
+    log.warning(f"{where} was rounded to int8; it is read as float32, times its {ROW_SCALES}")
+    values = _ScaledRows(levels.rows(1), scales.rows(1))
+    return rest | {PARAMETERS: StoredArray(levels.shape, values.row_type.dtype, lambda _: values)}
+
+
+class _ScaledRows(RowReader):
+    def __init__(self, levels: RowReader, scales: RowReader) -> None:
+        super().__init__(levels.rows, RowType(np.dtype(np.float32), levels.row_type.shape))
+        self._levels = levels
+        self._scales = scales
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        out[...] = self._levels.slice(start, start + len(out))
+        out *= self._scales.slice(start, start + len(out)).astype(np.float32)[:, None]
 
 
 def check_slot_shape(shape: tuple[int, ...], table_shape: tuple[int, ...], what: str) -> None:

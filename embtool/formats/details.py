@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 
 from embtool.core.errors import BrokenSource
-from embtool.core.tables import Table, table_from_json, table_to_json
+from embtool.core.tables import QuantizedTable, Table, table_from_json, table_to_json
 from embtool.engine.source import SourceTable
 
 
 def details_text(table: Table) -> str:
-    return json.dumps(table_to_json(table))
+    loaded = table.dequantized() if isinstance(table, QuantizedTable) else table
+    return json.dumps(table_to_json(loaded))
 
 
 def with_details(table: SourceTable, text: str | None, where: object) -> SourceTable:

@@ -17,6 +17,7 @@ from embtool.core.placement import Block
 from embtool.core.sheets import Sheet
 from embtool.core.tables import PARAMETERS
 from embtool.engine.group import Group
+from embtool.engine.key_lists import KEY_BATCH, KeyList
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Keys, Source, SourceTable
@@ -34,7 +35,6 @@ _STATISTICS = "_fdo"
 _KEYS = "keys"
 _DETAILS = "embtool"
 _STACKS = "embtool_stacks"
-_KEY_BATCH = 1 << 16
 
 
 def _arrays(path: Path) -> dict[str, StoredArray]:
@@ -76,16 +76,30 @@ def _described(
 ) -> SourceTable:
     group = table.spec.name
     if (key := f"{group}/{_KEYS}") in keyed:
-        table = replace(table, keys=functools.partial(_read_keys, path, key))
+        checked = functools.cache(functools.partial(_checked_keys, path, key))
+        table = replace(table, keys=lambda: checked().batches())
     table = table.with_spec(name=hdf5.text_attribute(members[group], "table_name") or group)
     return with_details(table, hdf5.text_attribute(members[group], _DETAILS), path)
+
+
+def _checked_keys(path: Path, key: str) -> KeyList:
+    try:
+        keys = KeyList(_read_keys(path, key))
+    except (UnicodeDecodeError, AttributeError):
+        raise BadInput(f"{path}: {key!r} must hold UTF-8 text.") from None
+    if repeat := keys.first_repeat():
+        raise BadInput(
+            f"{path}: {key!r} gives rows {repeat[1]} and {repeat[2]} the same key, "
+            f"{repeat[0][:60]!r}. A key names one row."
+        )
+    return keys
 
 
 def _read_keys(path: Path, key: str) -> Iterator[list[str]]:
     start = 0
     while True:
         with hdf5.open_hdf5(path) as file:
-            count = min(_KEY_BATCH, max(1, CHUNK_BYTES // file[key].dtype.itemsize))
+            count = min(KEY_BATCH, max(1, CHUNK_BYTES // file[key].dtype.itemsize))
             batch = [item.decode() for item in file[key][start : start + count].tolist()]
         if not batch:
             return
@@ -166,4 +180,6 @@ def _key_type(keys: Keys, table: str) -> np.dtype:
     return h5py.string_dtype("utf-8", longest)
 
 
-FORMAT = Format("h5", is_hdf5, _read, _Writer, (".h5", ".hdf5"), arrays=_arrays)
+FORMAT = Format(
+    "h5", is_hdf5, _read, _Writer, (".h5", ".hdf5"), arrays=_arrays, has_keys=True, has_scales=True
+)

@@ -78,6 +78,8 @@ class Format:
     has_layout: it stores rows by shard. Otherwise in id order.
     has_limits: it records the FDO limits of the layout's stacks.
     has_versions: `SOURCE@N` means something.
+    has_keys: it records a table's keys.
+    has_scales: it can hold int8 parameters with their row scales.
     """
 
     name: str
@@ -92,3 +94,5 @@ class Format:
     has_layout: bool = False
     has_limits: bool = False
     has_versions: bool = False
+    has_keys: bool = False
+    has_scales: bool = False

@@ -83,5 +83,11 @@ def _read(path: Path, hints: Hints) -> Source:
 
 
 FORMAT = Format(
-    "npz", lambda _, head: head.startswith(zips.MAGICS), _read, _Writer, (".npz",), arrays=_arrays
+    "npz",
+    lambda _, head: head.startswith(zips.MAGICS),
+    _read,
+    _Writer,
+    (".npz",),
+    arrays=_arrays,
+    has_scales=True,
 )

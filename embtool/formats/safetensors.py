@@ -113,5 +113,11 @@ def _write(source: Source, destination: Destination) -> Sink:
 
 
 FORMAT = Format(
-    "safetensors", _recognises, _read, _write, (".safetensors",), arrays=lambda path: _open(path)[0]
+    "safetensors",
+    _recognises,
+    _read,
+    _write,
+    (".safetensors",),
+    arrays=lambda path: _open(path)[0],
+    has_scales=True,
 )

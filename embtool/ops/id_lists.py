@@ -78,9 +78,11 @@ def _cells(stream: Input) -> Iterator[tuple[int, str]]:
         return (
             (number, cell) for number, line in enumerate(lines(stream), 1) for cell in line.split()
         )
-    sheet = Delimited(stream)
+    sheet = Delimited(stream, columns=_ID_COLUMNS)
     header = [column_name(cell) for cell in sheet.first]
     named = [index for index, name in enumerate(header) if name in _ID_COLUMNS]
+    if len(named) > 1:
+        raise BadInput(f"{stream.name} has several columns of ids. Keep one.")
     if named:
         return (
             (number, cells[named[0]]) for number, cells in itertools.islice(sheet.rows, 1, None)

@@ -23,6 +23,7 @@ _NUMBER = re.compile(
     r"[+\u2212-]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[+\u2212-]?\d+)?|nan|inf|infinity)", re.I | re.A
 )
 _INTEGER = re.compile(r"([+-]?\d{1,4000})(?:[.,]0{1,2})?", re.A)
+_WHOLE = re.compile(r"[+\u2212-]?\d+", re.A)
 _THOUSANDS = re.compile(r"[+\u2212-]?[1-9]\d{0,2},\d{3}", re.A)
 
 csv.field_size_limit(MAX_LINE_LENGTH)
@@ -30,6 +31,16 @@ csv.field_size_limit(MAX_LINE_LENGTH)
 
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def is_whole(cell: str) -> bool:
+    """Whether it is written as a whole number: `7`, but not `7.0`."""
+    return _WHOLE.fullmatch(cell.strip()) is not None
+
+
+def is_fraction(cell: str) -> bool:
+    """Whether it is written with a decimal mark. `nan` and `1e5` could be words."""
+    return ("." in cell or "," in cell) and is_number(cell) and not cell.strip().endswith(",")
 
 
 def parse_integer(cell: str, where: str) -> int:

@@ -45,6 +45,16 @@ class Input(io.RawIOBase):
         return io.BufferedReader(self, HEAD_BYTES)
 
 
+def unzipped(head: bytes) -> bytes:
+    """A file's first bytes, with gzip undone as far as they reach."""
+    if not head.startswith(_GZIP_MAGIC):
+        return head
+    try:
+        return zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
+    except zlib.error:
+        return head
+
+
 def is_stream(path: Path) -> bool:
     """Whether it can be read only once, front to back."""
     return str(path) == STANDARD_STREAM or (path.exists() and not (path.is_file() or path.is_dir()))

@@ -3,14 +3,19 @@
 import codecs
 import functools
 import io
+import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from embtool.core.errors import BadInput
 from embtool.core.limits import MAX_LINE_LENGTH
-from embtool.storage.inputs import Input
+from embtool.storage.inputs import Input, unzipped
+
+_HEAD_LINES = 20
+_SURELY_TEXT = 4096  # Characters. A NUL after these is reported with its line.
 
 
 def _encoding(head: bytes) -> str:
@@ -20,6 +25,19 @@ def _encoding(head: bytes) -> str:
 def text_head(stream: Input) -> str:
     """The start of the text, for telling formats apart."""
     return stream.head.decode(_encoding(stream.head), errors="replace")
+
+
+def head_lines(head: bytes) -> list[str]:
+    """The first lines that are not blank, from a file's first bytes. None if it is not text."""
+    plain = unzipped(head)
+    text = plain.decode(_encoding(plain), errors="replace")
+    if "\0" in text[:_SURELY_TEXT]:
+        return []
+    stripped = (line.rstrip(" \t") for line in re.split(r"[\r\n]+", text, maxsplit=_HEAD_LINES))
+    found = [line for line in itertools.islice(stripped, _HEAD_LINES) if line]
+    if len(text) > _SURELY_TEXT and found and text.rstrip().endswith(found[-1]):  # It may be cut.
+        found[-1] = found[-1].rstrip("+-.eE ")
+    return found
 
 
 def lines(stream: Input) -> Iterator[str]:

@@ -24,7 +24,9 @@ def command(
     no_slots: Annotated[
         bool, typer.Option("--no-slots", help="Write the parameters only.")
     ] = False,
-    dtype: Annotated[str | None, typer.Option(metavar="T", help="Convert the parameters.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="T", help="Parameters as bfloat16, float16, int8, ...")
+    ] = None,
     since: Annotated[
         int | None, typer.Option(metavar="N", help="Only the rows changed since version N.")
     ] = None,
@@ -34,6 +36,7 @@ def command(
 
     \b
       embtool store ads.emb ads.h5
+      embtool store ads.emb serve.safetensors --no-slots --dtype int8
       embtool store ads.emb 'host{shard}.npz' --shards 8 --strategy mod
     """
     if dest == "-" and as_json and not run.dry_run:

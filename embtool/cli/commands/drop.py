@@ -1,0 +1,15 @@
+from embtool.cli.flags import Committing, PickTables, SetArgument
+from embtool.cli.replies import Reply, commit_reply, named_tables
+from embtool.ops.table_names import drop
+
+
+def command(path: SetArgument, pick: PickTables, run: Committing) -> Reply:
+    """Remove tables from a set. Its earlier versions keep them.
+
+    \b
+      embtool drop ads.emb --table old_users
+    """
+    result = drop(path, pick=pick, run=run)
+    return commit_reply(
+        result, path, run.dry_run, lambda: f"dropped {named_tables(result.details['tables'])}"
+    )

@@ -1,0 +1,36 @@
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import Committing, PickTables, SetArgument
+from embtool.cli.replies import Reply, commit_reply
+from embtool.cli.vocabulary import InitOption, SeedOption, row_counts
+from embtool.ops.vocabulary import remap
+
+
+def command(
+    path: SetArgument,
+    pick: PickTables,
+    run: Committing,
+    new_keys: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The new vocabulary, one key a line.")
+    ] = None,
+    old_keys: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The present rows' keys, if it has none.")
+    ] = None,
+    init: InitOption = "normal",
+    seed: SeedOption = 0,
+    force: Annotated[
+        bool, typer.Option("--force", help="Let --old-keys replace the table's own.")
+    ] = False,
+) -> Reply:
+    """Move rows and their slots to a new list of keys.
+
+    \b
+      embtool remap ads.emb --new-keys today.txt
+      embtool remap ads.emb --old-keys vocabulary.txt    # only attach keys
+    """
+    run = replace(run, force=force)
+    result = remap(path, new_keys, old_keys=old_keys, pick=pick, init=init, seed=seed, run=run)
+    return commit_reply(result, path, run.dry_run, lambda: row_counts(result.details))

@@ -1,0 +1,23 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import Committing, SetArgument, pairs
+from embtool.cli.replies import Reply, commit_reply
+from embtool.core.errors import listed
+from embtool.ops.table_names import rename
+
+
+def command(
+    path: SetArgument,
+    names: Annotated[list[str], typer.Argument(metavar="OLD=NEW...", help="The new names.")],
+    run: Committing,
+) -> Reply:
+    """Give tables new names.
+
+    \b
+      embtool rename ads.emb weights=ads
+    """
+    renamed = pairs(names, "rename")
+    summary = "renamed " + listed(f"{old} to {new}" for old, new in renamed.items())
+    return commit_reply(rename(path, renamed, run=run), path, run.dry_run, lambda: summary)
