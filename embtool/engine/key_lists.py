@@ -81,7 +81,7 @@ class KeyList:
     def first_repeat(self) -> tuple[str, int, int] | None:
         """The first key that comes again, with its two ids."""
         repeats = []
-        for bucket in range(BUCKETS):
+        for bucket in self._entries.with_at_least(2):
             earlier, later = _equal_pairs(self._entries.heap(bucket))
             if len(later):
                 repeats.append((int(later.min()), int(earlier[later.argmin()])))
@@ -93,7 +93,7 @@ class KeyList:
     def origins_in(self, old: "KeyList") -> tuple[RowReader, int]:
         """Each key's id in `old`, or `NO_ROW`, and how many have one. Neither list has repeats."""
         moves, kept = Moves(len(self)), 0
-        for bucket in range(BUCKETS):
+        for bucket in self._entries.with_at_least(1):
             both = np.concatenate([old._entries.heap(bucket), self._entries.heap(bucket)])
             there, here = _equal_pairs(both)
             moves.add(here, there)

@@ -38,13 +38,18 @@ class Buckets:
     def __init__(self, dtype: np.dtype) -> None:
         self._dtype = dtype
         self._file = Scratch()
+        self._sizes = np.zeros(BUCKETS, np.int64)
         self._edges: list[np.ndarray] = []  # For each `add`, where its part of each heap starts.
 
     def add(self, records: np.ndarray, buckets: np.ndarray) -> None:
         buckets = buckets.astype(np.uint8)
         start = self._file.append(raw_bytes(records[np.argsort(buckets, kind="stable")]))
-        ends = np.bincount(buckets, minlength=BUCKETS).cumsum()
-        self._edges.append(start + np.append(0, ends) * self._dtype.itemsize)
+        sizes = np.bincount(buckets, minlength=BUCKETS)
+        self._sizes += sizes
+        self._edges.append(start + np.append(0, sizes.cumsum()) * self._dtype.itemsize)
+
+    def with_at_least(self, records: int) -> list[int]:
+        return np.flatnonzero(self._sizes >= records).tolist()
 
     def heap(self, bucket: int) -> np.ndarray:
         """Its records, in the order that they were added."""

@@ -47,20 +47,20 @@ def _records(stream: Input) -> Iterator[Record]:
     rest = spaced.below_titles(stream)
     top = list(itertools.islice(rest, spaced.SAMPLE_LINES))
     sample, text = [line for _, line in top], itertools.chain(top, rest)
-    rows = [spaced.words(line.lstrip(" \t")) for line in sample]
-    if all(is_whole(word) for row in rows for word in row):
+    if all(is_whole(word) for line in sample for word in line.split()):
         raise BadInput(
             f"{stream.name} holds only whole numbers, so its first column may be keys or values. "
             "Put a line ROWS DIM above keys, or save it as CSV with a header."
         )
-    if _are_values([row[0] for row in rows]):
-        return spaced.bare_records(stream.name, text, len(rows[0]))
+    if _is_bare(sample):
+        return spaced.bare_records(stream.name, text, len(sample[0].split()))
     check_dim(dim := spaced.common_dim(sample), stream.name)
     return spaced.keyed_records(stream.name, text, dim, "the other lines have")
 
 
-def _are_values(firsts: Sequence[str]) -> bool:
-    """Whether the first words of the first lines are values, even if one is mistyped."""
+def _is_bare(sample: Sequence[str]) -> bool:
+    """Whether the lines start with values and not with keys, even if one is mistyped."""
+    firsts = [spaced.words(line.lstrip(" \t"))[0] for line in sample]
     fractions = sum(map(is_fraction, firsts))
     return 2 * fractions > len(firsts) or (fractions > 0 and all(map(is_number, firsts)))
 
@@ -71,12 +71,17 @@ class _Writer(spaced.SpacedWriter):
     def write_rows(
         self, ids: range, keys: Sequence[str] | None, arrays: Mapping[str, np.ndarray]
     ) -> None:
-        # With no header, only the first lines tell a reader where the keys end.
-        if keys and ids.start == 0:
-            top = keys[: spaced.SAMPLE_LINES]
-            if spaced.value_count(top[0]) or top[0].startswith("\ufeff") or _are_values(top):
-                raise self.refuse_key(top[0], "as its first: it would be read as something else")
+        if keys and ids.start == 0 and not _reads_back(keys):
+            raise self.refuse_key(keys[0], "at its start, where it would be read as something else")
         super().write_rows(ids, keys, arrays)
+
+
+def _reads_back(keys: Sequence[str]) -> bool:
+    """With no header, only the first lines tell a reader where the keys end."""
+    sample = [f"{key} 0.5" for key in keys[: spaced.SAMPLE_LINES]]
+    if keys[0].startswith("\ufeff") or not _recognises(Path(), "\n".join(sample).encode()):
+        return False
+    return not _is_bare(sample) and spaced.common_dim(sample) == 1
 
 
 FORMAT = Format(
