@@ -14,13 +14,13 @@ CASES = [
     pytest.param(data, name, case, mode, id=f"{name}-{mode}")
     for data in FILES
     for name, case in json.loads(str(data["meta"])).items()
-    for mode in ("summed", "dense")
+    for mode in ("summed", "dense", "all_rows")
     if f"{name}/{mode}/parameters" in data
 ]
 
 
 def test_no_case_is_left_out():
-    assert len(CASES) == 2 * 17 + 7
+    assert len(CASES) == 2 * 17 + 1 + 7
 
 
 @pytest.mark.parametrize(("data", "name", "case", "mode"), CASES)

@@ -1,33 +1,96 @@
-"""Opening gradients, whatever holds them."""
+"""Opening gradients, whatever holds them. A file's form is told by its content."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from embtool.core.errors import BadInput
 from embtool.formats.arrays import array_in_memory
 from embtool.formats.catalog import open_arrays
+from embtool.formats.interface import StoredArray
 from embtool.gradients.arrays import array_steps
+from embtool.gradients.records import record_steps
 from embtool.gradients.steps import Addressees, Step
+from embtool.gradients.text import csv_pieces, json_pieces
 from embtool.storage.files import spooled
-from embtool.storage.inputs import is_stream, open_input
+from embtool.storage.inputs import Input, check_exists, is_stream, open_input
+from embtool.storage.text import text_head
 
 Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
 def read_steps(inputs: Iterable[Gradients], to: Addressees) -> Iterator[Step]:
     """The steps of each file, or of each mapping with a file's keys, in the order given."""
+    for item in inputs if isinstance(inputs, Sequence) else ():
+        if not isinstance(item, Mapping) and not is_stream(Path(item)):
+            check_exists(Path(item))  # Now, not after hours of work on the files before it.
     for number, item in enumerate(inputs, 1):
         if isinstance(item, Mapping):
-            arrays = {key: array_in_memory(np.asarray(values)) for key, values in item.items()}
-            yield from array_steps(arrays, f"gradients {number}", to)
-        elif is_stream(path := Path(item)):
-            with open_input(path) as stream, spooled(stream.buffered()) as copy:
-                yield from array_steps(open_arrays(copy), stream.name, to)
+            where = f"gradients {number}"
+            yield from array_steps(arrays_in_memory(item, where), where, to, fleeting=True)
         else:
-            arrays = dict(open_arrays(path))
-            if list(arrays) == [path.stem]:  # A lone .npy array is a dense gradient.
-                arrays = {"grads": arrays[path.stem]}
-            yield from array_steps(arrays, str(path), to)
+            with open_input(Path(item)) as stream:
+                yield from _file_steps(Path(item), stream, to)
+
+
+def arrays_in_memory(arrays: Mapping[str, ArrayLike], where: str) -> dict[str, StoredArray]:
+    try:
+        return {key: array_in_memory(np.asarray(values)) for key, values in arrays.items()}
+    except ValueError:
+        raise BadInput(f"{where}: the rows of an array differ in length.") from None
+
+
+def _file_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
+    name, text = stream.name, text_head(stream).lstrip()
+    if not stream.head:
+        raise BadInput(f"{name} is empty.")
+    if stream.head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
+        yield from _column_steps(path, stream, to)
+    elif is_binary(stream):
+        with seekable(path, stream) as file:
+            arrays = dict(open_arrays(file))
+            if list(arrays) == [file.stem] and stream.head.startswith(np.lib.format.MAGIC_PREFIX):
+                arrays = {"grads": arrays[file.stem]}  # A lone array is a dense gradient.
+            yield from array_steps(arrays, name, to, fleeting=file != path)
+    elif text.startswith("["):
+        raise BadInput(f"{name} is one JSON list, not an object a line. Convert it: jq -c '.[]'")
+    else:
+        pieces = json_pieces if text.startswith("{") else csv_pieces
+        yield from record_steps(pieces(stream, to), name, to)
+
+
+def _column_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
+    from embtool.gradients import columns
+
+    if stream.head.startswith(_ARROW_STREAM):
+        for pieces in columns.arrow_streams(stream, to):
+            yield from record_steps(pieces, stream.name, to)
+        return
+    read = columns.parquet_pieces if stream.head.startswith(_PARQUET) else columns.arrow_file_pieces
+    with seekable(path, stream) as file:
+        yield from record_steps(read(file, stream.name, to), stream.name, to)
+
+
+def is_binary(stream: Input) -> bool:
+    return "\0" in text_head(stream)
+
+
+@contextlib.contextmanager
+def seekable(path: Path, stream: Input) -> Iterator[Path]:
+    """The file itself, or a temporary copy of what comes from a pipe or through gzip."""
+    if not is_stream(path):
+        with path.open("rb") as file:
+            is_plain = file.read(len(stream.head)) == stream.head
+        if is_plain:
+            yield path
+            return
+    with spooled(stream.buffered()) as copy:
+        try:
+            yield copy
+        except BadInput as error:
+            raise type(error)(str(error).replace(str(copy), stream.name)) from None

@@ -22,12 +22,15 @@ class Sparse:
 
 @dataclass(frozen=True)
 class Dense:
-    """A gradient for every row of a table: rows `first` on of `reader`. Not yet checked."""
+    """A gradient for every row of a table. Not yet checked.
+
+    fleeting: it, or one before it, cannot be read once the next step has been asked for.
+    """
 
     table: str
     reader: RowReader
-    first: int
     where: str
+    fleeting: bool = False
 
 
 # Each step is read to its end before the next is asked for. A table has either one dense
@@ -37,11 +40,16 @@ Step = Iterable[Sparse | Dense]
 
 @dataclass(frozen=True)
 class Addressees:
-    """The tables of the set, and those that were picked. `piece_bytes` bounds a sparse piece."""
+    """The tables of the set, and those that were picked.
+
+    piece_bytes: bounds a sparse piece.
+    combiner: how bags were pooled, if not as each table records.
+    """
 
     tables: Mapping[str, Table]
     picked: Sequence[str]
     piece_bytes: int
+    combiner: str | None = None
 
     def resolve(self, name: str | None, where: object) -> Table | None:
         """The table that gradients are for, or none if it was not picked."""
@@ -55,6 +63,11 @@ class Addressees:
         if name not in self.tables:
             raise unknown("table", name, self.tables, where)
         return self.tables[name] if name in self.picked else None
+
+    def nothing_for_them(self, where: object) -> BadInput:
+        if len(self.picked) == len(self.tables):
+            return BadInput(f"{where} holds no gradients.")
+        return BadInput(f"{where} has no gradients for {listed(map(repr, self.picked))}.")
 
     def piece_rows(self, table: Table) -> int:
         return max(1, self.piece_bytes // (table.dim * table_dtype(table).itemsize + 8))

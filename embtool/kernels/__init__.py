@@ -1,1 +1,1 @@
-"""Optimizer rules, and the JAX step around them. Only `step` and `devices` import JAX."""
+"""Optimizer rules, and the step around them. `step`, `working_set` and `devices` import JAX."""

@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import Collection, Mapping
 
 import embtool.kernels.rules
+from embtool.core.dtypes import is_float
 from embtool.core.errors import BadInput, unknown
 from embtool.core.tables import Optimizer, Setting, Table
 from embtool.kernels.common import COMMON_SETTINGS, check_bounds
@@ -81,9 +82,10 @@ def settings_for_step(
             "store but not apply. Choose another with configure --optimizer."
         )
     for slot in rule.slots:
-        if slot not in table.arrays or table.arrays[slot].shape != (table.dim,):
+        row = table.arrays.get(slot)
+        if row is None or row.shape != (table.dim,) or not is_float(row.dtype):
             raise BadInput(
-                f"table {table.name!r} has no slot {slot!r} of its own shape, "
+                f"table {table.name!r} has no slot {slot!r} of floats in its own shape, "
                 f"which {rule.name} needs."
             )
     knobs = knobs_of(rule)

@@ -107,7 +107,10 @@ def math_of(values: Array) -> Any:
 
 
 def sqrt(values: Array) -> Array:
-    return math_of(values).sqrt(values)
+    # The maximum keeps XLA from making a division by the root into its approximate rsqrt, whose
+    # last bit depends on the processor and on a value's place in a vector.
+    xp = math_of(values)
+    return xp.maximum(xp.sqrt(values), 0)
 
 
 def power(values: Array, exponent: float) -> Array:

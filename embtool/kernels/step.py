@@ -1,144 +1,100 @@
-"""Optimizer steps on a working set: the rows that a window of batches touches, on one device.
+"""The kernels: pure JAX, the same for every device. They see positions, never ids.
 
-Ids stay on the host. Kernels see positions in the working set, in shapes padded to a few sizes.
+`state` holds each row's parameters and slots side by side, so that a row is fetched from one
+place in memory. Both kernels work in the buffers that they are given.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import lax
 
 from embtool.core.tables import PARAMETERS, Setting
 from embtool.kernels.common import full_step
-from embtool.kernels.optimizers import is_traced
+from embtool.kernels.indices import chunk_rows
 from embtool.kernels.rule import Rule
 
-State = dict[str, jax.Array]
-_SMALLEST_SIZE = 256
+# Handing parts of so small a chunk to other threads costs a CPU more than it saves.
+_jit = functools.partial(
+    jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+)
 
 
-def padded_size(count: int) -> int:
-    """The next power of two, or three quarters of it."""
-    size = max(_SMALLEST_SIZE, 1 << (count - 1).bit_length())
-    return size // 4 * 3 if size > _SMALLEST_SIZE and count <= size // 4 * 3 else size
+@dataclass(frozen=True)
+class Program:
+    """What is fixed when a step is compiled, beside shapes.
+
+    variants: the settings that are not traced.
+    dtypes: the name and stored dtype of each array in `state`.
+    """
+
+    rule: Rule
+    variants: tuple[tuple[str, Setting], ...]
+    dtypes: tuple[tuple[str, str], ...]
 
 
-def _padded(values: np.ndarray, fill: int = 0) -> np.ndarray:
-    size = padded_size(len(values))
-    if size == len(values):
-        return values
-    result = np.empty((size, *values.shape[1:]), values.dtype)
-    result[: len(values)], result[len(values) :] = values, fill
-    return result
+@functools.partial(_jit, donate_argnames="sums")
+def add_gradients(sums: jax.Array, places: jax.Array, gradients: jax.Array) -> jax.Array:
+    return sums.at[places].add(gradients, mode="drop", wrap_negative_indices=False)
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def sum_gradients(segments: jax.Array, gradients: jax.Array, size: int) -> jax.Array:
-    return jax.ops.segment_sum(gradients, segments, size, mode="drop")
-
-
-@functools.partial(jax.jit, donate_argnames="sums")
-def add_gradients(sums: jax.Array, segments: jax.Array, gradients: jax.Array) -> jax.Array:
-    return sums.at[segments].add(gradients, mode="drop")
-
-
-@functools.partial(jax.jit, static_argnames=("rule", "variants"))
-def new_rows(
-    state: State,
-    positions: jax.Array | None,
-    gradient: jax.Array,
+@functools.partial(_jit, donate_argnames=("state", "sums"), static_argnames="program")
+def step_rows(
+    state: jax.Array,
+    sums: jax.Array,
+    positions: jax.Array,
+    chunks: jax.Array,
     numbers: Mapping[str, Any],
     step: Any,
-    rule: Rule,
-    variants: tuple[tuple[str, Setting], ...],
-) -> State:
-    """Apply the rule to the rows at `positions`, or to all, and round to the stored dtypes."""
-    rows = {
-        name: (array if positions is None else array.at[positions].get(mode="clip")).astype(
-            gradient.dtype
-        )
-        for name, array in state.items()
-    }
-    parameters, slots = full_step(
-        rule, rows.pop(PARAMETERS), rows, gradient, {**numbers, **dict(variants)}, step
+    program: Program,
+) -> tuple[jax.Array, jax.Array]:
+    """Step the rows at the first `chunks` chunks of `positions`, and clear their `sums`.
+
+    A chunk at a time, a step needs no large temporary, and its arithmetic has the same shape
+    whatever the size of the working set.
+    """
+    chunk, settings = chunk_rows(sums.shape[1]), {**numbers, **dict(program.variants)}
+
+    def step_chunk(number: jax.Array, state: jax.Array) -> jax.Array:
+        where = lax.dynamic_slice_in_dim(positions, number * chunk, chunk)
+        gradient = lax.dynamic_slice_in_dim(sums, number * chunk, chunk)
+        rows = state.at[where].get(mode="clip", wrap_negative_indices=False)
+        rows = _stepped(rows, gradient, settings, step, program)
+        return state.at[where].set(rows, mode="drop", wrap_negative_indices=False)
+
+    def clear_chunk(number: jax.Array, sums: jax.Array) -> jax.Array:
+        zeros = jnp.zeros_like(sums, shape=(chunk, sums.shape[1]))
+        return lax.dynamic_update_slice_in_dim(sums, zeros, number * chunk, 0)
+
+    # Counting on from the first loop orders the two, or XLA would clear a copy of `sums`.
+    done, state = lax.while_loop(
+        lambda carried: carried[0] < chunks,
+        lambda carried: (carried[0] + 1, step_chunk(*carried)),
+        (jnp.int32(0), state),
     )
-    results = {PARAMETERS: parameters, **slots}
-    return {name: results[name].astype(array.dtype) for name, array in state.items()}
+    return state, lax.fori_loop(jnp.int32(0), done, clear_chunk, sums)
 
 
-# A call of its own: fused with the gather, XLA would copy the whole working set.
-@functools.partial(jax.jit, donate_argnames="state")
-def put_rows(state: State, positions: jax.Array, rows: State) -> State:
-    return {name: array.at[positions].set(rows[name], mode="drop") for name, array in state.items()}
+def _stepped(
+    rows: jax.Array, gradient: jax.Array, settings: Mapping[str, Any], step: Any, program: Program
+) -> jax.Array:
+    dtypes = dict(program.dtypes)
+    arrays = dict(zip(dtypes, jnp.split(rows, len(dtypes), axis=1), strict=True))
+    parameters, slots = full_step(
+        program.rule, arrays.pop(PARAMETERS), arrays, gradient, settings, step
+    )
+    arrays = {PARAMETERS: parameters, **slots}
+    return jnp.concatenate([_rounded(arrays[name], dtypes[name]) for name in dtypes], axis=1)
 
 
-class Kernel:
-    """A rule with its settings, on a device. `dtype` is the one that it computes in."""
-
-    def __init__(
-        self, rule: Rule, settings: Mapping[str, Setting], dtype: np.dtype, device: jax.Device
-    ) -> None:
-        self.rule = rule
-        self.dtype = dtype
-        self.arrays = (PARAMETERS, *rule.slots)
-        self._device = device
-        traced = {name for name in settings if is_traced(rule, name)}
-        self._numbers = {name: dtype.type(settings[name]) for name in traced}
-        self._variants = tuple(sorted(item for item in settings.items() if item[0] not in traced))
-
-    def precision(self) -> Any:
-        """A context in which JAX keeps float64, if it is needed."""
-        return jax.enable_x64(self.dtype == np.float64)
-
-    def put(self, values: np.ndarray, fill: int = 0) -> jax.Array:
-        return jax.device_put(_padded(values, fill), self._device)
-
-    def new_rows(
-        self, state: State, positions: jax.Array | None, gradient: jax.Array, step: int
-    ) -> State:
-        count = self.dtype.type(step)
-        return new_rows(state, positions, gradient, self._numbers, count, self.rule, self._variants)
-
-    def step_all(
-        self, arrays: Mapping[str, np.ndarray], gradient: np.ndarray, step: int
-    ) -> dict[str, np.ndarray]:
-        """A dense step on a block of rows."""
-        with self.precision():
-            state = {name: self.put(arrays[name]) for name in self.arrays}
-            result = self.new_rows(state, None, self.put(gradient), step)
-            return {name: np.asarray(array)[: len(gradient)] for name, array in result.items()}
-
-
-class WorkingSet:
-    """Rows with their slots on the device, stepped in place."""
-
-    def __init__(self, kernel: Kernel, arrays: Mapping[str, np.ndarray]) -> None:
-        self._kernel = kernel
-        self._rows = len(arrays[PARAMETERS])
-        with kernel.precision():
-            self._state = {name: kernel.put(arrays[name]) for name in kernel.arrays}
-
-    def step(
-        self, positions: np.ndarray, pieces: Iterable[tuple[np.ndarray, np.ndarray]], step: int
-    ) -> None:
-        """Step the rows at the distinct `positions`.
-
-        Each piece is indices into `positions` with a gradient row for each. Repeats are summed.
-        """
-        kernel, size, sums = self._kernel, padded_size(len(positions)), None
-        with kernel.precision():
-            for segments, gradients in pieces:
-                # Padding points past the end, where the kernels drop it.
-                piece = kernel.put(segments.astype(np.int32), size), kernel.put(gradients)
-                sums = sum_gradients(*piece, size) if sums is None else add_gradients(sums, *piece)
-                sums.block_until_ready()  # Or queued pieces would pile up in memory.
-            assert sums is not None
-            places = kernel.put(positions.astype(np.int32), padded_size(self._rows))
-            self._state = put_rows(
-                self._state, places, kernel.new_rows(self._state, places, sums, step)
-            )
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(array)[: self._rows] for name, array in self._state.items()}
+def _rounded(values: jax.Array, dtype: str) -> jax.Array:
+    """As if stored and read back. By way of integers, since XLA may skip a plain round trip."""
+    if values.dtype == dtype:
+        return values
+    narrow = values.astype(dtype)
+    bits = lax.bitcast_convert_type(narrow, f"uint{8 * narrow.itemsize}")
+    return lax.bitcast_convert_type(lax.optimization_barrier(bits), dtype).astype(values.dtype)

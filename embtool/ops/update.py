@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from embtool.core.errors import BadInput
+from embtool.core.errors import BadInput, unknown
+from embtool.core.sizes import MIB
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, Pick, picked_names
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from embtool.gradients.inputs import Gradients
 
 _PIECES_PER_BUDGET = 16
+_MOST_PIECE_BYTES = 32 * MIB
 
 
 def update(
@@ -24,13 +26,17 @@ def update(
     pick: Pick = ALL,
     lr: float | None = None,
     settings: Mapping[str, object] | None = None,
+    combiner: str | None = None,
     device: str = "auto",
     run: Run = DEFAULT_RUN,
 ) -> Commit:
     """Apply each table's optimizer to gradients: files, or mappings with a file's keys.
 
     Gradients of a repeated id are summed. `lr` and `settings` hold for this call only.
+    `combiner` says how bags were pooled: `sum`, `mean` or `sqrtn`; by default, as each table
+    records, else `sum`.
     """
+    from embtool.gradients.bags import COMBINERS
     from embtool.gradients.inputs import read_steps
     from embtool.gradients.steps import Addressees
     from embtool.stepping.windows import Windows
@@ -39,11 +45,18 @@ def update(
     overrides = dict(settings or {})
     if lr is not None and overrides.setdefault("lr", lr) is not lr:
         raise BadInput("give the learning rate once: --lr, or --set lr=X.")
+    if "combiner" in overrides:
+        if combiner is not None:
+            raise BadInput("give the combiner once: --combiner, or --set combiner=C.")
+        combiner = str(overrides.pop("combiner"))
+    if combiner is not None and combiner not in COMBINERS:
+        raise unknown("combiner", combiner, COMBINERS)
 
     def edit(draft: Draft) -> Mapping[str, Any]:
         picked = picked_names(draft.specs.values(), pick, draft.root)
         windows = Windows(draft, overrides, device)
-        to = Addressees(draft.specs, picked, run.memory // _PIECES_PER_BUDGET)
+        piece_bytes = min(run.memory // _PIECES_PER_BUDGET, _MOST_PIECE_BYTES)
+        to = Addressees(draft.specs, picked, piece_bytes, combiner)
         for step in read_steps(inputs, to):
             windows.take(step)
         return windows.finish()

@@ -1,4 +1,4 @@
-"""One table's gradients for a step too large for memory, kept in scratch as sorted runs."""
+"""One table's gradients for a step, kept in scratch as sorted runs and read back by id."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from embtool.core.tables import RowType
 from embtool.engine.rows import FileRows
 from embtool.engine.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.gradients.steps import Sparse
+from embtool.kernels.indices import sorted_with_order
 from embtool.storage.files import Scratch
 
 
@@ -19,24 +20,34 @@ class Spill:
 
     def add(self, piece: Sparse) -> None:
         # Stable, so that a repeated id's gradients are summed in the order in which they came.
-        order = np.argsort(piece.ids, kind="stable")
-        ids = piece.ids[order]
-        sorted_ids = SortedIds(self._stored(ids), ids[::FENCE_ROWS].copy())
-        self._runs.append((sorted_ids, self._stored(piece.gradients[order])))
+        ids, order = sorted_with_order(piece.ids)
+        if len(ids):
+            sorted_ids = SortedIds(self._stored(ids), ids[::FENCE_ROWS].copy())
+            self._runs.append((sorted_ids, self._stored(piece.gradients.take(order, axis=0))))
 
     def _stored(self, values: np.ndarray) -> FileRows:
         offset = self._scratch.append(raw_bytes(values))
         return FileRows(self._scratch, offset, len(values), RowType(values.dtype, values.shape[1:]))
 
     def distinct_ids(self, most: int) -> Iterator[np.ndarray]:
-        return union([ids for ids, _ in self._runs], most)
+        """Ascending, in full batches of `most` but for the last."""
+        waiting = np.empty(0, np.int64)
+        for ids in union([ids for ids, _ in self._runs], most):
+            waiting = np.concatenate([waiting, ids])
+            if len(waiting) >= most:
+                yield waiting[:most]
+                waiting = waiting[most:]
+        if len(waiting):
+            yield waiting
 
     def pieces_for(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For one batch of `distinct_ids`: indices into it, with their gradients."""
+        """The gradients for any of these sorted ids, each with its index among them."""
         for run, gradients in self._runs:
             start, stop = run.position(int(ids[0])), run.position(int(ids[-1]) + 1)
-            if start < stop:
-                yield (
-                    np.searchsorted(ids, run.reader.slice(start, stop)),
-                    gradients.slice(start, stop),
-                )
+            found = run.reader.slice(start, stop)
+            places = np.searchsorted(ids, found)
+            wanted = np.flatnonzero(ids[places] == found)
+            if len(wanted) < len(found):
+                yield places[wanted], gradients.take(start + wanted)
+            elif len(wanted):
+                yield places, gradients.slice(start, stop)

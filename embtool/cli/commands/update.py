@@ -21,17 +21,29 @@ def command(
         float | None, typer.Option(metavar="X", help="The learning rate for this run.")
     ] = None,
     settings: SettingsOption = None,
+    combiner: Annotated[
+        str | None, typer.Option(metavar="C", help="How bags were pooled: sum, mean or sqrtn.")
+    ] = None,
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, gpu or tpu.")] = "auto",
 ) -> Reply:
     """Apply optimizer steps, all in one commit.
 
     \b
       embtool update ads.emb grads.npz --lr 0.01
+      embtool update ads.emb bags.npz --combiner mean --set clip_gradient_max=1
+      zcat steps.jsonl.gz | embtool update ads.emb - --once day-7
     """
     if device == "cpu" and "jax" not in sys.modules:
         os.environ["JAX_PLATFORMS"] = "cpu"  # Or JAX would claim the accelerators too.
     result = update(
-        path, gradients, pick=pick, lr=lr, settings=pairs(settings, "--set"), device=device, run=run
+        path,
+        gradients,
+        pick=pick,
+        lr=lr,
+        settings=pairs(settings, "--set"),
+        combiner=combiner,
+        device=device,
+        run=run,
     )
 
     def summary() -> str:

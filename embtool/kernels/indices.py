@@ -1,0 +1,49 @@
+"""What the host works out for the kernels: distinct ids, and shapes from a short list."""
+
+import numpy as np
+
+from embtool.core.ids import starts_of_runs
+from embtool.core.sizes import ceil_div
+
+NOWHERE = np.iinfo(np.int32).max  # Past the end of any array, so kernels drop what goes there.
+_CHUNK_VALUES = 1 << 16
+_MOST_CHUNK_ROWS = 1024
+
+
+def chunk_rows(dim: int) -> int:
+    """How many rows are stepped at a time: so few that they stay in a CPU's cache."""
+    return min(1 << (max(1, _CHUNK_VALUES // dim).bit_length() - 1), _MOST_CHUNK_ROWS)
+
+
+def padded_size(count: int, chunk: int) -> int:
+    """Whole chunks: a power of two of them, or three quarters of one."""
+    chunks = max(1, ceil_div(count, chunk))
+    size = 1 << (chunks - 1).bit_length()
+    return chunk * (size // 4 * 3 if chunks <= size // 4 * 3 else size)
+
+
+def padded_indices(indices: np.ndarray, size: int) -> np.ndarray:
+    result = np.empty(size, np.int32)
+    result[: len(indices)], result[len(indices) :] = indices, NOWHERE
+    return result
+
+
+def sorted_with_order(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A stable sort of ids, and where each came from."""
+    shift = len(ids).bit_length()
+    if len(ids) and int(ids.max()).bit_length() + shift < 64:
+        # NumPy sorts plain integers several times faster than it finds their order.
+        packed = (ids << shift) | np.arange(len(ids))
+        packed.sort()
+        return packed >> shift, packed & ((1 << shift) - 1)
+    order = np.argsort(ids, kind="stable")
+    return ids[order], order
+
+
+def distinct_with_places(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct ids, and each id's index among them."""
+    ordered, order = sorted_with_order(ids)
+    first = starts_of_runs(ordered)
+    places = np.empty(len(ids), np.int32)
+    places[order] = first.cumsum(dtype=np.int32) - 1
+    return ordered.compress(first), places

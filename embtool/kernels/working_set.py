@@ -1,0 +1,147 @@
+"""Rows with their slots on one device, and feeding steps to them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from embtool.core.dtypes import per_row
+from embtool.core.sizes import ceil_div
+from embtool.core.tables import PARAMETERS, Setting, Table
+from embtool.kernels.indices import chunk_rows, distinct_with_places, padded_indices, padded_size
+from embtool.kernels.optimizers import is_traced
+from embtool.kernels.rule import Rule
+from embtool.kernels.step import Program, add_gradients, step_rows
+
+# Gradient rows, each with its place among the rows that take the step.
+Pieces = Iterable[tuple[np.ndarray, np.ndarray]]
+_ALIGNMENT = 64  # On a CPU, JAX reads an array that is aligned so without copying it.
+_CHUNKS_PER_ADD = 8
+
+
+class Kernel:
+    """A rule with its settings, for one table on one device. `dtype` is what it computes in."""
+
+    def __init__(
+        self,
+        table: Table,
+        rule: Rule,
+        settings: Mapping[str, Setting],
+        dtype: np.dtype,
+        device: jax.Device,
+    ) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.dim = table.dim
+        self.chunk = chunk_rows(table.dim)
+        self.arrays = (PARAMETERS, *rule.slots)
+        traced = {name for name in settings if is_traced(rule, name)}
+        self.numbers = {name: dtype.type(settings[name]) for name in traced}
+        self.program = Program(
+            rule,
+            tuple(sorted(item for item in settings.items() if item[0] not in traced)),
+            tuple((name, table.arrays[name].dtype.name) for name in self.arrays),
+        )
+
+    def precision(self) -> Any:
+        """A context in which JAX keeps float64, if it is needed."""
+        return jax.enable_x64(self.dtype == np.float64)
+
+    def zeros(self, rows: int, arrays: int = 1) -> np.ndarray:
+        """At least so many rows, in one of a few shapes. Pages cost nothing until written."""
+        width = arrays * self.dim
+        size = padded_size(rows, self.chunk) * width * self.dtype.itemsize
+        memory = np.zeros(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        return memory[start : start + size].view(self.dtype).reshape(-1, width)
+
+    def split(self, state: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self.arrays, np.split(state, len(self.arrays), axis=1), strict=True))
+
+
+class WorkingSet:
+    """The rows `ids`, which are sorted, stepped in place. `read` gives an array's rows by name.
+
+    room: how many rows to make room for, and how many for one step, so that working sets of
+        different sizes can share their compiled kernels.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        ids: np.ndarray,
+        read: Callable[[str], np.ndarray],
+        room: tuple[int, int],
+    ) -> None:
+        self._kernel = kernel
+        self._ids = ids
+        state = kernel.zeros(room[0], len(kernel.arrays))
+        with np.errstate(invalid="ignore"):  # A signalling NaN.
+            for name, part in kernel.split(state[: len(ids)]).items():
+                part[...] = read(name)
+        self._were_finite = self._finite_rows(state)
+        with kernel.precision():
+            self._state = jax.device_put(state, kernel.device)
+            self._sums = jax.device_put(kernel.zeros(room[1]), kernel.device)
+
+    def step(self, ids: np.ndarray, gradients: Sequence[np.ndarray], step: int) -> None:
+        """Step some rows. `gradients` has a row for each id, in pieces. Repeats are summed."""
+        touched, places = distinct_with_places(ids)
+        is_whole = self._ids[-1] == len(self._ids) - 1
+        positions = touched if is_whole else np.searchsorted(self._ids, touched)
+        parts = np.split(places, np.cumsum([len(piece) for piece in gradients[:-1]], dtype=int))
+        self._step(positions, zip(parts, gradients, strict=True), step)
+
+    def step_all(self, pieces: Pieces, step: int) -> None:
+        """Step every row, with a gradient of zero where the pieces have none."""
+        self._step(np.arange(len(self._ids)), pieces, step)
+
+    def _step(self, positions: np.ndarray, pieces: Pieces, step: int) -> None:
+        kernel = self._kernel
+        with kernel.precision():
+            for places, gradients in pieces:
+                self._add(places, gradients)
+            self._state, self._sums = step_rows(
+                self._state,
+                self._sums,
+                padded_indices(positions, len(self._sums)),
+                np.int32(ceil_div(len(positions), kernel.chunk)),
+                kernel.numbers,
+                kernel.dtype.type(step),
+                kernel.program,
+            )
+
+    def _add(self, places: np.ndarray, gradients: np.ndarray) -> None:
+        size = self._kernel.chunk * _CHUNKS_PER_ADD
+        for start in range(0, len(places), size):
+            some = gradients[start : start + size]
+            if len(some) < size:
+                last, some = some, self._kernel.zeros(size)
+                some[: len(last)] = last
+            where = padded_indices(places[start : start + size], size)
+            self._sums = add_gradients(self._sums, where, some)
+        self._sums.block_until_ready()  # Or queued pieces would pile up in memory.
+
+    def wait(self) -> None:
+        self._state.block_until_ready()
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """In the kernel's dtype, but with values that the stored dtypes hold exactly."""
+        return self._kernel.split(np.asarray(self._state)[: len(self._ids)])
+
+    def spoiled(self) -> tuple[int, str] | None:
+        """The id and array of a row that was finite and no longer is, as after 0/0."""
+        state = np.asarray(self._state)
+        if not (rows := self._were_finite & ~self._finite_rows(state)).any():
+            return None
+        row = int(rows.argmax())
+        column = int(np.isfinite(state[row]).argmin())
+        return int(self._ids[row]), self._kernel.arrays[column // self._kernel.dim]
+
+    def _finite_rows(self, state: np.ndarray) -> np.ndarray:
+        rows, finite = state[: len(self._ids)], np.ones(len(self._ids), bool)
+        for start in range(0, len(rows), chunk := self._kernel.chunk):
+            if not (values := np.isfinite(rows[start : start + chunk])).all():
+                finite[start : start + chunk] = ~per_row(~values)
+        return finite
