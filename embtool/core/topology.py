@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from embtool.core.errors import BadInput, listed, unknown
+from embtool.core.sizes import GIB
 
 CHIPS_PER_HOST = 4
 _FLAT_SLICES = (1, 4, 8, 16, 32, 64, 128, 256)
@@ -12,26 +13,44 @@ _FLAT_SLICES = (1, 4, 8, 16, 32, 64, 128, 256)
 
 @dataclass(frozen=True)
 class Generation:
-    """A TPU generation. `units_per_chip` is what the N in `type-N` counts for each chip."""
+    """A TPU generation. `units_per_chip` is what the N in `type-N` counts for each chip.
+
+    `device_kinds` are JAX's names for it. `most_chips` is the largest slice on offer.
+    """
 
     name: str
     devices_per_chip: int
     sparsecores_per_device: int
     units_per_chip: int
+    hbm_gib_per_chip: int
+    most_chips: int
+    device_kinds: tuple[str, ...]
     chip_counts: tuple[int, ...] = ()  # Empty: any whole number of hosts.
     single_host_chips: int = CHIPS_PER_HOST
+    not_offered: tuple[int, ...] = ()  # Chip counts that Cloud TPU skips.
+
+    @property
+    def hbm_per_device(self) -> int:
+        return self.hbm_gib_per_chip * GIB // self.devices_per_chip
+
+    def usual_slices(self) -> list["Topology"]:
+        """From small to large, those whose chips are a power of two, as SparseCore input needs."""
+        doubling = (1 << power for power in range(self.most_chips.bit_length()))
+        counts = self.chip_counts or [chips for chips in doubling if chips >= CHIPS_PER_HOST]
+        return [Topology(self, chips) for chips in counts if chips not in self.not_offered]
 
 
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v2", 2, 0, 2),
-        Generation("v3", 2, 0, 2),
-        Generation("v4", 1, 0, 2),  # The chip has SparseCores, but JAX cannot program them.
-        Generation("v5e", 1, 0, 1, _FLAT_SLICES, 8),
-        Generation("v5p", 1, 4, 2),
-        Generation("v6e", 1, 2, 1, _FLAT_SLICES, 8),
-        Generation("tpu7x", 2, 2, 2),
+        Generation("v2", 2, 0, 2, 16, 256, ("TPU v2",), not_offered=(8, 32)),
+        Generation("v3", 2, 0, 2, 32, 1024, ("TPU v3",), not_offered=(8,)),
+        # A v4 chip has SparseCores, but JAX cannot program them.
+        Generation("v4", 1, 0, 2, 32, 4096, ("TPU v4",)),
+        Generation("v5e", 1, 0, 1, 16, 256, ("TPU v5 lite", "TPU v5e"), _FLAT_SLICES, 8),
+        Generation("v5p", 1, 4, 2, 95, 6144, ("TPU v5", "TPU v5p")),
+        Generation("v6e", 1, 2, 1, 32, 256, ("TPU v6 lite", "TPU v6e"), _FLAT_SLICES, 8),
+        Generation("tpu7x", 2, 2, 2, 192, 9216, ("TPU7x",)),
     )
 }
 _ALIASES = {"v5litepod": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
