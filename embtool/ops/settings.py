@@ -25,7 +25,7 @@ def configured(
 
     With `fill`, a table that has only some of the slots gets the rest.
     """
-    table = _with_table_settings(table, settings)
+    table = with_table_settings(table, settings)
     spec, given = table.spec, {k: v for k, v in settings.items() if k not in TABLE_SETTINGS}
     rule, recorded = _choose_rule(spec, optimizer)
     if rule is None:
@@ -85,7 +85,7 @@ def _integer(name: str, value: object, low: int, high: int) -> int:
     return int(text)
 
 
-def _with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> SourceTable:
+def with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> SourceTable:
     if (value := settings.get("table_id")) is not None:
         table = table.with_spec(table_id=_integer("table_id", value, -1, _INT32_MAX))
     if (value := settings.get("step")) is not None:
