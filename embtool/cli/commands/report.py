@@ -1,0 +1,25 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli.flags import PickFromSource, SourceArgument, Writing
+from embtool.cli.replies import Reply, written_reply
+from embtool.core.errors import BadInput
+from embtool.ops.report import report
+
+
+def command(
+    source: SourceArgument,
+    dest: Annotated[str, typer.Argument(metavar="OUT.html", help="A new file, or - for stdout.")],
+    pick: PickFromSource,
+    run: Writing,
+    as_json: bool,
+) -> Reply:
+    """Draw layout, values and FDO statistics on one page.
+
+    \b
+      embtool report ads.emb ads.html
+    """
+    if dest == "-" and as_json and not run.dry_run:
+        raise BadInput("stdout cannot take both the page and --json.")
+    return written_reply(report(source, dest, pick=pick, run=run))
