@@ -1,13 +1,20 @@
 """Observations with the fields of TensorFlow's `StoreMinibatchStatisticsInFdo` op."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from embtool.core.errors import BadInput, listed, unknown
+from embtool.core.layout import Layout, Stack
+from embtool.core.limits import MAX_SHARDS
 from embtool.core.sheets import Sheet
+from embtool.core.stacking import rotated_stack
+from embtool.core.tables import Table
+from embtool.fdo.scans import Scan, Setup
+from embtool.fdo.tally import most_places
+from embtool.fdo.trials import aligned
 
 KIND = "records"
 _INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
@@ -50,6 +57,8 @@ class FdoRecord:
                 )
         if not self.program_key:
             raise BadInput(f"{where}: program_key must not be empty.")
+        if int(self.num_replica) * int(self.num_sc_per_chip) > MAX_SHARDS:
+            raise BadInput(f"{where}: no slice has more than {MAX_SHARDS:,} SparseCores.")
         if self.sample_count % self.num_sc_per_chip:
             raise BadInput(
                 f"{where}: sample_count {self.sample_count} is not divisible by "
@@ -91,3 +100,62 @@ def from_sheets(sheets: Iterable[Sheet]) -> list[FdoRecord]:
         if sheet.kind == KIND
         for row in zip(*(sheet.columns[name].tolist() for name in FIELDS), strict=True)
     ]
+
+
+def as_scans(
+    records: Iterable[FdoRecord], layout: Layout, tables: Mapping[str, Table]
+) -> list[Scan]:
+    """A scan for each program and setup, with a batch for each record."""
+    stacks = {stack.name: stack for stack in layout.stacks}
+    groups: dict[tuple[str, str, int, int, int], list[tuple[int, int]]] = {}
+    for item in records:
+        groups.setdefault(_group(item), []).append((item.max_ids, item.max_uniques))
+    scans = []
+    for (program_key, name, chips, per_chip, samples), demands in groups.items():
+        stack, shards = stacks.get(name, Stack(name, (name,), (0,))), chips * per_chip
+        # A stack's samples are those of all its features.
+        features = sum(len(tables[t].features) or 1 for t in stack.tables if t in tables) or 1
+        setup = Setup(
+            topology=None,
+            shards=shards,
+            sparsecores_per_device=per_chip,
+            hosts=1,
+            batch_size=max(1, samples * chips // features),
+            stack=name,
+            tables=stack.tables,
+            rotations=rotated_stack(name, stack.tables, shards, per_chip).rotations,
+        )
+        scans.append(_as_scan(setup, program_key, np.array(demands, np.int64)))
+    return scans
+
+
+def _group(record: FdoRecord) -> tuple[str, str, int, int, int]:
+    sizes = record.num_replica, record.num_sc_per_chip, record.sample_count
+    return record.program_key, record.table_name, *sizes
+
+
+def matching(
+    records: Sequence[FdoRecord],
+    layout: Layout,
+    tables: Mapping[str, Table],
+    matches: Callable[[Scan], bool],
+) -> list[FdoRecord]:
+    """The records whose scans match."""
+    groups = dict.fromkeys(map(_group, records))
+    kept = dict(zip(groups, map(matches, as_scans(records, layout, tables)), strict=True))
+    return [record for record in records if kept[_group(record)]]
+
+
+def _as_scan(setup: Setup, program_key: str, demands: np.ndarray) -> Scan:
+    """A record has no buffer size, so every partition is taken to be as full as the fullest."""
+    ids, uniques = demands.T
+    return Scan(
+        setup=setup,
+        program_key=program_key,
+        origin="record",
+        flavor="tf",
+        max_ids=ids,
+        max_uniques=uniques,
+        buffer_size=aligned(ids) * setup.shards,
+        split_buffer_size=most_places(ids, np.maximum(uniques, 1)) * setup.shards,
+    )

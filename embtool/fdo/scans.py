@@ -5,11 +5,11 @@ A partition is the ids that one SparseCore (the sender) has for one shard in one
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
 
 import numpy as np
 
 from embtool.core.errors import BadInput, BrokenSource
+from embtool.core.layout import Layout, Stack
 from embtool.core.sheets import Sheet
 from embtool.core.sizes import ceil_div
 
@@ -54,13 +54,27 @@ class Setup:
     tables: tuple[str, ...]
     rotations: tuple[int, ...]
 
+    @classmethod
+    def of(cls, layout: Layout, stack: Stack) -> "Setup":
+        assert layout.sparsecores_per_device
+        return cls(
+            topology=layout.topology,
+            shards=layout.shards,
+            sparsecores_per_device=layout.sparsecores_per_device,
+            hosts=layout.hosts,
+            batch_size=layout.batch_size,
+            stack=stack.name,
+            tables=stack.tables,
+            rotations=tuple(rotation % layout.shards for rotation in stack.rotations),
+        )
+
     @property
     def slice_name(self) -> str:
         return self.topology or f"{self.shards} SparseCores"
 
 
-def _unknown() -> Any:
-    return field(default_factory=lambda: np.zeros(0, np.int64))
+def _unknown() -> np.ndarray:
+    return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -97,25 +111,25 @@ class Scan:
     max_uniques: np.ndarray
     buffer_size: np.ndarray
     split_buffer_size: np.ndarray
-    ids: np.ndarray = _unknown()
-    dropped: np.ndarray = _unknown()
-    dropped_with_minibatching: np.ndarray = _unknown()
-    minibatches: np.ndarray = _unknown()
-    splits: np.ndarray = _unknown()
+    ids: np.ndarray = field(default_factory=_unknown)
+    dropped: np.ndarray = field(default_factory=_unknown)
+    dropped_with_minibatching: np.ndarray = field(default_factory=_unknown)
+    minibatches: np.ndarray = field(default_factory=_unknown)
+    splits: np.ndarray = field(default_factory=_unknown)
 
-    shard_ids: np.ndarray = _unknown()
-    shard_uniques: np.ndarray = _unknown()
-    shard_senders: np.ndarray = _unknown()
-    shard_totals: np.ndarray = _unknown()
-    sender_buffers: np.ndarray = _unknown()
+    shard_ids: np.ndarray = field(default_factory=_unknown)
+    shard_uniques: np.ndarray = field(default_factory=_unknown)
+    shard_senders: np.ndarray = field(default_factory=_unknown)
+    shard_totals: np.ndarray = field(default_factory=_unknown)
+    sender_buffers: np.ndarray = field(default_factory=_unknown)
 
-    loads: np.ndarray = _unknown()
-    peak_ids: np.ndarray = _unknown()
-    peak_uniques: np.ndarray = _unknown()
+    loads: np.ndarray = field(default_factory=_unknown)
+    peak_ids: np.ndarray = field(default_factory=_unknown)
+    peak_uniques: np.ndarray = field(default_factory=_unknown)
 
-    partitions_by_ids: np.ndarray = _unknown()
-    partitions_by_uniques: np.ndarray = _unknown()
-    hottest: np.ndarray = _unknown()
+    partitions_by_ids: np.ndarray = field(default_factory=_unknown)
+    partitions_by_uniques: np.ndarray = field(default_factory=_unknown)
+    hottest: np.ndarray = field(default_factory=_unknown)
 
     @property
     def batches(self) -> int:
@@ -144,6 +158,6 @@ def _from_sheet(sheet: Sheet) -> Scan:
             key: tuple(about["setup"][key]) for key in ("tables", "rotations")
         }
         about |= {"setup": Setup(**setup), "trial": Trial(**about["trial"])}
-        return Scan(**about, **sheet.columns)
+        return Scan(**{**about, **sheet.columns})
     except (KeyError, TypeError) as error:
         raise BrokenSource(f"a stored FDO scan is incomplete or too new: {error}.") from None

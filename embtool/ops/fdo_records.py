@@ -9,6 +9,8 @@ from embtool.core.errors import BadInput, unknown
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.fdo import records
 from embtool.fdo.records import FdoRecord
+from embtool.fdo.stored import FdoStatistics
+from embtool.ops.fdo_stored import matching
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, open_source
 from embtool.storage.inputs import open_input
@@ -69,17 +71,13 @@ def _located(
 
 
 def fdo_show(
-    source: PathLike, *, tables: Sequence[str] = (), program_key: str | None = None
-) -> list[FdoRecord]:
-    """The stored records, oldest first: all, or those of some tables or of one program."""
+    source: PathLike,
+    *,
+    tables: Sequence[str] = (),
+    program_key: str | None = None,
+    topology: str | None = None,
+    batch_size: int | None = None,
+) -> FdoStatistics:
+    """The stored records and scans: all, or those that match. `tables` may name stacks."""
     opened = open_source(source, ALL, everything=True)
-    found = records.from_sheets(opened.sheets())
-    known = {*opened.tables, *(record.table_name for record in found)}
-    known |= {stack.name for stack in opened.layout.stacks} if opened.layout else set()
-    for name in set(tables) - known:
-        raise unknown("table", name, sorted(known), opened.name)
-    return [
-        record
-        for record in found
-        if (not tables or record.table_name in tables) and program_key in (None, record.program_key)
-    ]
+    return matching(opened, tables, program_key, topology, batch_size)

@@ -1,29 +1,136 @@
-"""The FDO limits that go with a layout when tables move to it."""
+"""The FDO limits that go with a layout when tables move to it. They never shrink silently."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from embtool.core.errors import log
-from embtool.core.layout import Layout, Stack
+from embtool.core.layout import Layout, Limits, Stack
 from embtool.engine.source import Source
+from embtool.fdo.advice import FdoLimits, Margin, recommend
+from embtool.fdo.limit_files import limits_by_stack, read_limits
+from embtool.fdo.stored import is_on, named_after, nearest_first, same_stacking, stored_in
 from embtool.ops.sources import PathLike
+
+_MEASURE = "These are estimates: measure them with fdo scan"
 
 
 def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None) -> Layout:
-    """The layout with limits for its own shard count and batch size."""
-    return replace(layout, stacks=tuple(_scaled(stack, layout) for stack in layout.stacks))
+    """The layout with limits for its own shard count and batch size.
+
+    They come from `file`, else from the source's statistics for this slice, else by scaling up.
+    """
+    layout, given = _with_file(source, layout, file)
+    known = recommend(named_after(layout, stored_in(source).scans), Margin())
+    chosen = {
+        stack.tables: _measured(stack, layout, known) or _estimated(stack, layout, known)
+        for stack in layout.stacks_of(source.tables)
+        if stack.tables not in given
+    }
+    return _with_limits(source, layout, chosen)
 
 
-def limits_for_set(source: Source, layout: Layout, file: PathLike) -> Layout:
-    """The layout with the limits of `file`."""
-    return layout
+def limits_for_set(source: Source, layout: Layout, file: PathLike | None) -> Layout:
+    """The layout with the limits of `file`. Other stacks keep theirs, for their own slice."""
+    return _with_file(source, layout, file)[0]
 
 
-def _scaled(stack: Stack, layout: Layout) -> Stack:
+def _with_file(
+    source: Source, layout: Layout, file: PathLike | None
+) -> tuple[Layout, Mapping[tuple[str, ...], Limits]]:
+    stacks, given = layout.stacks_of(source.tables), {}
+    if file is not None:
+        given = limits_by_stack(*read_limits(Path(file)), layout, stacks)
+        size = layout.batch_size or next(iter(given.values())).batch_size
+        layout = replace(layout, batch_size=size)
+    chosen: dict[tuple[str, ...], Limits | None] = {}
+    for stack in stacks:
+        if new := given.get(stack.tables):
+            _warn_if_lower(stack, new)
+            if new.estimated:
+                log.warning(f"stack {stack.name!r}: its limits are {_pair(new)}. {_MEASURE}")
+        elif file is not None:
+            log.warning(f"--limits has none for stack {stack.name!r}")
+        chosen[stack.tables] = new or stack.limits or _inherited(stack, source.layout, layout)
+    return _with_limits(source, layout, chosen), given
+
+
+def _with_limits(
+    source: Source, layout: Layout, chosen: Mapping[tuple[str, ...], Limits | None]
+) -> Layout:
+    listed = {stack.tables: stack for stack in layout.stacks}
+    for stack in layout.stacks_of(source.tables):
+        if limits := chosen.get(stack.tables):
+            listed[stack.tables] = replace(stack, limits=limits)
+    return replace(layout, stacks=tuple(listed.values()))
+
+
+def _inherited(stack: Stack, old: Layout | None, layout: Layout) -> Limits | None:
+    """A new stack's partitions hold no more than those of its tables' old stacks together."""
+    before = [item.limits for item in (old or Layout()).stacks_of(dict.fromkeys(stack.tables))]
+    parts = [item.scaled_to(layout.shards, layout.batch_size) for item in before if item]
+    if not parts:
+        return None
+    ids, uniques = sum(item.max_ids for item in parts), sum(item.max_uniques for item in parts)
+    limits = Limits(ids, uniques, layout.shards, layout.batch_size, estimated=True)
+    log.warning(
+        f"stack {stack.name!r} is new, so it takes the limits {_pair(limits)} from its tables' "
+        f"old stacks. {_MEASURE}"
+    )
+    return limits
+
+
+def _measured(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
+    found = [
+        item.limits
+        for item in known
+        if is_on(item, layout)
+        and layout.batch_size in (None, item.batch_size)
+        and same_stacking(item.tables, item.rotations, stack, layout.shards)
+    ]
+    if not found:
+        return None
+    old = stack.limits
+    if old and not old.estimated and old.shards == layout.shards:
+        # Limits that were chosen for this very slice may hold headroom.
+        found += [old] if old.batch_size in (None, layout.batch_size) else []
+    new = _largest(found, layout, estimated=False)
+    _warn_if_lower(stack, new)
+    return new
+
+
+def _estimated(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
+    alike = [item for item in known if set(item.tables) == set(stack.tables)]
+    bases = [item.limits for item in nearest_first(alike, layout)[:1]]
+    bases += [stack.limits] if stack.limits else []
+    if not bases:
+        return None
+    new = _largest([item.scaled_to(layout.shards, layout.batch_size) for item in bases], layout)
     if (old := stack.limits) is None:
-        return stack
-    if (new := old.scaled_to(layout.shards, layout.batch_size)) != old:
         log.warning(
-            f"stack {stack.name!r}: its limits {old.max_ids}/{old.max_uniques} were scaled up to "
-            f"{new.max_ids}/{new.max_uniques}. These are estimates: measure them with fdo scan"
+            f"stack {stack.name!r}: its limits {_pair(new)} are scaled from another slice or "
+            f"batch size. {_MEASURE}"
         )
-    return replace(stack, limits=new)
+    elif _pair(new) == _pair(old):
+        return old
+    else:
+        log.warning(
+            f"stack {stack.name!r}: its limits {_pair(old)} were scaled up to {_pair(new)}. "
+            f"{_MEASURE}"
+        )
+    return new
+
+
+def _largest(some: Sequence[Limits], layout: Layout, estimated: bool = True) -> Limits:
+    ids, uniques = max(item.max_ids for item in some), max(item.max_uniques for item in some)
+    return Limits(ids, uniques, layout.shards, layout.batch_size, estimated)
+
+
+def _warn_if_lower(stack: Stack, new: Limits) -> None:
+    old = stack.limits
+    if old and (new.max_ids < old.max_ids or new.max_uniques < old.max_uniques):
+        log.warning(f"stack {stack.name!r}: its limits go down from {_pair(old)} to {_pair(new)}")
+
+
+def _pair(limits: Limits) -> str:
+    return f"{limits.max_ids}/{limits.max_uniques}"

@@ -1,0 +1,36 @@
+from typing import Annotated
+
+import typer
+
+from embtool.cli import fdo_replies as shared
+from embtool.cli.flags import SetArgument, Writing
+from embtool.cli.replies import Reply, written_reply
+from embtool.ops.fdo_files import fdo_export
+
+
+def command(
+    path: SetArgument,
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="A new directory.")],
+    run: Writing,
+    format: Annotated[str, typer.Option(metavar="F", help="npz or csv.")] = "npz",
+    tables: shared.TablesOption = None,
+    program_key: shared.ProgramFilter = None,
+    topology: shared.TopologyOption = None,
+    batch_size: shared.BatchSizeOption = None,
+) -> Reply:
+    """Write the statistics as jax-tpu-embedding's FDO files.
+
+    \b
+      embtool fdo export ads.emb fdo_dump/ --topology v5p-16
+    """
+    written = fdo_export(
+        path,
+        directory,
+        format=format,
+        tables=tables or (),
+        program_key=program_key,
+        topology=topology,
+        batch_size=batch_size,
+        run=run,
+    )
+    return written_reply(written)

@@ -1,0 +1,31 @@
+from embtool.cli import fdo_replies as shared
+from embtool.cli.flags import SetArgument
+from embtool.cli.replies import Reply
+from embtool.ops.fdo_stored import fdo_limits
+
+
+def command(
+    path: SetArgument,
+    tables: shared.TablesOption = None,
+    program_key: shared.ProgramFilter = None,
+    topology: shared.TopologyOption = None,
+    batch_size: shared.BatchSizeOption = None,
+    quantile: shared.QuantileOption = 1.0,
+    headroom: shared.HeadroomOption = 1.0,
+) -> Reply:
+    """Give the limits to train with, from the stored statistics.
+
+    \b
+      embtool fdo limits ads.emb --headroom 1.2
+      embtool fdo limits ads.emb --topology v6e-8 --quantile 0.999 --json
+    """
+    limits = fdo_limits(
+        path,
+        tables=tables or (),
+        program_key=program_key,
+        topology=topology,
+        batch_size=batch_size,
+        quantile=quantile,
+        headroom=headroom,
+    )
+    return Reply({"limits": shared.limits_json(limits)}, shared.limits_lines(limits))

@@ -1,0 +1,101 @@
+from typing import Annotated, Any
+
+import typer
+
+from embtool.cli import fdo_replies as shared
+from embtool.cli.flags import Committing, PickFromSource, SourceArgument
+from embtool.cli.replies import Reply, commit_reply
+from embtool.core.errors import BadInput
+from embtool.core.sizes import counted
+from embtool.ops.fdo_scan import fdo_scan
+
+_LOGS, _TRIAL = "Logs", "Limits to try"
+
+
+def _option(metavar: str | None, help: str, panel: str | None = None, name: str = "") -> Any:
+    return typer.Option(*[name] * bool(name), metavar=metavar, help=help, rich_help_panel=panel)
+
+
+def command(
+    source: SourceArgument,
+    logs: Annotated[
+        list[str],
+        typer.Argument(metavar="LOG...", help="CSV, TSV, JSON Lines, Parquet or npz; - is stdin."),
+    ],
+    pick: PickFromSource,
+    run: Committing,
+    feature: Annotated[
+        list[str] | None,
+        _option("COLUMN=TABLE", "By name, or by number from 0 without a header (repeats).", _LOGS),
+    ] = None,
+    id_format: Annotated[str, _option("F", "int, hex, hash or key.", _LOGS)] = "int",
+    list_separator: Annotated[str | None, _option("S", "Between a cell's ids.", _LOGS)] = None,
+    padding: Annotated[str | None, _option("ID", "An id that stands for none.", _LOGS)] = None,
+    topology: Annotated[
+        list[str] | None, _option("T", "A slice (repeats; default: the source's).")
+    ] = None,
+    batch_size: shared.BatchSizeOption = None,
+    stack: shared.StackOption = None,
+    quantile: shared.QuantileOption = 1.0,
+    headroom: shared.HeadroomOption = 1.0,
+    max_ids: Annotated[int | None, _option("N", "Ids in a partition.", _TRIAL)] = None,
+    max_uniques: Annotated[int | None, _option("N", "Distinct ids in one.", _TRIAL)] = None,
+    buffer_size: Annotated[int | None, _option("N", "A device's buffer.", _TRIAL)] = None,
+    flavor: Annotated[str, _option("F", "Whose minibatch rule: jax or tf.", _TRIAL)] = "jax",
+    check: Annotated[
+        bool, _option(None, "Exit 1 if any id is dropped.", _TRIAL, "--check")
+    ] = False,
+    per_batch: Annotated[bool, _option(None, "List every batch.", name="--per-batch")] = False,
+    save: Annotated[bool, _option(None, "Store the results in the set.", name="--save")] = False,
+    program_key: shared.ProgramOption = "scan",
+) -> Reply:
+    """Count what a TPU would see of a log, and recommend limits.
+
+    \b
+      embtool fdo scan ads.emb clicks.csv --batch-size 4096 --save
+      embtool fdo scan ads.emb day0.tsv.gz --feature 14=ads --id-format hex \\
+        --topology v5p-16 --topology v6e-8 --batch-size 4096 --headroom 1.2
+      embtool fdo scan ads.emb clicks.csv --max-ids 256 --max-uniques 64 --check
+    """
+    result = fdo_scan(
+        source,
+        logs,
+        features=[_pair(item) for item in feature or ()],
+        topologies=topology or (),
+        batch_size=batch_size,
+        stack=stack,
+        id_format=id_format,
+        list_separator=list_separator,
+        padding=padding,
+        flavor=flavor,
+        max_ids=max_ids,
+        max_uniques=max_uniques,
+        buffer_size=buffer_size,
+        check=check,
+        quantile=quantile,
+        headroom=headroom,
+        save=save,
+        program_key=program_key,
+        pick=pick,
+        run=run,
+    )
+    data = {
+        "limits": shared.limits_json(result.limits),
+        "results": [shared.result_json(scan, per_batch) for scan in result.scans],
+    }
+    lines = [line for scan in result.scans for line in shared.result_lines(scan, per_batch)]
+    lines += shared.limits_lines(result.limits)
+    if result.commit:
+        summary = f"stored {counted(len(result.scans), 'FDO scan')}"
+        saved = commit_reply(result.commit, source, run.dry_run, lambda: summary)
+        assert not callable(saved.data)
+        data, lines = {**saved.data, **data}, [*lines, "", *saved.lines]
+    return Reply(data, lines, exit_code=int(check and result.dropped_ids > 0))
+
+
+def _pair(item: str) -> tuple[str, str]:
+    """A column may repeat, to look up several tables."""
+    column, _, table = item.partition("=")
+    if not (column and table):
+        raise BadInput(f"--feature takes COLUMN=TABLE, not {item!r}.")
+    return column, table

@@ -1,0 +1,187 @@
+"""From scans to the limits to train with."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from embtool.core.errors import BadInput
+from embtool.core.layout import Limits
+from embtool.core.sizes import round_up
+from embtool.core.stacking import ALIGNMENT
+from embtool.fdo.scans import Scan, Setup
+from embtool.fdo.splits import BUCKETS
+
+MEASURED, ESTIMATED = "measured", "estimated"
+_MOST_HEADROOM = 1000
+
+
+@dataclass(frozen=True)
+class Margin:
+    """Limits cover the `quantile` of the batches, and are then multiplied by `headroom`."""
+
+    quantile: float = 1.0
+    headroom: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.quantile <= 1:
+            raise BadInput(f"--quantile must be above 0 and at most 1, not {self.quantile}.")
+        if not 0 < self.headroom <= _MOST_HEADROOM:
+            raise BadInput(
+                f"--headroom is a factor above 0, such as 1.2 to add 20%, not {self.headroom}."
+            )
+
+    @property
+    def covers_all(self) -> bool:
+        return self.quantile == 1 and self.headroom >= 1
+
+    def limit(self, demands: np.ndarray) -> int:
+        rank = math.ceil(_as_written(self.quantile) * len(demands))
+        return max(1, math.ceil(int(np.sort(demands)[rank - 1]) * _as_written(self.headroom)))
+
+    def buffer(self, demands: np.ndarray) -> int:
+        """A buffer covers every batch, since what overflows it is lost even with minibatching."""
+        places = math.ceil(int(demands.max()) * _as_written(max(1, self.headroom)))
+        return round_up(max(1, places), ALIGNMENT)
+
+
+def _as_written(value: float) -> Fraction:
+    """As a float, 1.1 times 100 would round up to 111."""
+    return Fraction(str(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FdoLimits:
+    """A stack's limits on one slice, under the names that jax-tpu-embedding gives them.
+
+    suggested_coo_buffer_size_per_device: holds however these limits split the batches.
+    coo_buffer_size_without_minibatching: enough, and accepted, when minibatching is off.
+    needs_minibatching: some batch exceeds the limits, in this stack or another.
+    batches_over, drop_rate: what the limits would have cost without minibatching, if known.
+    drop_rate_is_exact: otherwise the rate is a lower bound.
+    drop_rate_with_minibatching: what no split could have saved, if known.
+    """
+
+    topology: str | None
+    batch_size: int | None
+    stack: str
+    max_ids_per_partition: int
+    max_unique_ids_per_partition: int
+    suggested_coo_buffer_size_per_device: int
+    basis: str
+    coo_buffer_size_without_minibatching: int
+    needs_minibatching: bool
+    batches: int
+    batches_over: int | None
+    drop_rate: float | None
+    drop_rate_is_exact: bool
+    drop_rate_with_minibatching: float | None
+    shards: int
+    sparsecores_per_device: int
+    tables: tuple[str, ...]
+    rotations: tuple[int, ...]
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            self.max_ids_per_partition,
+            self.max_unique_ids_per_partition,
+            self.shards,
+            self.batch_size,
+            estimated=self.basis == ESTIMATED,
+        )
+
+
+def largest_buffer(max_ids: int, setup: Setup, minibatching: bool) -> int:
+    """The library's default for a device, above which it aborts."""
+    places = round_up(max_ids, ALIGNMENT) * setup.sparsecores_per_device * setup.shards
+    return places * (BUCKETS if minibatching else 1)
+
+
+def recommend(scans: Iterable[Scan], margin: Margin) -> list[FdoLimits]:
+    """Limits for each setup, from the batches of all of its scans."""
+    groups: dict[Setup, list[Scan]] = {}
+    for scan in scans:
+        groups.setdefault(scan.setup, []).append(scan)
+    limits = [_measured(setup, some, margin, False) for setup, some in groups.items()]
+    # One stack over its limits splits the batch for all.
+    split = {_slice(item) for item in limits if item.batches_over}
+    return [
+        _measured(setup, some, margin, True) if _slice(item) in split else item
+        for item, (setup, some) in zip(limits, groups.items(), strict=True)
+    ]
+
+
+def _slice(item: FdoLimits) -> tuple[object, ...]:
+    return item.topology, item.shards, item.batch_size
+
+
+def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, split: bool) -> FdoLimits:
+    ids, uniques, plain, pieces = (
+        np.concatenate([getattr(scan, name) for scan in scans])
+        for name in ("max_ids", "max_uniques", "buffer_size", "split_buffer_size")
+    )
+    max_ids, max_uniques = margin.limit(ids), margin.limit(uniques)
+    over = int(((ids > max_ids) | (uniques > max_uniques)).sum())
+
+    def buffer(demands: np.ndarray, minibatching: bool) -> int:
+        wanted = margin.buffer(demands) * setup.sparsecores_per_device
+        return min(wanted, largest_buffer(max_ids, setup, minibatching))
+
+    return FdoLimits(
+        **_about(setup),
+        max_ids_per_partition=max_ids,
+        max_unique_ids_per_partition=max_uniques,
+        suggested_coo_buffer_size_per_device=buffer(pieces, split),
+        basis=MEASURED,
+        coo_buffer_size_without_minibatching=buffer(plain, False),
+        needs_minibatching=split,
+        batches=len(ids),
+        batches_over=over,
+        drop_rate=_least_drop_rate(scans, max_ids, max_uniques) if over else 0.0,
+        drop_rate_is_exact=not over,
+        drop_rate_with_minibatching=None if over else 0.0,
+    )
+
+
+def _about(setup: Setup) -> dict:
+    return {name: value for name, value in vars(setup).items() if name != "hosts"}
+
+
+def _least_drop_rate(scans: Sequence[Scan], max_ids: int, max_uniques: int) -> float | None:
+    """A partition loses at least its ids beyond the one limit, and its uniques beyond the other."""
+    if not all(scan.ids.size for scan in scans):
+        return None
+
+    def excess(histogram: np.ndarray, limit: int) -> int:
+        return int(histogram[limit:] @ np.arange(len(histogram[limit:])))
+
+    lost = sum(
+        max(
+            excess(item.partitions_by_ids, max_ids), excess(item.partitions_by_uniques, max_uniques)
+        )
+        for item in scans
+    )
+    return lost / sum(int(scan.ids.sum()) for scan in scans)
+
+
+def scaled(limits: FdoLimits, setup: Setup) -> FdoLimits:
+    """An estimate for another slice or batch size. Its buffer is the library's default."""
+    new = limits.limits.scaled_to(setup.shards, setup.batch_size)
+    return replace(
+        limits,
+        **_about(setup),
+        max_ids_per_partition=new.max_ids,
+        max_unique_ids_per_partition=new.max_uniques,
+        suggested_coo_buffer_size_per_device=largest_buffer(
+            new.max_ids, setup, limits.needs_minibatching
+        ),
+        basis=ESTIMATED,
+        coo_buffer_size_without_minibatching=largest_buffer(new.max_ids, setup, False),
+        batches_over=None,
+        drop_rate=None,
+        drop_rate_is_exact=False,
+        drop_rate_with_minibatching=None,
+    )

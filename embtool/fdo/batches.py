@@ -1,0 +1,64 @@
+"""Samples of ids, and cutting a stream of them into batches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Bags:
+    """One feature of some samples: sample i has `ids[offsets[i]:offsets[i + 1]]`, as int64."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, ids: np.ndarray, lengths: np.ndarray) -> "Bags":
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        return cls(ids, offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def cut(self, start: int, stop: int) -> "Bags":
+        offsets = self.offsets[start : stop + 1]
+        return Bags(self.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+Samples = Sequence[Bags]  # A `Bags` for each feature, all of one length.
+
+
+def in_batches(chunks: Iterable[Samples], size: int) -> Iterator[tuple[int, Samples]]:
+    """Batches of `size`, each with its number of real samples. Empty ones fill the last."""
+    pieces: list[Samples] = []
+    held = 0
+    for chunk in chunks:
+        start, length = 0, len(chunk[0])
+        while start < length:
+            stop = min(length, start + size - held)
+            pieces.append([bags.cut(start, stop) for bags in chunk])
+            held, start = held + stop - start, stop
+            if held == size:
+                yield size, _joined(pieces)
+                pieces, held = [], 0
+    if held:
+        filler = Bags.of(np.zeros(0, np.int64), np.zeros(size - held, np.int64))
+        yield held, _joined([*pieces, [filler] * len(pieces[0])])
+
+
+def _joined(pieces: Sequence[Samples]) -> Samples:
+    if len(pieces) == 1:
+        return pieces[0]
+    return [
+        Bags.of(
+            np.concatenate([bags.ids for bags in feature]),
+            np.concatenate([bags.lengths for bags in feature]),
+        )
+        for feature in zip(*pieces, strict=True)
+    ]

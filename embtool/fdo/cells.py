@@ -1,0 +1,204 @@
+"""Turning a log's cells into ids. Text becomes a number directly, never through a float."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from embtool.core.errors import BadInput, log
+from embtool.core.ids import check_id, checked_ids
+from embtool.core.tables import Table
+from embtool.fdo.batches import Bags
+from embtool.storage.delimited import parse_integer
+
+ID_FORMATS = ("int", "hex", "hash", "key")
+Where = Callable[[int], str]  # Names a sample's file and line.
+Tokens = list[str] | np.ndarray  # Ids as text, or as a file's own numbers.
+
+_TO_SPACES = str.maketrans(dict.fromkeys("[](){},;|\"'", " "))
+_PLAIN_INTEGERS = re.compile(r"[0-9 ]*")
+_HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
+_MAYBE_A_LIST = re.compile(r"\S[ ,;]+\S")
+_EXACT_FLOATS = 2**53
+
+
+@dataclass(frozen=True)
+class Column:
+    """A log's column, and how its cells name rows of a table.
+
+    separator: between the ids of a cell, in place of the usual ones. Empty: there are no lists.
+    padding: an id that stands for none.
+    find_keys: for the `key` format, the id of each key; it is told where they are from.
+    """
+
+    name: str
+    table: Table
+    id_format: str = "int"
+    separator: str | None = None
+    padding: str | None = None
+    find_keys: Callable[[list[str], str], Sequence[int]] | None = None
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.id_format in ("int", "hex")
+
+    def from_text(self, cells: Sequence[str], where: Where) -> Bags:
+        return self._from_lists(self._split(cells), where)
+
+    def from_json(self, cells: Sequence[Any], where: Where) -> Bags:
+        """Each cell is null, a number, text as in a CSV file, or a list of numbers or texts."""
+        lists = [self._json_cell(cell, index, where) for index, cell in enumerate(cells)]
+        return self._from_lists(lists, where)
+
+    def _from_lists(self, lists: Sequence[list[str]], where: Where) -> Bags:
+        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+        return self.from_tokens(list(itertools.chain.from_iterable(lists)), lengths, where)
+
+    def from_tokens(self, tokens: Tokens, lengths: np.ndarray, where: Where) -> Bags:
+        """Sample i has `lengths[i]` of the tokens. NaN and empty text are no id."""
+        if (absent := self._absent(tokens)) is not None and absent.any():
+            samples = np.repeat(np.arange(len(lengths)), lengths)
+            lengths = lengths - np.bincount(samples[absent], minlength=len(lengths))
+            if isinstance(tokens, list):
+                tokens = list(itertools.compress(tokens, ~absent))
+            else:
+                tokens = tokens[~absent]
+        try:
+            return Bags.of(self._ids(tokens, ""), lengths)
+        except BadInput:
+            bad = self._first_bad(tokens)
+            sample = int(np.searchsorted(lengths.cumsum(), bad, side="right"))
+            self._ids(tokens[bad : bad + 1], self._place(where, sample))
+            raise
+
+    def _place(self, where: Where, sample: int) -> str:
+        return f"{where(sample)}, column {self.name!r}"
+
+    def _first_bad(self, tokens: Tokens) -> int:
+        low, high = 0, len(tokens)
+        while high - low > 1:
+            middle = (low + high) // 2
+            try:
+                self._ids(tokens[low:middle], "")
+                low = middle
+            except BadInput:
+                high = middle
+        return low
+
+    def _absent(self, tokens: Tokens) -> np.ndarray | None:
+        if isinstance(tokens, list):
+            none = {"", self.padding}
+            if none.isdisjoint(tokens):
+                return None
+            return np.fromiter(map(none.__contains__, tokens), bool, len(tokens))
+        absent = tokens != tokens
+        if self.padding is not None and re.fullmatch(r"-?[0-9]{1,20}", self.padding):
+            absent |= tokens == int(self.padding)
+        return absent
+
+    def _split(self, cells: Sequence[str]) -> list[list[str]]:
+        if self.separator is None and self.is_numeric:
+            return [
+                [cell] if cell.isalnum() else cell.translate(_TO_SPACES).split() for cell in cells
+            ]
+        if self.separator == "":
+            return [[cell] for cell in cells]
+        if self.separator is None and any(map(_MAYBE_A_LIST.search, _unlisted(cells))):
+            log.warning(
+                f"column {self.name!r}: text with spaces, commas or semicolons is taken as one "
+                "id. If they separate ids, or if they do not, say so with --list-separator"
+            )
+        lists = [_json_list(cell) or cell.split(self.separator or "|") for cell in cells]
+        return [[item.strip() for item in some] for some in lists] if self.is_numeric else lists
+
+    def _json_cell(self, cell: Any, index: int, where: Where) -> list[str]:
+        if isinstance(cell, str):
+            return self._split([cell])[0]
+        texts = []
+        for item in cell if isinstance(cell, list) else [cell]:
+            if item is None or item != item:
+                continue
+            if type(item) is float and item.is_integer() and self.id_format == "int":
+                item = int(item) if abs(item) < _EXACT_FLOATS else item
+            if type(item) not in (int, str):
+                raise BadInput(
+                    f"{self._place(where, index)}: {json.dumps(item)[:40]} is not an id. "
+                    "Write ids as integers or as strings."
+                )
+            if type(item) is int and self.id_format == "hex" and str(item) != self.padding:
+                item = hex(item % self.table.rows)
+            texts.append(str(item))
+        return texts
+
+    def _ids(self, tokens: Tokens, where: str) -> np.ndarray:
+        rows = self.table.rows
+        if not len(tokens):
+            return np.zeros(0, np.int64)
+        if isinstance(tokens, np.ndarray):
+            if self.id_format == "int":
+                return checked_ids(tokens, self.table, where)
+            if tokens.dtype.kind not in "iu":
+                raise BadInput(
+                    f"{where}: {self.id_format} ids cannot be read from {tokens.dtype.name}. "
+                    "Save them as integers or as text."
+                )
+            if self.id_format == "hex":
+                return (tokens.astype(f"{tokens.dtype.kind}8") % rows).astype(np.int64)
+            tokens = list(map(str, tokens.tolist()))
+        if self.id_format == "int":
+            return self._integers(tokens, where)
+        if self.id_format == "hex":
+            if not all(map(_HEX.fullmatch, tokens)):
+                raise BadInput(f"{where}: {tokens[0][:40]!r} is not a hexadecimal id.")
+            return np.array([int(token, 16) % rows for token in tokens], np.int64)
+        if self.id_format == "hash":
+            return (_fingerprints(tokens, where) % rows).astype(np.int64)
+        assert self.find_keys is not None
+        return np.array(self.find_keys(tokens, where), np.int64)
+
+    def _integers(self, tokens: list[str], where: str) -> np.ndarray:
+        joined = " ".join(tokens)
+        if _PLAIN_INTEGERS.fullmatch(joined) and max(map(len, tokens)) < 19:
+            ids = np.fromstring(joined, np.int64, sep=" ")
+            if len(ids) == len(tokens) == joined.count(" ") + 1:
+                return checked_ids(ids, self.table, where)
+        try:
+            values = [parse_integer(token, where) for token in tokens]
+        except BadInput as error:
+            raise BadInput(f"{error} For other ids, pass --id-format hex, hash or key.") from None
+        for extreme in (min(values), max(values)):
+            check_id(extreme, self.table, where)
+        return np.array(values, np.int64)
+
+
+def _unlisted(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if not cell.isalnum() and not _json_list(cell)]
+
+
+def _json_list(cell: str) -> list[str] | None:
+    """The items of a list as JSON or Python writes it, if the cell is one. `[]` gives `[""]`."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
+    for text in (cell, cell.replace("'", '"')):
+        try:
+            items = json.loads(text, parse_int=str, parse_float=str)
+        except (ValueError, RecursionError):
+            continue
+        if all(isinstance(item, str) for item in items):
+            return items or [""]
+    return None
+
+
+def _fingerprints(tokens: list[str], where: str) -> np.ndarray:
+    import farmhash
+
+    try:
+        # Bytes that are not UTF-8, which binary columns may hold, were decoded as escapes.
+        encoded = [token.encode(errors="surrogateescape") for token in tokens]
+    except UnicodeError:
+        raise BadInput(f"{where}: {tokens[0][:40]!r} is not valid text.") from None
+    return np.fromiter(map(farmhash.fingerprint64, encoded), np.uint64, len(tokens))

@@ -1,0 +1,179 @@
+"""`fdo scan`: what slices would see of a log of ids, from one pass over it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from embtool.core.errors import BadInput, listed, log, unknown
+from embtool.core.layout import Layout
+from embtool.core.sizes import round_up
+from embtool.core.target import Target
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import Source
+from embtool.fdo import scans
+from embtool.fdo.advice import FdoLimits, Margin, recommend
+from embtool.fdo.batches import Samples, in_batches
+from embtool.fdo.cells import Column
+from embtool.fdo.counting import Subject, count
+from embtool.fdo.replay import Replay
+from embtool.fdo.scans import Scan, Trial
+from embtool.fdo.splits import FLAVORS
+from embtool.ops.fdo_logs import Spelling, open_logs
+from embtool.ops.fdo_stored import check_program_key, slice_layout
+from embtool.ops.sets import set_root
+from embtool.ops.sources import ALL, PathLike, Pick, as_list, open_source
+from embtool.tableset.commit import Commit, commit
+from embtool.tableset.draft import Draft
+from embtool.tableset.snapshot import SET_FORMAT
+
+_MOST_SAMPLES = 1 << 26  # In a batch.
+
+
+@dataclass(frozen=True)
+class FdoScan:
+    """A scan and its limits for each topology and stack, and the commit if they were saved."""
+
+    scans: list[Scan]
+    limits: list[FdoLimits]
+    commit: Commit | None
+
+    @property
+    def dropped_ids(self) -> int:
+        return sum(int(scan.dropped.sum()) for scan in self.scans)
+
+
+def fdo_scan(
+    source: PathLike,
+    logs: PathLike | Iterable[PathLike],
+    *,
+    features: Mapping[str, str] | Sequence[tuple[str, str]] = (),
+    topologies: Sequence[str] = (),
+    batch_size: int | None = None,
+    stack: str | None = None,
+    id_format: str = "int",
+    list_separator: str | None = None,
+    padding: str | None = None,
+    flavor: str = "jax",
+    max_ids: int | None = None,
+    max_uniques: int | None = None,
+    buffer_size: int | None = None,
+    check: bool = False,
+    quantile: float = 1.0,
+    headroom: float = 1.0,
+    save: bool = False,
+    program_key: str = "scan",
+    pick: Pick = ALL,
+    run: Run = DEFAULT_RUN,
+) -> FdoScan:
+    """Count the logs' ids as each topology would: by default, the source's own.
+
+    features: columns with their tables. By default, those named like features or tables.
+    max_ids, max_uniques, buffer_size: limits under which to count drops and minibatches.
+    check: without such limits, use the ones that the source records.
+    """
+    margin, given = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
+    spelling = Spelling(id_format, list_separator, padding)
+    if flavor not in FLAVORS:
+        raise unknown("--flavor", flavor, FLAVORS)
+    check_program_key(program_key)
+    opened = open_source(source, pick, everything=True)
+    if save and opened.format != SET_FORMAT:
+        raise BadInput(f"--save needs a table set, but {opened.name} is {opened.format}.")
+    root = set_root(source) if save else None
+    layouts = _layouts(opened, topologies, Target(batch_size=batch_size, stack=stack))
+    pairs = list(features.items() if isinstance(features, Mapping) else features)
+    paths = [Path(name) for name in as_list(logs)]
+    with open_logs(paths, opened, pairs, spelling, run.memory) as (columns, samples):
+        subjects = [item for layout in layouts for item in _subjects(opened, layout, columns)]
+        trials = [_recorded(item) if check and not given else given for item in subjects]
+        replay = Replay(run.group)
+        batches = _reported(in_batches(samples, layouts[0].batch_size or 0), run)
+        batches = batches if margin.covers_all else replay.keeping(batches)
+        found = count(
+            batches, subjects, trials, flavor=flavor, program_key=program_key, group=run.group
+        )
+    _check_samples(found[0], paths)
+    limits = replay.with_exact_drops(recommend(found, margin), subjects, found)
+    return FdoScan(found, limits, _save(root, found, run) if root else None)
+
+
+def _layouts(source: Source, topologies: Sequence[str], target: Target) -> list[Layout]:
+    names = [topologies] if isinstance(topologies, str) else topologies
+    targets = [replace(target, topology=name) for name in names] or [target]
+    layouts = list(dict.fromkeys(slice_layout(source, item) for item in targets))
+    for layout in layouts:
+        size, shards = layout.batch_size, layout.shards
+        if size is None:
+            raise BadInput(f"{source.name} records no batch size. Pass the global --batch-size.")
+        if size > _MOST_SAMPLES:
+            raise BadInput(f"--batch-size must be at most {_MOST_SAMPLES}, not {size}.")
+        if size % shards:
+            raise BadInput(
+                f"the {shards} SparseCores of {layout.topology} cannot share a batch of {size} "
+                f"equally. Pass a --batch-size such as {round_up(size, shards)}."
+            )
+        if shards & (shards - 1):
+            log.warning(
+                f"{layout.topology} has {shards} SparseCores, but jax-tpu-embedding prepares "
+                "input only for a power of two"
+            )
+    return layouts
+
+
+def _subjects(source: Source, layout: Layout, columns: Sequence[Column]) -> Iterator[Subject]:
+    features, specs = [column.table.name for column in columns], source.specs
+    own_size = source.layout and source.layout.batch_size
+    for stack in layout.stacks_of(specs):
+        unseen = [name for name in stack.tables if name not in features]
+        if len(unseen) == len(stack.tables):
+            continue
+        if unseen:
+            log.warning(
+                f"stack {stack.name!r}: no column looks up {listed(unseen)}, "
+                "so its limits will be too low if the model does"
+            )
+        for feature in (item for name in stack.tables for item in specs[name].features):
+            if own_size and feature.samples > own_size:
+                log.warning(
+                    f"feature {feature.name!r} has {feature.samples} samples in a batch of "
+                    f"{own_size}, but a row of the log counts as one: give it a column for each"
+                )
+        yield Subject(layout, stack, specs, features)
+
+
+def _recorded(subject: Subject) -> Trial:
+    if (limits := subject.stack.limits) is None:
+        raise BadInput(
+            f"--check needs limits, and stack {subject.stack.name!r} records none. "
+            "Pass --max-ids and --max-uniques."
+        )
+    return Trial(limits.max_ids or None, limits.max_uniques or None)
+
+
+def _reported(batches: Iterable[tuple[int, Samples]], run: Run) -> Iterator[tuple[int, Samples]]:
+    done = 0
+    for real, batch in batches:
+        done += sum(bags.ids.nbytes for bags in batch)
+        run.report("counting ids", done, 0)
+        yield real, batch
+
+
+def _check_samples(scan: Scan, paths: Sequence[Path]) -> None:
+    size = scan.setup.batch_size or 0
+    if not scan.samples:
+        raise BadInput(f"there are no samples in {listed(paths)}.")
+    if scan.samples < size:
+        log.warning(
+            f"{scan.samples:,} samples do not fill one batch of {size:,}, "
+            "so the limits may be too low"
+        )
+
+
+def _save(root: Path, found: Sequence[Scan], run: Run) -> Commit:
+    def edit(draft: Draft) -> Mapping[str, Any]:
+        for scan in found:
+            draft.add_sheet(scans.to_sheet(scan))
+        return {"scans": len(found)}
+
+    return commit(root, run, "fdo scan", edit)

@@ -1,0 +1,104 @@
+"""`fdo limits`: finding stored statistics, and the limits that follow from them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from embtool.core.errors import BadInput, log, unknown
+from embtool.core.layout import SPARSECORE, Layout
+from embtool.core.tables import check_name
+from embtool.core.target import Target, resolve_layout
+from embtool.engine.source import Source
+from embtool.fdo import records
+from embtool.fdo.advice import ESTIMATED, FdoLimits, Margin
+from embtool.fdo.scans import Scan, Setup
+from embtool.fdo.stored import FdoStatistics, is_on, limits_on, named_after, stored_in
+from embtool.ops.sources import ALL, PathLike, open_source
+
+
+def matching(
+    source: Source,
+    tables: Sequence[str] = (),
+    program_key: str | None = None,
+    topology: str | None = None,
+    batch_size: int | None = None,
+) -> FdoStatistics:
+    stored, own = stored_in(source), source.layout or Layout()
+    names = {tables} if isinstance(tables, str) else set(tables)
+    known = {*source.tables, *(stack.name for stack in own.stacks)}
+    known |= {name for scan in stored.scans for name in (scan.setup.stack, *scan.setup.tables)}
+    for name in sorted(names - known):
+        raise unknown("table", name, sorted(known), source.name)
+    layout = None if topology is None else slice_layout(source, Target(topology=topology))
+
+    def matches(scan: Scan) -> bool:
+        setup = scan.setup
+        return (
+            (not names or not names.isdisjoint((setup.stack, *setup.tables)))
+            and program_key in (None, scan.program_key)
+            and batch_size in (None, setup.batch_size)
+            and (layout is None or is_on(setup, layout))
+        )
+
+    kept = records.matching(stored.records, own, source.specs, matches)
+    return FdoStatistics(kept, named_after(layout or own, list(filter(matches, stored.scans))))
+
+
+def fdo_limits(
+    source: PathLike,
+    *,
+    tables: Sequence[str] = (),
+    program_key: str | None = None,
+    topology: str | None = None,
+    batch_size: int | None = None,
+    quantile: float = 1.0,
+    headroom: float = 1.0,
+) -> list[FdoLimits]:
+    """The limits to train with, for one slice or for each that has statistics.
+
+    Where none were measured for the slice and batch size, the nearest are scaled, as `estimated`.
+    """
+    margin, target = Margin(quantile, headroom), Target(topology=topology, batch_size=batch_size)
+    opened = open_source(source, ALL, everything=True)
+    found = matching(opened, tables, program_key).scans
+    if not found:
+        raise BadInput(
+            f"{opened.name} has no {'such ' * bool(tables or program_key)}FDO statistics. "
+            "Store some with fdo scan --save, fdo import or fdo record."
+        )
+    if topology is None:
+        groups: dict[Layout, list[Scan]] = {}
+        for scan in found:
+            groups.setdefault(_slice_of(scan.setup), []).append(scan)
+    else:
+        groups = {slice_layout(opened, target): found}
+    limits = [
+        item
+        for layout, some in groups.items()
+        for item in limits_on(replace(layout, batch_size=batch_size), some, margin)
+    ]
+    if any(item.basis == ESTIMATED for item in limits):
+        log.warning("estimated limits are scaled from another slice or batch size: run fdo scan")
+    return limits
+
+
+def _slice_of(setup: Setup) -> Layout:
+    per_device = setup.sparsecores_per_device
+    return Layout(SPARSECORE, setup.shards, setup.hosts, setup.topology, per_device)
+
+
+def slice_layout(source: Source, target: Target) -> Layout:
+    """The source's tables on a slice with SparseCores, stacked as `reshard` would stack them."""
+    own = source.layout or Layout()
+    if (topology := own.topology if target.topology is None else target.topology) is None:
+        raise BadInput(f"{source.name} records no topology. Pass --topology, as in v5p-16.")
+    if not resolve_layout(Target(topology=topology), None, []).sparsecores_per_device:
+        raise BadInput(
+            f"{topology} has no SparseCores to use, so it has no FDO limits. "
+            "Pass a --topology of v5p, v6e or tpu7x."
+        )
+    wanted = Target(topology=topology, stack=target.stack, batch_size=target.batch_size)
+    return resolve_layout(wanted, own, list(source.specs.values()))
+
+
+def check_program_key(program_key: str) -> None:
+    check_name(program_key, "program")
