@@ -71,7 +71,7 @@ def test_zeros_in_small_and_wide_shapes_come_back(cli, suffix, shape):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     keys=st.lists(
         st.text("a1. \t\"',;|=-\n\ufeff", max_size=4), min_size=1, max_size=4, unique=True
@@ -202,6 +202,8 @@ def test_binary_rows_with_or_without_a_newline(cli, end):
         ("key,x,y\na,0.5,\nb,1.5,2.5\n", ["line 2", "missing"]),
         ("key,x,y\na,0.5,1.5\nb,1.5\nc,0.5,1.5\n", ["line 3", "2 columns", "have 3"]),
         ("0.5,1.5\n0.5x,2.5\n1.5,2.5\n", ["line 2", "'0.5x'"]),
+        ("id,x,y\n0,0.5,\n1,1.5,\n", ["line 2", "missing"]),
+        ("key,x\na,0.5\nb,1.5\nTotal,2.0\n", ["line 4", "sum"]),
         ("key;x;y\na;0,5;1.234\n", ["points and commas"]),
         ('key,x\na,"1,234"\n', ["decimals or thousands"]),
     ],

@@ -1,6 +1,7 @@
 """A table as CSV or TSV: a line for each row, with its id or key and a column for each value."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,17 +34,20 @@ _SAMPLE_ROWS = 50
 _LEAST_COUNTING_HEADER = 4
 _STEM = f"{PARAMETERS}_"
 _NUMBER_CELL = re.compile(r"""[,;|\t][ "\[]*[-+\u2212]?(?:[0-9.,]*[0-9]|nan|inf)""", re.I)
+_TOTAL = re.compile(r"\s*(?:grand )?(?:total|sum)", re.I)
 _LIST_GAP = re.compile(r"[,;\s]+")
 # A spreadsheet would run such a cell. Keys that already start with apostrophes get one more.
 _FORMULA = re.compile(r"'*(?:\s*[=+@-]|\t)")
 
 
 def _recognises(path: Path, head: bytes) -> bool:
+    if head and path.name.lower().endswith(with_gzip(".csv", ".tsv")):
+        return True  # No other format claimed it, and reading it will say what is wrong.
     sample = head_lines(head)
     if not sample or sample[0].lstrip().startswith(("{", "[", "<")):
         return False
     rows = sum(_NUMBER_CELL.search(line) is not None for line in sample)
-    return 2 * rows >= len(sample) or path.name.lower().endswith(with_gzip(".csv", ".tsv"))
+    return 2 * rows >= len(sample)
 
 
 def _read(path: Path, hints: Hints) -> Source:
@@ -60,6 +64,8 @@ def _read(path: Path, hints: Hints) -> Source:
             value_names = [names[index] for index in found.values] if names else [""]
             if value_names[0].startswith(_STEM):
                 records = map(_unguarded, records)
+            elif found.key is not None:
+                records = _from_a_spreadsheet(records, sheet.name)
             decoded.add_records(records, _declared_dtype(value_names))
     return decoded.source(path, FORMAT.name)
 
@@ -93,6 +99,7 @@ def _kinds(rows: Sequence[Sequence[str]]) -> list[Kind]:
 
 def _kind(cells: Sequence[str]) -> Kind:
     """A few cells that are no numbers among fractions are mistakes, and do not make keys."""
+    cells = [cell for cell in cells if cell.strip()] or ["nan"]
     if all(map(is_whole, cells)):
         return Kind.WHOLE
     if all(map(is_number, cells)) or 2 * sum(map(is_fraction, cells)) >= len(cells):
@@ -156,6 +163,20 @@ def _id(cell: str, where: str) -> int:
             f"{where}: id {cell[:40]} is no row number. If it is a name, call its column 'key'."
         )
     return value
+
+
+def _from_a_spreadsheet(records: Iterator[Record], name: str) -> Iterator[Record]:
+    """Any text is a key, so a row of totals or padded cells would otherwise pass unnoticed."""
+    total, warned = 0.0, False
+    for count, record in enumerate(records):
+        key, where, first = record.key or "", f"{name}, line {record.line}", float(record.values[0])
+        if count > 1 and first and _TOTAL.match(key) and math.isclose(first, total, rel_tol=1e-4):
+            raise BadInput(f"{where}: {key[:40]!r} is the sum of the rows above it. Remove it.")
+        if not warned and key != key.strip():
+            warned = True
+            log.warning(f"{where}: the space around {key[:40]!r} is kept")
+        total += first
+        yield record
 
 
 def _unguarded(record: Record) -> Record:

@@ -71,17 +71,17 @@ class _Writer(spaced.SpacedWriter):
     def write_rows(
         self, ids: range, keys: Sequence[str] | None, arrays: Mapping[str, np.ndarray]
     ) -> None:
-        if keys and ids.start == 0 and not _reads_back(keys):
+        if keys and ids.start == 0 and not _reads_back(keys, min(self.spec.dim, 2)):
             raise self.refuse_key(keys[0], "at its start, where it would be read as something else")
         super().write_rows(ids, keys, arrays)
 
 
-def _reads_back(keys: Sequence[str]) -> bool:
+def _reads_back(keys: Sequence[str], dim: int) -> bool:
     """With no header, only the first lines tell a reader where the keys end."""
-    sample = [f"{key} 0.5" for key in keys[: spaced.SAMPLE_LINES]]
+    sample = [key + " 0.5" * dim for key in keys[: spaced.SAMPLE_LINES]]
     if keys[0].startswith("\ufeff") or not _recognises(Path(), "\n".join(sample).encode()):
         return False
-    return not _is_bare(sample) and spaced.common_dim(sample) == 1
+    return not _is_bare(sample) and spaced.common_dim(sample) == dim
 
 
 FORMAT = Format(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from embtool.core.errors import BadInput, listed
+from embtool.core.errors import BadInput, listed, log
 
 ID_NAMES = ("id", "ids", "row", "index")
 KEY_NAMES = ("key", "keys", "word", "token")
@@ -48,6 +48,8 @@ def find_labels(names: Sequence[str], kinds: Sequence[Kind], where: str) -> Colu
                 f"{where}: the columns {listed(repr(names[index]) for index in found)} could each "
                 f"be its {kind}. Keep one column of keys, one of ids, and the values."
             )
+    if keys and names[keys[0]] not in (*KEY_NAMES, *ID_NAMES, *_UNNAMED):
+        log.warning(f"{where}: took the text in column {names[keys[0]]!r} as the rows' keys")
     rest = [index for index in everything if index not in (*keys, *ids, *unnamed)]
     return Columns(next(iter(ids or unnamed), None), next(iter(keys), None), rest)
 
