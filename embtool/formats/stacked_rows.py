@@ -1,0 +1,19 @@
+"""One table's rows, out of the padded array of its SparseCore stack."""
+
+from embtool.core.placement import Placement
+from embtool.core.tables import RowType
+from embtool.engine.rows import ConvertedRows, RowReader
+from embtool.engine.sharded import ShardedRows
+
+
+def unstacked(stack: RowReader, placement: Placement, row_offset: int, dim: int) -> RowReader:
+    """The table that starts at `row_offset` in each shard, and is `dim` wide."""
+    shard_rows, row_type = stack.rows // placement.shards, stack.row_type
+    if row_type.shape not in ((), (dim,)):
+        stack = ConvertedRows(stack, RowType(row_type.dtype, (dim,)), lambda rows: rows[:, :dim])
+    return ShardedRows(
+        placement,
+        stack.row_type,
+        lambda shard: (shard * 0, shard * shard_rows + row_offset),
+        lambda _: stack,
+    )

@@ -1,0 +1,41 @@
+"""TensorFlow checkpoints, read and written without TensorFlow."""
+
+from pathlib import Path
+
+from embtool.core.layout import Layout
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source
+from embtool.formats.interface import Destination, Format, Hints
+from embtool.formats.tensorflow.names import FORMAT_NAME
+from embtool.formats.tensorflow.prefixes import recognises
+
+
+def _read(path: Path, hints: Hints) -> Source:
+    from embtool.formats.tensorflow.reader import read
+
+    return read(path, hints)
+
+
+def _write(source: Source, destination: Destination) -> Sink:
+    from embtool.formats.tensorflow.writer import Writer
+
+    return Writer(source, destination)
+
+
+def _fit_layout(source: Source, destination: Destination) -> Layout:
+    from embtool.formats.tensorflow.flavours import fit_layout
+
+    return fit_layout(source, destination)
+
+
+FORMAT = Format(
+    FORMAT_NAME,
+    recognises,
+    _read,
+    _write,
+    (".ckpt",),
+    specificity=20,  # A data file is raw numbers, which may look like anything.
+    fit_layout=_fit_layout,
+    has_layout=True,
+    has_versions=True,
+)

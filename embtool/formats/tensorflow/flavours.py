@@ -1,0 +1,164 @@
+"""The flavour, layout and keys under which each table is written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from embtool.core.errors import BadInput, listed, log
+from embtool.core.layout import DIV, MOD, SPARSECORE, Layout, Stack
+from embtool.core.placement import Placement
+from embtool.core.sizes import GIB, round_up
+from embtool.core.stacking import ACTIVATION_BYTES_LIMIT, ALIGNMENT, rotated_stack
+from embtool.core.tables import PARAMETERS, Table
+from embtool.engine.source import Source
+from embtool.formats.interface import Destination
+from embtool.formats.tensorflow import names
+from embtool.formats.tensorflow.names import FORMAT_NAME, V1, V2, V3
+from embtool.formats.tensorflow.stacks import cores_per_chip
+
+_CHIP_BYTES_LIMIT = 2 * GIB
+
+
+def origin_of(table: Table) -> Mapping:
+    return table.origin if table.origin.get("format") == FORMAT_NAME else {}
+
+
+def flavour_of(table: Table, layout: Layout) -> str:
+    """A table stays in its flavour, but v3 needs SparseCores."""
+    own = origin_of(table).get("flavour", V1)
+    return V2 if own == V3 and layout.strategy != SPARSECORE else own
+
+
+def fit_layout(source: Source, destination: Destination) -> Layout:
+    layout, target = destination.layout, destination.target
+    flavours = {origin_of(spec).get("flavour", V1) for spec in source.specs.values()}
+    if V3 in flavours:
+        if layout.strategy == SPARSECORE or (layout.sparsecores_per_device and not target.strategy):
+            return _for_sparsecores(source, layout, target.stack == "auto")
+        log.warning(f"{layout} has no SparseCores, so the stacks are taken apart into v2 tables")
+    if layout.strategy == SPARSECORE:
+        if target.strategy == SPARSECORE:
+            raise BadInput(
+                "only tables from a v3 checkpoint are written in TensorFlow's SparseCore layout. "
+                "Choose div, or --format orbax."
+            )
+        log.warning("v1 and v2 checkpoints have no SparseCore layout: each host gets a div shard")
+        return Layout(DIV, layout.hosts, layout.hosts, layout.topology)
+    if layout.strategy == MOD and flavours != {V1}:
+        if target.strategy == MOD:
+            raise BadInput("TensorFlow reads a v2 checkpoint as div, so mod would scramble it.")
+        return replace(layout, strategy=DIV)
+    return layout
+
+
+def _for_sparsecores(source: Source, layout: Layout, regroup: bool) -> Layout:
+    per_chip = cores_per_chip(layout)
+    if layout.sparsecores_per_device not in (None, per_chip):
+        log.warning(
+            f"{layout.shards} shards do not fill chips of {layout.sparsecores_per_device} "
+            f"SparseCores, so the checkpoint is laid out for chips of {per_chip}"
+        )
+    specs = {name: spec for name, spec in source.specs.items() if "member" in origin_of(spec)}
+    fitted = replace(layout, strategy=SPARSECORE, sparsecores_per_device=per_chip)
+    if regroup:
+        groups = _auto_groups(list(specs.values()), fitted)
+        stacks = [Stack("_".join(map(member_name, group)), _names(group), ()) for group in groups]
+    elif fitted == layout:
+        return layout
+    else:
+        stacks = list(layout.stacks)
+    rotated = (rotated_stack(item.name, item.tables, layout.shards, per_chip) for item in stacks)
+    return replace(fitted, stacks=tuple(rotated))
+
+
+def _names(tables: Sequence[Table]) -> tuple[str, ...]:
+    return tuple(table.name for table in tables)
+
+
+def _auto_groups(tables: Sequence[Table], layout: Layout) -> list[list[Table]]:
+    """TensorFlow's rule. Unlike JAX's it goes by name, and bounds a stack's bytes on a chip."""
+    chips = layout.shards // cores_per_chip(layout)
+
+    def kind(table: Table) -> object:
+        return owner_of(table), round_up(table.dim, ALIGNMENT), table.optimizer, table.slots
+
+    def fits(group: list[Table]) -> bool:
+        row_bytes = 4 * round_up(group[0].dim, ALIGNMENT)
+        samples = len(group) * ((layout.batch_size or 0) // layout.shards)
+        rows = sum(round_up(table.rows, ALIGNMENT * layout.shards) for table in group) // chips
+        return row_bytes * samples < ACTIVATION_BYTES_LIMIT and row_bytes * rows < _CHIP_BYTES_LIMIT
+
+    groups: list[list[Table]] = []
+    for table in sorted(tables, key=member_name):
+        alike = (group for group in groups if kind(group[0]) == kind(table))
+        if group := next((group for group in alike if fits([*group, table])), None):
+            group.append(table)
+        else:
+            groups.append([table])
+    return groups
+
+
+def placement_of(table: Table, destination: Destination) -> Placement:
+    """Where a v1 or v2 table's rows go. Unless asked, each stays partitioned as it was."""
+    layout, origin = destination.layout, origin_of(table)
+    if layout.strategy == SPARSECORE:  # It lies beside stacks, as a dense model's table does.
+        strategy, shards = origin.get("order", (DIV, 1))
+    elif destination.target or [layout.strategy, layout.shards] != (origin.get("layout") or 0):
+        strategy, shards = layout.strategy, layout.shards
+    else:
+        strategy, shards = origin["order"]
+    return Placement(table.rows, shards, strategy == MOD)
+
+
+def warn_of_orders(placements: Mapping[str, Placement], source: Source, asked: bool) -> None:
+    dealt, undealt = [], []
+    for name, placement in placements.items():
+        strategy, shards = origin_of(source.tables[name].spec).get("order", (DIV, 1))
+        if placement.interleaved and placement.shards > 1:
+            dealt.append(f"{name} (mod:{placement.shards})")
+        elif strategy == MOD and shards > 1 and placement.shards > 1 and not asked:
+            undealt.append(name)
+    if dealt:
+        log.warning(
+            f"a v1 checkpoint does not record that rows are in mod order: {listed(dealt)}. Restore "
+            "it with as many partitions, and read it with --source-layout mod"
+        )
+    if undealt:
+        log.warning(f"{listed(undealt)} came in mod order but is written in div: see --strategy")
+
+
+def owner_of(table: Table) -> str:
+    """The path of the object that holds a v2 or v3 table."""
+    return names.split_object_key(table.origin["keys"][PARAMETERS])[0]
+
+
+def member_name(table: Table) -> str:
+    """What the trainer calls a v3 table."""
+    return table.origin["member"] if table.name == table.origin["name"] else table.name
+
+
+def object_keys(table: Table, name: str) -> dict[str, str]:
+    """TPUEmbedding's keys for a table or a stack of this name."""
+    slots = {slot: f"{name}/{slot}" for slot in table.slots}
+    local = {PARAMETERS: name, **slots}
+    return {array: names.object_key(owner_of(table), text) for array, text in local.items()}
+
+
+def keys_of(table: Table) -> dict[str, str]:
+    """The key of each array of a table that is written by itself."""
+    origin = origin_of(table)
+    flavour, old = origin.get("flavour", V1), origin.get("keys", {})
+    if flavour == V3:
+        return object_keys(table, member_name(table))
+    renamed = origin.get("name") != table.name
+    if flavour == V2:
+        name = table.name if renamed else names.split_object_key(old[PARAMETERS])[1]
+        keys = object_keys(table, name)
+        return keys if renamed else {array: old.get(array, key) for array, key in keys.items()}
+    base = table.name if renamed else old[PARAMETERS]
+    keys = {slot: f"{base}/{suffix}" for slot, suffix in names.estimator_suffixes(table).items()}
+    # A v1 key names its optimizer, so it holds only while the table keeps that one.
+    if origin.get("optimizer") in (None, table.optimizer and table.optimizer.name):
+        for slot in keys.keys() & old.keys():
+            suffix = old[slot].removeprefix(f"{old[PARAMETERS]}/")
+            keys[slot] = old[slot] if suffix == old[slot] else f"{base}/{suffix}"
+    return {PARAMETERS: base, **keys}

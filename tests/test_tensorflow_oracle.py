@@ -1,0 +1,111 @@
+"""embtool reads what real TensorFlow saved, and real TensorFlow restores what embtool wrote."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, assert_same_bits, peer_python, random_rows
+
+pytestmark = pytest.mark.oracle
+V1_OPTIMIZERS = ("centered_rmsprop", "rmsprop", "adam", "adagrad", "ftrl", "momentum", "adadelta")
+V2_OPTIMIZERS = ("adagrad", "adam", "adagrad", "sgd", "ftrl", "adagrad_momentum")
+
+
+def tensorflow(jobs):
+    Path("jobs.json").write_text(json.dumps(jobs))
+    script = ROOT / "tests" / "oracles" / "tensorflow_checkpoints.py"
+    done = subprocess.run([peer_python("tensorflow"), script, "jobs.json"], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-4000:]
+    return {name: dict(np.load(f"{name}.npz")) for name in jobs}
+
+
+def random_tables(random, optimizers, names):
+    return {
+        name: [int(random.choice([2, 13, 70, 301])), int(random.integers(1, 13)), str(optimizer)]
+        for name, optimizer in zip(names, optimizers, strict=False)
+    }
+
+
+def tables_in(cli, source, flags):
+    cli(f"store {source} read.npz --force {flags}")
+    return dict(np.load("read.npz"))
+
+
+def without_others(arrays):
+    return {key: array for key, array in arrays.items() if not key.startswith("other/")}
+
+
+def test_each_flavour_comes_back_through_tensorflow(cli):
+    random = np.random.default_rng(3)
+    saves, flags, moves = {}, {}, {}
+    for case in range(3):
+        old, new = (int(count) for count in random.integers(1, 9, 2))
+        strategies = [("div", "mod"), ("mod", "div"), ("mod", "mod")][case]
+        tables = random_tables(random, V1_OPTIMIZERS[2 * case :], ["user", "ads/item", "tag"])
+        job = {"tables": tables, "shards": old, "strategy": strategies[0], "save": True}
+        saves[f"v1_{case}"] = ["run_v1", job]
+        flags[f"v1_{case}"] = f"--source-layout {strategies[0]}"
+        back = job | {"shards": new, "strategy": strategies[1], "save": False}
+        moves[f"v1_{case}"] = f"--shards {new} --strategy {strategies[1]}", ["run_v1", back]
+
+        tables = random_tables(random, V2_OPTIMIZERS[case:], ["user", "video/id.x", "tag", "z"])
+        saves[f"v2_{case}"] = ["save_v2", {"tables": tables, "shards": new}]
+        layout = f"--shards {old} --hosts {old}" if case else "--shards 1"
+        moves[f"v2_{case}"] = layout, ["run_serving", {"tables": tables}]
+
+        kinds = random.permutation(["adagrad"] * 4 + ["adam", "sgd"])
+        tables = random_tables(random, kinds, ["geo", "item", "a", "user", "wide", "z"])
+        saves[f"v3_{case}"] = ["save_v3", {"tables": tables, "chips": old, "cores_per_chip": 4}]
+        layout, chips, cores = [
+            (f"--shards {4 * new}", new, 4),
+            ("--topology v6e-16", 16, 2),
+            ("--topology v5p-8 --stack auto", 4, 4),
+        ][case]
+        job = {"tables": tables, "chips": chips, "cores_per_chip": cores}
+        moves[f"v3_{case}"] = layout, ["restore_v3", job]
+    tables = random_tables(random, ["sgd", "adam"], ["user", "item"])
+    saves["saved_model"] = ["run_serving", {"tables": tables, "save": True}]
+    moves["saved_model"] = "--shards 3", ["run_serving", {"tables": tables}]
+    saved = tensorflow({name: [f, job | {"path": name}] for name, (f, job) in saves.items()})
+
+    restores, expected = {}, {}
+    for name, (layout, (function, job)) in moves.items():
+        said = flags.get(name, "")
+        assert_same_bits(tables_in(cli, name, said), without_others(saved[name]))
+        cli(f"reshard {name} {name}_direct/ {said} {layout}")
+        cli(f"load {name}.emb {name} {said}")
+        cli(f"store {name}.emb {name}_set --format tf {layout}")
+        for path in (f"{name}_direct", f"{name}_set"):
+            restores[path], expected[path] = [function, job | {"path": path}], saved[name]
+    assert_same_bits(tables_in(cli, "v1_0@7", flags["v1_0"]), without_others(saved["v1_0"]))
+
+    # Other stacks and no stacks need other objects in the graph.
+    tables = saves["v3_0"][1]["tables"]
+    cli("reshard v3_0 unstacked --topology v5p-16 --stack none")
+    cli("reshard v3_0 older --topology v3-32")
+    restores |= {
+        path: ["run_serving", {"tables": tables, "path": path}] for path in ("unstacked", "older")
+    }
+    slotless = {k: v for k, v in saved["v3_0"].items() if "other/" in k or "/parameters" in k}
+    expected |= {"unstacked": slotless, "older": saved["v3_0"]}
+
+    # Enough slices for an index of several blocks.
+    foreign = {
+        f"t/{array}": random_rows(9000, 2, len(array)) for array in ("parameters", "ms", "mom")
+    }
+    np.savez("foreign.npz", **foreign)
+    cli("store foreign.npz estimator --format tf --shards 3000 --hosts 4")
+    keys = dict(zip(foreign, ["t", "t/RMSProp/ms", "t/RMSProp/mom"], strict=True))
+    restores["estimator"] = [
+        "restore_by_key",
+        {"path": "estimator", "keys": keys | {"step": "global_step"}},
+    ]
+    expected["estimator"] = foreign | {"step": np.array(0)}
+
+    for path, restored in tensorflow(restores).items():
+        assert sorted(restored) == sorted(expected[path]), path
+        for key, array in expected[path].items():
+            np.testing.assert_array_equal(restored[key], array, f"{path}: {key}", strict=True)
