@@ -29,37 +29,41 @@ def is_hdf5(path: Path, head: bytes) -> bool:
     return any(head.startswith(hdf5.MAGIC, offset) for offset in (0, *(512 << n for n in range(7))))
 
 
-def stored_arrays(path: Path, members: Mapping[str, Any]) -> dict[str, StoredArray]:
+def stored_arrays(
+    source: Path | hdf5.Embedded, members: Mapping[str, Any]
+) -> dict[str, StoredArray]:
     """The datasets among `hdf5.members`. They can be read after the file is closed."""
     import h5py
 
-    file, scratch, size = File(path), Scratch(), path.stat().st_size
+    if isinstance(source, Path):
+        source = hdf5.Embedded(str(source), File(source), 0, source.stat().st_size)
+    scratch = Scratch()
     return {
-        key: _array(file, size, scratch, key, item)
+        key: _array(source, scratch, key, item)
         for key, item in members.items()
         if isinstance(item, h5py.Dataset) and item.shape is not None
     }
 
 
 def _array(
-    file: File, size: int, scratch: Scratch, key: str, dataset: "h5py.Dataset"
+    source: hdf5.Embedded, scratch: Scratch, key: str, dataset: "h5py.Dataset"
 ) -> StoredArray:
     import h5py
 
-    shape, dtype, where = dataset.shape, hdf5.dataset_dtype(dataset), f"{file.path}: {key!r}"
+    shape, dtype, where = dataset.shape, hdf5.dataset_dtype(dataset), f"{source.name}: {key!r}"
     unwritten = math.prod(shape) > 0 and not dataset.id.get_storage_size()
     offset = dataset.id.get_offset()
     as_in_memory = is_number(dtype) and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
     if offset is not None and as_in_memory and not unwritten and dataset.dtype.isnative:
-        check_fits(shape, dtype, size - offset, where)
-        return array_in_file(file, offset, shape, dtype)
+        check_fits(shape, dtype, source.size - offset, where)
+        return array_in_file(source.file, source.start + offset, shape, dtype)
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
 
     def rows(lead: int) -> RowReader:
         def unpack() -> RowReader:
             if unwritten:
                 raise BrokenSource(f"{where} has a shape, but its values were never written.")
-            start = _unpack(file.path, key, native, scratch)
+            start = _unpack(source, key, native, scratch)
             return array_in_file(scratch, start, shape, native).rows(lead)
 
         return LazyRows(math.prod(shape[:lead]), RowType(native, shape[lead:]), unpack)
@@ -67,9 +71,9 @@ def _array(
     return StoredArray(shape, native, rows)
 
 
-def _unpack(path: Path, key: str, dtype: np.dtype, scratch: Scratch) -> int:
+def _unpack(source: hdf5.Embedded, key: str, dtype: np.dtype, scratch: Scratch) -> int:
     """Copy a chunked or compressed dataset to scratch, decoding each chunk once."""
-    with hdf5.open_hdf5(path) as file:
+    with source.open() as file:
         dataset = file[key]
         shape, stored = dataset.shape, dataset.dtype.newbyteorder("=")
         fs.check_space(scratch.path, math.prod(shape) * dtype.itemsize)

@@ -46,9 +46,15 @@ class ZipMembers:
                 )
             return self._places[member.filename]
 
-    def _check(self, member: zipfile.ZipInfo) -> tuple[File, int]:
+    def peek(self, member: zipfile.ZipInfo) -> tuple[File, int]:
+        """Like `locate`, but without reading a stored member through to check it."""
+        if member.compress_type != zipfile.ZIP_STORED:
+            return self.locate(member)
         lengths = _LOCAL_HEADER.unpack(self._file.read(member.header_offset, _LOCAL_HEADER.size))
-        offset, crc = member.header_offset + _LOCAL_HEADER.size + sum(lengths), 0
+        return self._file, member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+
+    def _check(self, member: zipfile.ZipInfo) -> tuple[File, int]:
+        offset, crc = self.peek(member)[1], 0
         for chunk in self._file.chunks(offset, member.file_size):
             crc = zlib.crc32(chunk, crc)
         if crc != member.CRC:

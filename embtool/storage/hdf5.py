@@ -16,6 +16,7 @@ import numpy as np
 from embtool.core.dtypes import dtype_named
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.sheets import Sheet
+from embtool.storage.files import File
 
 if TYPE_CHECKING:
     import h5py
@@ -76,6 +77,35 @@ def text_attribute(item: "h5py.HLObject", name: str) -> str | None:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if isinstance(value, str) else None
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """An HDF5 file that is a range of another file, such as a member of an archive."""
+
+    name: str
+    file: File
+    start: int
+    size: int
+
+    def open(self) -> "contextlib.AbstractContextManager[h5py.File]":
+        return open_hdf5(_Window(self), self.name)
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, inside: Embedded) -> None:
+        self._inside = inside
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._inside.size)[whence]
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        view = memoryview(out).cast("B")[: max(0, self._inside.size - self._position)]
+        self._inside.file.read_into(self._inside.start + self._position, view)
+        self._position += len(view)
+        return len(view)
 
 
 @contextlib.contextmanager

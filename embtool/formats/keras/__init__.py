@@ -1,0 +1,44 @@
+"""Keras models: `.h5`, `.weights.h5` and `.keras`, zipped or not. They are read, not written."""
+
+import re
+from pathlib import Path
+
+from embtool.engine.source import Source
+from embtool.formats import zips
+from embtool.formats.hdf5_arrays import is_hdf5
+from embtool.formats.interface import Format, Hints
+from embtool.formats.keras.files import WEIGHTS, open_model
+from embtool.formats.keras.layers import tables_of
+from embtool.storage import hdf5
+
+# Whichever comes first settles it: a layer's variable, or a table of a plain HDF5 file.
+_TELLING_PATH = re.compile(r"(?:.*/)?(?:(vars/[0-9]+)|parameters)", re.DOTALL)
+_LEGACY_ATTRIBUTES = ("layer_names", "layer_names0", "keras_version", "model_config")
+
+
+def _recognises(path: Path, head: bytes) -> bool:
+    if head.startswith(zips.MAGICS):
+        with zips.open_zip(path) as archive:
+            return WEIGHTS in archive.namelist()
+    if not is_hdf5(path, head):
+        return (path / WEIGHTS).is_file()
+    with hdf5.open_hdf5(path) as file:
+        if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
+            return True
+        match = file.visit_links(_TELLING_PATH.fullmatch)
+    return bool(match and match[1])
+
+
+def _read(path: Path, hints: Hints) -> Source:
+    tables, layout = tables_of(open_model(path), hints)
+    return Source(str(path), FORMAT.name, (path,), tables, layout)
+
+
+FORMAT = Format(
+    "keras",
+    _recognises,
+    _read,
+    suffixes=(".keras",),
+    specificity=10,
+    arrays=lambda path: open_model(path).arrays,
+)

@@ -1,0 +1,98 @@
+"""What a Keras file holds: its arrays, its layers' names, and perhaps the model's config."""
+
+import json
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from embtool.core.dtypes import is_float
+from embtool.core.errors import BrokenSource
+from embtool.core.limits import MAX_HEADER_BYTES
+from embtool.core.tables import RowType
+from embtool.engine.rows import LazyRows, RowReader
+from embtool.formats import zips
+from embtool.formats.hdf5_arrays import stored_arrays
+from embtool.formats.interface import StoredArray
+from embtool.formats.spec_file import read_json
+from embtool.storage import hdf5
+from embtool.storage.files import File
+
+WEIGHTS = "model.weights.h5"
+_CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Model:
+    """`names` has a layer's name for each group that records one."""
+
+    path: Path
+    arrays: Mapping[str, StoredArray]
+    names: Mapping[str, str]
+    config: Any = None
+
+
+def open_model(path: Path) -> Model:
+    if path.is_dir():
+        config = read_json(path / _CONFIG) if (path / _CONFIG).is_file() else None
+        return replace(open_model(path / WEIGHTS), path=path, config=config)
+    file = File(path)
+    if not file.read(0, 4).startswith(zips.MAGICS):
+        return _weights(path, hdf5.Embedded(str(path), file, 0, path.stat().st_size))
+    with zips.open_zip(path) as archive:
+        member, config = archive.getinfo(WEIGHTS), _config(archive, path)
+    members = zips.ZipMembers(path)
+    model = _weights(path, hdf5.Embedded(str(path), *members.peek(member), member.file_size))
+    arrays = {key: _checked(array, members, member) for key, array in model.arrays.items()}
+    return Model(path, arrays, model.names, config)
+
+
+def _weights(path: Path, source: hdf5.Embedded) -> Model:
+    with source.open() as file:
+        members = hdf5.members(file, path)
+        groups = (key for key in members if key.rpartition("/")[2] == "vars")
+        names = {key: name for key in groups if (name := hdf5.text_attribute(members[key], "name"))}
+        return Model(path, stored_arrays(source, members), names)
+
+
+def _config(archive: zipfile.ZipFile, path: Path) -> Any:
+    if _CONFIG not in archive.namelist():
+        return None
+    with archive.open(_CONFIG) as stream:
+        text = stream.read(MAX_HEADER_BYTES)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise BrokenSource(f"{path} is damaged: its {_CONFIG} cannot be read as JSON.") from None
+
+
+def _checked(array: StoredArray, members: zips.ZipMembers, member: zipfile.ZipInfo) -> StoredArray:
+    """The archive's CRC covers all the weights, so it is checked only once rows are wanted."""
+
+    def rows(lead: int) -> RowReader:
+        def locate() -> RowReader:
+            members.locate(member)
+            return array.rows(lead)
+
+        row_type = RowType(array.dtype, array.shape[lead:])
+        return LazyRows(math.prod(array.shape[:lead]), row_type, locate)
+
+    return replace(array, rows=rows)
+
+
+def is_matrix(array: StoredArray) -> bool:
+    return len(array.shape) == 2 and is_float(array.dtype) and min(array.shape) > 0
+
+
+def objects_in(config: Any) -> Iterator[dict[str, Any]]:
+    """Every JSON object in a config, at any depth."""
+    waiting = [config]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            yield item
+            waiting += item.values()
+        elif isinstance(item, list):
+            waiting += item
