@@ -1,5 +1,6 @@
 """One saved step as plain files, and the trees of arrays in its items."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from embtool.formats.orbax.folders import Extent, Files, below, join, parsing
 from embtool.formats.orbax.steps import STEP_METADATA, TREE_METADATA, Step
 from embtool.formats.orbax.zarr import Array
 
+_OF_A_PROCESS = re.compile(r"(?:ocdbt\.|array_metadatas/)process_([0-9]+)")
 DICT_KEY, TUPLE_KEY = 2, 1
 Key = tuple[str, int]  # A name, and one of the two types above.
 
@@ -60,6 +62,7 @@ class Checkpoint:
     where: str
     files: Files
     leaves: dict[Leaf, Array | str]
+    write_shapes: dict[Leaf, tuple[int, ...]]  # Of the part that one device saved, if recorded.
     processes: int
 
     @property
@@ -77,8 +80,9 @@ def open_step(step: Step) -> Checkpoint:
     """Every array is checked for missing chunks, but none is read."""
     files, where = step.folder.files(), str(step.folder)
     _check_items(files, where)
-    processes = {part for path in files for part in path.split("/")[:3] if "process_" in part}
+    processes = {match[1] for match in map(_OF_A_PROCESS.search, files) if match}
     leaves: dict[Leaf, Array | str] = {}
+    write_shapes = {}
     for item in items_of(files):
         folder, inside = str(step.folder.path / item), below(files, item)
         with parsing(f"{folder}/{TREE_METADATA}"):
@@ -93,7 +97,8 @@ def open_step(step: Step) -> Checkpoint:
                 else:
                     what = f"{folder}: array {leaf.name!r}"
                     leaves[leaf] = Array.open(files, leaf.path, what, complete)
-    return Checkpoint(where, files, leaves, len({name.rpartition("_")[2] for name in processes}))
+                    write_shapes[leaf] = tuple(value.get("write_shape") or ())
+    return Checkpoint(where, files, leaves, write_shapes, len(processes))
 
 
 def _swap(files: dict[str, Extent], item: str, old: Files, new: Files) -> None:

@@ -59,7 +59,10 @@ def exported(table: SourceTable) -> Exported:
     same_slots = bool(origin) and {*old_keys} == {*spec.slots}
     if same_slots and spec.optimizer == as_read:
         return old
-    table = optimizers.for_library(table)
+    if not (
+        spec.optimizer and as_read and spec.optimizer.name == as_read.name not in optimizers.KINDS
+    ):
+        table = optimizers.for_library(table)
     spec = table.spec
     keys = {
         own: ((name, TUPLE_KEY if name.isdigit() else DICT_KEY),)
@@ -69,6 +72,11 @@ def exported(table: SourceTable) -> Exported:
         raise BadInput(f"table {spec.name!r}: its slots' names would collide: {listed(keys)}.")
     message = optimizers.optimizer_message(spec.optimizer, recorded) if spec.optimizer else None
     return Exported(table, old_keys if same_slots and {*keys} == {*old_keys} else keys, message)
+
+
+def stack_note(stack: Stack) -> dict[str, Any]:
+    note = {"estimated": bool(stack.limits and stack.limits.estimated)}
+    return note if stack.stride is None else {**note, "stride": stack.stride}
 
 
 def check_stacks(layout: Layout, tables: Mapping[str, Exported], chosen: bool) -> None:

@@ -4,16 +4,17 @@ import contextlib
 import json
 import os
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.limits import MAX_HEADER_BYTES
 from embtool.storage.files import CHUNK_BYTES, File, Scratch
 from embtool.storage.inputs import open_input
 
+T = TypeVar("T")
 _LONGEST_FILE_NAME = 255
 
 
@@ -61,6 +62,13 @@ def below(files: Files, folder: str) -> dict[str, Extent]:
     return {path[len(prefix) :]: item for path, item in files.items() if path.startswith(prefix)}
 
 
+def outside(files: Mapping[str, T], folders: Container[str]) -> dict[str, T]:
+    def is_inside(path: str) -> bool:
+        return any(path[:index] in folders for index, char in enumerate(path) if char == "/")
+
+    return {path: item for path, item in files.items() if not is_inside(path)}
+
+
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
@@ -85,8 +93,10 @@ def parsing(what: object) -> Iterator[None]:
         ArithmeticError,
         RecursionError,
     ) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise BrokenSource(f"{what} is damaged: {cause.splitlines()[0][:120]}.") from None
+        cause = (
+            f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        )
+        raise BrokenSource(f"{what} is damaged: {cause[:120]}.") from None
 
 
 class Folder:

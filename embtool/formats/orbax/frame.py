@@ -3,6 +3,7 @@
 import base64
 import json
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from embtool.engine.source import Extras
 from embtool.formats.orbax import zarr
 from embtool.formats.orbax.checkpoint import Leaf, items_of
 from embtool.formats.orbax.extras import About, bytes_reader, json_of, json_reader, unpack
-from embtool.formats.orbax.folders import check_path, join
+from embtool.formats.orbax.folders import check_path, join, outside
 from embtool.formats.orbax.spec import SPEC_FILE
 from embtool.formats.orbax.steps import STEP_METADATA, TREE_METADATA
 
@@ -30,13 +31,14 @@ _COMMIT_MARK = "commit_success.txt"  # On object storage, Orbax ignores a step w
 class Frame:
     """The small files of a step, and the trees to which arrays are added."""
 
-    def __init__(self, extras: Extras | None, steps: int) -> None:
-        self.about, self._files = unpack(extras) if extras else (About(), {})
+    def __init__(self, extras: Extras | None, steps: int, replaced: Iterable[Leaf]) -> None:
+        self.about, files = unpack(extras) if extras else (About(), {})
+        self._taken = taken = {*self.about.taken, *(leaf.path for leaf in replaced)}
+        self._files = outside(files, taken)
         self._trees = {
             item: json_of(self._files[join(item, TREE_METADATA)]) for item in items_of(self._files)
         }
         self._added: dict[Leaf, zarr.Grid] = {}
-        taken = set(self.about.taken)
         for item, tree in self._trees.items():
             entries = tree["tree_metadata"].items()
             tree["tree_metadata"] = {
@@ -83,20 +85,23 @@ class Frame:
         self, leaf: Leaf, shape: zarr.Shape, chunk: zarr.Shape, dtype: np.dtype
     ) -> zarr.Grid:
         """Describe an array, in its item's version of zarr. The caller writes its chunks."""
-        self.add_leaf(leaf, "jax.Array", empty=False)
+        self._add(leaf, value_type="jax.Array", skip_deserialize=False, write_shape=chunk)
         grid = zarr.new_grid(leaf.path, shape, chunk, bool(self._trees[leaf.item].get("use_zarr3")))
         self._files[grid.metadata_path] = bytes_reader(zarr.metadata_text(grid, dtype))
         self._added[leaf] = grid
         return grid
 
-    def add_leaf(self, leaf: Leaf, value_type: str, empty: bool) -> None:
+    def add_empty(self, leaf: Leaf, value_type: str) -> None:
+        self._add(leaf, value_type=value_type, skip_deserialize=True)
+
+    def _add(self, leaf: Leaf, **value: object) -> None:
         check_path(leaf.path, "rename the table or stack")
         if leaf.path in self._paths:
             raise BadInput(f"two arrays would be named {leaf.path!r}. Rename a table.")
         self._paths.add(leaf.path)
         self._trees[leaf.item]["tree_metadata"][repr(leaf.names)] = {
             "key_metadata": [{"key": name, "key_type": kind} for name, kind in leaf.keys],
-            "value_metadata": {"value_type": value_type, "skip_deserialize": empty},
+            "value_metadata": value,
         }
 
     def _leaves(self, item: str) -> dict[Leaf, Any]:
@@ -121,11 +126,10 @@ class Frame:
 
     def _write_shapes(self, item: str, old: Any) -> dict[str, Any]:
         """The first process's records, which also say which arrays are random keys."""
-        taken = set(self.about.taken)
         records = [
             record
             for record in old["array_metadatas"]
-            if join(item, record["array_metadata"]["param_name"]) not in taken
+            if join(item, record["array_metadata"]["param_name"]) not in self._taken
         ]
         for leaf, grid in self._added.items():
             if leaf.item == item:

@@ -128,7 +128,8 @@ def _params(message: Message) -> dict[str, Setting]:
 
 def optimizer_message(optimizer: Optimizer, old: Message | None) -> Message:
     """What the spec records. Whatever else the `old` record of this type holds stays."""
-    kind = KINDS.get(optimizer.name, Kind(CUSTOM, {}))
+    type_ = (old or {}).get("type", [CUSTOM])[-1]
+    kind = KINDS.get(optimizer.name, Kind(type_ if type_.lower() == optimizer.name else CUSTOM, {}))
     kept = old if old and old.get("type") == [kind.type] else {}
     params = _params(kept)
     params |= {key: optimizer.settings.get(own, usual) for own, (key, usual) in kind.params.items()}

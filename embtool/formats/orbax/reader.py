@@ -1,6 +1,6 @@
 """Opening an Orbax checkpoint as a source."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from embtool.formats.orbax import stacks, textproto
 from embtool.formats.orbax.checkpoint import Checkpoint, Leaf, open_step
 from embtool.formats.orbax.chunks import ChunkedRows
 from embtool.formats.orbax.extras import FORMAT_NAME, NOTE_FILE, About, pack
-from embtool.formats.orbax.folders import Files, parsing
+from embtool.formats.orbax.folders import outside, parsing
 from embtool.formats.orbax.spec import (
     STACKS,
     Spec,
@@ -63,7 +63,8 @@ def read(path: Path, hints: Hints) -> Source:
         spec_path,
         textproto.without(spec.message, STACKS) if spec else {},
     )
-    rest = _other_files(checkpoint, taken, (note_path, spec_path))
+    others = outside(checkpoint.files, set(about.taken))
+    rest = {name: item for name, item in others.items() if name not in (note_path, spec_path)}
     paths = (path, *[step.folder.path] * path.is_dir())
     return Source(
         str(path),
@@ -113,11 +114,11 @@ def _stacked_tables(
                 origin = {**table.spec.origin, "feature_ranks": ranks[member.name]}
                 tables.append(table.with_spec(origin=origin))
     tables.sort(key=lambda table: min(ranks[table.spec.name]))  # Auto stacking depends on it.
-    layout = stacks.revealed_layout(spec, found, checkpoint.processes)
+    layout = stacks.revealed_layout(checkpoint, spec, found)
     if note.get("layout", {}).get("shards") == spec.shards:
         layout = replace(layout, **note["layout"])
     specs = [table.spec for table in tables]
-    layout = stacks.with_stacks(layout, spec, specs, note.get("estimated", ()))
+    layout = stacks.with_stacks(layout, spec, specs, note.get("stacks", {}))
     return tables, layout if sharded else Layout(batch_size=layout.batch_size, stacks=layout.stacks)
 
 
@@ -175,14 +176,3 @@ def _as_noted(table: SourceTable, notes: Mapping[str, Any], steps: int) -> Sourc
     return table.with_readers(readers).with_spec(
         optimizer=optimizer, origin={**origin, "slots": slots}
     )
-
-
-def _other_files(
-    checkpoint: Checkpoint, taken: Collection[Leaf], dropped: Collection[str | None]
-) -> Files:
-    folders = {leaf.path for leaf in taken}
-
-    def is_taken(path: str) -> bool:
-        return any(path[:index] in folders for index, char in enumerate(path) if char == "/")
-
-    return {p: item for p, item in checkpoint.files.items() if p not in dropped and not is_taken(p)}

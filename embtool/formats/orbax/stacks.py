@@ -163,11 +163,15 @@ def _member_rows(member: Member, stack: StackSpec, array: RowReader) -> RowReade
     )
 
 
-def revealed_layout(spec: Spec, found: Mapping[str, Variables], processes: int) -> Layout:
-    """The slice that saved the checkpoint, as far as its chunks and rotations tell."""
-    shards, table = spec.shards, next(iter(found.values())).table
-    devices = table.shape[0] if len(table.shape) == 3 else table.grid.counts[0]
-    counts = [shards / devices] if devices > 1 or len(table.shape) == 3 else []
+def revealed_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, Variables]) -> Layout:
+    """The slice that saved the checkpoint, as far as its devices' parts and rotations tell.
+
+    Chunks would mislead: Orbax cuts a large part into several.
+    """
+    shards, processes, first = spec.shards, checkpoint.processes, next(iter(found.values()))
+    shape, part = first.table.shape, checkpoint.write_shapes[first.node.down(TABLE)]
+    devices = shape[0] if len(shape) == 3 else shape[0] / part[0] if part else 1
+    counts = [shards / devices] if devices > 1 or len(shape) == 3 else []
     counts += [stack.physical[1].rotation for stack in spec.stacks if stack.members[1:]]
     per_device = next((int(n) for n in counts if n in _CORES_PER_DEVICE and shards % n == 0), None)
     hosts = processes if processes and shards % processes == 0 else 1
@@ -178,22 +182,25 @@ def revealed_layout(spec: Spec, found: Mapping[str, Variables], processes: int) 
 
 
 def with_stacks(
-    layout: Layout, spec: Spec, tables: Sequence[Table], estimated: Collection[str]
+    layout: Layout, spec: Spec, tables: Sequence[Table], notes: Mapping[str, Any]
 ) -> Layout:
-    stacks = [_stack(stack, layout, stack.name in estimated) for stack in spec.stacks]
+    stacks = [_stack(stack, layout, notes.get(stack.name, {})) for stack in spec.stacks]
     budget = next((stack.budget for stack in spec.stacks if stack.budget), ACTIVATION_BYTES_LIMIT)
     if auto_stacks_alike(stacks, tables, layout, budget):
         stacks = [replace(stack, auto_budget=budget) for stack in stacks]
     return replace(layout, stacks=tuple(stacks))
 
 
-def _stack(stack: StackSpec, layout: Layout, estimated: bool) -> Stack:
+def _stack(stack: StackSpec, layout: Layout, note: Mapping[str, Any]) -> Stack:
     shards, per_device = layout.shards, layout.sparsecores_per_device
     rotations = tuple(member.rotation % shards for member in stack.physical)
     stride = (rotations[1] - rotations[0]) % shards if rotations[1:] else None
     usual = {count % shards for count in ((per_device,) if per_device else _CORES_PER_DEVICE)}
     limits = (
-        Limits(*stack.limits, shards, layout.batch_size, estimated) if any(stack.limits) else None
+        Limits(*stack.limits, shards, layout.batch_size, bool(note.get("estimated")))
+        if any(stack.limits)
+        else None
     )
     names = tuple(member.name for member in stack.physical)
-    return Stack(stack.name, names, rotations, limits, None if stride in usual else stride)
+    own_stride = int(note["stride"]) if "stride" in note else None if stride in usual else stride
+    return Stack(stack.name, names, rotations, limits, own_stride)

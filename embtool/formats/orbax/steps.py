@@ -69,7 +69,7 @@ def _is_step(folder: Folder) -> bool:
     names = folder.names()
     if STEP_METADATA in names or TREE_METADATA in names or _TEMPORARY in folder.name:
         return True
-    items = (name for name in names if not _STEP_NAME.fullmatch(name))
+    items = (name for name in names if not (_STEP_NAME.fullmatch(name) or name[0] == "."))
     found = (folder.child(name).names() for name in items)
     # A child with step metadata is a checkpoint of its own, not an item of this one.
     return any(TREE_METADATA in inside and STEP_METADATA not in inside for inside in found)

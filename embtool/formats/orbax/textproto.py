@@ -76,7 +76,9 @@ def switch(message: Message, name: str) -> bool:
 
 
 def string(message: Message, name: str) -> str:
-    return text_encoding.CUnescape(message.get(name, ['""'])[-1][1:-1]).decode()
+    if not (value := message.get(name, ['""'])[-1]).startswith('"'):
+        raise ValueError(f"{name} is not in quotes")
+    return text_encoding.CUnescape(value[1:-1]).decode()
 
 
 def spelled(value: Any) -> Any:

@@ -42,7 +42,9 @@ class CheckpointWriter(Sink):
 
     def __init__(self, source: Source, destination: Destination) -> None:
         steps = max(spec.step for spec in source.specs.values())
-        self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps)
+        origins = map(origin_of, source.specs.values())
+        plain = [Leaf.from_json(origin["leaf"]) for origin in origins if "leaf" in origin]
+        self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps, plain)
         self._layout = destination.layout
         self._root = _claim_step(destination, frame, steps)
         self._chunks: list[tuple[list[File], int]] = []  # Each array's files, and their size.
@@ -68,9 +70,7 @@ class CheckpointWriter(Sink):
         spec = textproto.updated(frame.about.spec, stacked_table_specs=messages)
         note = {
             "layout": {name: value for name in _NOTED if (value := getattr(layout, name))},
-            "estimated": [
-                stack.name for stack in stacks if stack.limits and stack.limits.estimated
-            ],
+            "stacks": {stack.name: export.stack_note(stack) for stack in stacks},
             "tables": {name: table.note() for name, table in tables.items()},
         }
         # A new item would upset a trainer that saved none for its spec.
@@ -86,7 +86,7 @@ class CheckpointWriter(Sink):
         first, origin = members[0], origin_of(members[0].spec)
         node = self._frame.place_for(origin.get("home")).down(stack.name)
         if not first.slot_keys:
-            self._frame.add_leaf(node.down(SLOT), origin.get("no_slots") or "None", empty=True)
+            self._frame.add_empty(node.down(SLOT), origin.get("no_slots") or "None")
         for array, row in first.spec.arrays.items():
             keys = first.slot_keys.get(array)
             leaf = Leaf(node.item, node.down(SLOT).keys + keys) if keys else node.down(TABLE)
