@@ -75,6 +75,7 @@ def save_plain(item, arrays, chunks, **options):
             "metadata": {
                 "chunks": chunks[: values.ndim],
                 "compressor": {"id": "zstd"},
+                "dtype": values.dtype.str,
                 "fill_value": 0,
             },
         }

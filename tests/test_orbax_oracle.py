@@ -104,10 +104,12 @@ def store_rmsprop_tables(folder, cli):
         arrays |= {f"{spec['name']}/{part}": array for part, array in parts.items()}
     np.savez("t.npz", **arrays)
     cli(
-        "load t.emb t.npz --optimizer rmsprop --set lr=0.5 --set momentum=0.25 --set rho=0.75 --set epsilon=0.001"
+        "load t.emb t.npz --optimizer rmsprop --set lr=0.5 --set momentum=0.25 "
+        "--set rho=0.75 --set epsilon=0.001"
     )
     cli(
-        f"store t.emb {folder}/fresh.out --format orbax --topology v6e-4 --stack auto --batch-size 64"
+        f"store t.emb {folder}/fresh.out --format orbax --topology v6e-4 "
+        "--stack auto --batch-size 64"
     )
 
 

@@ -215,7 +215,8 @@ def test_a_chunk_is_decoded_once_and_its_scratch_is_freed(cli, monkeypatch):
 @pytest.mark.slow
 def test_chunks_of_a_gigabyte_stay_under_768_mib(cli):
     cli(
-        "create t.emb a:2500000:64 b:1000000:64 c:500000:64 --init uniform --topology v5p-16 --stack auto"
+        "create t.emb a:2500000:64 b:1000000:64 c:500000:64 --init uniform "
+        "--topology v5p-16 --stack auto"
     )
     cli("store t.emb ckpt --format orbax")
     compress_into_one_chunk("ckpt/0")

@@ -68,7 +68,8 @@ def test_mixed_optimizers_keep_their_own_slots(convert):
 
 def test_adagrad_may_sort_first(cli):
     cli(
-        f"reshard {MIXED} new --topology v6e-4 --table item --table word --table a_sgd --rename a_sgd=z"
+        f"reshard {MIXED} new --topology v6e-4 --table item --table word "
+        "--table a_sgd --rename a_sgd=z"
     )
     assert [arrays_of("new", name).keys() - {"parameters"} for name in ("item", "word", "z")] == [
         {"accumulators"},

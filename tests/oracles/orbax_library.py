@@ -196,7 +196,7 @@ def check_trainer(model, path, expected):
     devices, cores, _ = model["target"]
     mesh, trainer = jax.sharding.Mesh(jax.devices()[:devices], "device"), nnx.Module()
     with (
-        mock.patch.object(utils, "num_sparsecores_per_device", lambda *_: cores),
+        mock.patch.object(utils, "num_sparsecores_per_device", return_value=cores),
         jax.set_mesh(mesh),
     ):
         features = features_of(model, *model["target"])
