@@ -60,7 +60,8 @@ def files_under(folder):
 
 
 def child_environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **extra}
 
 
 def run_process(*arguments, code=0, **options):

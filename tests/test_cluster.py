@@ -1,0 +1,254 @@
+"""Real processes on loopback, against one process doing the same."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embtool
+from tests.support import EMBTOOL, arrays_of, child_environment, files_under, random_rows
+
+pytestmark = pytest.mark.slow
+ROWS, DIM = 60_000, 32
+MODEL_BYTES = 3 * ROWS * DIM * 4
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class Job:
+    """One command line, or one for each process. `jobs` is a TF_CONFIG's count of each type."""
+
+    def __init__(self, lines, size=None, jobs=None, program=EMBTOOL, started=None):
+        size = size or sum(jobs.values())
+        lines, address = [lines] * size if isinstance(lines, str) else lines, free_address()
+        tasks = [(job, index) for job, count in (jobs or {}).items() for index in range(count)]
+        cluster = {job: [address] * count for job, count in (jobs or {}).items()}
+        self.processes = []
+        for rank, line in enumerate(lines[:started]):
+            flags, variables = f"--coordinator {address} --num-processes {size} --process-id {rank}", {}
+            if jobs:
+                task = dict(zip(("type", "index"), tasks[rank], strict=True))
+                flags = "--cluster tf-config"
+                variables = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}
+            self.processes.append(
+                subprocess.Popen(
+                    [*program, *shlex.split(f"{line} {flags} --json")],
+                    env=child_environment(RANK=str(rank), **variables),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    text=True,
+                )
+            )
+
+    def wait(self):
+        try:
+            self.outputs = [process.communicate(timeout=240) for process in self.processes]
+        finally:
+            for process in self.processes:
+                process.kill()
+                process.wait()
+        return [process.returncode for process in self.processes]
+
+    def result(self, code=0):
+        """The chief's JSON. The others print nothing."""
+        assert set(self.wait()) == {code}, self.outputs
+        assert [text for output in self.outputs[1:] for text in output if text] == []
+        return json.loads(self.outputs[0][0])
+
+    def errors(self, code):
+        assert set(self.wait()) == {code}, self.outputs
+        assert all(len(err.splitlines()) == 1 for _, err in self.outputs), self.outputs
+        return [json.loads(out)["error"]["message"] for out, _ in self.outputs]
+
+
+@pytest.fixture
+def table_set(cli):
+    arrays = {name: random_rows(ROWS, DIM, seed) ** 2 for seed, name in enumerate(["parameters", "ms", "mom"])}
+    Path("ads").mkdir()
+    for name, values in arrays.items():
+        np.save(f"ads/{name}.npy", values)
+    cli("load t.emb ads --optimizer rmsprop --topology v5p-32")
+
+
+def assert_shared_evenly(result, most_read):
+    reads, writes = ([item[key] for item in result["processes"]] for key in ("bytes_read", "bytes_written"))
+    assert MODEL_BYTES <= sum(reads) <= most_read * MODEL_BYTES
+    assert max(reads) <= 1.3 * sum(reads) / len(reads)
+    assert MODEL_BYTES / len(writes) <= max(writes) <= 1.05 * MODEL_BYTES / len(writes)
+
+
+@pytest.mark.parametrize(
+    ("size", "line", "most_read"),
+    [
+        (2, "reshard t.emb out --topology v5p-64", 1.05),
+        (2, "reshard t.emb out --topology v5p-16", 1.05),
+        (4, "load out ads --topology v5p-32", 1.05),
+        (3, "shard t.emb out --shards 9 --strategy div", 1.1),
+        (4, "store t.emb out --format orbax --topology v6e-16", 1.05),
+    ],
+)
+def test_moves_are_bit_identical_and_shared_evenly(table_set, cli, size, line, most_read):
+    assert_shared_evenly(Job(line, size).result(), most_read)
+    cli(line.replace(" out", " alone"))
+    assert embtool.verify("out").fingerprint == embtool.verify("alone").fingerprint is not None
+    assert embtool.inspect("out").layout == embtool.inspect("alone").layout
+
+
+def test_any_count_of_processes_compacts_checks_and_compares(table_set, cli):
+    embtool.update("t.emb", {"ids": [5, ROWS - 1], "grads": np.ones((2, DIM))})
+    fingerprint = embtool.verify("t.emb").fingerprint
+    assert Job("compact t.emb", 3).result()["version"] == 3
+    assert Job("verify t.emb", 3).result()["fingerprint"] == fingerprint
+    assert Job("diff t.emb@1 t.emb", 2).result(code=1)["tables"][0]["first_ids"] == [5, ROWS - 1]
+    assert Job("store t.emb one.h5", 2).result()["written"]
+    assert embtool.verify("one.h5").fingerprint == fingerprint
+
+
+def test_a_scan_counts_what_one_process_counts(table_set, cli):
+    np.savez("log.npz", ads=np.random.default_rng(0).zipf(1.3, (640, 5)) % ROWS)
+    line = "fdo scan t.emb log.npz --batch-size 128"
+    alone, together = cli.json(line), Job(f"{line} --save", 3).result()
+    assert (together["results"], together["limits"]) == (alone["results"], alone["limits"])
+    assert cli.json("fdo limits t.emb")["limits"][0]["basis"] == "measured"
+
+
+def save_gradients(name, seed, steps=3, count=3000):
+    random = np.random.default_rng(seed)
+    ids = random.zipf(1.2, (steps, count)) % ROWS
+    np.savez(name, ids=ids, grads=random.standard_normal((steps, count, DIM), np.float32))
+
+
+@pytest.mark.parametrize(
+    "jobs", [{"worker": 2}, {"chief": 1, "worker": 1, "ps": 2}, {"master": 1, "worker": 1, "ps": 1}], ids=str
+)
+def test_updates_agree_with_one_process(table_set, cli, jobs):
+    save_gradients("first.npz", 0)
+    np.savez("dense.npz", grads=random_rows(ROWS, DIM))
+    Path("last.jsonl").write_text("".join(json.dumps({"id": id, "grad": [1] * DIM}) + "\n" for id in (0, 1, 0, 63)))
+    cli("load alone.emb t.emb")
+    arguments = "first.npz dense.npz first.npz last.jsonl --lr 0.1 --memory 4M"
+    alone, together = cli.json(f"update alone.emb {arguments}"), Job(f"update t.emb {arguments}", jobs=jobs).result()
+    assert together.items() >= alone.items()
+    assert embtool.inspect("t.emb").tables["ads"].step == 8
+    assert embtool.diff("t.emb", "alone.emb", atol=1e-5, rtol=1e-5).equal
+    assert embtool.verify("t.emb").ok
+
+
+def test_parameter_servers_alone_write_and_workers_alone_read_gradients(table_set):
+    save_gradients("g.npz", 0)
+    before = arrays_of("t.emb")["parameters"]
+    processes = Job("update t.emb g.npz", jobs={"chief": 1, "ps": 2}).result()["processes"]
+    assert [item["bytes_written"] > 0 for item in processes] == [False, True, True]
+    changed = (arrays_of("t.emb")["parameters"] != before).any(axis=1)
+    assert np.flatnonzero(changed).tolist() == np.unique(np.load("g.npz")["ids"]).tolist()
+
+
+def test_bad_input_in_one_share_stops_all_and_leaves_nothing(table_set):
+    save_gradients("good.npz", 0)
+    np.savez("bad.npz", ids=[1, 2, 3, ROWS], grads=np.ones((4, DIM)))
+    before = files_under("t.emb")
+    for message in Job("update t.emb good.npz bad.npz --memory 1M", 2).errors(code=2):
+        assert f"bad.npz: table 'ads': id {ROWS} is out of range" in message
+    assert files_under("t.emb") == before
+
+
+def test_processes_that_disagree_fail_with_the_cause(table_set):
+    for message in Job(["reshard t.emb --shards 2", "reshard t.emb --shards 3"], 2).errors(code=2):
+        assert "disagree on the command" in message
+    assert embtool.inspect("t.emb").version == 1
+
+
+def test_an_absent_process_ends_the_others(table_set):
+    job = Job("reshard t.emb --shards 2 --cluster-timeout 3", 3, started=2)
+    assert all("cluster" in message for message in job.errors(code=4))
+    assert embtool.inspect("t.emb").version == 1
+
+
+def test_the_evaluator_verifies_new_versions_and_writes_nothing(table_set):
+    config = {"cluster": {"chief": [free_address()]}, "task": {"type": "evaluator", "index": 0}}
+    line = "reshard t.emb --shards 2 --cluster tf-config --cluster-timeout 8"
+    environment = child_environment(TF_CONFIG=json.dumps(config))
+    with subprocess.Popen([*EMBTOOL, *line.split()], env=environment, stdout=subprocess.PIPE, text=True) as evaluator:
+        assert "t.emb@1: ok" in evaluator.stdout.readline()
+        embtool.reshard("t.emb", target=embtool.Target(shards=5))
+        assert "t.emb@2: ok" in evaluator.stdout.readline()
+        assert evaluator.wait() == 0
+    assert embtool.inspect("t.emb").layout.shards == 5
+
+
+def dying(monkeypatch, rank, operation, count):
+    """Make one process's child kill itself at the given call of a file-system operation."""
+    Path("hook").mkdir(exist_ok=True)
+    Path("hook/sitecustomize.py").write_text(f"""
+import itertools, os
+if os.environ.get("RANK") == "{rank}" and "EMBTOOL_SUPERVISED" in os.environ:
+    from embtool.storage import fs
+    real, calls = fs.{operation}, itertools.count(1)
+    def die_first(*arguments):
+        if next(calls) == {count}:
+            os.kill(os.getpid(), 9)
+        return real(*arguments)
+    fs.{operation} = die_first
+""")
+    monkeypatch.setenv("PYTHONPATH", str(Path("hook").absolute()))
+
+
+@pytest.mark.parametrize(
+    ("line", "rank", "operation", "count", "version"),
+    [
+        ("reshard t.emb --topology v5p-64", 1, "create", 1, 1),
+        ("reshard t.emb --topology v5p-64", 0, "pwrite", 500, 1),
+        ("reshard t.emb --topology v5p-64", 1, "sync", 2, 1),
+        ("reshard t.emb --topology v5p-64", 0, "link", 1, 1),
+        ("reshard t.emb --topology v5p-64", 0, "rename", 1, 2),
+        ("update t.emb g.npz", 1, "sync", 1, 1),
+    ],
+)
+def test_a_killed_process_leaves_the_old_version_or_the_new(table_set, cli, monkeypatch, line, rank, operation, count, version):
+    save_gradients("g.npz", 0)
+    fingerprint = embtool.verify("t.emb").fingerprint
+    dying(monkeypatch, rank, operation, count)
+    Job(f"{line} --cluster-timeout 10", 2).errors(code=4)
+    found = embtool.verify("t.emb")
+    assert (found.ok, found.version, found.fingerprint) == (True, version, fingerprint)
+    assert cli.json("update t.emb g.npz")["version"] == version + 1
+
+
+def test_killing_a_supervisor_kills_its_work(table_set):
+    os.mkfifo("never.jsonl")
+    job = Job("update t.emb never.jsonl --cluster-timeout 10", 2)
+    with open("never.jsonl", "w"):  # Returns once the chief is waiting for gradients.
+        job.processes[0].send_signal(signal.SIGKILL)
+        assert job.wait() == [-signal.SIGKILL, 4]
+    assert embtool.reshard("t.emb", target=embtool.Target(shards=2), run=embtool.Run(wait=5)).version == 2
+
+
+@pytest.mark.parametrize("line", ["reshard t.emb", "reshard t.emb out", "reshard ckpt out"])
+def test_a_reshard_that_is_run_again_reuses_what_is_intact(table_set, cli, monkeypatch, line):
+    cli("store t.emb ckpt --format orbax")
+    line += " --topology v5p-64 --memory 8M --cluster-timeout 10"
+    before = set(Path().rglob("*"))
+    with monkeypatch.context() as patch:
+        dying(patch, 1, "sync", 8)
+        Job(line, 2).errors(code=4)
+    left = max((path for path in Path().rglob("*") if path not in before and path.is_file() and ".journal" not in str(path)), key=os.path.getsize)
+    with left.open("r+b") as file:
+        file.seek(left.stat().st_size // 2)
+        file.write(b"damage")
+    written = sum(item["bytes_written"] for item in Job(line, 2).result()["processes"])
+    assert 0 < written < MODEL_BYTES / 2
+    result = "t.emb" if " out" not in line else "out"
+    assert embtool.verify(result).fingerprint == embtool.verify(line.split()[1] + "@1" * ("t.emb" in line)).fingerprint
+    assert not [path for path in Path().rglob("*") if ".journal" in path.name or ".partial" in path.name]
