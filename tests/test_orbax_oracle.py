@@ -3,11 +3,16 @@
 import json
 import random
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import embtool
+from embtool.core.layout import Layout
+from embtool.core.tables import Optimizer, parse_shape
+from embtool.core.target import resolve_layout
+from embtool.formats.orbax.spec import feature_ranks, parse_spec
 from tests.oracles.orbax_models import FIXTURE_MODELS, SLOTS, STEP, expected_arrays, table
 from tests.support import ROOT, arrays_of, assert_same_bits, peer_python
 
@@ -130,3 +135,59 @@ def test_the_library_restores_what_embtool_wrote(saved, cli):
         assert_same_bits(
             arrays_of(saved / "fresh.flat", spec["name"]), expected_arrays(FRESH, spec)
         )
+
+
+def crowded_model(seed):
+    """Batches so large that stacks fill up. Its features are in a dict, in no table's order."""
+    rng = random.Random(seed)
+    names = rng.sample([*"abcdefgh", "long" * 13], rng.randint(1, 8))
+    tables = [
+        table(
+            name,
+            10,
+            rng.choice([5, 8, 16]),
+            rng.choice(["sgd", "adam"]),
+            [[f"{rng.random():.6f}", rng.randint(1, 3)] for _ in range(rng.randint(1, 3))],
+        )
+        for name in names
+    ]
+    source, target = (
+        [*SLICES[name], 1 << rng.randint(15, 18)] for name in rng.sample(list(SLICES), 2)
+    )
+    return {
+        "tables": tables,
+        "features": "dict",
+        "stacks": "auto",
+        "source": source,
+        "target": target,
+    }
+
+
+def test_auto_stacking_is_the_librarys(tmp_path):
+    models = {str(seed): crowded_model(seed) for seed in range(200)}
+    regrouped = 0
+    for name, texts in library("stack", tmp_path, models).items():
+        source, wanted = (parse_spec(text.splitlines(), name) for text in texts)
+        ranks, model = feature_ranks(source), models[name]
+        kinds = {item["name"]: Optimizer(item["optimizer"]) for item in model["tables"]}
+        tables = [
+            replace(
+                parse_shape(f"{m.name}:{m.rows}:{m.dim}"),
+                features=m.features,
+                optimizer=kinds[m.name],
+            )
+            for m in sorted(source.members, key=lambda member: min(ranks[member.name]))
+        ]
+        *cores, batch_size = model["target"]
+        topology = next(key for key, value in SLICES.items() if value == cores)
+        target = embtool.Target(topology=topology, batch_size=batch_size, stack="auto")
+        layout = resolve_layout(target, Layout(batch_size=model["source"][2]), tables)
+        made = {
+            stack.name: list(zip(stack.tables, stack.rotations, strict=True))
+            for stack in layout.stacks_of(kinds)
+        }
+        assert made == {
+            stack.name: [(m.name, m.rotation) for m in stack.physical] for stack in wanted.stacks
+        }
+        regrouped += made.keys() != {stack.name for stack in source.stacks}
+    assert regrouped > 50

@@ -2,6 +2,7 @@
 
 write FILE: save each model of a JSON file to the directory of its name.
 check FILE: restore `<name>.out` as the trainer would on the model's target. Prints the faults.
+stack FILE: print each model's specs, for its source and its target.
 fixtures DIR: write the archives that the default tests read.
 """
 
@@ -212,6 +213,14 @@ def check_trainer(model, path, expected):
     )
 
 
+def spec_texts(model):
+    slices = (model["source"], model["target"])
+    return [
+        str(embedding.create_proto_from_feature_specs(features_of(model, *item), *item[:2]))
+        for item in slices
+    ]
+
+
 def write_fixtures(folder):
     def anonymous(member):
         return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
@@ -228,6 +237,10 @@ def write_fixtures(folder):
 def main(mode, path):
     if mode == "fixtures":
         return write_fixtures(path)
+    if mode == "stack":
+        return print(
+            json.dumps({name: spec_texts(m) for name, m in json.loads(path.read_text()).items()})
+        )
     faults = {}
     for name, model in json.loads(path.read_text()).items():
         try:

@@ -1,6 +1,7 @@
 """The tables of a SparseCore checkpoint: its spec matched with the arrays of its trees."""
 
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -81,7 +82,7 @@ def mismatch(spec: Spec, found: Mapping[str, Variables]) -> str | None:
         if stack.name not in found:
             return f"it has no stack {stack.name!r}, but {listed(found) or 'none at all'}"
         shape = found[stack.name].table.shape
-        rows = shape[0] * shape[1] if len(shape) == 3 else shape[:1] and shape[0]
+        rows = math.prod(shape[:-1])
         if len(shape) not in (2, 3) or (rows, shape[-1]) != (stack.rows, stack.width):
             return f"stack {stack.name!r} is {list(shape)}, not [{stack.rows}, {stack.width}]"
     others = found.keys() - {stack.name for stack in spec.stacks}
@@ -97,11 +98,9 @@ def is_unstacked(spec: Spec, found: Mapping[str, Variables]) -> bool:
 def open_arrays(variables: Variables, rows_per_pass: int, scratch: Scratch) -> list[ChunkedRows]:
     """Readers of the stack's table, then of its slots."""
     shape, readers = variables.table.shape, []
+    one_a_row = (math.prod(shape[:-1]),)
     for array in (variables.table, *variables.slots.values()):
-        if array.dtype is None or array.shape not in (
-            shape,
-            shape[:-1] if len(shape) == 2 else shape,
-        ):
+        if array.dtype is None or array.shape not in (shape, one_a_row):
             raise BrokenSource(f"{array.where} is not an array of numbers of shape {list(shape)}.")
         readers.append(ChunkedRows(array, scratch))
         readers[-1].rows_per_pass = rows_per_pass
@@ -122,6 +121,7 @@ def member_table(
     )
     readers = [_member_rows(member, stack, array) if sharded else array for array in arrays]
     depth, shape = len(variables.node.keys) + 1, variables.table.shape
+    leading_axis = "shard" if shape[0] == stack.shards else "device"
     origin: dict[str, Any] = {
         "format": FORMAT_NAME,
         "home": variables.node.up(1).to_json(),
@@ -130,11 +130,7 @@ def member_table(
             for own, leaf in zip(slots, variables.slots, strict=True)
         },
         "no_slots": variables.no_slots,
-        "leading_axis": None
-        if len(shape) == 2
-        else "shard"
-        if shape[0] == stack.shards
-        else "device",
+        "leading_axis": leading_axis if len(shape) == 3 else None,
         "spec": member.message,
         "stack_spec": textproto.without(stack.message, TABLES),
     }

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,8 +42,10 @@ class Grid:
         parts = ["c"] * self.v3 + [str(index) for index in position]
         return f"{self.key}/{self.separator.join(parts) or 0}"
 
-    def paths(self) -> "map[str]":
-        return map(self.path, np.ndindex(*self.counts))
+    def paths(self) -> Iterator[str]:
+        counts = self.counts
+        for number in range(math.prod(counts)):
+            yield self.path(tuple(map(int, np.unravel_index(number, counts))))
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,6 @@ class Array:
             array = cls(_grid(key, metadata, v3), metadata, files, where, complete)
             if not complete:
                 return array
-            if math.prod(array.grid.counts) > len(files):
-                raise array.lacks("most of its chunks")
             for path in array.grid.paths():
                 if path not in files:
                     raise array.lacks(f"chunk {path[len(key) + 1 :]}")
