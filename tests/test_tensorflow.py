@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import embtool
+from embtool.engine.group import ALONE
 from embtool.formats.tensorflow.bundle import Bundle
 from embtool.storage import fs
 from tests.support import (
@@ -17,6 +18,7 @@ from tests.support import (
     arrays_of,
     assert_same_bits,
     files_under,
+    in_group,
     peak_memory,
     random_rows,
 )
@@ -295,8 +297,8 @@ def test_nothing_is_overwritten_without_force(cli):
     cli.fails("reshard out out --shards 3 --force", "overlaps")
     cli("reshard v2/ckpt out/other --shards 3 --dry-run")
     assert files_under(".") == before
-    cli("reshard v2/ckpt out/new --shards 3 --force")
-    assert sorted(os.listdir("out")) == ["new.data-00000-of-00001", "new.index"]
+    assert "new.data-00001-of-00002" in cli("reshard v2/ckpt out/new --shards 3 --force").err
+    assert len(variables("out/new")[f"embedding/user{VALUE}"].pieces) == 3
 
 
 @pytest.mark.parametrize("failing", range(6))
@@ -329,6 +331,32 @@ def test_damage_is_named_and_nothing_is_written(cli):
     cli.fails("inspect v2", "cut short")
     data.unlink()
     cli.fails("inspect v2", data.name, "missing")
+
+
+@pytest.mark.parametrize("dest", ["new", "new/"])
+@pytest.mark.parametrize(
+    ("flavour", "layout"),
+    [
+        ("v1", {"shards": 6, "hosts": 3, "strategy": "mod"}),
+        ("v2", {"shards": 4, "hosts": 4}),
+        ("v3", {"topology": "v6e-16"}),
+    ],
+)
+def test_several_processes_write_the_same_files(flavour, layout, dest):
+    def reshard(folder, group):
+        pick = embtool.Pick(spec="v1.json" if flavour == "v1" else None)
+        run = embtool.Run(group=group, memory=8192)
+        embtool.reshard(
+            flavour, f"{folder}/{dest}", pick=pick, target=embtool.Target(**layout), run=run
+        )
+
+    reshard("one", ALONE)
+    in_group(3, lambda group: reshard("three", group))
+    one, three = (
+        {path.name: data for path, data in files_under(at).items()} for at in ("one", "three")
+    )
+    assert three == one
+    assert len(one) > 3
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,17 +22,17 @@ from embtool.engine.sharded import write_slabs
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable
 from embtool.formats.interface import Destination
-from embtool.formats.tensorflow import extras, flavours, graph, names, prefixes, protos, stacks
+from embtool.formats.tensorflow import extras, flavours, graph, names, protos, stacks
 from embtool.formats.tensorflow.bundle import bundle_index
 from embtool.formats.tensorflow.crc import ScatteredChecksum
 from embtool.formats.tensorflow.extras import Carried
 from embtool.formats.tensorflow.names import FORMAT_NAME, GRAPH_KEY, V3, VALUE
-from embtool.formats.tensorflow.output import PrefixOutput
+from embtool.formats.tensorflow.output import claim
+from embtool.formats.tensorflow.prefixes import STATE_FILE, state_text
 from embtool.formats.tensorflow.variables import DTYPE_CODES, Piece, Variable, read_string
 from embtool.storage import fs
 from embtool.storage.files import File
 
-_USUAL_PREFIX = "model.ckpt"
 _PADDED_BYTES = 512 * KIB
 
 
@@ -57,36 +56,15 @@ class Writer(Sink):
         self._source, self._layout = source, destination.layout
         self._extras = source.extras_of(FORMAT_NAME)
         self._step = max(spec.step for spec in source.specs.values())
-        self._claim(destination)
-        hosts = self._layout.hosts
-        self._files = [File(prefixes.data_path(self._prefix, n, hosts), True) for n in range(hosts)]
-        self._sizes = [0] * hosts
+        self._staging = claim(destination, self._extras, self._step)
+        self._files = [File(path, writable=True) for path in self._staging.data]
+        self._sizes = [0] * len(self._files)
         self._variables: dict[str, Variable] = {}
         self._slices: dict[str, list[_Slice]] = {}
         self._transfers: list[Transfer] = []
         self._add_others(self._add_tables(destination))
         self.transfers, self.nbytes = self._transfers, sum(self._sizes)
-        self.files = hosts + 1 + self._is_folder
-
-    def _claim(self, destination: Destination) -> None:
-        """DEST is a prefix, as it is to TensorFlow, unless it is plainly a directory."""
-        path = destination.path
-        self._is_folder = destination.is_folder or path.is_dir()
-        if self._is_folder:
-            output, name = destination.output(), self._name_in_folder()
-        else:
-            path = path.with_name(path.name.removesuffix(".index") or path.name)
-            output, name = PrefixOutput(path, destination.force, destination.token), path.name
-            destination.outputs.append(output)
-        self._prefix = output.staging / name
-
-    def _name_in_folder(self) -> str:
-        if self._extras is None:
-            return f"{_USUAL_PREFIX}-{self._step}"
-        name = Path(self._extras.about["prefix"]).name
-        stem, number = prefixes.split_number(name)
-        counts_steps = self._extras.about["counter"] and number == self._extras.about["step"]
-        return f"{stem}-{self._step}" if counts_steps else name
+        self.files = len(self._files) + (2 if self._staging.folder else 1)
 
     def _add_tables(self, destination: Destination) -> list[Carried]:
         """Returns the records of the SparseCore layouts."""
@@ -215,7 +193,8 @@ class Writer(Sink):
         return Transfer([blob], write, Placement(blob.rows), files=1)
 
     def begin(self, group: Group) -> None:
-        group.from_chief(lambda: fs.mkdir(self._prefix.parent))
+        if folder := self._staging.folder:
+            group.from_chief(lambda: fs.mkdir(folder))
         mine = group.share(len(self._files))
         for number in mine:
             self._files[number].create(self._sizes[number])
@@ -231,10 +210,9 @@ class Writer(Sink):
             pieces = (replace(it.piece, checksum=it.checksum.result(next(terms))) for it in some)
             self._variables[key] = replace(self._variables[key], pieces=tuple(pieces))
         index = bundle_index(self._variables.values(), len(self._files))
-        fs.write_file(prefixes.index_path(self._prefix), index)
-        if self._is_folder:
-            state = self._prefix.with_name(prefixes.STATE_FILE)
-            fs.write_file(state, prefixes.state_text(self._prefix.name))
+        fs.write_file(self._staging.index, index)
+        if folder := self._staging.folder:
+            fs.write_file(folder / STATE_FILE, state_text(self._staging.index.stem))
 
 
 def _check_alike(stack: Stack, members: Sequence[SourceTable]) -> None:
