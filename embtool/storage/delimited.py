@@ -109,14 +109,21 @@ class Delimited:
         separator, becomes `first`, and sets `has_header`. Later copies of it are left out.
     sparse: cells may be empty, so a row of empty cells counts, as does one with only its first
         cell filled. In a file of one column, so does a blank line between rows.
+    separators: those that it may use. The last is taken for a file of one column.
     """
 
-    def __init__(self, stream: Input, *, columns: Collection[str] = (), sparse: bool = False):
+    def __init__(
+        self,
+        stream: Input,
+        *,
+        columns: Collection[str] = (),
+        sparse: bool = False,
+        separators: str = _SEPARATORS,
+    ) -> None:
         self.name = stream.name
         self._sparse = sparse
         text = lines(stream)
         sample = _first_lines(text)
-        separators = _SEPARATORS
         if sample and (declared := _DECLARED.fullmatch(sample[0])):
             separators, sample[0] = declared[1], "\n"
         shape = _find_shape(sample, separators, {column_name(name) for name in columns})

@@ -31,7 +31,7 @@ def is_named(destination: Destination, suffix: str) -> bool:
 
 
 class RowWriter(Sink):
-    """Calls `write_rows` for one piece of the table after another. `nbytes` is an estimate."""
+    """Calls `write_rows` for each piece of the table. Before `finish`, `nbytes` is a guess."""
 
     sequential = True
     format: str
@@ -97,6 +97,8 @@ class RowWriter(Sink):
 
     def finish(self, group: Group) -> None:
         self.open_parts.close()
+        assert self._file is not None
+        self.nbytes = self._file.tell()
 
     def abandon(self) -> None:
         # With the stream closed first, a reader of stdout gets no file that looks whole.
