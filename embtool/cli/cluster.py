@@ -3,16 +3,20 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from embtool.cli import supervisor
 from embtool.cli.app import Invocation
+from embtool.cli.commands.verify import one_line_reply
 from embtool.cli.replies import Reply, to_json
 from embtool.cluster.processes import join_cluster
 from embtool.cluster.roles import Cluster
 from embtool.core.errors import BadInput, unknown
+from embtool.core.sizes import counted
+from embtool.ops.sources import split_version
+from embtool.ops.verify import follow
 from embtool.storage.traffic import TRAFFIC
+from embtool.tableset.versions import is_set
 
 _SILENCE = Reply(lambda out: None, ())
 Call = Callable[..., Reply]
@@ -82,18 +86,16 @@ def _is_shared(invocation: Invocation) -> bool:
 
 def _evaluate(invocation: Invocation, cluster: Cluster, call: Call) -> Reply:
     """Verify the versions of the set that the command is about, and write nothing."""
-    from embtool.ops.evaluate import evaluate
-    from embtool.ops.sources import split_version
-    from embtool.tableset.versions import is_set
-
-    arguments = invocation.arguments
     if invocation.name == "verify":
         return call()
-    source = arguments.get("source")
-    if source and is_set(split_version(source)[0]):
-        watched = arguments.get("dest") if invocation.name == "reshard" else None
-        watched = watched or split_version(source)[0]
-    elif not (watched := arguments.get("path")):
-        return Reply({"role": cluster.role, "versions": []}, ["evaluator: no table set to follow."])
-    found = list(evaluate(Path(watched), patience=cluster.timeout))
-    return Reply({"ok": all(item.ok for item in found)}, [str(len(found))])
+    verified, arguments = [], invocation.arguments
+    source, _ = split_version(arguments.get("source") or ".")
+    copy = arguments.get("dest") if invocation.name == "reshard" else None
+    if watched := (copy or source) if is_set(source) else arguments.get("path"):
+        for found in follow(watched, patience=cluster.timeout):
+            verified.append(one_line_reply(str(watched), found))
+            if not invocation.as_json:
+                verified[-1].show(as_json=False)
+    code = max((reply.exit_code for reply in verified), default=0)
+    data = {"role": cluster.role, "ok": not code, "verified": [reply.data for reply in verified]}
+    return Reply(data, [f"evaluator: verified {counted(len(verified), 'version')}"], code)

@@ -27,8 +27,8 @@ class Processes(Group):
     def __init__(self, transport: "Transport", servers: int) -> None:
         self.rank, self.size, self.servers = transport.rank, transport.size, servers
         self._transport = transport
-        self._failure: BaseException | None = None
-        self._agreed = False
+        self._broken: BaseException | None = None
+        self._known_to_all: list[BaseException] = []
 
     def exchange(self, parcels: Sequence[np.ndarray]) -> list[np.ndarray]:
         while True:
@@ -39,29 +39,31 @@ class Processes(Group):
     def _send(
         self, parcels: Sequence[np.ndarray], signal: int
     ) -> tuple[list[np.ndarray], list[int]]:
-        if self._failure:
-            raise self._failure
+        if self._broken:
+            raise self._broken
         try:
             received, signals = self._transport.exchange(parcels, signal)
         except BaseException as error:  # Cut off halfway, so nothing more can be said.
-            self._failure = error
+            self._broken = error
             raise
         if _FAILED in signals:
             rank = signals.index(_FAILED)
-            self._failure, self._agreed = _error_from(received[rank], rank), True
-            raise self._failure
+            self._known_to_all.append(_error_from(received[rank], rank))
+            raise self._known_to_all[-1]
         return received, signals
 
     def from_chief(self, compute: Callable[[], T]) -> T:
         # A collective gives up after a while, so a chief with long work says that it is alive.
         if not self.is_chief:
             return super().from_chief(compute)
-        done = threading.Event()
+        done, heard = threading.Event(), list[EmbtoolError]()
 
         def reassure() -> None:
-            with contextlib.suppress(EmbtoolError):  # Kept, and raised by the next exchange.
+            try:
                 while not done.wait(_BUSY_SECONDS):
                     self._send([_NOTHING] * self.size, _BUSY)
+            except EmbtoolError as error:
+                heard.append(error)
 
         thread = threading.Thread(target=reassure, daemon=True)
         thread.start()
@@ -70,24 +72,30 @@ class Processes(Group):
         finally:
             done.set()
             thread.join()
+            if heard:
+                raise heard[0]
         return super().from_chief(lambda: result)
 
     def fail(self, error: BaseException) -> bool:
-        with contextlib.suppress(EmbtoolError):
-            if not self._failure:
+        cause: BaseException | None = error
+        while cause is not None and cause not in self._known_to_all:
+            cause = cause.__context__
+        if cause is None and not self._broken:
+            with contextlib.suppress(EmbtoolError):
                 self._send([_error_parcel(error)] * self.size, _FAILED)
-        return self._agreed
+            self._known_to_all.append(error)
+        return not self._broken
 
 
 def _error_parcel(error: BaseException) -> np.ndarray:
     if isinstance(error, Damaged):
-        record = {"problem": vars(error.problem)}
+        record: dict[str, Any] = {"problem": vars(error.problem)}
     elif isinstance(error, EmbtoolError):
         kind = next(item for item in type(error).__mro__ if item.__module__ == errors.__name__)
-        record = {"kind": kind.__name__, "message": str(error)}  # type: ignore[dict-item]
+        record = {"kind": kind.__name__, "message": str(error)}
     else:
         cause = "it was interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
-        record = {"kind": SystemFailure.__name__, "message": f"{cause}."}  # type: ignore[dict-item]
+        record = {"kind": SystemFailure.__name__, "message": f"{cause}."}
     return np.frombuffer(json.dumps(record).encode(), np.uint8)
 
 

@@ -9,12 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from embtool.core.dtypes import raw_bytes
 from embtool.core.placement import Block
 from embtool.core.sizes import round_up
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer, block_bytes, tile, worker_count
 from embtool.engine.run import Run
+from embtool.storage.journal import Journal
 
 Piece = tuple[Transfer, Block]
 _BUFFER_ALIGNMENT = 64
@@ -23,10 +23,17 @@ _MEETING_SECONDS = 1.0
 _BLOCKS_PER_PROCESS = 4  # So that processes finish at about the same time.
 
 
-def move(transfers: Sequence[Transfer], run: Run, work: str, ordered: bool = False) -> None:
+def move(
+    transfers: Sequence[Transfer],
+    run: Run,
+    work: str,
+    ordered: bool = False,
+    journal: Journal | None = None,
+) -> None:
     """Stream every transfer. Each process of the group does its part.
 
-    If `ordered`, blocks are written one at a time, in order, by the calling thread.
+    If `ordered`, blocks are written one at a time, in order, by the calling thread. Blocks that
+    the `journal` shows to be written already are skipped.
     """
     group, transfers = run.group, [transfer for transfer in transfers if transfer.nbytes]
     assert not (ordered and group.size > 1)
@@ -35,9 +42,11 @@ def move(transfers: Sequence[Transfer], run: Run, work: str, ordered: bool = Fal
     local = [transfer for transfer in transfers if not _needs_exchange(transfer, group)]
     shared = [transfer for transfer in transfers if _needs_exchange(transfer, group)]
     run.report(work, 0, total)
-    done = 0
-    with contextlib.closing(_move_here(_own_pieces(local, run), run.memory, ordered)) as tasks:
-        for moved in itertools.chain(_everyones(tasks, group), _move_between(shared, run)):
+    done, ledger = 0, _Ledger(transfers, journal)
+    with contextlib.closing(
+        _move_here(_own_pieces(local, run), run.memory, ordered, ledger)
+    ) as tasks:
+        for moved in itertools.chain(_everyones(tasks, group), _move_between(shared, run, ledger)):
             done += moved
             run.report(work, min(done, total), total)
 
@@ -92,25 +101,47 @@ def _carve(buffer: np.ndarray, transfer: Transfer, block: Block) -> list[np.ndar
     return values
 
 
+class _Ledger:
+    """Writes blocks, keeping the journal if there is one."""
+
+    def __init__(self, transfers: Sequence[Transfer], journal: Journal | None) -> None:
+        self._numbers = {id(transfer): number for number, transfer in enumerate(transfers)}
+        self.journal = journal
+
+    def _name(self, transfer: Transfer, block: Block) -> str:
+        return f"{self._numbers[id(transfer)]} {block.shards} {block.rows}"
+
+    def is_written(self, transfer: Transfer, block: Block) -> bool:
+        return self.journal is not None and self.journal.has_finished(self._name(transfer, block))
+
+    def write(self, transfer: Transfer, block: Block, values: list[np.ndarray]) -> None:
+        journal = self.journal
+        with journal.doing(self._name(transfer, block)) if journal else contextlib.nullcontext():
+            transfer.write(block, values)
+
+
 class _Task:
     """Blocks that share a buffer and a turn on a thread, as small tables do."""
 
-    def __init__(self, pieces: list[Piece], spare: np.ndarray | None) -> None:
-        self.pieces = pieces
-        self.sizes = [_buffer_bytes(*piece) for piece in pieces]
-        fits = spare is not None and len(spare) >= sum(self.sizes)
-        self.buffer = spare if fits and spare is not None else np.empty(sum(self.sizes), np.uint8)
-        self.values: list[list[np.ndarray]] = []
+    def __init__(self, pieces: list[Piece], spare: np.ndarray | None, ledger: _Ledger) -> None:
+        self._pieces = pieces
+        self._ledger = ledger
+        self._values: list[tuple[Piece, list[np.ndarray]]] = []
+        self.size = sum(_buffer_bytes(*piece) for piece in pieces)
+        self.buffer = (
+            np.empty(self.size, np.uint8) if spare is None or len(spare) < self.size else spare
+        )
 
     def read(self) -> None:
-        for piece, end, size in zip(
-            self.pieces, itertools.accumulate(self.sizes), self.sizes, strict=True
-        ):
-            self.values.append(read_block(*piece, self.buffer[end - size : end]))
+        free = self.buffer
+        for piece in self._pieces:
+            if not self._ledger.is_written(*piece):
+                self._values.append((piece, read_block(*piece, free)))
+                free = free[_buffer_bytes(*piece) :]
 
     def write(self) -> None:
-        for (transfer, block), values in zip(self.pieces, self.values, strict=True):
-            transfer.write(block, values)
+        for piece, values in self._values:
+            self._ledger.write(*piece, values)
 
     def read_and_write(self) -> None:
         self.read()
@@ -131,7 +162,9 @@ def _bundles(pieces: Iterable[Piece], most_bytes: int) -> Iterator[list[Piece]]:
         yield bundle
 
 
-def _move_here(pieces: Iterable[Piece], memory: int, ordered: bool) -> Generator[int, None, None]:
+def _move_here(
+    pieces: Iterable[Piece], memory: int, ordered: bool, ledger: _Ledger
+) -> Generator[int, None, None]:
     """Yields the bytes of each task as it ends. No thread outlives a failure."""
     workers = worker_count()
     running: deque[tuple[_Task, Future[None]]] = deque()
@@ -149,11 +182,11 @@ def _move_here(pieces: Iterable[Piece], memory: int, ordered: bool) -> Generator
             if len(running) == workers:
                 finished = finish_oldest()
                 spare = finished.buffer
-                yield sum(finished.sizes)
-            task = _Task(bundle, spare)
+                yield finished.size
+            task = _Task(bundle, spare, ledger)
             running.append((task, pool.submit(task.read if ordered else task.read_and_write)))
         while running:
-            yield sum(finish_oldest().sizes)
+            yield finish_oldest().size
 
 
 def _owned_shards(transfer: Transfer, group: Group, rank: int) -> range:
@@ -192,35 +225,44 @@ def _needs_exchange(transfer: Transfer, group: Group) -> bool:
     )
 
 
-def _move_between(transfers: Sequence[Transfer], run: Run) -> Iterator[int]:
+def _move_between(transfers: Sequence[Transfer], run: Run, ledger: _Ledger) -> Iterator[int]:
     """In each round, every process reads other blocks and sends each owner its shards of them."""
     group = run.group
     pieces = ((item, block) for item in transfers for block in _shared_blocks(item, run))
     fair_share = sum(item.nbytes for item in transfers) // (_BLOCKS_PER_PROCESS * group.size)
     bundles = _bundles(pieces, min(block_bytes(run.memory), fair_share))
     while turn := list(itertools.islice(bundles, group.size)):
-        mine = turn[group.rank] if group.rank < len(turn) else []
-        parcels: list[list[memoryview]] = [[] for _ in range(group.size)]
-        for transfer, block in mine:
-            _pack(transfer, block, group, parcels)
-        received = group.exchange([np.frombuffer(b"".join(item), np.uint8) for item in parcels])
-        for bundle, parcel in zip(turn, received, strict=False):
-            _unpack_and_write(bundle, parcel, group)
+        mine = [_parts_for(bundle, group, group.rank) for bundle in turn]
+        wanted = [not all(ledger.is_written(*part) for part in parts) for parts in mine]
+        everyone = group.collect(wanted)
+        ranks = [rank for rank, theirs in enumerate(everyone) if any(theirs[group.rank :][:1])]
+        received = group.exchange(_parcels(turn[group.rank] if ranks else [], group, ranks))
+        for parts, parcel in itertools.compress(zip(mine, received, strict=False), wanted):
+            for part in parts:
+                ledger.write(*part, _carve(parcel, *part))
+                parcel = parcel[_buffer_bytes(*part) :]
         yield sum(_buffer_bytes(*piece) for bundle in turn for piece in bundle)
 
 
-def _pack(transfer: Transfer, block: Block, group: Group, parcels: list[list[memoryview]]) -> None:
-    values, ids = read_block(transfer, block), block.ids()
-    for rank, parcel in enumerate(parcels):
-        if part := block.within(_owned_shards(transfer, group, rank)):
-            buffer, chosen = _new_buffer(transfer, part), np.searchsorted(ids, part.ids())
-            for array, out in zip(values, _carve(buffer, transfer, part), strict=True):
-                out[...] = array[chosen]
-            parcel.append(raw_bytes(buffer))
+def _parts_for(bundle: list[Piece], group: Group, rank: int) -> list[Piece]:
+    parts = ((item, block.within(_owned_shards(item, group, rank))) for item, block in bundle)
+    return [(item, part) for item, part in parts if part]
 
 
-def _unpack_and_write(bundle: list[Piece], parcel: np.ndarray, group: Group) -> None:
+def _parcels(bundle: list[Piece], group: Group, ranks: list[int]) -> list[np.ndarray]:
+    """Read the blocks, and pack for each of `ranks` its parts of them."""
+    sizes = {
+        rank: sum(_buffer_bytes(*part) for part in _parts_for(bundle, group, rank))
+        for rank in ranks
+    }
+    parcels = [np.empty(sizes.get(rank, 0), np.uint8) for rank in range(group.size)]
+    free = list(parcels)
     for transfer, block in bundle:
-        if part := block.within(_owned_shards(transfer, group, group.rank)):
-            transfer.write(part, _carve(parcel, transfer, part))
-            parcel = parcel[_buffer_bytes(transfer, part) :]
+        values, ids = read_block(transfer, block), block.ids()
+        for rank in ranks:
+            for part in _parts_for([(transfer, block)], group, rank):
+                chosen = np.searchsorted(ids, part[1].ids())
+                for array, out in zip(values, _carve(free[rank], *part), strict=True):
+                    np.take(array, chosen, axis=0, out=out, mode="clip")
+                free[rank] = free[rank][_buffer_bytes(*part) :]
+    return parcels

@@ -1,13 +1,16 @@
 """The writer interface, and the steps that every write goes through."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from embtool.core.errors import BadInput
 from embtool.engine.group import Group
 from embtool.engine.move import move
 from embtool.engine.plan import Plan, Transfer, plan_transfers
 from embtool.engine.run import Run
 from embtool.storage import fs
+from embtool.storage.journal import Journal
 
 
 class Sink:
@@ -17,6 +20,7 @@ class Sink:
     files, nbytes: what it will take on disk.
     sequential: its blocks must come one at a time and in order.
     divisible: several processes can share it, each making and writing its own files.
+    resumable: it is divisible, and writing a block changes nothing but its files.
     written_here: for a divisible sink, the files that `begin` made in this process.
     """
 
@@ -25,6 +29,7 @@ class Sink:
     nbytes = 0
     sequential = False
     divisible = False
+    resumable = False
     written_here: Sequence[Path] = ()
 
     def begin(self, group: Group) -> None:
@@ -40,14 +45,36 @@ class Sink:
         return plan_transfers(self.transfers, memory) + Plan(files=self.files, bytes=self.nbytes)
 
 
-def pour(sink: Sink, folder: Path | None, run: Run, work: str) -> None:
-    """Carry out a sink's plan, if the disk that holds `folder` has the room."""
+def pour(
+    sink: Sink, folder: Path | None, run: Run, work: str, journal: Journal | None = None
+) -> None:
+    """Carry out a sink's plan, if the disk that holds `folder` has the room.
+
+    A `journal` outlasts a killed process, and in a group any failure but bad input.
+    """
+    group, journal = run.group, journal if sink.resumable else None
     if folder is not None:
-        run.group.from_chief(lambda: fs.check_space(folder, sink.nbytes))
+        group.from_chief(
+            lambda: fs.check_space(folder, sink.nbytes - (journal.bytes_held() if journal else 0))
+        )
+    is_settled = False
     try:
-        sink.begin(run.group)
-        move(sink.transfers, run, work, sink.sequential)
-        sink.finish(run.group)
-    except BaseException:
+        with journal.creating() if journal else contextlib.nullcontext([]) as created:
+            sink.begin(group)
+            created += sink.written_here
+        move(sink.transfers, run, work, sink.sequential, journal)
+        sink.finish(group)
+        if group.size > 1:
+            for path in sink.written_here:  # Only the machine that wrote a file can sync it.
+                fs.sync(path)
+            group.barrier()
+        is_settled = True
+    except BaseException as error:
         sink.abandon()
+        stopped = group.fail(error)  # So that nobody still writes when the files are removed.
+        is_settled = stopped and (group.size == 1 or isinstance(error, BadInput))
         raise
+    finally:
+        # Before publishing, since a later attempt must never write to a published file.
+        if journal and is_settled and group.is_chief:
+            journal.remove()

@@ -60,13 +60,15 @@ class _Series:
             return
         table, first, most = self._table, step * self._count, self._to.piece_rows(self._table)
         where = f"{self._where}, step {step + 1}" if self.steps > 1 else self._where
+        share = self._to.share(self._count)
         if self._bags:
             for number, bags in self._bags.batches(step, most, where):
-                values = self._grads.slice(first + number, first + number + len(bags))
-                yield from bags.spread(values, table, self._to.combiner, most, where)
+                if number in share or not self._count:
+                    values = self._grads.slice(first + number, first + number + len(bags))
+                    yield from bags.spread(values, table, self._to.combiner, most, where)
         elif self._ids:
-            for start in range(first, first + max(1, self._count), most):
-                stop = min(start + most, first + self._count)
+            for start in range(first + share.start, first + max(share.start + 1, share.stop), most):
+                stop = min(start + most, first + share.stop)
                 ids = checked_ids(self._ids.slice(start, stop), table, where)
                 values = checked_gradients(self._grads.slice(start, stop), ids, table, where)
                 yield Sparse(table.name, ids, values)

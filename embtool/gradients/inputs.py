@@ -3,25 +3,27 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from embtool.core.errors import BadInput
+from embtool.engine.group import ALONE
 from embtool.formats.arrays import array_in_memory
 from embtool.formats.catalog import open_arrays
 from embtool.formats.interface import StoredArray
 from embtool.gradients.arrays import array_steps
 from embtool.gradients.records import record_steps
-from embtool.gradients.steps import Addressees, Step
+from embtool.gradients.steps import Addressees, Step, Unshared
 from embtool.gradients.text import csv_pieces, json_pieces
 from embtool.storage.files import spooled
 from embtool.storage.inputs import Input, check_exists, is_stream, open_input
 from embtool.storage.text import text_head
 
 Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = _COLUMNAR = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
 def read_steps(inputs: Iterable[Gradients], to: Addressees) -> Iterator[Step]:
@@ -33,9 +35,20 @@ def read_steps(inputs: Iterable[Gradients], to: Addressees) -> Iterator[Step]:
         if isinstance(item, Mapping):
             where = f"gradients {number}"
             yield from array_steps(arrays_in_memory(item, where), where, to, fleeting=True)
-        else:
-            with open_input(Path(item)) as stream:
-                yield from _file_steps(Path(item), stream, to)
+        elif not is_stream(path := Path(item)) and _holds_arrays(path):
+            yield from _steps_of(path, to)
+        elif to.group.is_chief:
+            yield from map(Unshared, _steps_of(path, replace(to, group=ALONE)))
+
+
+def _holds_arrays(path: Path) -> bool:
+    with open_input(path) as stream:
+        return is_binary(stream) and not stream.head.startswith(_COLUMNAR)
+
+
+def _steps_of(path: Path, to: Addressees) -> Iterator[Step]:
+    with open_input(path) as stream:
+        yield from _file_steps(path, stream, to)
 
 
 def arrays_in_memory(arrays: Mapping[str, ArrayLike], where: str) -> dict[str, StoredArray]:
@@ -49,7 +62,7 @@ def _file_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
     name, text = stream.name, text_head(stream).lstrip()
     if not stream.head:
         raise BadInput(f"{name} is empty.")
-    if stream.head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
+    if stream.head.startswith(_COLUMNAR):
         yield from _column_steps(path, stream, to)
     elif is_binary(stream):
         with seekable(path, stream) as file:

@@ -1,6 +1,6 @@
 """What a stream of gradients consists of, and the checks that all of its forms share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from embtool.core.dtypes import per_row
 from embtool.core.errors import BadInput, listed, unknown
 from embtool.core.tables import Table
+from embtool.engine.group import ALONE, Group
 from embtool.engine.rows import RowReader
 
 
@@ -39,17 +40,34 @@ Step = Iterable[Sparse | Dense]
 
 
 @dataclass(frozen=True)
+class Unshared:
+    """A step from an input that can only be read whole, which in a group the chief does."""
+
+    step: Step
+
+    def __iter__(self) -> Iterator[Sparse | Dense]:
+        return iter(self.step)
+
+
+@dataclass(frozen=True)
 class Addressees:
     """The tables of the set, and those that were picked.
 
     piece_bytes: bounds a sparse piece.
     combiner: how bags were pooled, if not as each table records.
+    group: its workers each read a share of a step's gradients.
     """
 
     tables: Mapping[str, Table]
     picked: Sequence[str]
     piece_bytes: int
     combiner: str | None = None
+    group: Group = ALONE
+
+    def share(self, count: int) -> range:
+        """Which of `count` gradient rows this process reads. A `ps` reads none."""
+        workers, rank = self.group.size - self.group.servers, self.group.rank
+        return range(*(count * min(edge, workers) // workers for edge in (rank, rank + 1)))
 
     def resolve(self, name: str | None, where: object) -> Table | None:
         """The table that gradients are for, or none if it was not picked."""

@@ -37,6 +37,7 @@ def write_sources(
 ) -> dict[str, Any]:
     incoming = by_name(table for source in sources for table in source.tables.values())
     for source in sources:
+        draft.run.group.agree("source", source.identity)
         _keep_attachments(draft, source)
     draft.write_tables(list(incoming.values()), layout)
     rescale_features(draft, current, layout)

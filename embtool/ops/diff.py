@@ -75,6 +75,7 @@ def diff(
     if not (atol >= 0 and rtol >= 0):
         raise BadInput("--atol and --rtol must be 0 or more.")
     left, right = (open_source(name, pick, everything=True) for name in (a, b))
+    run.group.agree("sources", [left.identity, right.identity])
     if not slots:
         left, right = (
             side.with_tables(map(without_slots, side.tables.values())) for side in (left, right)

@@ -129,7 +129,9 @@ def _seekable(path: Path) -> Path:
 
 
 def _identity(source: Source) -> str:
-    states = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, source.paths)]
+    files = (item for path in source.paths for item in (path, *sorted(path.rglob("*"))))
+    statuses = (file.stat() for file in files if file.is_file())
+    states = [(status.st_size, status.st_mtime_ns) for status in statuses]
     return xxhash.xxh3_64_hexdigest(repr((states, source.version)).encode())
 
 
@@ -238,6 +240,9 @@ def _keeping(source: Source, names: Mapping[str, str]) -> Source:
     tables = [source.tables[old].with_spec(name=new) for old, new in names.items()]
     for table in tables:
         table.spec.check_shape()
+    renames = sorted((old, new) for old, new in names.items() if old != new)
+    identity = xxhash.xxh3_64_hexdigest(repr((source.identity, renames)).encode())
+    layout = source.layout and source.layout.keeping(names)
     return replace(
-        source.with_tables(tables), layout=source.layout and source.layout.keeping(names)
+        source.with_tables(tables), layout=layout, identity=identity if renames else source.identity
     )

@@ -19,6 +19,7 @@ from embtool.formats.interface import Format
 from embtool.ops.admit import layout_summary, rescale_features, write_sources
 from embtool.ops.convert import Conversion, without_slots
 from embtool.ops.limits import limits_for_checkpoint, limits_for_set
+from embtool.ops.resuming import journal_beside, journal_within
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, Pick, open_source, split_version
 from embtool.ops.writing import Written, destination_for, write_out
@@ -103,7 +104,7 @@ def reshard(
             f"{opened.name} is {own.name}, which embtool cannot write in shards. "
             "Use shard, load, or store with --format."
         )
-    return _write(opened, dest, own, target, run, limits=limits)
+    return _write(opened, dest, own, target, run, limits=limits, resume=True)
 
 
 def _destination_path(name: PathLike) -> Path:
@@ -120,6 +121,7 @@ def _write(
     run: Run,
     shards: Sequence[int] = (),
     limits: PathLike | None = None,
+    resume: bool = False,
 ) -> Written:
     assert format.write is not None
     path = _destination_path(dest)
@@ -132,7 +134,7 @@ def _write(
         layout = limits_for_checkpoint(source, layout, limits)
     elif limits is not None:
         raise BadInput(f"{format.name} has no place for FDO limits, so leave out --limits.")
-    plan = write_out(source, replace(destination, layout=layout), format.write, run)
+    plan = write_out(source, replace(destination, layout=layout), format.write, run, resume)
     shown = layout if format.has_layout else None
     return Written(path, format.name, list(source.tables), shown, plan, not run.dry_run)
 
@@ -151,8 +153,8 @@ def _reshard_set(
     def edit(draft: Draft) -> Mapping[str, Any]:
         old = draft.manifest.layout
         layout = resolve_layout(target, old, list(draft.specs.values()))
-        if limits is not None:
-            layout = limits_for_set(draft.source(), layout, limits)
+        layout = limits_for_set(draft.source(), layout, limits)
+        draft.journal = journal_within(draft, layout)
         draft.rewrite([], layout)
         rescale_features(draft, old, layout)
         return {"tables": list(draft.specs), "layout": layout_summary(layout)}
@@ -163,16 +165,17 @@ def _reshard_set(
 def _copy_set(
     source: Source, path: Path, target: Target, limits: PathLike | None, run: Run
 ) -> Commit:
-    output = Output(path, run.force, run.group.from_chief(new_token))
+    token = run.group.from_chief(new_token)
+    output = Output(path, run.force, token)
     output.check(source.paths)
     writes = run.group.is_chief and not run.dry_run
     fresh = replace(run, once=None, if_version=None)
     old = source.layout or Layout()
     layout = resolve_layout(target, old, list(source.specs.values()))
-    if limits is not None:
-        layout = limits_for_set(source, layout, limits)
+    layout = limits_for_set(source, layout, limits)
 
     def edit(draft: Draft) -> Mapping[str, Any]:
+        draft.journal = journal_beside(output.path, token, source, layout, run)
         return write_sources(draft, [source], old, layout)
 
     with publishing([output]) if writes else contextlib.nullcontext():

@@ -39,6 +39,7 @@ def update(
     from embtool.gradients.bags import COMBINERS
     from embtool.gradients.inputs import read_steps
     from embtool.gradients.steps import Addressees
+    from embtool.stepping.routing import Router
     from embtool.stepping.windows import Windows
 
     inputs = [gradients] if isinstance(gradients, str | os.PathLike | Mapping) else gradients
@@ -56,9 +57,10 @@ def update(
         picked = picked_names(draft.specs.values(), pick, draft.root)
         windows = Windows(draft, overrides, device)
         piece_bytes = min(run.memory // _PIECES_PER_BUDGET, _MOST_PIECE_BYTES)
-        to = Addressees(draft.specs, picked, piece_bytes, combiner)
-        for step in read_steps(inputs, to):
+        to = Addressees(draft.specs, picked, piece_bytes // run.group.size, combiner, run.group)
+        router = Router(draft, windows.is_lazy)
+        for step in router.steps(read_steps(inputs, to)):
             windows.take(step)
-        return windows.finish()
+        return {**windows.finish(), "gradient_rows": router.gradient_rows()}
 
     return commit(set_root(path), run, "update", edit)

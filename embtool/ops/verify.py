@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from embtool.ops.fingerprint import Fingerprint, combined
 from embtool.ops.health import Health
 from embtool.ops.sources import ALL, PathLike, Pick, open_source, split_version
 from embtool.tableset import audit, versions
+from embtool.tableset.lock import is_being_written
 from embtool.tableset.snapshot import SET_FORMAT, Snapshot
 
 
@@ -49,15 +51,18 @@ def verify(
     """
     try:
         opened = open_source(source, pick, everything=True)
+        run.group.agree("source", opened.identity)
         if opened.format == SET_FORMAT:
             return _check_set(opened, quick, split_version(source)[1] is None, run)
         if quick:
             return Verification([], opened.version)
         _read_attachments(opened)
         return _check_values(opened, run)
-    except Damaged as error:
-        return Verification([error.problem])
-    except BrokenSource as error:
+    except (Damaged, BrokenSource) as error:
+        if not run.group.fail(error):
+            raise
+        if isinstance(error, Damaged):
+            return Verification([error.problem])
         return Verification([Problem("damaged", str(error), file=str(source))])
 
 
@@ -67,12 +72,14 @@ def follow(
     pick: Pick = ALL,
     quick: bool = False,
     interval: float = 1.0,
+    patience: float = math.inf,
     run: Run = DEFAULT_RUN,
 ) -> Iterator[Verification]:
-    """Verify a set's newest version, or that of `SET@N`, and then each later one, without end.
+    """Verify a set's newest version, or that of `SET@N`, and then each later one.
 
     Looks for a new version every `interval` seconds, and waits for a set that is not there yet.
-    A version that is pruned before its turn is passed over with a warning.
+    A version that is pruned before its turn is passed over with a warning. It ends once
+    nobody has written to the set for `patience` seconds.
     """
     root, first = split_version(path)
     if root.exists() and not versions.is_set(root) and (root.is_file() or any(root.iterdir())):
@@ -80,7 +87,12 @@ def follow(
     if not (newest := versions.newest_version(root)):
         log.warning(f"waiting for the first version of {root}")
     for version in itertools.count(first or newest or 1):
+        active = time.monotonic()
         while versions.newest_version(root) < version:
+            if time.monotonic() - active > patience:
+                if not is_being_written(root) and versions.newest_version(root) < version:
+                    return
+                active = time.monotonic()
             time.sleep(interval)
         try:
             found = verify(f"{root}@{version}", pick=pick, quick=quick, run=run)

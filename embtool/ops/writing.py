@@ -14,7 +14,7 @@ from embtool.engine.run import Run
 from embtool.engine.sink import Sink, pour
 from embtool.engine.source import Source
 from embtool.formats.interface import Destination
-from embtool.storage import fs
+from embtool.ops.resuming import journal_beside
 from embtool.storage.outputs import publishing
 from embtool.tableset.files import new_token
 
@@ -48,7 +48,10 @@ def destination_for(
     return scaled, Destination(path, layout, target, force=run.force, token=token)
 
 
-def write_out(source: Source, destination: Destination, write: Writer, run: Run) -> Plan:
+def write_out(
+    source: Source, destination: Destination, write: Writer, run: Run, resume: bool = False
+) -> Plan:
+    run.group.agree("source", source.identity)
     sink, outputs, group = write(source, destination), destination.outputs, run.group
     for output in outputs:
         output.check(source.paths)
@@ -56,21 +59,15 @@ def write_out(source: Source, destination: Destination, write: Writer, run: Run)
     if run.dry_run:
         return plan
     folder = None if outputs[0].is_stdout else outputs[0].path.parent
+    journal = None
+    if resume and destination.token:
+        journal = journal_beside(
+            outputs[0].path, destination.token, source, destination.layout, run
+        )
     with publishing(outputs) if group.is_chief else contextlib.nullcontext():
-        if sink.divisible and group.size > 1:
-            _pour_together(sink, folder, run)
+        if sink.divisible:
+            pour(sink, folder, run, "writing", journal)
         else:
             group.from_chief(lambda: pour(sink, folder, replace(run, group=ALONE), "writing"))
     group.barrier()
     return plan
-
-
-def _pour_together(sink: Sink, folder: Path | None, run: Run) -> None:
-    try:
-        pour(sink, folder, run, "writing")
-        for path in sink.written_here:  # Only the machine that wrote a file can sync it.
-            fs.sync(path)
-        run.group.barrier()
-    except BaseException as error:
-        run.group.fail(error)  # So that nobody still writes when the chief clears up.
-        raise

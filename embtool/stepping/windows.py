@@ -71,7 +71,6 @@ class Windows:
         self._working_bytes = 0  # Of the largest table's window: they run one at a time.
         self._full: dict[str, list[FullStep]] = defaultdict(list)
         self._steps: Counter[str] = Counter()
-        self._gradient_rows = 0
         self._bytes_read = 0
 
     def take(self, step: Step) -> None:
@@ -82,7 +81,6 @@ class Windows:
         for item in step:
             stepper = tables[item.table] = self._stepper(item.table)
             if isinstance(item, Dense):
-                self._gradient_rows += item.reader.rows
                 self._hold_full(item.table, stepper.dense(item))
                 fleeting |= item.fleeting
                 continue
@@ -101,12 +99,15 @@ class Windows:
     def finish(self) -> dict[str, Any]:
         self._run_held()
         self._run_full()
+        self._draft.pool_deltas(last=True)
         return {
             "tables": list(self._steps),
             "steps": max(self._steps.values(), default=0),
-            "gradient_rows": self._gradient_rows,
             "device": self._device.platform,
         }
+
+    def is_lazy(self, name: str) -> bool:
+        return self._stepper(name).is_lazy
 
     def _stepper(self, name: str) -> Stepper:
         if name not in self._steppers:
@@ -114,7 +115,6 @@ class Windows:
         return self._steppers[name]
 
     def _report(self, piece: Sparse) -> None:
-        self._gradient_rows += len(piece.ids)
         self._bytes_read += piece.gradients.nbytes
         self._draft.run.report("updating", self._bytes_read, 0)
 
@@ -182,6 +182,7 @@ class Windows:
     def _run_full(self) -> None:
         if self._full:
             self._run_held()  # To free their memory.
+            self._draft.pool_deltas()
             waiting, self._full = self._full, defaultdict(list)
             self._draft.rewrite(
                 [self._steppers[name].full_steps(steps) for name, steps in waiting.items()]

@@ -21,6 +21,17 @@ CHUNK_BYTES = 4 * MIB
 _WRITEBACK_BYTES = 256 * KIB
 _lock = threading.Lock()
 _idle: "OrderedDict[int, weakref.ref[File]]" = OrderedDict()  # Open but unused, oldest first.
+_listener = threading.local()
+
+
+@contextlib.contextmanager
+def noting_writes(note: Callable[[Path, int, fs.Bytes], None]) -> Iterator[None]:
+    """Call `note(path, offset, data)` for what this thread writes inside, scratch files aside."""
+    _listener.note = note
+    try:
+        yield
+    finally:
+        del _listener.note
 
 
 class File:
@@ -95,6 +106,7 @@ class File:
         with fs.closing(fs.create(self.path), self.path) as descriptor:
             fs.truncate(descriptor, size)
             for offset, data in pieces:
+                self._note(offset, data)
                 fs.write_all(descriptor, data, offset)
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
@@ -122,8 +134,13 @@ class File:
         for start in range(0, size, CHUNK_BYTES):
             yield self.read(offset + start, min(CHUNK_BYTES, size - start))
 
-    def write(self, offset: int, data: fs.Bytes) -> None:
+    def _note(self, offset: int, data: fs.Bytes) -> None:
         self._traffic.count(written=len(data))
+        if note := getattr(_listener, "note", None):
+            note(self.path, offset, data)
+
+    def write(self, offset: int, data: fs.Bytes) -> None:
+        self._note(offset, data)
         with self as descriptor:
             fs.write_all(descriptor, data, offset)
             if len(data) >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):

@@ -124,7 +124,8 @@ def _edit_and_publish(draft: Draft, command: str, edit: Edit) -> Commit:
     except BaseException as error:
         if manifest and versions.may_be_published(root, manifest):
             raise
-        if run.group.is_chief:  # The others cannot know that it will not publish after all.
+        # Unless the chief is known to have stopped, it may yet publish the others' files.
+        if run.group.fail(error) or run.group.is_chief:
             draft.files.remove(draft.files.new_stems)
         # The winner of a race removes the loser's files, which the loser sees as missing.
         if isinstance(error, FileNotFoundError | Damaged) and _overtaken(root, base.version):

@@ -1,5 +1,7 @@
 """The next version of a set while it is being written. Nobody else sees it until it commits."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +18,24 @@ from embtool.engine.plan import Plan, block_bytes
 from embtool.engine.run import Run
 from embtool.engine.sink import pour
 from embtool.engine.source import Extras, Keys, Recipe, SourceTable
+from embtool.storage.journal import Journal
 from embtool.tableset import attachments
 from embtool.tableset.checksums import block_rows_for
 from embtool.tableset.deltas import Changes, changed_ids, merge_start, write_delta
 from embtool.tableset.files import new_token
 from embtool.tableset.hostfiles import HostFiles
-from embtool.tableset.manifest import DATA, Manifest, StoredSheet, StoredTable
+from embtool.tableset.manifest import (
+    DATA,
+    Batch,
+    Delta,
+    FileRecord,
+    Manifest,
+    StoredSheet,
+    StoredTable,
+)
 from embtool.tableset.snapshot import Snapshot
+
+_MOST_DELTAS_EACH = 8
 
 
 class Draft(Snapshot):
@@ -38,6 +51,8 @@ class Draft(Snapshot):
         self.run = run
         self.plan = Plan()
         self.must_commit = False
+        self.journal: Journal | None = None  # For the next host files that are written.
+        self._unpooled: set[str] = set()  # Deltas that the rest of the group does not know of.
 
     @property
     def is_changed(self) -> bool:
@@ -109,19 +124,21 @@ class Draft(Snapshot):
     def _write_base(
         self, tables: Sequence[tuple[Table, Sequence[Recipe]]], layout: Layout
     ) -> list[StoredTable]:
-        token = self.run.group.from_chief(new_token)
+        journal, self.journal = self.journal, None
+        token = journal.token if journal else self.run.group.from_chief(new_token)
+        seed = journal.job if journal else token  # Each attempt must write the same bytes.
         stem = self.files.new_stem(DATA, token)
         stored, first_dataset = [], 0
         for number, (spec, _) in enumerate(tables):
             known = self.manifest.tables.get(spec.name)
             block_rows = block_rows_for(max(row.nbytes for row in spec.arrays.values()))
-            table_id, keys = (known.id, known.keys) if known else (f"{token}{number:x}", None)
+            table_id, keys = (known.id, known.keys) if known else (f"{seed}{number:x}", None)
             stored.append(StoredTable(table_id, spec, stem, first_dataset, block_rows, keys=keys))
             first_dataset += len(spec.arrays)
-        sink = HostFiles(self.files, layout, stored, [recipes for _, recipes in tables], token)
+        sink = HostFiles(self.files, layout, stored, [recipes for _, recipes in tables], seed)
         self.plan += sink.plan(self.run.memory)
         if not self.run.dry_run:
-            pour(sink, self.root, self.run, "writing")
+            pour(sink, self.root, self.run, "writing", journal)
             self.files.batches[stem] = sink.batch
         return stored
 
@@ -141,13 +158,45 @@ class Draft(Snapshot):
         if rows and not self.run.dry_run:
             delta = write_delta(self.files, stored, rows, changes)
             self._put(replace(stored, deltas=(*stored.deltas, delta)))
-            self.merge_deltas(name)
+            # In a group, the older deltas hold the other processes' rows too.
+            older = [item for item in stored.deltas if item.stem not in self._unpooled]
+            self._unpooled.add(delta.stem)
+            self._merge_deltas(name, len(older) if self.run.group.size > 1 else 0)
 
-    def merge_deltas(self, name: str) -> None:
-        """Merge a table's newest deltas if they have piled up."""
-        stored = self.manifest.tables[name]
-        if (start := merge_start(stored.deltas)) is None:
+    def pool_deltas(self, last: bool = False) -> None:
+        """Let every process see the deltas of all, which must hold different ids.
+
+        The `last` time, the chief merges them if they have become very many.
+        """
+        group, tables = self.run.group, self.manifest.tables
+        if group.size == 1:
             return
+        mine = [
+            (name, vars(delta), batch.seed, batch.datasets, vars(batch.files[0]))
+            for name, table in tables.items()
+            for delta in table.deltas
+            if delta.stem in self._unpooled and (batch := self.files.batches[delta.stem])
+        ]
+        deltas = {
+            name: [item for item in table.deltas if item.stem not in self._unpooled]
+            for name, table in tables.items()
+        }
+        for name, delta, seed, datasets, file in itertools.chain(*group.collect(mine)):
+            deltas[name].append(Delta(**delta))
+            self.files.batches[delta["stem"]] = Batch(seed, datasets, (FileRecord(**file),))
+        self._unpooled.clear()
+        self._put(*(replace(table, deltas=tuple(deltas[name])) for name, table in tables.items()))
+        for name in (
+            name for name in tables if last and len(deltas[name]) > _MOST_DELTAS_EACH * group.size
+        ):
+            group.from_chief(functools.partial(self._merge_deltas, name, 0))
+
+    def _merge_deltas(self, name: str, spared: int) -> None:
+        """Merge a table's newest deltas if they have piled up, but not the first `spared`."""
+        stored = self.manifest.tables[name]
+        if (start := merge_start(stored.deltas[spared:])) is None:
+            return
+        start += spared
         readers = self.table(name).readers
         most = max(1, block_bytes(self.run.memory) // stored.spec.row_bytes)
 
@@ -159,6 +208,7 @@ class Draft(Snapshot):
             for ids in batches()
         )
         merged = write_delta(self.files, stored, sum(map(len, batches())), changes)
+        self._unpooled.add(merged.stem)
         self._put(replace(stored, deltas=(*stored.deltas[:start], merged)))
 
     def add_sheet(self, sheet: Sheet, replacing: Sequence[StoredSheet] = ()) -> None:

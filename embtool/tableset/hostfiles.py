@@ -72,7 +72,7 @@ class BaseArray:
 class HostFiles(Sink):
     """Writes a new base for some tables. `batch` describes it once it is finished."""
 
-    divisible = True
+    divisible = resumable = True
     batch: Batch
 
     def __init__(
@@ -124,7 +124,7 @@ class HostFiles(Sink):
         write_slabs(block, values, write, table.block_rows)
 
     def begin(self, group: Group) -> None:
-        blank, shapes = None, None
+        blank, shapes, paths = None, None, []
         for host in group.share(self._layout.hosts):
             datasets = [
                 host_dataset(table, array, self._layout, host)
@@ -135,6 +135,8 @@ class HostFiles(Sink):
                 blank, shapes = Blank.of(datasets), datasets
             path = self._set_files.path_for(self._tables[0].base, host)
             self._new[host] = NewFile(path, self._seed, host, blank)
+            paths.append(path)
+        self.written_here = paths
 
     def finish(self, group: Group) -> None:
         mine = [vars(file.finish()) for file in self._new.values()]

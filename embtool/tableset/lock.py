@@ -51,3 +51,13 @@ def _acquire(descriptor: int, root: Path, wait: float) -> None:
         except OSError:
             pass  # This file system has no locks.
         return
+
+
+def is_being_written(root: Path) -> bool:
+    try:
+        with writer_lock(root, wait=0):
+            return False
+    except Conflict:
+        return True
+    except OSError:
+        return False

@@ -38,7 +38,7 @@ _NOTED = ("shards", "hosts", "topology", "sparsecores_per_device", "batch_size")
 
 
 class CheckpointWriter(Sink):
-    divisible = True
+    divisible = resumable = True
 
     def __init__(self, source: Source, destination: Destination) -> None:
         steps = max(spec.step for spec in source.specs.values())

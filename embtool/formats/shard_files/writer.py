@@ -33,7 +33,7 @@ def file_name(shard: int, shards: int) -> str:
 
 
 class ShardWriter(Sink):
-    divisible = True
+    divisible = resumable = True
 
     def __init__(self, source: Source, destination: Destination) -> None:
         self._source = source

@@ -1,0 +1,140 @@
+"""A record of finished writes, so that an interrupted job can skip them when it runs again.
+
+Nothing in it is trusted: work counts as done only if the bytes that it wrote are still there.
+"""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import xxhash
+
+from embtool.core.errors import BrokenSource
+from embtool.storage import fs
+from embtool.storage.files import File, noting_writes
+
+Extent = tuple[str, int, int, int]  # The file's name in the journal, an offset, a size, a hash.
+
+
+class Journal:
+    """One process's record of a job. Its `folder` is the same in every attempt at that job.
+
+    The folder also has a second name for each file being written, so that those outlive the
+    clean-up after a dead attempt.
+
+    job: a hash of all that decides which bytes are written.
+    token: what tells this attempt's paths from another's.
+    """
+
+    def __init__(self, folder: Path, job: str, token: str, rank: int) -> None:
+        self.folder = folder
+        self.job = job
+        self.token = token
+        self._log = File(folder / f"{rank}.log", writable=True)
+        self._log_size = 0
+        self._lock = threading.Lock()
+        self._files: dict[str, File] = {}
+        self._earlier: dict[str, tuple[int, int]] = {}  # Where the log has each piece of work.
+        self._is_kept = False
+
+    def _name(self, path: Path) -> str:
+        return xxhash.xxh3_128_hexdigest(
+            os.fsencode(path.absolute()).replace(self.token.encode(), b"")
+        )
+
+    def remove(self) -> None:
+        fs.discard(self.folder)
+
+    def bytes_held(self) -> int:
+        """The disk space that an earlier attempt has filled already."""
+        return sum(path.stat().st_blocks * 512 for path in self.folder.glob("*"))
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[list[Extent]]:
+        extents: list[Extent] = []
+
+        def note(path: Path, offset: int, data: fs.Bytes) -> None:
+            extents.append((self._name(path), offset, len(data), xxhash.xxh3_64_intdigest(data)))
+
+        with noting_writes(note):
+            yield extents
+
+    @contextlib.contextmanager
+    def creating(self) -> Iterator[list[Path]]:
+        """Make new files inside, and list them. Each gives way to an earlier attempt's, if fit."""
+        paths: list[Path] = []
+        with self._noting() as extents:
+            yield paths
+        frames: dict[str, list[Extent]] = {}
+        for extent in extents:
+            frames.setdefault(extent[0], []).append(extent)
+        fs.make_directories(self.folder)
+        if all(self._adopt(path, frames.get(self._name(path), [])) for path in paths):
+            self._open_log()
+
+    def _adopt(self, path: Path, frame: list[Extent]) -> bool:
+        name = self._name(path)
+        kept, self._files[name] = self.folder / name, File(self.folder / name)
+        if kept.exists() and kept.stat().st_size == path.stat().st_size and self._intact(frame):
+            fs.unlink(path)
+            fs.link(kept, path)
+            return True
+        fs.discard(kept)
+        self._files[name] = File(kept)
+        try:
+            fs.link(path, kept)
+        except OSError:  # Without hard links the job still runs, but cannot be resumed.
+            return False
+        return True
+
+    def _open_log(self) -> None:
+        if not self._log.path.exists():
+            self._log.create(0)
+        with self._log.path.open("rb") as log:
+            for line in log:
+                work = line.partition(b"\t")[0].decode(errors="replace")
+                self._earlier[work] = self._log_size, len(line)
+                self._log_size += len(line)
+        self._is_kept = True
+
+    def _intact(self, extents: Iterable[Extent]) -> bool:
+        for name, offset, size, expected in extents:
+            digest = xxhash.xxh3_64()
+            for chunk in self._files[name].chunks(offset, size):
+                digest.update(chunk)
+            if digest.intdigest() != expected:
+                return False
+        return True
+
+    def has_finished(self, work: str) -> bool:
+        if work not in self._earlier:
+            return False
+        _, _, record = self._log.read(*self._earlier[work]).partition(b"\t")
+        digest, _, extents = bytes(record).rstrip().partition(b"\t")
+        if digest.decode(errors="replace") != _line_hash(work, extents):  # Torn by the crash.
+            return False
+        try:
+            return self._intact(json.loads(extents))
+        except (KeyError, BrokenSource):
+            return False
+
+    @contextlib.contextmanager
+    def doing(self, work: str) -> Iterator[None]:
+        """Record what this thread writes inside as `work`."""
+        if not self._is_kept:
+            yield
+            return
+        with self._noting() as extents:
+            yield
+        record = json.dumps(extents).encode()
+        line = b"\n%s\t%s\t%s" % (work.encode(), _line_hash(work, record).encode(), record)
+        with self._lock, self._log as descriptor:
+            fs.write_all(descriptor, line, self._log_size)
+            self._log_size += len(line)
+
+
+def _line_hash(work: str, extents: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(work.encode() + extents)
