@@ -120,7 +120,9 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     count = max(1, len(transfer.wanted_shards if shards is None else shards))
     wanted = max(_USUAL_BLOCK, _source_lanes(transfer) * _LEAST_SOURCE_SLAB) // row_bytes
     allowed = memory // (_MOST_WORKERS * (_COPIES * row_bytes + _INDEX_BYTES_PER_ROW))
-    rows = min(wanted, allowed, ceil_div(placement.longest_shard * count, least))
+    rows = min(
+        wanted, allowed, max(ceil_div(placement.longest_shard * count, least), align * count)
+    )
 
     def aligned(shard_rows: int) -> int:
         if shard_rows >= placement.longest_shard:
@@ -130,6 +132,8 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     if not placement.interleaved:
         whole_shards = max(1, min(count, rows // placement.longest_shard))
         return Tiling(placement, whole_shards, aligned(rows))
+    if least > 1 and rows >= align * count:  # Parts of id ranges would be read more than once.
+        return Tiling(placement, count, aligned(rows // count))
     slab = aligned(max(rows // count, min(rows, _LEAST_SLAB // row_bytes, math.isqrt(rows))))
     return Tiling(placement, max(1, min(count, rows // slab)), slab)
 

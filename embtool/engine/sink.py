@@ -59,9 +59,8 @@ def pour(
         )
     is_settled = False
     try:
-        with journal.creating() if journal else contextlib.nullcontext([]) as created:
+        with journal.creating(lambda: sink.written_here) if journal else contextlib.nullcontext():
             sink.begin(group)
-            created += sink.written_here
         move(sink.transfers, run, work, sink.sequential, journal)
         sink.finish(group)
         if group.size > 1:

@@ -23,6 +23,8 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, Runtime
 def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
+            if any(member.header_offset < 0 for member in archive.infolist()):
+                raise zipfile.BadZipFile("its directory points outside it")
             yield archive
     except _ZIP_ERRORS as error:
         raise BrokenSource(f"{path} is cut short or damaged: {error}.") from None

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _PAGE = 4096
-_H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError)
+_H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, SystemError)
 
 
 @dataclass(frozen=True)
@@ -170,13 +170,22 @@ class _SparseMemory(io.RawIOBase):
         self.size = 0
         self._position = 0
         self._pages: dict[int, bytearray] = {}
+        self._written: list[tuple[int, int]] = []
 
     def pieces(self) -> list[tuple[int, bytes]]:
-        return [
-            (number * _PAGE, bytes(page[: self.size - number * _PAGE]))
-            for number, page in sorted(self._pages.items())
-            if number * _PAGE < self.size
-        ]
+        """Just the bytes written: the rest of their pages belongs to datasets."""
+        runs: list[list[int]] = []
+        for start, stop in sorted(self._written):
+            if runs and start <= runs[-1][1]:
+                runs[-1][1] = max(runs[-1][1], stop)
+            else:
+                runs.append([start, stop])
+        pieces = []
+        for start, stop in runs:
+            self.seek(start)
+            self.readinto(data := bytearray(max(0, min(stop, self.size) - start)))
+            pieces.append((start, bytes(data)))
+        return pieces
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self.size)[whence]
@@ -194,6 +203,7 @@ class _SparseMemory(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
+        self._written.append((self._position, self._position + len(view)))
         for page, inside, outside in self._walk(len(view)):
             page[inside] = view[outside]
         self.size = max(self.size, self._position)

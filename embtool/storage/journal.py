@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -63,16 +63,15 @@ class Journal:
             yield extents
 
     @contextlib.contextmanager
-    def creating(self) -> Iterator[list[Path]]:
-        """Make new files inside, and list them. Each gives way to an earlier attempt's, if fit."""
-        paths: list[Path] = []
+    def creating(self, paths: Callable[[], Iterable[Path]]) -> Iterator[None]:
+        """Make the files `paths()` inside. Each then gives way to an earlier attempt's, if fit."""
         with self._noting() as extents:
-            yield paths
+            yield
         frames: dict[str, list[Extent]] = {}
         for extent in extents:
             frames.setdefault(extent[0], []).append(extent)
         fs.make_directories(self.folder)
-        if all(self._adopt(path, frames.get(self._name(path), [])) for path in paths):
+        if all(self._adopt(path, frames.get(self._name(path), [])) for path in paths()):
             self._open_log()
 
     def _adopt(self, path: Path, frame: list[Extent]) -> bool:
