@@ -8,7 +8,16 @@ from subprocess import check_output
 import numpy as np
 import pytest
 
-from tests.support import arrays_of, assert_same_bits, child_environment, files_under, random_rows
+import embtool
+from embtool.ops.history import compact, prune, rollback
+from tests.support import (
+    arrays_of,
+    assert_same_bits,
+    child_environment,
+    files_under,
+    in_group,
+    random_rows,
+)
 
 RECORD = (
     "fdo record t.emb --program-key p --table ads --max-ids 9 --max-uniques 5 --sample-count 8 "
@@ -161,6 +170,23 @@ def test_compact_reclaims_a_replaced_table_and_leaves_other_files_alone(cli):
     cli("prune t.emb --keep 1")
     assert size_of("t.emb") < 100_000
     assert cli.json("verify t.emb")["fingerprint"] == fingerprint
+
+
+def test_a_group_compacts_rolls_back_prunes_and_verifies(cli, states):
+    def work(group):
+        run = embtool.Run(group=group)
+        commits = compact("t.emb", run=run), rollback("t.emb", 3, run=run)
+        commits += compact("t.emb", run=run), prune("t.emb", keep=1, run=run)
+        return [item.version for item in commits], embtool.verify("t.emb", run=run).fingerprint
+
+    expected = [5, 6, 7, 8], embtool.verify("t.emb@3").fingerprint
+    assert in_group(3, work) == [expected] * 3
+    assert_same_bits(arrays_of("t.emb"), states[3])
+    path = next(Path("t.emb/data").iterdir())
+    data = path.read_bytes()
+    path.write_bytes(data[:20_000] + b"bad" + data[20_003:])
+    found = in_group(3, lambda group: embtool.verify("t.emb", run=embtool.Run(group=group)))
+    assert [[problem.file for problem in item.problems] for item in found] == [[str(path)]] * 3
 
 
 def test_prune_removes_what_a_killed_writer_left(cli, states):

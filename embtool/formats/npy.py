@@ -31,6 +31,8 @@ def read_header(stream: IO[bytes], where: object) -> tuple[tuple[int, ...], bool
             else np.lib.format.read_array_header_2_0
         )
         shape, fortran, dtype = parse(head)
+        if any(type(size) is not int for size in shape):  # NumPy lets True pass for 1.
+            raise ValueError
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
         raise BrokenSource(f"{where} has no whole .npy header. Is it cut short?") from None
     if dtype.hasobject:

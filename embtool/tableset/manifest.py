@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -211,7 +211,44 @@ def _from_json(body: Mapping[str, Any]) -> Manifest:
     # A stem becomes a path, so nothing else may pass for one.
     if manifest.stems != manifest.batches.keys() or not all(map(STEM.fullmatch, manifest.batches)):
         raise ValueError
+    if not all(_is_consistent(manifest)):
+        raise ValueError
     return manifest
+
+
+def _is_consistent(manifest: Manifest) -> Iterator[bool]:
+    """The hash rules out damage, but not a slip by some other program that writes manifests."""
+
+    def counts(*numbers: object, least: int = 0) -> bool:
+        return all(type(number) is int and least <= number < 1 << 62 for number in numbers)
+
+    history, batches, layout = manifest.history, manifest.batches, manifest.layout
+    yield counts(
+        manifest.version, history.keep, history.oldest, layout.shards, layout.hosts, least=1
+    )
+    yield counts(
+        *history.row_versions, *history.lost, *history.retired.values(), *history.once.values()
+    )
+    yield (
+        history.oldest <= manifest.version
+        and {"time", "command", "details"} <= manifest.made_by.keys()
+    )
+    for stack in layout.stacks:
+        yield len(stack.tables) == len(stack.rotations) and counts(*stack.rotations)
+        yield all(isinstance(name, str) for name in stack.tables)
+    for batch in batches.values():
+        yield bool(batch.files) and counts(batch.datasets, *(file.size for file in batch.files))
+        yield all(
+            counts(file.index) and file.index + batch.datasets <= file.size for file in batch.files
+        )
+    for name, table in manifest.tables.items():
+        yield name == table.spec.name and len(batches[table.base].files) == layout.hosts
+        yield counts(table.block_rows, *(delta.rows for delta in table.deltas), least=1)
+        yield counts(*(size for row in table.spec.arrays.values() for size in row.shape), least=1)
+        yield counts(table.first_dataset, table.keys.text_bytes if table.keys else 0)
+        yield table.first_dataset + len(table.spec.arrays) <= batches[table.base].datasets
+    for extras in manifest.extras:
+        yield counts(*extras.blobs.values())
 
 
 def _table_from_json(record: Mapping[str, Any]) -> StoredTable:
@@ -222,5 +259,5 @@ def _table_from_json(record: Mapping[str, Any]) -> StoredTable:
         first_dataset=record["first_dataset"],
         block_rows=record["block_rows"],
         deltas=tuple(Delta(**delta) for delta in record["deltas"]),
-        keys=record["keys"] and KeyFile(**record["keys"]),
+        keys=None if record["keys"] is None else KeyFile(**record["keys"]),
     )
