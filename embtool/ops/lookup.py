@@ -1,7 +1,10 @@
 """`lookup`: rows by id, in the order asked."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,22 +13,34 @@ from embtool.core.layout import Layout
 from embtool.core.tables import PARAMETERS, Table
 from embtool.engine.rows import RowReader
 from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import SourceTable
+from embtool.gradients.bags import Bags, combiner_for
+from embtool.kernels.indices import distinct_with_places
+from embtool.ops.id_bags import bag_batches, has_offsets, pooled
 from embtool.ops.id_lists import Ids, id_batches
 from embtool.ops.keys import ids_for_keys
+from embtool.ops.saved_rows import save_arrays
 from embtool.ops.sources import ALL, PathLike, Pick, only_table, open_whole, pick_tables
+from embtool.storage.outputs import Output
 
+Wanted = Ids | Iterable[Iterable[int]] | Mapping[str, Any]
+_SUM_BYTES = 8  # Bags are summed in float64.
 _COPIES = 4  # Gathered, reordered, the reader's temporaries, and the caller's.
 _INDEX_BYTES_PER_ROW = 80
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Some rows of a table. `arrays` has `parameters`, and the slots if they were asked for."""
+    """Some rows of a table. `arrays` has `parameters`, and the slots if they were asked for.
+
+    With `offsets`, row k is pooled from the bag `ids[offsets[k] : offsets[k + 1]]`.
+    """
 
     table: Table
     layout: Layout
     ids: np.ndarray
     arrays: Mapping[str, np.ndarray]
+    offsets: np.ndarray | None = None
 
     @property
     def parameters(self) -> np.ndarray:
@@ -33,23 +48,39 @@ class Rows:
 
     def where(self) -> dict[str, np.ndarray]:
         """Each row's `host`, `shard`, and `offset` among the table's rows in that shard."""
+        if self.offsets is not None:
+            raise BadInput("a pooled row lies in no one place: drop --where.")
         shards, offsets = self.layout.placement(self.table).locate(self.ids)
         return {"host": shards // self.layout.shards_per_host, "shard": shards, "offset": offsets}
 
 
 def lookup(
     source: PathLike,
-    ids: Ids | None = None,
+    ids: Wanted | None = None,
     *,
     pick: Pick = ALL,
     keys: Sequence[str] = (),
     shard_id: int | None = None,
     slots: bool = False,
+    combiner: str | None = None,
     run: Run = DEFAULT_RUN,
 ) -> Rows:
-    """The rows `ids` of one table, or all rows of one shard. `ids` may be the path of a file."""
+    """The rows `ids` of one table, or all rows of one shard. `ids` may be the path of a file.
+
+    Bags of ids are pooled into a row each, by `combiner`: `sum`, `mean` or `sqrtn`. They are a
+    mapping or a file with `ids`, `offsets` and perhaps `weights`; or, given a combiner, lists.
+    """
     batches = list(
-        lookup_batches(source, ids, pick=pick, keys=keys, shard_id=shard_id, slots=slots, run=run)
+        lookup_batches(
+            source,
+            ids,
+            pick=pick,
+            keys=keys,
+            shard_id=shard_id,
+            slots=slots,
+            combiner=combiner,
+            run=run,
+        )
     )
     if len(batches) == 1:
         return batches[0]
@@ -57,17 +88,22 @@ def lookup(
     arrays = {
         name: np.concatenate([rows.arrays[name] for rows in batches]) for name in first.arrays
     }
-    return Rows(first.table, first.layout, np.concatenate([rows.ids for rows in batches]), arrays)
+    sizes = [np.diff(rows.offsets) for rows in batches if rows.offsets is not None]
+    offsets = np.concatenate([[0], *sizes]).cumsum() if sizes else None
+    return replace(
+        first, ids=np.concatenate([rows.ids for rows in batches]), arrays=arrays, offsets=offsets
+    )
 
 
 def lookup_batches(
     source: PathLike,
-    ids: Ids | None = None,
+    ids: Wanted | None = None,
     *,
     pick: Pick = ALL,
     keys: Sequence[str] = (),
     shard_id: int | None = None,
     slots: bool = False,
+    combiner: str | None = None,
     run: Run = DEFAULT_RUN,
 ) -> Iterator[Rows]:
     """Like `lookup`, in batches that fit `run.memory`. There is at least one, perhaps empty."""
@@ -76,13 +112,18 @@ def lookup_batches(
     (opened,) = pick_tables(open_whole([source], pick, shard_id), pick)
     table, layout = only_table(opened), opened.layout or Layout()
     ids = ids_for_keys(table, keys, opened.name) if keys else ids
+    if combiner is not None or has_offsets(ids, table.spec):
+        if slots or ids is None:
+            raise BadInput("bags are pooled into parameters alone: drop --slots and --shard-id.")
+        yield from _pooled_batches(table, layout, ids, combiner, run.memory)
+        return
     readers = {name: item for name, item in table.readers.items() if slots or name == PARAMETERS}
     row_bytes = sum(reader.row_type.nbytes for reader in readers.values())
-    most = max(1, run.memory // (_COPIES * row_bytes + _INDEX_BYTES_PER_ROW))
+    most = _batch_rows(row_bytes, run.memory)
     batches = (
         _shard_ids(layout, table.spec, shard_id or 0, most)
         if ids is None
-        else id_batches(ids, table.spec, most)
+        else id_batches(cast(Ids, ids), table.spec, most)
     )
     batch: np.ndarray | None = next(batches, np.empty(0, np.int64))
     while batch is not None:
@@ -90,9 +131,60 @@ def lookup_batches(
         batch = next(batches, None)
 
 
+def save_rows(
+    batches: Iterable[Rows],
+    path: PathLike,
+    *,
+    where: bool = False,
+    inputs: Iterable[PathLike] = (),
+    run: Run = DEFAULT_RUN,
+) -> int:
+    """Write what `lookup_batches` gives to `.npy` or `.npz`, and return how many rows that is.
+
+    An `.npz` holds `ids`, `parameters` and the slots; `offsets` for bags; and with `where`,
+    `host`, `shard` and `offset`. `path` may not overlap any of `inputs`.
+    """
+    output = Output(Path(path), run.force)
+
+    def named() -> Iterator[dict[str, np.ndarray]]:
+        done = 0
+        for number, rows in enumerate(batches):
+            if (where or len(rows.arrays) > 1) and output.path.suffix.lower() != ".npz":
+                raise BadInput("an .npy holds parameters alone. For more, write an .npz.")
+            arrays = {"ids": rows.ids, **(rows.where() if where else {})}
+            if rows.offsets is not None:
+                arrays["offsets"] = done + rows.offsets[bool(number) :]
+            for slot in arrays.keys() & rows.arrays.keys():
+                raise BadInput(
+                    f"table {rows.table.name!r}: the slot {slot!r} would clash in {path}."
+                )
+            done += len(rows.ids)
+            yield {**arrays, **rows.arrays}
+
+    return save_arrays(named(), output, map(Path, inputs))
+
+
+def _batch_rows(row_bytes: int, memory: int) -> int:
+    return max(1, memory // (_COPIES * row_bytes + _INDEX_BYTES_PER_ROW))
+
+
+def _pooled_batches(
+    table: SourceTable, layout: Layout, ids: Wanted, combiner: str | None, memory: int
+) -> Iterator[Rows]:
+    spec, readers = table.spec, {PARAMETERS: table.readers[PARAMETERS]}
+    combiner, most = combiner_for(spec, combiner), _batch_rows(spec.dim * _SUM_BYTES, memory)
+    batches = bag_batches(ids, spec, most)
+    none = Bags(np.empty(0, np.int64), np.zeros(1, np.int64))
+    for bags in itertools.chain([next(batches, none)], batches):
+        values = pooled(
+            bags, combiner, lambda some: rows_in_order(readers, some)[PARAMETERS], spec, most
+        )
+        yield Rows(spec, layout, bags.ids, {PARAMETERS: values}, bags.edges)
+
+
 def rows_in_order(readers: Mapping[str, RowReader], ids: np.ndarray) -> dict[str, np.ndarray]:
     """Rows for ids in any order, repeats included. Each distinct row is read once."""
-    wanted, places = np.unique(ids, return_inverse=True)
+    wanted, places = distinct_with_places(ids)
     return {name: reader.take(wanted).take(places, axis=0) for name, reader in readers.items()}
 
 

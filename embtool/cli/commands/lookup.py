@@ -1,18 +1,22 @@
 import itertools
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Annotated, TextIO
 
 import numpy as np
 import typer
 
-from embtool.cli.flags import PickFromSource, Reading, SourceArgument
+from embtool.cli.flags import Flags, PickFromSource, SourceArgument
 from embtool.cli.replies import Reply, to_json
 from embtool.core.errors import BadInput
+from embtool.core.sizes import counted
 from embtool.core.tables import PARAMETERS
-from embtool.ops.lookup import Rows, lookup_batches
+from embtool.engine.run import Run
+from embtool.ops.lookup import Rows, lookup_batches, save_rows
 from embtool.storage.delimited import parse_integer
 
 CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
@@ -22,11 +26,12 @@ _PIECE_VALUES = 1 << 16
 def command(
     source: SourceArgument,
     pick: PickFromSource,
-    run: Reading,
+    run: Annotated[Run, Flags("memory", "force")],
+    as_json: bool,
     ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Row numbers.")] = None,
     ids_file: Annotated[
         str | None,
-        typer.Option("--ids", metavar="FILE", help="Ids as text or .npy, or - for stdin."),
+        typer.Option("--ids", metavar="FILE", help="Ids as text, .npy or .npz, or - for stdin."),
     ] = None,
     keys: Annotated[
         list[str] | None, typer.Option("--key", metavar="K", help="A row by its key (repeats).")
@@ -38,12 +43,19 @@ def command(
     where: Annotated[
         bool, typer.Option("--where", help="Each row's host, shard and offset too.")
     ] = False,
+    combiner: Annotated[
+        str | None, typer.Option(metavar="C", help="Pool bags of ids: sum, mean or sqrtn.")
+    ] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write .npy or .npz; - is .npy on stdout.")
+    ] = None,
 ) -> Reply:
     """Print rows by id, in the order asked.
 
     \b
       embtool lookup ads.emb 7 42 --slots
       seq 0 99 | embtool lookup ads.emb --ids - --json
+      embtool lookup ads.emb --ids bags.npz --combiner mean --output pooled.npy
     """
     for word in (source, *(ids or ())):
         if word.startswith("--"):
@@ -52,8 +64,24 @@ def command(
         raise BadInput("give ids as arguments or with --ids, but not both.")
     wanted = [parse_integer(word, f"{source}: id") for word in ids] if ids else ids_file
     batches = lookup_batches(
-        source, wanted, pick=pick, keys=keys or (), shard_id=shard_id, slots=slots, run=run
+        source,
+        wanted,
+        pick=pick,
+        keys=keys or (),
+        shard_id=shard_id,
+        slots=slots,
+        combiner=combiner,
+        run=run,
     )
+    if output is not None:
+        if as_json and output == "-":
+            raise BadInput("stdout cannot take both the rows and --json.")
+        inputs = [re.sub(r"@\d+$", "", source), *filter(None, [ids_file])]
+        rows = save_rows(batches, output, where=where, inputs=inputs, run=run)
+        line = f"{output}: wrote {counted(rows, 'row')}"
+        return Reply(
+            {"path": output, "rows": rows, "written": True}, [line], stdout_is_taken=output == "-"
+        )
     pieces = (
         piece for batch in itertools.chain([next(batches)], batches) for piece in _pieces(batch)
     )
@@ -63,11 +91,24 @@ def command(
 def _pieces(rows: Rows) -> Iterator[Rows]:
     """As text, values take many times their own size."""
     step = max(1, _PIECE_VALUES // rows.table.dim)
-    for start in range(0, max(1, len(rows.ids)), step):
+    for start in range(0, max(1, len(rows.parameters)), step):
         arrays = {
             name: _printable(values[start : start + step]) for name, values in rows.arrays.items()
         }
-        yield Rows(rows.table, rows.layout, rows.ids[start : start + step], arrays)
+        if rows.offsets is None:
+            yield replace(rows, ids=rows.ids[start : start + step], arrays=arrays)
+        else:
+            edges = rows.offsets[start : start + step + 1]
+            ids = rows.ids[edges[0] : edges[-1]]
+            yield replace(rows, ids=ids, arrays=arrays, offsets=edges - edges[0])
+
+
+def _ids_by_row(rows: Rows) -> list:
+    """Each row's id, or the list of those in its bag."""
+    ids = rows.ids.tolist()
+    if rows.offsets is None:
+        return ids
+    return [ids[start:stop] for start, stop in itertools.pairwise(rows.offsets.tolist())]
 
 
 def _printable(values: np.ndarray) -> np.ndarray:
@@ -77,7 +118,8 @@ def _printable(values: np.ndarray) -> np.ndarray:
 def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
     """Tab-separated fields: the id, its place, then each array's values between spaces."""
     for rows in pieces:
-        fields = [rows.ids.astype(str).tolist()]
+        is_pooled = rows.offsets is not None
+        fields = [[",".join(map(str, ids)) if is_pooled else str(ids) for ids in _ids_by_row(rows)]]
         for name, values in rows.where().items() if where else ():
             fields.append([f"{name}={value}" for value in values.tolist()])
         for name, values in rows.arrays.items():
@@ -86,13 +128,13 @@ def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
             fields.append(
                 [label + (text if values.ndim == 1 else " ".join(text)) for text in texts]
             )
-        if len(rows.ids):
+        if len(rows.parameters):
             yield "\n".join(map("\t".join, zip(*fields, strict=True)))
 
 
 def _columns(rows: Rows, where: bool) -> dict[tuple[str, str], list]:
     """Lists by their place in the reply: under `slots`, or at the top."""
-    columns = {("", "ids"): rows.ids.tolist()}
+    columns = {("", "ids"): _ids_by_row(rows)}
     if where:
         places = {name: values.tolist() for name, values in rows.where().items()}
         columns["", "where"] = [

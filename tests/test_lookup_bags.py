@@ -1,0 +1,79 @@
+"""`lookup` of bags, and into files."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embtool
+from tests.support import arrays_of, assert_same_bits, run_process
+
+
+@pytest.fixture
+def rows(cli):
+    cli("create t t:50:3 --optimizer adam --shards 4 --strategy mod")
+    return arrays_of("t")["parameters"]
+
+
+def test_lines_lists_and_matrices_are_bags(cli, rows):
+    Path("bags.txt").write_text("1 2\n\n7,7,9\n")
+    expected = [rows[[1, 2]].mean(0), np.zeros(3), rows[[7, 7, 9]].mean(0)]
+    lines = cli("lookup t --ids bags.txt --combiner mean").out.splitlines()
+    assert [line.split("\t")[0] for line in lines] == ["1,2", "", "7,7,9"]
+    printed = [line.split("\t")[1].split() for line in lines]
+    np.testing.assert_allclose(np.array(printed, float), expected, atol=1e-6)
+    small = embtool.Run(memory=400)
+    found = embtool.lookup("t", [[1, 2], [], [7, 7, 9]], combiner="mean", run=small)
+    np.testing.assert_allclose(found.parameters, expected, atol=1e-6)
+    assert found.offsets.tolist() == [0, 2, 2, 5]
+    np.save("ids.npy", ids := np.arange(12).reshape(4, 3))
+    reply = cli.json("lookup t --ids ids.npy --combiner sum")
+    np.testing.assert_allclose(reply["parameters"], rows[ids].sum(1), atol=1e-6)
+    assert cli.json("lookup t 4 5 --combiner sum")["ids"] == [[4, 5]]
+
+
+def test_offsets_make_bags_without_a_combiner(cli, rows):
+    for offsets in ([0, 1], [0, 1, 3]):
+        np.savez("bags.npz", **{"t/ids": [3, 4, 5], "t/offsets": offsets, "t/weights": [2, 1, -1]})
+        reply = cli.json("lookup t --ids bags.npz")
+        np.testing.assert_allclose(reply["parameters"], [2 * rows[3], rows[4] - rows[5]], atol=1e-6)
+
+
+def test_bad_bags(cli, rows):
+    Path("bags.txt").write_text("1 2\n3 50\n")
+    cli.fails("lookup t --ids bags.txt --combiner sum", "line 2", "id 50 is out of range")
+    cli.fails("lookup t 1 --combiner max", "unknown combiner")
+    cli.fails("lookup t 1 --combiner sum --slots", "--slots")
+    cli.fails("lookup t 1 --combiner sum --where", "--where")
+
+
+def test_output_files(cli, rows):
+    np.save("ids.npy", ids := np.random.default_rng(0).integers(0, 50, 200))
+    assert cli.json("lookup t --ids ids.npy --output rows.npy --memory 4KiB")["rows"] == 200
+    assert_same_bits(np.load("rows.npy"), rows[ids])
+    cli("lookup t --ids ids.npy --output rows.npz --slots --where --memory 4KiB")
+    with np.load("rows.npz") as saved:
+        assert_same_bits(saved["ids"], ids)
+        assert_same_bits(saved["shard"], ids % 4)
+        assert_same_bits(saved["velocities"], np.zeros((200, 3), np.float32))
+    np.save("bags.npy", ids.reshape(50, 4))
+    cli("lookup t --ids bags.npy --combiner sum --output bags.npz --memory 4KiB")
+    with np.load("bags.npz") as saved:
+        assert saved["offsets"].tolist() == list(range(0, 201, 4))
+        assert saved["parameters"].shape == (50, 3)
+    piped = run_process("lookup", "t", 9, 2, "--output", "-").stdout
+    assert_same_bits(np.load(io.BytesIO(piped)), rows[[9, 2]])
+
+
+def test_output_is_never_lost_or_half_written(cli, rows):
+    np.save("ids.npy", [1, 2])
+    cli("lookup t 1 --output rows.npy")
+    cli.fails("lookup t 2 --output rows.npy", "--force")
+    cli.fails("lookup t 2 50 --output rows.npy --force", "out of range")
+    cli.fails("lookup t 2 --slots --output rows.npy --force", ".npz")
+    cli.fails("lookup t --ids ids.npy --output ids.npy --force", "overlaps")
+    cli.fails("lookup t@1 1 --output t/rows.npy", "overlaps")
+    cli.fails("lookup t 1 --output rows.csv", ".npy or .npz")
+    cli.fails("lookup t 1 --output -", "--json")
+    assert_same_bits(np.load("rows.npy"), rows[[1]])
