@@ -84,4 +84,5 @@ def nearest_first(known: Sequence[FdoLimits], layout: Layout) -> list[FdoLimits]
         batches = abs(math.log(sizes[0] / sizes[1])) if sizes[0] and sizes[1] else math.inf
         return not is_on(item, layout), abs(math.log(item.shards / layout.shards)), batches
 
-    return sorted(known[::-1], key=distance)
+    newest_first = known[::-1]
+    return sorted(newest_first, key=distance)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from embtool.storage.files import spooled
 from embtool.storage.inputs import Input, check_exists, is_stream, open_input
 from embtool.storage.text import column_name, text_head
 
+_JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
 _BYTES_A_KEY = 200  # In a dictionary.
 
 
@@ -155,7 +157,7 @@ def _open_log(path: Path, wanted: Sequence[str], has_header: bool) -> Iterator[L
         elif stream.head.startswith(PARQUET_MAGIC):
             with as_file(path, stream) as file:
                 yield ParquetLog(file, stream.name)
-        elif text_head(stream).lstrip().startswith('{"') or ".json" in "".join(path.suffixes):
+        elif _JSON_OBJECT.match(text_head(stream)):
             yield JsonLog(stream)
         else:
             yield DelimitedLog(stream, wanted, has_header)

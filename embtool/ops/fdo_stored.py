@@ -59,8 +59,10 @@ def fdo_limits(
     """
     margin, target = Margin(quantile, headroom), Target(topology=topology, batch_size=batch_size)
     opened = open_source(source, ALL, everything=True)
-    found = matching(opened, tables, program_key).scans
-    if not found:
+    # The other stacks count too, since any of them can make a batch split.
+    found = matching(opened, (), program_key).scans
+    picked = matching(opened, tables, program_key).scans if tables else found
+    if not picked:
         raise BadInput(
             f"{opened.name} has no {'such ' * bool(tables or program_key)}FDO statistics. "
             "Store some with fdo scan --save, fdo import or fdo record."
@@ -71,10 +73,12 @@ def fdo_limits(
             groups.setdefault(_slice_of(scan.setup), []).append(scan)
     else:
         groups = {slice_layout(opened, target): found}
+    stacks = {scan.setup.stack for scan in picked}
     limits = [
         item
         for layout, some in groups.items()
         for item in limits_on(replace(layout, batch_size=batch_size), some, margin)
+        if item.stack in stacks
     ]
     if any(item.basis == ESTIMATED for item in limits):
         log.warning("estimated limits are scaled from another slice or batch size: run fdo scan")

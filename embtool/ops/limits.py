@@ -20,39 +20,44 @@ def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None)
 
     They come from `file`, else from the source's statistics for this slice, else by scaling up.
     """
-    layout, given = _with_file(source, layout, file)
+    layout, given = _from_file(source, layout, file)
     known = recommend(named_after(layout, stored_in(source).scans), Margin())
     chosen = {
-        stack.tables: _measured(stack, layout, known) or _estimated(stack, layout, known)
+        stack.tables: given.get(stack.tables)
+        or _measured(stack, layout, known)
+        or _estimated(_inheriting(stack, source.layout, layout), layout, known)
         for stack in layout.stacks_of(source.tables)
-        if stack.tables not in given
     }
     return _with_limits(source, layout, chosen)
 
 
 def limits_for_set(source: Source, layout: Layout, file: PathLike | None) -> Layout:
     """The layout with the limits of `file`. Other stacks keep theirs, for their own slice."""
-    return _with_file(source, layout, file)[0]
+    layout, given = _from_file(source, layout, file)
+    chosen = {
+        stack.tables: given.get(stack.tables) or _inheriting(stack, source.layout, layout).limits
+        for stack in layout.stacks_of(source.tables)
+    }
+    return _with_limits(source, layout, chosen)
 
 
-def _with_file(
+def _from_file(
     source: Source, layout: Layout, file: PathLike | None
 ) -> tuple[Layout, Mapping[tuple[str, ...], Limits]]:
-    stacks, given = layout.stacks_of(source.tables), {}
-    if file is not None:
-        given = limits_by_stack(*read_limits(Path(file)), layout, stacks)
-        size = layout.batch_size or next(iter(given.values())).batch_size
-        layout = replace(layout, batch_size=size)
-    chosen: dict[tuple[str, ...], Limits | None] = {}
+    """The file's limits, and the layout, which takes their batch size if it has none."""
+    if file is None:
+        return layout, {}
+    stacks = layout.stacks_of(source.tables)
+    given = limits_by_stack(*read_limits(Path(file)), layout, stacks)
     for stack in stacks:
-        if new := given.get(stack.tables):
-            _warn_if_lower(stack, new)
-            if new.estimated:
-                log.warning(f"stack {stack.name!r}: its limits are {_pair(new)}. {_MEASURE}")
-        elif file is not None:
+        if (new := given.get(stack.tables)) is None:
             log.warning(f"--limits has none for stack {stack.name!r}")
-        chosen[stack.tables] = new or stack.limits or _inherited(stack, source.layout, layout)
-    return _with_limits(source, layout, chosen), given
+            continue
+        _warn_if_lower(stack, new)
+        if new.estimated:
+            log.warning(f"stack {stack.name!r}: its limits are {_pair(new)}. {_MEASURE}")
+    size = layout.batch_size or next(iter(given.values())).batch_size
+    return replace(layout, batch_size=size), given
 
 
 def _with_limits(
@@ -65,19 +70,19 @@ def _with_limits(
     return replace(layout, stacks=tuple(listed.values()))
 
 
-def _inherited(stack: Stack, old: Layout | None, layout: Layout) -> Limits | None:
+def _inheriting(stack: Stack, old: Layout | None, layout: Layout) -> Stack:
     """A new stack's partitions hold no more than those of its tables' old stacks together."""
     before = [item.limits for item in (old or Layout()).stacks_of(dict.fromkeys(stack.tables))]
     parts = [item.scaled_to(layout.shards, layout.batch_size) for item in before if item]
-    if not parts:
-        return None
+    if stack.limits or not parts:
+        return stack
     ids, uniques = sum(item.max_ids for item in parts), sum(item.max_uniques for item in parts)
     limits = Limits(ids, uniques, layout.shards, layout.batch_size, estimated=True)
     log.warning(
         f"stack {stack.name!r} is new, so it takes the limits {_pair(limits)} from its tables' "
         f"old stacks. {_MEASURE}"
     )
-    return limits
+    return replace(stack, limits=limits)
 
 
 def _measured(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
