@@ -27,7 +27,9 @@ def tables(cli):
     cli("create t.emb ads:1000:2 user:50:2 --topology v6e-1 --batch-size 2")
 
 
-def read(path, features=(), id_format="int", separator=None, padding=None, source="t.emb", memory=1 << 20):
+def read(
+    path, features=(), id_format="int", separator=None, padding=None, source="t.emb", memory=1 << 20
+):
     """For each feature, its samples' ids."""
     spelling = Spelling(id_format, separator, padding)
     with open_logs([Path(path)], open_source(source), features, spelling, memory) as (_, chunks):
@@ -94,7 +96,11 @@ def test_parquet(kind):
 def test_npz(save):
     user = np.array([5, np.nan, np.nan, 6, 7, 8])
     offsets = np.cumsum([0, *map(len, ADS)])
-    save("a.npz", **{"ads/values": np.concatenate(ADS).astype(">u2"), "ads/offsets": offsets}, user=user)
+    save(
+        "a.npz",
+        **{"ads/values": np.concatenate(ADS).astype(">u2"), "ads/offsets": offsets},
+        user=user,
+    )
     padded = np.asfortranarray([[*ids, -1, -1, -1][:3] for ids in ADS])
     save("b.npz", ads=padded, user=np.array(["5", "", "", "6", "7", "8"]))
     assert read("a.npz") == read("b.npz", padding="-1") == [ADS, USER]
@@ -116,12 +122,15 @@ def test_hash_takes_the_same_text_from_every_format():
     lines = f'{{"ads": {huge}}}\n{{"ads": ["{huge + 1}"]}}\n{{"ads": 12}}\n{{"ads": "a"}}'
     assert read(written(lines), id_format="hash") == [ids]
     np.savez("log.npz", ads=np.array([12], np.uint8), user=np.array([b"a\0b"]))
-    assert read("log.npz", [("ads", "ads"), ("user", "ads")], "hash") == [[ids[2]], [[BUCKETS["a\0b"]]]]
+    assert read("log.npz", [("ads", "ads"), ("user", "ads")], "hash") == [
+        [ids[2]],
+        [[BUCKETS["a\0b"]]],
+    ]
 
 
 def test_lists_of_strings(caplog):
     a, twice = BUCKETS["a"], [BUCKETS["a"]] * 2
-    log = written("ads\ta\na|a\t\n[\"a\", \"a\"]\t\n['a']\t\n[]\t\n")
+    log = written('ads\ta\na|a\t\n["a", "a"]\t\n[\'a\']\t\n[]\t\n')
     assert read(log, id_format="hash") == [[twice, twice, [a], []]]
     assert not caplog.text
     assert read(written("ads\na a\n"), id_format="hash", separator=" ") == [[twice]]
@@ -138,7 +147,9 @@ def test_a_feature_may_have_its_own_format_and_several_tables():
 def test_keys(cli, memory):
     written("3 2\nthe 1 2\n007 3 4\n1e3 5 6\n", "words.txt")
     written("words\n1e3|007\n1e3\n")
-    scan = f"fdo scan words.txt log --id-format key --topology v6e-1 --batch-size 2 --memory {memory}"
+    scan = (
+        f"fdo scan words.txt log --id-format key --topology v6e-1 --batch-size 2 --memory {memory}"
+    )
     (result,) = cli.json(scan)["results"]
     assert [[(top["id"], top["count"]) for top in shard["top"]] for shard in result["shards"]] == [
         [(2, 2)],

@@ -95,7 +95,12 @@ def rising(cli):
 
 @pytest.mark.parametrize(
     ("margin", "limit", "lost"),
-    [("", 100, 0), ("--headroom 1.1", 110, 0), ("--quantile 0.7", 70, 60), ("--quantile 0.71", 80, 30)],
+    [
+        ("", 100, 0),
+        ("--headroom 1.1", 110, 0),
+        ("--quantile 0.7", 70, 60),
+        ("--quantile 0.71", 80, 30),
+    ],
 )
 def test_limits_follow_quantile_and_headroom(cli, rising, margin, limit, lost):
     (scanned,) = cli.json(f"{rising} {margin} --save")["limits"]
@@ -224,7 +229,9 @@ def test_a_group_shares_the_batches_and_saves_once(cli, size, monkeypatch):
 def test_a_group_notices_different_logs(cli, rising):
     Path("short.csv").write_text("ads\n1\n2\n")
     with pytest.raises(embtool.BadInput, match="different logs"):
-        on_threads(2, lambda run: fdo_scan("t.emb", ["log.csv", "short.csv"][run.group.rank], run=run))
+        on_threads(
+            2, lambda run: fdo_scan("t.emb", ["log.csv", "short.csv"][run.group.rank], run=run)
+        )
 
 
 @pytest.mark.slow

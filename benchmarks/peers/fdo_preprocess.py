@@ -43,7 +43,6 @@ def preprocess(batch):
 
 
 preprocess(batches[0])
-start, cpu = time.perf_counter(), time.process_time()
+start = time.perf_counter()
 found = [preprocess(batch) for _ in range(passes) for batch in batches]
-seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
-print(json.dumps({"seconds": seconds, "cpu_seconds": cpu, "max_ids": found}))
+print(json.dumps({"seconds": time.perf_counter() - start, "max_ids": found}))
