@@ -1,7 +1,9 @@
+import json
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pyarrow.parquet
 import pytest
 from safetensors.numpy import save_file
 
@@ -142,6 +144,34 @@ def test_nothing_to_add_commits_nothing(cli, y):
     for flags in ("--add 1:none.npz", "--add 0:ads.npy", "--add 1:ads.npy --dry-run"):
         assert cli.json(f"axpy s {flags}")["committed"] is False
     assert files_under("s") == files
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "bare.csv", "rows.parquet"])
+def test_rows_come_as_records(cli, y, name):
+    rows = sparse(1, 40)
+    pairs = zip(rows["ids"].tolist(), rows["values"].tolist(), strict=True)
+    records = [{"id": row, "grad": grad} for row, grad in pairs]
+    lines = [",".join(map(str, (item["id"], *item["grad"]))) for item in records]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, records)))
+    Path("rows.csv").write_text("\n".join(["id,g0,g1,g2,g3,g4,g5", *lines]))
+    Path("bare.csv").write_text("\n".join(lines))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "rows.parquet")
+    cli(f"axpy s --add 2:{name} --memory 2KiB")
+    assert_same_bits(parameters(), plus_sparse(y, 2, **rows))
+
+
+def test_columns_that_are_neither_table_nor_rows_get_both_reasons(cli, y):
+    Path("x.csv").write_text("id,g0,g1\n0,1,2\n")
+    cli.fails("axpy s --add 1:x.csv", "[1, 2]", "width 2")
+
+
+def test_another_vocabulary_is_refused(cli):
+    Path("ours.txt").write_text("a 1 2\nb 3 4\n")
+    Path("theirs.txt").write_text("b 1 2\na 3 4\n")
+    cli("load s ours.txt")
+    cli.fails("axpy s --add 1:theirs.txt", "id 0 has the key 'b'")
+    cli("axpy s --add 1:ours.txt")
+    assert parameters().tolist() == [[2, 4], [6, 8]]
 
 
 def test_rows_come_on_stdin(y):

@@ -1,6 +1,6 @@
 """The sums of `axpy`. Each value sees the same operations in the same order under any budget."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,30 +29,39 @@ class Term:
     ids: SortedIds | None = None
 
 
-def summed_rows(
-    pieces: Iterable[tuple[np.ndarray, np.ndarray]], row: RowType, scratch: Scratch, most: int
-) -> tuple[RowReader, SortedIds]:
-    """Sort `(ids, values)` into `scratch`, adding up a repeated id's values as they came."""
-    spill, total = Spill(Scratch()), 0
-    for ids, values in pieces:
-        spill.add(Sparse("", ids, values))
-        total += len(ids)
-    ids_at, sums_at = scratch.allocate(total * _ID.nbytes), scratch.allocate(total * row.nbytes)
-    count, fences = 0, [_ID.empty(0)]
-    for ids in spill.distinct_ids(most):
-        sums = np.zeros((len(ids), *row.shape), row.dtype)
-        for places, values in spill.pieces_for(ids):
-            _add_at(sums, places, values)
-        scratch.write(ids_at + count * _ID.nbytes, raw_bytes(ids))
-        scratch.write(sums_at + count * row.nbytes, raw_bytes(sums))
-        fences.append(ids[-count % FENCE_ROWS :: FENCE_ROWS].copy())
-        count += len(ids)
-    sorted_ids = SortedIds(FileRows(scratch, ids_at, count, _ID), np.concatenate(fences))
-    return FileRows(scratch, sums_at, count, row), sorted_ids
+class RowSums:
+    """Sparse rows for an array, sorted in scratch. A repeated id's are added up as they came."""
+
+    def __init__(self, stored: RowType, runs: Scratch, piece_bytes: int) -> None:
+        self._row = RowType(arithmetic_dtype(stored.dtype), stored.shape)
+        self._spill = Spill(runs)
+        self._total = 0
+        self.piece_rows = max(1, piece_bytes // (self._row.nbytes + _ID.nbytes))
+
+    def add(self, ids: np.ndarray, values: np.ndarray) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._spill.add(Sparse("", ids, values.astype(self._row.dtype, copy=False)))
+        self._total += len(ids)
+
+    def term(self, alpha: float, where: str, scratch: Scratch) -> Term:
+        """The sums go to `scratch`, after which the runs are not needed."""
+        row, count, fences = self._row, 0, [_ID.empty(0)]
+        ids_at, sums_at = (scratch.allocate(self._total * item.nbytes) for item in (_ID, row))
+        for ids in self._spill.distinct_ids(self.piece_rows):
+            sums = np.zeros((len(ids), *row.shape), row.dtype)
+            for places, values in self._spill.pieces_for(ids):
+                _add_at(sums, places, values)
+            scratch.write(ids_at + count * _ID.nbytes, raw_bytes(ids))
+            scratch.write(sums_at + count * row.nbytes, raw_bytes(sums))
+            fences.append(ids[-count % FENCE_ROWS :: FENCE_ROWS].copy())
+            count += len(ids)
+        sorted_ids = SortedIds(FileRows(scratch, ids_at, count, _ID), np.concatenate(fences))
+        return Term(alpha, where, FileRows(scratch, sums_at, count, row), sorted_ids)
 
 
 def _add_at(sums: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:
-    """`np.add.at` adds strictly in order, but is quick only on flat arrays."""
+    """`np.add.at` adds strictly in order. It is quick only on flat arrays of one dtype object."""
+    values = values.view(sums.dtype)
     columns = np.arange(sums[0].size)
     step = max(1, _PIECE_BYTES // columns.nbytes)
     with np.errstate(over="ignore", invalid="ignore"):

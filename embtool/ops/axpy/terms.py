@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,16 +12,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from embtool.core.dtypes import arithmetic_dtype, is_number
+from embtool.core.dtypes import is_number
 from embtool.core.errors import BadInput, listed, unknown
 from embtool.core.ids import checked_ids
 from embtool.core.tables import PARAMETERS, RowType, Table
 from embtool.engine.plan import block_bytes
 from embtool.engine.source import Source, SourceTable
-from embtool.ops.axpy.arithmetic import Term, summed_rows
+from embtool.gradients.steps import Addressees, Sparse
+from embtool.ops.axpy.arithmetic import RowSums, Term
 from embtool.ops.sources import PathLike, Pick, open_whole, picked_names, split_version
 from embtool.storage.files import Scratch, spooled
 from embtool.storage.inputs import is_stream, open_input
+from embtool.storage.text import text_head
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft
 
@@ -30,6 +33,9 @@ if TYPE_CHECKING:
 Operand = PathLike | np.ndarray | Mapping[str, ArrayLike]
 Arrays = Mapping[str, "StoredArray"]
 _IDS, _VALUES = "ids", ("values", "grads")
+# JSON Lines and Arrow hold only records. Parquet, and columns with ids, may hold a whole table.
+_RECORDS = re.compile(r'\s*\{\s*"|ARROW1|\xff{4}')
+_TABLE_OR_RECORDS = re.compile(r'PAR1|\s*"?[0-9]+"?[,;\t]|\s*[^\n\0]*\bids?\b', re.IGNORECASE)
 
 
 class TermReader:
@@ -40,25 +46,45 @@ class TermReader:
         self._array = array
         self._spools = spools
         self._scratch = Scratch()
+        self._piece_bytes = block_bytes(draft.run.memory)
         self._names_seen: set[str] = set()
         self.picked = picked_names(self._specs.values(), pick, draft.root)
 
     def read(self, alpha: float, x: Operand, number: int) -> dict[str, Term]:
         """The term for each table of the set that `x` has rows for."""
-        from embtool.formats.arrays import array_in_memory, file_stem
+        from embtool.gradients.inputs import arrays_in_memory
 
         if not isinstance(x, str | os.PathLike):
-            given = x if isinstance(x, Mapping) else {_VALUES[0]: x}
-            arrays = {key: array_in_memory(np.asarray(item)) for key, item in given.items()}
-            return self._from_arrays(alpha, arrays, f"term {number}", "")
-        where, path = os.fspath(x), split_version(x)[0]
-        if is_stream(path):
-            with open_input(path) as stream:
-                where, x = stream.name, self._spools.enter_context(spooled(stream.buffered()))
+            given, where = x if isinstance(x, Mapping) else {_VALUES[0]: x}, f"term {number}"
+            return self._from_arrays(alpha, arrays_in_memory(given, where), where, "")
+        if not is_stream(path := split_version(x)[0]):
+            return self._from_file(alpha, x)
+        with open_input(path) as stream:
+            copy = self._spools.enter_context(spooled(stream.buffered()))
+        try:
+            terms = self._from_file(alpha, copy)
+        except BadInput as error:
+            raise type(error)(str(error).replace(str(copy), stream.name)) from None
+        return {name: replace(term, where=stream.name) for name, term in terms.items()}
+
+    def _from_file(self, alpha: float, x: PathLike) -> dict[str, Term]:
+        from embtool.formats.arrays import file_stem
+
+        where, head = os.fspath(x), _head(Path(x))
+        if _RECORDS.match(head):
+            return self._from_records(alpha, x, where)
         if rows := _row_arrays(x):
             return self._from_arrays(alpha, rows, where, file_stem(Path(x)))
-        (source,) = open_whole([x], replace(self._pick, tables=()))
-        return self._from_source(alpha, source, where)
+        try:
+            (source,) = open_whole([x], replace(self._pick, tables=()))
+            return self._from_source(alpha, source, where)
+        except BadInput as as_table:
+            if not _TABLE_OR_RECORDS.match(head):
+                raise
+            try:
+                return self._from_records(alpha, x, where)
+            except BadInput as as_rows:
+                raise BadInput(f"as a table, {as_table}\nAs sparse rows, {as_rows}") from None
 
     def check_renames(self) -> None:
         for old in self._pick.rename:
@@ -148,18 +174,24 @@ class TermReader:
     def _sparse(
         self, alpha: float, ids: "StoredArray", values: "StoredArray", table: Table, where: str
     ) -> Term:
-        stored, lead = self._row(table), len(ids.shape)
-        row = RowType(arithmetic_dtype(stored.dtype), stored.shape)
-        most = max(1, block_bytes(self._draft.run.memory) // (row.nbytes + 8))
+        sums, lead = RowSums(self._row(table), Scratch(), self._piece_bytes), len(ids.shape)
+        chunks = (array.rows(lead).chunks(sums.piece_rows) for array in (ids, values))
+        for some, rows in zip(*chunks, strict=True):
+            sums.add(checked_ids(some, table, where), rows)
+        return sums.term(alpha, where, self._scratch)
 
-        def pieces() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            chunks = zip(ids.rows(lead).chunks(most), values.rows(lead).chunks(most), strict=True)
-            for some, rows in chunks:
-                with np.errstate(over="ignore", invalid="ignore"):
-                    cast = rows.astype(row.dtype, copy=False)
-                yield checked_ids(some, table, where), cast
+    def _from_records(self, alpha: float, path: PathLike, where: str) -> dict[str, Term]:
+        from embtool.gradients.inputs import read_steps
 
-        return Term(alpha, where, *summed_rows(pieces(), row, self._scratch, most))
+        sums: dict[str, RowSums] = {}
+        runs, to = Scratch(), Addressees(self._specs, self.picked, self._piece_bytes)
+        for piece in itertools.chain.from_iterable(read_steps([path], to)):
+            assert isinstance(piece, Sparse)
+            if not (row := self._row(self._specs[piece.table])).shape:
+                raise BadInput(f"{where} has whole rows, but {self._array!r} has one number a row.")
+            sums.setdefault(piece.table, RowSums(row, runs, self._piece_bytes))
+            sums[piece.table].add(piece.ids, piece.gradients)
+        return {name: item.term(alpha, where, self._scratch) for name, item in sums.items()}
 
     def _row(self, table: Table) -> RowType:
         if self._array not in table.arrays:
@@ -197,3 +229,13 @@ def _row_arrays(name: PathLike) -> Arrays | None:
     arrays = opener(path)
     leaves = {key.rpartition("/")[2] for key in arrays}
     return arrays if _IDS in leaves or leaves <= set(_VALUES) else None
+
+
+def _head(path: Path) -> str:
+    """The start of a file, as text if it is text."""
+    from embtool.gradients.inputs import is_binary
+
+    if not path.is_file():
+        return ""
+    with open_input(path) as stream:
+        return stream.head.decode("latin-1") if is_binary(stream) else text_head(stream)
