@@ -89,6 +89,11 @@ def test_the_tpu_setting_of_adam_implies_no_bias_correction(cli, flags, correcti
     assert table["optimizer"]["settings"]["bias_correction"] == correction
 
 
+def test_rows_widened_as_for_a_tpu_step_alike(monkeypatch):
+    monkeypatch.setattr("embtool.kernels.working_set._WIDTH_MULTIPLES", {"cpu": 128})
+    check_against_model("adam")
+
+
 def test_settings_hold_for_one_run_and_a_bound_can_be_lifted(cli):
     cli("create t.emb t:2:4 --optimizer sgd --init zeros --set lr=1 --set clip_weight_min=-1")
     np.savez("g.npz", ids=[0], grads=np.ones((1, 4)))

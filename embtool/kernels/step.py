@@ -1,7 +1,8 @@
 """The kernels: pure JAX, the same for every device. They see positions, never ids.
 
 `state` holds each row's parameters and slots side by side, so that a row is fetched from one
-place in memory. Both kernels work in the buffers that they are given.
+place in memory. It and `sums` may have spare columns. Both kernels work in the buffers that
+they are given.
 """
 
 import functools
@@ -35,10 +36,12 @@ class Program:
     rule: Rule
     variants: tuple[tuple[str, Setting], ...]
     dtypes: tuple[tuple[str, str], ...]
+    dim: int
 
 
 @functools.partial(_jit, donate_argnames="sums")
 def add_gradients(sums: jax.Array, places: jax.Array, gradients: jax.Array) -> jax.Array:
+    gradients = _widened(gradients, sums)
     return sums.at[places].add(gradients, mode="drop", wrap_negative_indices=False)
 
 
@@ -57,13 +60,13 @@ def step_rows(
     A chunk at a time, a step needs no large temporary, and its arithmetic has the same shape
     whatever the size of the working set.
     """
-    chunk, settings = chunk_rows(sums.shape[1]), {**numbers, **dict(program.variants)}
+    chunk, settings = chunk_rows(program.dim), {**numbers, **dict(program.variants)}
 
     def step_chunk(number: jax.Array, state: jax.Array) -> jax.Array:
         where = lax.dynamic_slice_in_dim(positions, number * chunk, chunk)
-        gradient = lax.dynamic_slice_in_dim(sums, number * chunk, chunk)
+        gradient = lax.dynamic_slice_in_dim(sums, number * chunk, chunk)[:, : program.dim]
         rows = state.at[where].get(mode="clip", wrap_negative_indices=False)
-        rows = _stepped(rows, gradient, settings, step, program)
+        rows = _widened(_stepped(rows, gradient, settings, step, program), state)
         return state.at[where].set(rows, mode="drop", wrap_negative_indices=False)
 
     def clear_chunk(number: jax.Array, sums: jax.Array) -> jax.Array:
@@ -83,12 +86,17 @@ def _stepped(
     rows: jax.Array, gradient: jax.Array, settings: Mapping[str, Any], step: Any, program: Program
 ) -> jax.Array:
     dtypes = dict(program.dtypes)
-    arrays = dict(zip(dtypes, jnp.split(rows, len(dtypes), axis=1), strict=True))
+    parts = jnp.split(rows[:, : len(dtypes) * program.dim], len(dtypes), axis=1)
+    arrays = dict(zip(dtypes, parts, strict=True))
     parameters, slots = full_step(
         program.rule, arrays.pop(PARAMETERS), arrays, gradient, settings, step
     )
     arrays = {PARAMETERS: parameters, **slots}
     return jnp.concatenate([_rounded(arrays[name], dtypes[name]) for name in dtypes], axis=1)
+
+
+def _widened(rows: jax.Array, like: jax.Array) -> jax.Array:
+    return jnp.pad(rows, ((0, 0), (0, like.shape[1] - rows.shape[1])))
 
 
 def _rounded(values: jax.Array, dtype: str) -> jax.Array:

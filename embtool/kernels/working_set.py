@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from embtool.core.dtypes import per_row
-from embtool.core.sizes import ceil_div
+from embtool.core.sizes import ceil_div, round_up
 from embtool.core.tables import PARAMETERS, Setting, Table
 from embtool.kernels.indices import chunk_rows, distinct_with_places, padded_indices, padded_size
 from embtool.kernels.optimizers import is_traced
@@ -18,6 +18,8 @@ from embtool.kernels.step import Program, add_gradients, step_rows
 Pieces = Iterable[tuple[np.ndarray, np.ndarray]]
 _ALIGNMENT = 64  # On a CPU, JAX reads an array that is aligned so without copying it.
 _CHUNKS_PER_ADD = 8
+# With rows of any other width, a TPU copies the whole array into another layout at each step.
+_WIDTH_MULTIPLES = {"tpu": 128}
 
 
 class Kernel:
@@ -36,28 +38,32 @@ class Kernel:
         self.dim = table.dim
         self.chunk = chunk_rows(table.dim)
         self.arrays = (PARAMETERS, *rule.slots)
+        multiple = _WIDTH_MULTIPLES.get(device.platform, 1)
+        self.sums_width = round_up(table.dim, multiple)
+        self.state_width = round_up(len(self.arrays) * table.dim, multiple)
         traced = {name for name in settings if is_traced(rule, name)}
         self.numbers = {name: dtype.type(settings[name]) for name in traced}
         self.program = Program(
             rule,
             tuple(sorted(item for item in settings.items() if item[0] not in traced)),
             tuple((name, table.arrays[name].dtype.name) for name in self.arrays),
+            table.dim,
         )
 
     def precision(self) -> Any:
         """A context in which JAX keeps float64, if it is needed."""
         return jax.enable_x64(self.dtype == np.float64)
 
-    def zeros(self, rows: int, arrays: int = 1) -> np.ndarray:
+    def zeros(self, rows: int, width: int) -> np.ndarray:
         """At least so many rows, in one of a few shapes. Pages cost nothing until written."""
-        width = arrays * self.dim
         size = padded_size(rows, self.chunk) * width * self.dtype.itemsize
         memory = np.zeros(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
         return memory[start : start + size].view(self.dtype).reshape(-1, width)
 
     def split(self, state: np.ndarray) -> dict[str, np.ndarray]:
-        return dict(zip(self.arrays, np.split(state, len(self.arrays), axis=1), strict=True))
+        dim = self.dim
+        return {name: state[:, at * dim : (at + 1) * dim] for at, name in enumerate(self.arrays)}
 
 
 class WorkingSet:
@@ -76,14 +82,14 @@ class WorkingSet:
     ) -> None:
         self._kernel = kernel
         self._ids = ids
-        state = kernel.zeros(room[0], len(kernel.arrays))
+        state = kernel.zeros(room[0], kernel.state_width)
         with np.errstate(invalid="ignore"):  # A signalling NaN.
             for name, part in kernel.split(state[: len(ids)]).items():
                 part[...] = read(name)
         self._were_finite = self._finite_rows(state)
         with kernel.precision():
             self._state = jax.device_put(state, kernel.device)
-            self._sums = jax.device_put(kernel.zeros(room[1]), kernel.device)
+            self._sums = jax.device_put(kernel.zeros(room[1], kernel.sums_width), kernel.device)
 
     def step(self, ids: np.ndarray, gradients: Sequence[np.ndarray], step: int) -> None:
         """Step some rows. `gradients` has a row for each id, in pieces. Repeats are summed."""
@@ -117,7 +123,7 @@ class WorkingSet:
         for start in range(0, len(places), size):
             some = gradients[start : start + size]
             if len(some) < size:
-                last, some = some, self._kernel.zeros(size)
+                last, some = some, self._kernel.zeros(size, self._kernel.dim)
                 some[: len(last)] = last
             where = padded_indices(places[start : start + size], size)
             self._sums = add_gradients(self._sums, where, some)

@@ -38,8 +38,8 @@ class Stepper:
         rule, settings = settings_for_step(spec, overrides)
         self._kernel = Kernel(spec, rule, settings, table_dtype(spec), device)
         self.is_lazy = bool(settings["lazy"])
-        gradient_bytes = spec.dim * self._kernel.dtype.itemsize
-        self._state_bytes = len(self._kernel.arrays) * gradient_bytes
+        gradient_bytes = self._kernel.sums_width * self._kernel.dtype.itemsize
+        self._state_bytes = self._kernel.state_width * self._kernel.dtype.itemsize
         # As gathered, then padded on the device, beside the sum of its gradients.
         held = (1 + _PADDING) * self._state_bytes + gradient_bytes
         self.row_cost = int(max(held, 2 * spec.row_bytes)) + _INDEX_BYTES

@@ -30,23 +30,19 @@ def kernels(device):
             shape, dtype, sharding=jax.sharding.SingleDeviceSharding(device)
         )
 
-    sums = shaped((TOUCHED, DIM))
-    yield (
-        "add",
-        sums.size * 4,
-        add_gradients.lower(sums, shaped((PIECE,), np.int32), shaped((PIECE, DIM))),
-    )
     cases = [(name, "float32", {}) for name in all_rules()]
     for name, dtype, given in [*cases, ("adam", "bfloat16", COMMON), ("sgd", "float16", {})]:
         arrays = {"parameters": RowType(dtype_named(dtype), (DIM,))}
         arrays |= dict.fromkeys(all_rules()[name].slots, RowType(FLOAT, (DIM,)))
         table = Table("t", ROWS, arrays, Optimizer(name, {"lr": 0.1, **given}))
         kernel = Kernel(table, *settings_for_step(table, {}), FLOAT, device)
-        state = shaped((ROWS, len(arrays) * DIM))
+        state, sums = shaped((ROWS, kernel.state_width)), shaped((TOUCHED, kernel.sums_width))
         indices = shaped((TOUCHED,), np.int32), shaped((), np.int32)
         numbers = dict.fromkeys(kernel.numbers, shaped(()))
         lowered = step_rows.lower(state, sums, *indices, numbers, shaped(()), kernel.program)
         yield f"{name} {dtype}", (state.size + sums.size) * 4, lowered
+    piece = shaped((PIECE,), np.int32), shaped((PIECE, DIM))
+    yield "add", sums.size * 4, add_gradients.lower(sums, *piece)
 
 
 def main(topology):
