@@ -139,6 +139,21 @@ def test_bare_weights_take_their_tables_from_a_spec(cli, sparsecore):
     assert_same_bits(arrays_of("model.weights.h5", "day")["parameters"], expected["day/parameters"])
 
 
+def test_slots_are_counted_where_the_shapes_allow(cli):
+    stack = np.arange(16 * 8, dtype=np.float32).reshape(16, 8)
+    save_layers("m.h5", {"layers/distributed_embedding": ("e", stack, -stack, np.float32(3))})
+    table = {"name": "a", "vocabulary_size": 5, "embedding_dim": 2}
+    Path("spec.json").write_text(json.dumps({"tables": [table]}))
+    rows = stack[[0, 8, 1, 9, 2], :2]
+    found = arrays_of("m.h5", spec="spec.json", source_layout="mod:2")
+    assert_same_bits(found, {"parameters": rows, "slot_0": -rows})
+
+    save_layers("m.h5", {"layers/distributed_embedding": ("e", *[stack] * 4, np.float32(3))})
+    spec = {"tables": [table, table | {"name": "b"}], "table_stacking": None}
+    Path("spec.json").write_text(json.dumps(spec))
+    cli.fails("inspect m.h5 --spec spec.json --source-layout mod:2", "optimizer")
+
+
 def test_sparsecore_weights_are_never_guessed_at(cli, sparsecore):
     cli.fails("inspect listed.keras", "--source-layout")
     cli.fails("inspect listed.keras --table embedding/vars/0", "--source-layout")

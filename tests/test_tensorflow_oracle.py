@@ -69,6 +69,11 @@ def test_each_flavour_comes_back_through_tensorflow(cli):
     tables = random_tables(random, ["sgd", "adam"], ["user", "item"])
     saves["saved_model"] = ["run_serving", {"tables": tables, "save": True}]
     moves["saved_model"] = "--shards 3", ["run_serving", {"tables": tables}]
+    saves["mixed"], flags["mixed"] = (
+        ["run_mixed", {"shards": 3, "save": True}],
+        "--source-layout mod",
+    )
+    moves["mixed"] = "--shards 5", ["run_mixed", {"shards": 5, "save": False}]
     saved = tensorflow({name: [f, job | {"path": name}] for name, (f, job) in saves.items()})
 
     restores, expected = {}, {}
@@ -92,6 +97,12 @@ def test_each_flavour_comes_back_through_tensorflow(cli):
     slotless = {k: v for k, v in saved["v3_0"].items() if "other/" in k or "/parameters" in k}
     expected |= {"unstacked": slotless, "older": saved["v3_0"]}
 
+    # By way of a plain file, the tables keep their keys but need a new graph.
+    cli("store v2_1 plain.h5")
+    cli("store plain.h5 bare --format tf --shards 2")
+    restores["bare"] = ["run_serving", {"tables": saves["v2_1"][1]["tables"], "path": "bare"}]
+    expected["bare"] = without_others(saved["v2_1"])
+
     # Enough slices for an index of several blocks.
     foreign = {
         f"t/{array}": random_rows(9000, 2, len(array)) for array in ("parameters", "ms", "mom")
@@ -106,6 +117,7 @@ def test_each_flavour_comes_back_through_tensorflow(cli):
     expected["estimator"] = foreign | {"step": np.array(0)}
 
     for path, restored in tensorflow(restores).items():
+        restored = without_others(restored) if path == "bare" else restored
         assert sorted(restored) == sorted(expected[path]), path
         for key, array in expected[path].items():
             np.testing.assert_array_equal(restored[key], array, f"{path}: {key}", strict=True)

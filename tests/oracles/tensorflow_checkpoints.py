@@ -95,6 +95,22 @@ def run_v1(path, tables, shards, strategy, save, step=7):
         return session.run(rows) | others_as_arrays(session.run({**others, "step": counter}))
 
 
+def run_mixed(path, shards, save):
+    """A partitioned table, a table that is not, and a dense layer with a partitioned kernel."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        ads = v1.get_variable("ads", (13, 2), partitioner=v1.fixed_size_partitioner(shards))
+        day = v1.get_variable("day/embeddings", (7, 2))
+        kernel = v1.get_variable("top/kernel", (9, 2), partitioner=v1.fixed_size_partitioner(2))
+        if save:
+            session.run(v1.global_variables_initializer())
+            v1.train.Saver(sharded=True).save(session, f"./{path}")
+        else:
+            v1.train.Saver().restore(session, tf.train.latest_checkpoint(path) or path)
+        rows = v1.nn.embedding_lookup(ads, tf.range(13), "mod")
+        held = {"ads/parameters": rows, "day/embeddings/parameters": day}
+        return session.run(held | {"other/kernel": tf.convert_to_tensor(kernel)})
+
+
 def restore_by_key(path, keys):
     reader = tf.train.load_checkpoint(path)
     assert sorted(reader.get_variable_to_shape_map()) == sorted(keys.values())

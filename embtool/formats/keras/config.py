@@ -49,6 +49,10 @@ def is_layer_config(item: Mapping[str, Any]) -> bool:
     return isinstance(tables, list) and all(isinstance(table, dict) for table in tables)
 
 
+def slots_of(optimizer: Optimizer) -> tuple[str, ...]:
+    return _FAMILIES[optimizer.name].slots
+
+
 def stacks_of(config: Mapping[str, Any], shards: int, where: str) -> list[list[Table]]:
     """The tables on SparseCores, stack by stack in the order saved, each in physical order."""
     try:
@@ -99,10 +103,9 @@ def _table(item: Mapping[str, Any], where: str) -> Table:
     name, rows, dim = item["name"], item["vocabulary_size"], item["embedding_dim"]
     if (type(name), type(rows), type(dim)) != (str, int, int):
         raise BadInput(f"{where}: table {name!r} needs a name, and whole numbers for its shape.")
-    optimizer = _optimizer(item["optimizer"], f"{where}: table {name!r}")
-    arrays = dict.fromkeys(
-        (PARAMETERS, *_FAMILIES[optimizer.name].slots), RowType(np.dtype(np.float32), (dim,))
-    )
+    said = item.get("optimizer")
+    optimizer = _optimizer(said, f"{where}: table {name!r}") if said else None
+    arrays = {PARAMETERS: RowType(np.dtype(np.float32), (dim,))}
     table = Table(name, rows, arrays, optimizer, combiner=str(item.get("combiner", "mean")))
     table.check_shape()
     return table

@@ -1,5 +1,6 @@
 """keras-rs weights from SparseCores: stacked and sharded, with no record of how."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,10 @@ import numpy as np
 from embtool.core.errors import BadInput, listed
 from embtool.core.layout import DIV, SPARSECORE, Layout, Stack
 from embtool.core.stacking import pad_stack, rotated_stack, stack_name
-from embtool.core.tables import Table
+from embtool.core.tables import PARAMETERS, Table
 from embtool.engine.source import SourceTable
 from embtool.formats.interface import Hints, StoredArray
-from embtool.formats.keras.config import is_layer_config, stacks_of
+from embtool.formats.keras.config import is_layer_config, slots_of, stacks_of
 from embtool.formats.keras.files import Model, objects_in
 from embtool.formats.spec_file import read_json
 from embtool.formats.stacked_rows import unstacked
@@ -26,7 +27,8 @@ def unstack(
     if said is None or said.shards is None or said.strategy == DIV:
         raise BadInput(
             f"{model.path} holds keras-rs SparseCore weights, which do not record their sharding. "
-            "Pass the slice that saved them, such as --source-layout v5p-8."
+            "Pass the slice that saved them, such as --source-layout v5p-8, or pick other "
+            "layers with --table."
         )
     layout = said.layout(said.shards, model.path)
     config = read_json(hints.spec) if hints.spec else model.config
@@ -68,7 +70,10 @@ def _stack(tables: Sequence[Table], layout: Layout) -> Stack:
             "device has. Give --source-layout as a topology, such as v5p-8."
         )
     return rotated_stack(
-        stack_name(names), names, layout.shards, layout.sparsecores_per_device or 0
+        stack_name(names) if names[1:] else names[0],
+        names,
+        layout.shards,
+        layout.sparsecores_per_device or 0,
     )
 
 
@@ -77,30 +82,44 @@ def _layer_tables(
 ) -> Iterator[SourceTable]:
     *saved, counter = arrays
     specs = {table.name: table for group in groups for table in group}
-    if len(saved) == len(groups):  # A layer that is not trainable has no slots.
-        specs = {name: _without_slots(table) for name, table in specs.items()}
     padded = [pad_stack(stack, specs, layout.shards) for stack in layout.stacks]
-    wanted = [
-        [sizes.rows, sizes.width]
-        for stack, sizes in zip(layout.stacks, padded, strict=True)
-        for _ in specs[stack.tables[0]].arrays
-    ]
-    if wanted != (held := [list(array.shape) for array in saved]):
+    shapes = [[sizes.rows, sizes.width] for sizes in padded]
+    held = [list(array.shape) for array in saved]
+    slots = _slots(groups, shapes, held)
+    wanted = [shape for shape, some in zip(shapes, slots, strict=True) for _ in (PARAMETERS, *some)]
+    if wanted != held:
         raise BadInput(
             f"{model.path} holds the stacks and slots {listed(held)}, but on {layout.shards} "
             f"SparseCores its tables take {listed(wanted)}. Check --source-layout and --spec."
         )
     step = max(0, int(np.nan_to_num(counter.rows(0).slice(0, 1)[0], posinf=0)))
     remaining = iter(saved)
-    for stack, sizes in zip(layout.stacks, padded, strict=True):
-        stored = {array: next(remaining).rows(1) for array in specs[stack.tables[0]].arrays}
-        for spec in map(specs.__getitem__, stack.tables):
-            if list(spec.arrays) != list(stored):
-                raise BadInput(f"{listed(stack.tables)} cannot share a stack: their slots differ.")
+    for group, sizes, some in zip(groups, padded, slots, strict=True):
+        stored = {array: next(remaining).rows(1) for array in (PARAMETERS, *some)}
+        for spec in group:
             place = (layout.placement(spec), sizes.row_offsets[spec.name], spec.dim)
             readers = {array: unstacked(rows, *place) for array, rows in stored.items()}
             yield SourceTable(replace(spec, step=step), readers).with_readers(readers)
 
 
-def _without_slots(table: Table) -> Table:
-    return replace(table, arrays=dict(list(table.arrays.items())[:1]))
+def _slots(
+    groups: Sequence[Sequence[Table]], shapes: list[list[int]], held: list[list[int]]
+) -> list[tuple[str, ...]]:
+    """The names of each stack's slots. Without its optimizer, they are counted and numbered."""
+    if len(held) == len(groups):  # A layer that is not trainable has none.
+        return [()] * len(groups)
+    runs = {number: len(list(run)) for number, (_, run) in enumerate(itertools.groupby(held))}
+    countable = all(one != other for one, other in itertools.pairwise(shapes))
+    found = []
+    for number, group in enumerate(groups):
+        names = listed(table.name for table in group)
+        known = {slots_of(table.optimizer) for table in group if table.optimizer}
+        if len(known) > 1:
+            raise BadInput(f"{names} cannot share a stack: their optimizers differ.")
+        if not (known or countable):
+            raise BadInput(
+                f'--spec must give the "optimizer" of {names}, to tell slots from stacks.'
+            )
+        counted = tuple(f"slot_{slot}" for slot in range(runs.get(number, 1) - 1))
+        found.append(known.pop() if known else counted)
+    return found

@@ -41,8 +41,9 @@ def fit_layout(source: Source, destination: Destination) -> Layout:
                 "only tables from a v3 checkpoint are written in TensorFlow's SparseCore layout. "
                 "Choose div, or --format orbax."
             )
-        log.warning("v1 and v2 checkpoints have no SparseCore layout: each host gets a div shard")
-        return Layout(DIV, layout.hosts, layout.hosts, layout.topology)
+        log.warning("v1 and v2 checkpoints have no SparseCore layout, so each host gets a shard")
+        was_mod = source.layout is not None and source.layout.strategy == MOD
+        layout = Layout(MOD if was_mod else DIV, layout.hosts, layout.hosts, layout.topology)
     if layout.strategy == MOD and flavours != {V1}:
         if target.strategy == MOD:
             raise BadInput("TensorFlow reads a v2 checkpoint as div, so mod would scramble it.")
@@ -102,6 +103,8 @@ def placement_of(table: Table, destination: Destination) -> Placement:
     layout, origin = destination.layout, origin_of(table)
     if layout.strategy == SPARSECORE:  # It lies beside stacks, as a dense model's table does.
         strategy, shards = origin.get("order", (DIV, 1))
+    elif origin.get("layout") and not origin["sliced"] and origin.get("order") == [DIV, 1]:
+        strategy, shards = DIV, 1  # Its trainer partitions other tables, but not this one.
     elif destination.target or [layout.strategy, layout.shards] != (origin.get("layout") or 0):
         strategy, shards = layout.strategy, layout.shards
     else:

@@ -94,10 +94,12 @@ def _overridden(
         if keys[key] > 1 or key in stacked:
             cause = "is used twice" if keys[key] > 1 else "is a SparseCore stack, not a table"
             raise BadInput(f"--spec: {key!r} {cause}.")
+    taken = {item.name for item in listed_tables}
     rest = [
         replace(item, implied=False)
         for item in found
         if keys.keys().isdisjoint(variable.key for variable in item.arrays.values())
+        and item.name not in taken
     ]
     return listed_tables + rest
 

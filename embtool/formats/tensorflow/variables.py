@@ -180,11 +180,15 @@ class VariableRows(RowReader):
         ]
         self._starts = np.array([box[0].start for box, _ in self._parts])
         self._stops = np.array([box[0].stop for box, _ in self._parts])
+        self._checked: dict[int, tuple[range, tuple[slice, ...], RowReader]] = {}
 
     def _part(self, number: int) -> tuple[range, tuple[slice, ...], RowReader]:
-        (rows, *rest), stored = self._parts[number]
-        row_type = RowType(self.row_type.dtype, tuple(map(len, rest)))
-        return rows, tuple(slice(at.start, at.stop) for at in rest), stored.checked_rows(row_type)
+        """A slice's rows, its columns, and a reader."""
+        if number not in self._checked:
+            (rows, *rest), stored = self._parts[number]
+            reader = stored.checked_rows(RowType(self.row_type.dtype, tuple(map(len, rest))))
+            self._checked[number] = rows, tuple(slice(at.start, at.stop) for at in rest), reader
+        return self._checked[number]
 
     def read(self, start: int, out: np.ndarray) -> None:
         stop = start + len(out)
@@ -204,4 +208,8 @@ class VariableRows(RowReader):
         for number in np.flatnonzero(lows < highs).tolist():
             rows, columns, reader = self._part(number)
             some = slice(lows[number], highs[number])
-            out[(some, *columns)] = reader.take(ids[some] - rows.start)
+            first, last = int(ids[some.start]), int(ids[some.stop - 1])
+            if reader.row_type == self.row_type and last - first == some.stop - some.start - 1:
+                reader.read(first - rows.start, out[some])  # A run of ids, in a mod shard.
+            else:
+                out[(some, *columns)] = reader.take(ids[some] - rows.start)
