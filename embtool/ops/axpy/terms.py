@@ -34,8 +34,8 @@ Operand = PathLike | np.ndarray | Mapping[str, ArrayLike]
 Arrays = Mapping[str, "StoredArray"]
 _IDS, _VALUES = "ids", ("values", "grads")
 # JSON Lines and Arrow hold only records. Parquet, and columns with ids, may hold a whole table.
-_RECORDS = re.compile(r'\s*\{\s*"|ARROW1|\xff{4}')
-_TABLE_OR_RECORDS = re.compile(r'PAR1|\s*"?[0-9]+"?[,;\t]|\s*[^\n\0]*\bids?\b', re.IGNORECASE)
+_RECORDS = re.compile(r'[\s\[]*\{\s*"|ARROW1|\xff{4}')
+_TABLE_OR_RECORDS = re.compile(r'PAR1|\s*"?[0-9]+"?[,;\t]|[^\0]*\bids?\b', re.IGNORECASE)
 
 
 class TermReader:
