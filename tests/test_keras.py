@@ -69,7 +69,9 @@ def test_embedding_layers_go_by_their_names(cli, weights):
 @pytest.mark.parametrize(
     ("key", "values"), [("layers/embedding/vars/0", USER), ("layers/dense/vars/0", KERNEL)]
 )
-def test_any_matrix_can_be_picked_by_its_key(weights, key, values):
+def test_any_matrix_can_be_picked_by_its_key(cli, weights, key, values):
+    cli(f"store model.weights.h5 plain.h5 --table {key}")
+    assert list(held(cli, "plain.h5")) == [f"{key}/parameters"]
     assert_same_bits(arrays_of("model.weights.h5", key)["parameters"], values)
 
 

@@ -16,6 +16,10 @@ _TELLING_PATH = re.compile(r"(?:.*/)?(?:(vars/[0-9]+)|parameters)", re.DOTALL)
 _LEGACY_ATTRIBUTES = ("layer_names", "layer_names0", "keras_version", "model_config")
 
 
+def _telling_dataset(key: str, item: object) -> re.Match[str] | None:
+    return _TELLING_PATH.fullmatch(key) if hasattr(item, "shape") else None
+
+
 def _recognises(path: Path, head: bytes) -> bool:
     if head.startswith(zips.MAGICS):
         with zips.open_zip(path) as archive:
@@ -25,7 +29,7 @@ def _recognises(path: Path, head: bytes) -> bool:
     with hdf5.open_hdf5(path) as file:
         if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
             return True
-        match = file.visit_links(_TELLING_PATH.fullmatch)
+        match = file.visititems(_telling_dataset)
     return bool(match and match[1])
 
 
