@@ -81,6 +81,7 @@ def test_joined_files_lose_their_second_header():
         ('a,b\n"1,2\n', "line 2: a quote"),
         ("a,b\né,2\n".encode("latin-1"), "line 2: this is not UTF-8"),
         ("a,b\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        pytest.param(b"1,2\r\n" * 30_000 + b"\xff", "line 30001: this is not", id="late"),
         pytest.param("1" * (17 << 20), "line 1: longer than", id="long"),
     ],
 )

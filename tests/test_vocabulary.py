@@ -98,6 +98,7 @@ def test_new_rows_depend_on_the_seed_but_not_on_the_layout(cli):
     [
         ("a\nb\na\n", ["lines 1 and 3", "'a'"]),
         ("a\n\nb\n", ["line 2 is blank"]),
+        pytest.param("a\n" + "\n" * 70_000 + "b", ["line 2 is blank"], id="many blanks"),
         ("\n\n", ["no keys"]),
         ("a\n\udcff\n", ["line 2", "UTF-8"]),
     ],

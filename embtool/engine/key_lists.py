@@ -15,19 +15,20 @@ from embtool.engine.rows import RowReader
 from embtool.storage.files import CHUNK_BYTES, Scratch
 
 KEY_BATCH = 1 << 16
+_FEW_KEYS = 64
 _ENTRY = np.dtype([("high", np.uint64), ("low", np.uint64), ("id", np.int64)])
 
 
 def in_batches(keys: Iterable[str]) -> Iterator[list[str]]:
     """Batches of modest size, however long the keys."""
-    batch, size = [], 0
-    for key in keys:
-        batch.append(key)
-        size += len(key)
-        if len(batch) == KEY_BATCH or size > CHUNK_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
+    rest = iter(keys)
+    while batch := list(itertools.islice(rest, _FEW_KEYS)):
+        size = sum(map(len, batch))
+        while len(batch) < KEY_BATCH and size < CHUNK_BYTES:
+            if not (more := list(itertools.islice(rest, _FEW_KEYS))):
+                break
+            batch += more
+            size += sum(map(len, more))
         yield batch
 
 

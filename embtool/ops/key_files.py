@@ -8,7 +8,7 @@ from embtool.core.errors import BadInput, log
 from embtool.engine.key_lists import KeyList, in_batches
 from embtool.ops.sources import PathLike
 from embtool.storage.inputs import open_input
-from embtool.storage.text import column_name, lines
+from embtool.storage.text import column_name, line_batches
 
 _HEADINGS = ("key", "keys", "word", "token", "id")
 
@@ -21,25 +21,33 @@ class KeyFile:
         self._first_blank = 0
         with open_input(Path(path)) as stream:
             self.name = stream.name
-            self._lines = KeyList(in_batches(self._keys(lines(stream))))
+            keys = itertools.chain.from_iterable(self._keys(line_batches(stream)))
+            self._lines = KeyList(in_batches(keys))
         if not len(self._lines):
             raise BadInput(f"{self.name} holds no keys.")
 
-    def _keys(self, text: Iterable[str]) -> Iterator[str]:
-        waiting, warned = 0, False
-        for number, line in enumerate(text, 1):
-            if not (key := line.removesuffix("\n")):
-                waiting += 1
-                continue
-            if waiting:
-                self._first_blank = self._first_blank or number - waiting
-                self._blanks += waiting
-                yield from itertools.repeat("", waiting)
-                waiting = 0
-            if not warned and key != key.strip():
-                warned = True
-                log.warning(f"{self.name}, line {number}: the space around {key[:40]!r} is kept")
-            yield key
+    def _keys(self, batches: Iterable[list[str]]) -> Iterator[Iterable[str]]:
+        done, waiting, warned = 0, 0, False  # Blank lines wait until a key follows them.
+        for batch in batches:
+            keys = "".join(batch).rstrip("\n").split("\n")
+            if keys == [""]:
+                waiting += len(batch)
+            else:
+                if blanks := waiting + keys.count(""):
+                    first = done - waiting if waiting else done + keys.index("")
+                    self._first_blank = self._first_blank or first + 1
+                    self._blanks += blanks
+                warned = warned or self._warn_if_padded(keys, done)
+                yield itertools.chain(itertools.repeat("", waiting), keys)
+                waiting = len(batch) - len(keys)
+            done += len(batch)
+
+    def _warn_if_padded(self, keys: list[str], done: int) -> bool:
+        if list(map(str.strip, keys)) == keys:
+            return False
+        number, key = next(item for item in enumerate(keys, done + 1) if item[1] != item[1].strip())
+        log.warning(f"{self.name}, line {number}: the space around {key[:40]!r} is kept")
+        return True
 
     def naming(self, rows: int, table: str) -> KeyList:
         """The keys of a table's present rows, whose count tells what a blank line means."""

@@ -14,6 +14,8 @@ from embtool.core.errors import BadInput
 from embtool.core.limits import MAX_LINE_LENGTH
 from embtool.storage.inputs import Input, unzipped
 
+_BATCH_LENGTH = 1 << 15
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that could not be decoded become surrogates.
 _HEAD_LINES = 20
 _SURELY_TEXT = 4096  # Characters. A NUL after these is reported with its line.
 
@@ -28,7 +30,7 @@ def text_head(stream: Input) -> str:
 
 
 def head_lines(head: bytes) -> list[str]:
-    """The first lines that are not blank, from a file's first bytes. None if it is not text."""
+    """The first lines that are not blank, from a file's first bytes. Empty if it is not text."""
     plain = unzipped(head)
     text = plain.decode(_encoding(plain), errors="replace")
     if "\0" in text[:_SURELY_TEXT]:
@@ -42,23 +44,30 @@ def head_lines(head: bytes) -> list[str]:
 
 def lines(stream: Input) -> Iterator[str]:
     """Every line, blank ones too. Each ends in a newline, but perhaps the last."""
+    return itertools.chain.from_iterable(line_batches(stream))
+
+
+def line_batches(stream: Input) -> Iterator[list[str]]:
+    """The same as `lines`, some at a time."""
     text = io.TextIOWrapper(stream.buffered(), _encoding(stream.head), errors="surrogateescape")
-    number = 0
+    done = 0
     try:
-        while line := text.readline(MAX_LINE_LENGTH + 1):
-            number += 1
-            if len(line) > MAX_LINE_LENGTH:
+        while chunk := text.read(_BATCH_LENGTH):
+            chunk += text.readline(MAX_LINE_LENGTH + 1)
+            batch = io.StringIO(chunk).readlines()
+            if len(batch[-1]) > MAX_LINE_LENGTH:
                 raise BadInput(
-                    f"{stream.name}, line {number}: longer than {MAX_LINE_LENGTH:,} characters."
+                    f"{stream.name}, line {done + len(batch)}: "
+                    f"longer than {MAX_LINE_LENGTH:,} characters."
                 )
-            if "\0" in line:
+            if ("\0" in chunk or not chunk.isascii()) and (bad := _NOT_TEXT.search(chunk)):
+                done += chunk.count("\n", 0, bad.start())
                 raise UnicodeError
-            if not line.isascii():
-                line.encode()  # Fails on the bytes that could not be decoded.
-            yield line
+            yield batch
+            done += len(batch)
     except UnicodeError:
         raise BadInput(
-            f"{stream.name}, line {max(number, 1)}: this is not UTF-8 text, nor UTF-16 with a "
+            f"{stream.name}, line {done + 1}: this is not UTF-8 text, nor UTF-16 with a "
             "byte-order mark. Save the file as UTF-8."
         ) from None
 
