@@ -16,9 +16,8 @@ KEYS = "max_ids_per_partition", "max_unique_ids_per_partition"
 
 @pytest.fixture(autouse=True)
 def tables(cli):
-    cli(
-        "create t.emb a:1000:8 b:500:8 --optimizer sgd --topology v5p-8 --batch-size 256 --stack auto"
-    )
+    layout = "--topology v5p-8 --batch-size 256 --stack auto"
+    cli(f"create t.emb a:1000:8 b:500:8 --optimizer sgd {layout}")
     ids = np.random.default_rng(0).zipf(1.3, (2, 1024, 9)) % 500
     np.savez("log.npz", a=ids[0], b=ids[1])
 

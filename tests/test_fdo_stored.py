@@ -101,7 +101,7 @@ def test_show_filters_and_summarises(cli):
         shown = cli.json(f"fdo show t.emb {flags}")
         assert (len(shown["records"]), len(shown["summaries"])) == (records, summaries)
     text = cli("fdo show t.emb --program-key train --topology v5p-16 --table ads").out
-    assert text.splitlines()[1].split()[:9] == "record train v5p-16 128 ads 100 50 99 100".split()
+    assert " ".join(text.splitlines()[1].split()[:9]) == "record train v5p-16 128 ads 100 50 99 100"
     assert "last 20 of 100" in text
     cli.fails("fdo show t.emb --table adz", "'ads'")
 

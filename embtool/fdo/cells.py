@@ -19,7 +19,10 @@ ID_FORMATS = ("int", "hex", "hash", "key")
 Where = Callable[[int], str]  # Names a sample's file and line.
 Tokens = list[str] | np.ndarray  # Ids as text, or as a file's own numbers.
 
-_TO_SPACES = str.maketrans(dict.fromkeys("[](){},;|\"'", " "))
+_LIST_MARKS = "[](){},;|\"'"
+_TO_SPACES = str.maketrans(_LIST_MARKS, " " * len(_LIST_MARKS))
+_BYTES_TO_SPACES = bytes.maketrans(_LIST_MARKS.encode(), b" " * len(_LIST_MARKS))
+_MOST_DIGITS = 18  # That always fit in int64.
 _PLAIN_INTEGERS = re.compile(r"[0-9 ]*")
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 _MAYBE_A_LIST = re.compile(r"\S[ ,;]+\S")
@@ -47,7 +50,23 @@ class Column:
         return self.id_format in ("int", "hex")
 
     def from_text(self, cells: Sequence[str], where: Where) -> Bags:
-        return self._from_lists(self._split(cells), where)
+        return self._plain_integers(cells) or self._from_lists(self._split(cells), where)
+
+    def _plain_integers(self, cells: Sequence[str]) -> Bags | None:
+        """The usual column, read without a string for each id. None if anything is unusual."""
+        if (self.id_format, self.separator, self.padding) != ("int", None, None):
+            return None
+        text = "\n".join([*cells, ""]).encode(errors="replace").translate(_BYTES_TO_SPACES)
+        if text.translate(None, b"0123456789 \n") or text.count(b"\n") != len(cells):
+            return None
+        codes = np.frombuffer(text, np.uint8)
+        edges = np.flatnonzero(np.diff(codes >= ord("0"), prepend=False))
+        starts, stops = edges[::2], edges[1::2]
+        if not len(starts) or (stops - starts).max() > _MOST_DIGITS:
+            return None
+        ids = np.fromstring(text, np.int64, sep=" ")
+        offsets = np.append(0, np.searchsorted(starts, np.flatnonzero(codes == ord("\n"))))
+        return Bags(ids, offsets) if ids.max() < self.table.rows else None
 
     def from_json(self, cells: Sequence[Any], where: Where) -> Bags:
         """Each cell is null, a number, text as in a CSV file, or a list of numbers or texts."""
@@ -162,7 +181,7 @@ class Column:
 
     def _integers(self, tokens: list[str], where: str) -> np.ndarray:
         joined = " ".join(tokens)
-        if _PLAIN_INTEGERS.fullmatch(joined) and max(map(len, tokens)) < 19:
+        if _PLAIN_INTEGERS.fullmatch(joined) and max(map(len, tokens)) <= _MOST_DIGITS:
             ids = np.fromstring(joined, np.int64, sep=" ")
             if len(ids) == len(tokens) == joined.count(" ") + 1:
                 return checked_ids(ids, self.table, where)

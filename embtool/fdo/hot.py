@@ -43,6 +43,9 @@ class HotColumns:
         summed = np.stack([columns[order[firsts]], np.add.reduceat(counts[order], firsts)])
         if len(firsts) > _MOST_KEPT:
             self.exact = False
+            promising = summed[1] > summed[1].min()  # Most are of the rarest, so thin those first.
+            promising[::16] = True
+            summed = summed[:, promising]
             summed = self._hottest(summed, max(4 * SHOWN, _MOST_KEPT // 4 // self._shards))
         self._parts, self._waiting = [summed], 0
         return summed
