@@ -220,5 +220,5 @@ def _fingerprints(tokens: list[str], where: str) -> np.ndarray:
         encoded = [token.encode(errors="surrogateescape") for token in tokens]
     except UnicodeError:
         raise BadInput(f"{where}: {tokens[0][:40]!r} is not valid text.") from None
-    hashes = map(farmhash.fingerprint64, encoded)  # type: ignore[arg-type]  # It takes bytes too.
+    hashes = map(farmhash.fingerprint64, encoded)
     return np.fromiter(hashes, np.uint64, len(tokens))

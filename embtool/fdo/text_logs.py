@@ -1,100 +1,54 @@
 """Id logs as text: CSV, TSV and JSON Lines. Every row is a sample, however empty."""
 
-import csv
 import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from embtool.core.errors import BadInput, log, unknown
+from embtool.core.errors import BadInput, unknown
 from embtool.fdo.batches import Samples
 from embtool.fdo.cells import Column
+from embtool.storage.delimited import Delimited
 from embtool.storage.inputs import Input
-from embtool.storage.text import column_name, json_lines, lines
+from embtool.storage.text import column_name, json_lines, text_head
 
 T = TypeVar("T")
-_SEPARATORS = "\t,;|"
-_LINES_TO_FIND_HEADER = 20
+_SAMPLE_LINES = 20
+_QUOTED = re.compile(r'"[^"]*"')
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _MOST_ROWS = 1 << 13
 _CELLS_AT_ONCE = 1 << 18
 
 
 class DelimitedLog:
-    """The header is the first row with a `wanted` name. If all are numbers, there may be none.
-
-    The separator comes from that row alone, since cells may hold lists that use the others.
-    """
+    """The header is the row with the `wanted` names. If all are numbers, there may be none."""
 
     def __init__(self, stream: Input, wanted: Sequence[str], has_header: bool) -> None:
-        self._name, self._lines = stream.name, lines(stream)
-        start = list(itertools.islice(self._lines, _LINES_TO_FIND_HEADER))
-        if not any(map(str.strip, start)):
-            raise BadInput(f"{self._name} is empty.")
-        if not has_header and all(_NUMBER.fullmatch(name) for name in wanted):
-            first = next(filter(str.strip, start))
-            self._separator = _first_separator(first, max(map(int, wanted)))
-            self.names = [str(number) for number in range(len(_cells(first, self._separator)))]
-            self._skipped = 0
+        self._name = stream.name
+        if has_header or not all(map(_NUMBER.fullmatch, wanted)):
+            sheet = Delimited(stream, columns=wanted, sparse=True)
+            self.names = next(sheet.rows)[1]
         else:
-            index, self._separator = _find_header(start, {column_name(name) for name in wanted})
-            self.names, self._skipped = _cells(start[index], self._separator), index + 1
-            if any(line.strip(f"{_SEPARATORS} \r\n") for line in start[:index]):
-                log.warning(
-                    f"{self._name}: skipped what stands above the header in line {index + 1}"
-                )
-        self._lines = itertools.chain(start[self._skipped :], self._lines)
+            separator = _first_separator(text_head(stream), max(map(int, wanted)))
+            sheet = Delimited(stream, sparse=True, separators=separator)
+            self.names = [str(number) for number in range(sheet.width)]
+        self._rows = sheet.rows
 
     def read(self, columns: Sequence[Column]) -> Iterator[Samples]:
         places = [place_of(column.name, self.names, self._name) for column in columns]
         pick = operator.itemgetter(*places, places[0])  # One more, so that it gives a tuple.
-        rows = ((number, pick(cells)) for number, cells in self._rows())
+        rows = ((number, pick(cells)) for number, cells in self._rows)
         return _in_chunks(rows, columns, Column.from_text, self._name)
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(
-            self._lines, delimiter=self._separator, strict=True, skipinitialspace=True
-        )
-        width, header = len(self.names), self.names if self._skipped else None
-        try:
-            for cells in reader:
-                number = self._skipped + reader.line_num
-                if len(cells) == width:
-                    if cells != header:  # Files that were joined repeat it.
-                        yield number, cells
-                elif len(cells) > 1 or "".join(cells).strip():
-                    raise BadInput(
-                        f"{self._name}, line {number}: {len(cells)} columns, but the first row "
-                        f"has {width}. Quote a list that holds {self._separator!r}."
-                    )
-                elif width == 1:
-                    yield number, [""]
-        except csv.Error as error:
-            number = self._skipped + reader.line_num
-            raise BadInput(f"{self._name}, line {number}: {error}.") from None
 
-
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-
-
-def _first_separator(line: str, last_column: int) -> str:
-    """Semicolons and bars may be a lone column's lists, unless a later column is wanted."""
-    choices = _SEPARATORS if last_column else _SEPARATORS[:2]
-    return next((mark for mark in choices if len(_cells(line, mark)) > max(1, last_column)), "\t")
-
-
-def _find_header(start: Sequence[str], wanted: set[str]) -> tuple[int, str]:
-    for index, line in enumerate(start):
-        found = {
-            mark: len(wanted.intersection(map(column_name, _cells(line, mark))))
-            for mark in _SEPARATORS
-        }
-        if any(found.values()):
-            return index, max(found, key=found.__getitem__)
-    index = next(index for index, line in enumerate(start) if line.strip())
-    return index, _first_separator(start[index], 1)
+def _first_separator(head: str, last_column: int) -> str:
+    """Lists in cells use separators too, so take the first that gives the column wanted."""
+    unquoted = _QUOTED.sub("", head).splitlines()[:_SAMPLE_LINES]
+    for mark in "\t,;|" if last_column else "\t,":
+        if any(line.count(mark) >= max(1, last_column) for line in unquoted):
+            return mark
+    return "\t" if "\t" in head else ","
 
 
 def place_of(name: str, names: Sequence[str], where: object) -> int:
