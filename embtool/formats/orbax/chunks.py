@@ -153,11 +153,14 @@ def _in_three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 class _Stream:
     def __init__(self, extent: Extent) -> None:
         self._rest = extent
+        self._buffer = memoryview(bytearray(min(_DECODE_BYTES, extent.size)))
 
-    def read(self, size: int) -> bytearray:
-        rest, size = self._rest, min(size, self._rest.size)
+    def read(self, size: int) -> memoryview:
+        """Valid until the next call, which comes only once the decoder has used it all."""
+        rest, size = self._rest, min(size, self._rest.size, len(self._buffer))
         self._rest = rest.part(size, rest.size - size)
-        return rest.file.read(rest.offset, size)
+        rest.file.read_into(rest.offset, self._buffer[:size])
+        return self._buffer[:size]
 
 
 def _decoded(stored: Extent, size: int, scratch: Scratch) -> Extent:
