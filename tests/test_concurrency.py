@@ -37,12 +37,15 @@ sys.exit(any([os.waitpid(child, 0)[1] for child in children]))
 """
 READER = """
 import os, sys, numpy as np, embtool
+from embtool.ops.history import log
 print(flush=True)
 seen = set()
 while not os.path.exists("done"):
     try:
         rows = embtool.lookup("t.emb", np.arange(400)).arrays["parameters"]
         assert embtool.verify("t.emb").problems == []
+        assert embtool.inspect("t.emb").disk.total_bytes
+        assert not any(entry.damage for entry in log("t.emb"))
     except embtool.Conflict:
         continue
     assert len(np.unique(rows)) == 1, np.unique(rows)

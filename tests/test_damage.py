@@ -93,6 +93,18 @@ def test_any_bit_of_an_index_flipped():
         victim.check({path: flipped(victim.files[path], position, position % 7)}, position)
 
 
+def test_sound_tables_stay_readable_and_a_damaged_one_can_be_loaded_again(cli):
+    cli("create t.emb ads:10:2")
+    (path,) = Path("t.emb/data").iterdir()
+    cli("create t.emb users:10:2")
+    cli("store t.emb copy.h5")
+    path.unlink()
+    cli("store t.emb users.h5 --table users")
+    cli("load t.emb copy.h5 --table ads --replace")
+    cli("verify t.emb")
+    cli("diff t.emb copy.h5")
+
+
 def test_the_manifest_of_another_set_costs_no_file(cli):
     for name, seed in (("t.emb", 1), ("other.emb", 2)):
         cli(f"create {name} ads:10:2 --seed {seed}")

@@ -27,6 +27,7 @@ RECORD = (
     "fdo record t.emb --program-key p --table ads --max-ids 9 --max-uniques 5 --sample-count 8 "
     "--num-replica 2 --feature-width 2 --num-sc-per-chip 4"
 )
+SCAN = "fdo scan t.emb log.csv --topology v5p-8 --batch-size 16 --save"
 SHARDS = "store t.emb 'p{shard}.npz' --no-slots --force"
 
 
@@ -39,6 +40,7 @@ class Case:
     before: tuple[str, ...] = (CREATE, UPDATE)
     layout: str | None = None
     exchange: bool = True  # Whether the file system can swap two names.
+    is_source: bool = True  # If not, its bytes are compared.
 
     @property
     def commits(self):
@@ -68,6 +70,18 @@ CASES = {
     "dense update": Case("update t.emb dense.npz --lr 0.1"),
     "reshard": Case("reshard t.emb --shards 3"),
     "fdo record": Case(RECORD),
+    "fdo scan": Case(SCAN),
+    "fdo import": Case(
+        "fdo import t.emb fdo --topology v5p-8 --batch-size 16",
+        before=(CREATE, SCAN, "fdo export t.emb fdo --topology v5p-8", "rollback t.emb 1"),
+    ),
+    "axpy": Case("axpy t.emb --scale 0.5 --add 0.5:t.emb@1"),
+    "sparse axpy": Case("axpy t.emb --add 2:g.npz"),
+    "configure": Case("configure t.emb --set lr=0.3 --keep 1"),
+    "resize": Case("resize t.emb --rows 15", before=(CREATE,)),
+    "remap": Case("remap t.emb --old-keys old.txt --new-keys new.txt", before=(CREATE,)),
+    "rename": Case("rename t.emb ads=spots", before=(CREATE, RECORD)),
+    "drop": Case("drop t.emb --table ads", before=(CREATE, "load t.emb w.npy")),
     "rollback": Case("rollback t.emb 1"),
     "compact": Case("compact t.emb"),
     "prune": Case("prune t.emb --keep 1", before=(CREATE, UPDATE, "compact t.emb")),
@@ -75,14 +89,25 @@ CASES = {
     "store npz": replacing("store t.emb o.npz", "o.npz"),
     "store npy": replacing("store t.emb o.npy --no-slots", "o.npy"),
     "store safetensors": replacing("store t.emb o.safetensors", "o.safetensors"),
-    "store --since": Case("store t.emb d.h5 --since 1", "d.h5"),
+    "store csv": replacing("store t.emb o.csv --no-slots", "o.csv"),
+    "store parquet": replacing("store t.emb o.parquet", "o.parquet"),
+    "store word2vec": Case(
+        "store t.emb o.vec.gz --no-slots", "o.vec.gz", (CREATE, "remap t.emb --old-keys old.txt")
+    ),
+    "store orbax": Case("store t.emb ck --format orbax --topology v6e-1 --no-slots", "ck"),
+    "store tf": replacing("store t.emb m --format tf", "m", layout="mod"),
+    "store tf in a directory": Case("store t.emb m/ --format tf", "m", layout="mod"),
+    "store --since": Case("store t.emb d.h5 --since 1", "d.h5", is_source=False),
+    "fdo export": Case(
+        "fdo export t.emb fdo --format csv", "fdo", (CREATE, RECORD), is_source=False
+    ),
     "store per shard": Case(SHARDS, "p{shard}.npz", layout="mod"),
     "store per shard, replacing": Case(SHARDS, "p{shard}.npz", (CREATE, SHARDS, UPDATE), "mod"),
     "shard": replacing("shard t.emb s", "s"),
     "shard without exchange": replacing("shard t.emb s", "s", exchange=False),
     "reshard a copy": replacing("reshard t.emb c.emb --shards 1", "c.emb"),
 }
-QUICK = ("update", "shard without exchange")
+QUICK = ("update",)
 ABSENT = "absent"
 
 
@@ -127,6 +152,7 @@ class Trial:
         np.save("w.npy", random_rows(5, 2))
         np.savez("g.npz", ids=[1, 4], grads=random_rows(2, 2))
         np.savez("dense.npz", grads=random_rows(12, 2))
+        Path("log.csv").write_text("ads\n" + "3\n" * 16)
         Path("old.txt").write_text("".join(f"k{row}\n" for row in range(12)))
         Path("new.txt").write_text("k3\nfresh\nk0\n")
         for line in case.before:
@@ -148,13 +174,9 @@ class Trial:
     def state(self):
         """All that a reader gets from the target."""
         target, pick = self.case.target, embtool.Pick(source_layout=self.case.layout)
-        if "--since" in self.case.line or self.case.line.startswith(("fdo export", "report")):
-            path = Path(target)
-            return (
-                ABSENT
-                if not path.exists()
-                else (path.is_dir() and read_tree(path)) or path.read_bytes()
-            )
+        if not self.case.is_source:
+            found = read_tree(self.root).get(target, ABSENT)
+            return sorted(found.values()) if isinstance(found, dict) else found
         try:
             found = embtool.inspect(target, pick=pick)
         except embtool.BadInput as error:

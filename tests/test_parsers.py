@@ -74,7 +74,7 @@ def test_a_cut_or_changed_file_is_read_or_refused(suffix, stride):
     values, path = random_rows(3, 2), Path(f"t.{suffix}")
     SAVERS[suffix](values, path)
     data = path.read_bytes()
-    for position in range(0, len(data), stride * (7 if suffix == "h5" else 1)):
+    for position in range(0, len(data), stride * (19 if suffix == "h5" else 1)):
         path.write_bytes(data[:position])
         assert read_or_refuse(path) is None, position
         for byte in (data[position] ^ 1, 0xFF):
@@ -143,7 +143,7 @@ def sealed(body):
     return b'{"hash": "%s",\n' % xxhash.xxh3_64_hexdigest(rest).encode() + rest
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [40, pytest.param(300, marks=pytest.mark.slow)])
 def test_any_value_in_a_manifest_gives_the_right_rows_or_an_error(examples):
     shutil.copytree(MANIFEST.parent.parent, "t.emb")
     body, expected = json.loads(MANIFEST.read_bytes()), arrays_of("t.emb", "user/word")

@@ -18,7 +18,7 @@ from embtool.engine.source import Source
 from embtool.ops.sources import ALL, PathLike, Pick, open_source
 from embtool.tableset import versions
 from embtool.tableset.history import disk_bytes
-from embtool.tableset.snapshot import SET_FORMAT
+from embtool.tableset.snapshot import SET_FORMAT, Snapshot
 
 _PIECE_VALUES = 1 << 16
 
@@ -105,8 +105,7 @@ def inspect(
 
 
 def _disk_use(source: Source) -> DiskUse:
-    root = source.paths[0]
-    manifest = versions.read_manifest(root, source.version)
+    root, manifest = source.paths[0], Snapshot.behind(source).manifest
     deltas = [delta for table in manifest.tables.values() for delta in table.deltas]
     own = versions.manifest_path(root, manifest.version).stat().st_size
     return DiskUse(

@@ -113,7 +113,7 @@ def _read_attachments(source: Source) -> None:
 
 
 def _check_set(source: Source, quick: bool, history: bool, run: Run) -> Verification:
-    snapshot = Snapshot.open(source.paths[0], source.version)
+    snapshot = Snapshot.behind(source)
     tables = [name for name in snapshot.manifest.tables if name in source.tables]
     found, damage = Verification([], source.version), audit.check_frames(snapshot, run)
     if quick:

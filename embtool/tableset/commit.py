@@ -150,7 +150,8 @@ def _sync_folders(root: Path, base: Manifest, new: Manifest) -> None:
     if added - known or not base.version:
         fs.sync(root)
     if not base.version:
-        fs.sync(root.absolute().parent)
+        with contextlib.suppress(PermissionError):
+            fs.sync(root.absolute().parent)
 
 
 def _overtaken(root: Path, version: int) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from embtool.core.dtypes import raw_bytes
-from embtool.core.errors import Conflict, Damaged, EmbtoolError, Problem, damaged
+from embtool.core.errors import Damaged, EmbtoolError, Problem, damaged
 from embtool.storage import fs, hdf5
 from embtool.storage.files import File
 from embtool.tableset import versions
@@ -120,10 +120,7 @@ class StoredFile(File):
 
     def missing(self, error: FileNotFoundError) -> Exception:
         if versions.is_pruned(self._root, self._version):
-            return Conflict(
-                f"version {self._version} of {self._root} was pruned while it was being read. "
-                "Run the command again."
-            )
+            return versions.pruned_meanwhile(self._root, self._version)
         return damaged(self.path, "it is missing.")
 
     def failed(self, error: OSError) -> Exception:

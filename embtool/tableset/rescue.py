@@ -44,6 +44,8 @@ def last_known(root: Path, newest: int) -> Manifest:
             known = recovered(root, version)
             break
     else:
+        if versions.is_pruned(root, newest):
+            raise versions.pruned_meanwhile(root, newest)
         raise damaged(root, "none of its manifests can be read. Restore it from a copy.")
     if version == newest:
         return known

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import xxhash
 
+from embtool.core.errors import BadInput
 from embtool.core.sheets import Sheet
 from embtool.engine.rows import RowReader
 from embtool.engine.source import Source, SourceTable
@@ -27,6 +28,15 @@ class Snapshot:
     @classmethod
     def open(cls, root: Path, version: int | None = None) -> "Snapshot":
         return cls(root, versions.read_manifest(root, version))
+
+    @classmethod
+    def behind(cls, source: Source) -> "Snapshot":
+        """The version that an opened set reads from."""
+        assert source.format == SET_FORMAT
+        try:
+            return cls.open(source.paths[0], source.version)
+        except BadInput:
+            raise versions.pruned_meanwhile(source.paths[0], source.version or 0) from None
 
     def table(self, name: str) -> SourceTable:
         stored = self.manifest.tables[name]

@@ -110,6 +110,12 @@ def is_pruned(root: Path, version: int) -> bool:
     return newest_version(root) > version and oldest_kept(root) > version
 
 
+def pruned_meanwhile(root: Path, version: int) -> Conflict:
+    return Conflict(
+        f"version {version} of {root} was pruned while it was being read. Run the command again."
+    )
+
+
 def lost_race(root: Path, version: int) -> Conflict:
     return Conflict(
         f"another writer committed version {version} of {root} first. "
