@@ -52,6 +52,13 @@ def test_a_scan_is_piped_into_a_reshard_of_a_checkpoint(cli):
     assert in_spec() == pairs(scanned.json)[1:]
 
 
+def test_a_checkpoint_is_checked_against_its_own_limits(cli):
+    cli(f"store t.emb ckpt --format orbax {by_hand(max_ids_per_partition=20)}")
+    (ours,) = cli.json("fdo scan ckpt log.npz --check", code=1)["results"]
+    (given,) = cli.json("fdo scan t.emb log.npz --max-ids 20 --max-uniques 300")["results"]
+    assert ours["dropped_ids"] == given["dropped_ids"] > 0
+
+
 def test_stored_scans_give_the_targets_limits(cli):
     expected = pairs(cli.json(f"{SCAN} --topology v5p-8 --save"))
     cli(f"{SCAN} --batch-size 1024 --save")

@@ -206,6 +206,13 @@ def test_bad_arrays_are_named(cli, arrays, words):
     cli.fails("fdo scan t.emb log.npz", *words)
 
 
+def test_logs_too_thin_for_limits_are_warned_of(cli):
+    written("ads,user\n1,\n")
+    warnings = cli("fdo scan t.emb log --quantile 0.5").err
+    assert "every cell for user is empty" in warnings
+    assert "do not fill one batch" in warnings
+
+
 def test_batches_run_across_files_and_stdin(cli):
     whole = cli.json(f"fdo scan t.emb {written(SPACED)} --per-batch")
     written('{"user": 5, "ads": [1, 2, 3]}\n')

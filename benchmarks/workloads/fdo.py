@@ -70,7 +70,7 @@ def _whole_command(ids: np.ndarray, scratch: Path) -> Iterator[Result]:
     np.savez(arrays, ads=ids)
     np.savetxt(text, ids, "%d", header="ads", comments="")
     flags = ("--topology", TOPOLOGY, "--batch-size", SAMPLES)
-    for log, copies in ((arrays, 8), (text, 1)):
+    for log, copies in ((arrays, 4), (text, 1)):
         most = None
         for times in (copies, 8 * copies):
             sample = harness.embtool("fdo", "scan", tables, *[log] * times, *flags)

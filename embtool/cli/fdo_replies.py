@@ -113,7 +113,7 @@ def result_lines(scan: Scan, per_batch: bool) -> Iterator[str]:
     setup, found = scan.setup, result_json(scan, per_batch)
     batches = f"{scan.batches:,} batch{'es' * (scan.batches > 1)} of {setup.batch_size:,}"
     filled = f", the last filled with {counted(_padding(scan), 'empty sample')}"
-    yield f"{setup.stack} on {setup.topology}: {batches}{filled if _padding(scan) else ''}"
+    yield f"{setup.stack} on {setup.slice_name}: {batches}{filled if _padding(scan) else ''}"
     shard = int(scan.shard_ids.argmax())
     yield (
         f"  max ids {found['max_ids']} (median {found['median_max_ids']}), max unique ids "

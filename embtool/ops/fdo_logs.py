@@ -23,6 +23,7 @@ from embtool.storage.inputs import Input, check_exists, is_stream, open_input
 from embtool.storage.text import column_name, text_head
 
 _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _BYTES_A_KEY = 200  # In a dictionary.
 
 
@@ -98,8 +99,13 @@ def _present(
             f"{listed(name[:40] for name in names)}. Pass --feature COLUMN=TABLE, with a number "
             "from 0 for COLUMN if there is no header."
         )
-    if absent := [item[0] for item in usual if item not in present and item[0] != item[1]]:
-        log.warning(f"{path} has no column for the feature {listed(absent)}")
+    absent = [item for item in usual if item not in present and item[0] != item[1]]
+    for name, table in present:
+        if name == table:  # A column named after a table stands for one of its features.
+            stood_for = [item for item in absent if item[1] == table][:1]
+            absent = [item for item in absent if item not in stood_for]
+    if absent:
+        log.warning(f"{path} has no column for the feature {listed(dict(absent))}")
     return present
 
 
@@ -157,7 +163,7 @@ def _open_log(path: Path, wanted: Sequence[str], has_header: bool) -> Iterator[L
         elif stream.head.startswith(PARQUET_MAGIC):
             with as_file(path, stream) as file:
                 yield ParquetLog(file, stream.name)
-        elif _JSON_OBJECT.match(text_head(stream)):
+        elif _JSON_OBJECT.match(text_head(stream)) or _JSON_SUFFIXES & {*path.suffixes}:
             yield JsonLog(stream)
         else:
             yield DelimitedLog(stream, wanted, has_header)

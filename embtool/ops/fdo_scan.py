@@ -93,7 +93,7 @@ def fdo_scan(
         found = count(
             batches, subjects, trials, flavor=flavor, program_key=program_key, group=run.group
         )
-    _check_samples(found[0], paths)
+    _check_samples(found, paths)
     limits = replay.with_exact_drops(recommend(found, margin), subjects, found)
     return FdoScan(found, limits, _save(root, found, run) if root else None)
 
@@ -103,19 +103,19 @@ def _layouts(source: Source, topologies: Sequence[str], target: Target) -> list[
     targets = [replace(target, topology=name) for name in names] or [target]
     layouts = list(dict.fromkeys(slice_layout(source, item) for item in targets))
     for layout in layouts:
-        size, shards = layout.batch_size, layout.shards
+        size, shards, name = layout.batch_size, layout.shards, layout.topology or source.name
         if size is None:
             raise BadInput(f"{source.name} records no batch size. Pass the global --batch-size.")
         if size > _MOST_SAMPLES:
             raise BadInput(f"--batch-size must be at most {_MOST_SAMPLES}, not {size}.")
         if size % shards:
             raise BadInput(
-                f"the {shards} SparseCores of {layout.topology} cannot share a batch of {size} "
+                f"the {shards} SparseCores of {name} cannot share a batch of {size} "
                 f"equally. Pass a --batch-size such as {round_up(size, shards)}."
             )
         if shards & (shards - 1):
             log.warning(
-                f"{layout.topology} has {shards} SparseCores, but jax-tpu-embedding prepares "
+                f"{name} has {shards} SparseCores, but jax-tpu-embedding prepares "
                 "input only for a power of two"
             )
     return layouts
@@ -159,14 +159,15 @@ def _reported(batches: Iterable[tuple[int, Samples]], run: Run) -> Iterator[tupl
         yield real, batch
 
 
-def _check_samples(scan: Scan, paths: Sequence[Path]) -> None:
-    size = scan.setup.batch_size or 0
-    if not scan.samples:
+def _check_samples(found: Sequence[Scan], paths: Sequence[Path]) -> None:
+    samples, size = found[0].samples, found[0].setup.batch_size or 0
+    if not samples:
         raise BadInput(f"there are no samples in {listed(paths)}.")
-    if scan.samples < size:
+    if idle := {scan.setup.stack: None for scan in found if not scan.ids.any()}:
+        log.warning(f"every cell for {listed(idle)} is empty, so its limits say nothing")
+    if samples < size:
         log.warning(
-            f"{scan.samples:,} samples do not fill one batch of {size:,}, "
-            "so the limits may be too low"
+            f"{samples:,} samples do not fill one batch of {size:,}, so the limits may be too low"
         )
 
 

@@ -94,8 +94,10 @@ def slice_layout(source: Source, target: Target) -> Layout:
     """The source's tables on a slice with SparseCores, stacked as `reshard` would stack them."""
     own = source.layout or Layout()
     if (topology := own.topology if target.topology is None else target.topology) is None:
-        raise BadInput(f"{source.name} records no topology. Pass --topology, as in v5p-16.")
-    if not resolve_layout(Target(topology=topology), None, []).sparsecores_per_device:
+        # A checkpoint records its SparseCores, though not the name of their slice.
+        if own.strategy != SPARSECORE or not own.sparsecores_per_device:
+            raise BadInput(f"{source.name} records no topology. Pass --topology, as in v5p-16.")
+    elif not resolve_layout(Target(topology=topology), None, []).sparsecores_per_device:
         raise BadInput(
             f"{topology} has no SparseCores to use, so it has no FDO limits. "
             "Pass a --topology of v5p, v6e or tpu7x."

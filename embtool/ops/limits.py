@@ -25,7 +25,7 @@ def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None)
     chosen = {
         stack.tables: given.get(stack.tables)
         or _measured(stack, layout, known)
-        or _estimated(_inheriting(stack, source.layout, layout), layout, known)
+        or _estimated(stack, layout, known)
         for stack in layout.stacks_of(source.tables)
     }
     return _with_limits(source, layout, chosen)
@@ -34,11 +34,7 @@ def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None)
 def limits_for_set(source: Source, layout: Layout, file: PathLike | None) -> Layout:
     """The layout with the limits of `file`. Other stacks keep theirs, for their own slice."""
     layout, given = _from_file(source, layout, file)
-    chosen = {
-        stack.tables: given.get(stack.tables) or _inheriting(stack, source.layout, layout).limits
-        for stack in layout.stacks_of(source.tables)
-    }
-    return _with_limits(source, layout, chosen)
+    return _with_limits(source, layout, given)
 
 
 def _from_file(
@@ -68,21 +64,6 @@ def _with_limits(
         if limits := chosen.get(stack.tables):
             listed[stack.tables] = replace(stack, limits=limits)
     return replace(layout, stacks=tuple(listed.values()))
-
-
-def _inheriting(stack: Stack, old: Layout | None, layout: Layout) -> Stack:
-    """A new stack's partitions hold no more than those of its tables' old stacks together."""
-    before = [item.limits for item in (old or Layout()).stacks_of(dict.fromkeys(stack.tables))]
-    parts = [item.scaled_to(layout.shards, layout.batch_size) for item in before if item]
-    if stack.limits or not parts:
-        return stack
-    ids, uniques = sum(item.max_ids for item in parts), sum(item.max_uniques for item in parts)
-    limits = Limits(ids, uniques, layout.shards, layout.batch_size, estimated=True)
-    log.warning(
-        f"stack {stack.name!r} is new, so it takes the limits {_pair(limits)} from its tables' "
-        f"old stacks. {_MEASURE}"
-    )
-    return replace(stack, limits=limits)
 
 
 def _measured(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
@@ -134,7 +115,7 @@ def _largest(some: Sequence[Limits], layout: Layout, estimated: bool = True) -> 
 def _warn_if_lower(stack: Stack, new: Limits) -> None:
     old = stack.limits
     if old and (new.max_ids < old.max_ids or new.max_uniques < old.max_uniques):
-        log.warning(f"stack {stack.name!r}: its limits go down from {_pair(old)} to {_pair(new)}")
+        log.warning(f"stack {stack.name!r}: a limit goes down from {_pair(old)} to {_pair(new)}")
 
 
 def _pair(limits: Limits) -> str:

@@ -37,6 +37,6 @@ def command(
         run.dry_run,
         lambda: (
             f"stored {counted(done['batches'], 'step')} of {listed(done['stacks'])} "
-            f"on {done['topology']}, from {counted(done['files'], 'file')}"
+            f"on {done['topology'] or 'its slice'}, from {counted(done['files'], 'file')}"
         ),
     )
