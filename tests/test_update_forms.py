@@ -115,6 +115,7 @@ def test_every_form_takes_the_same_steps(cli, monkeypatch, form):
         "id\t0\t1\t2\t3\r\n7\t2\t2\t3\t4.5\r\n",
         "\ufeffID;a;b;c;d\n7;2;2;3;4,5\n",
         ",id,a,b,c,d\n0,7,2,2,3,4.5\n",
+        "table, id, g0, g1, g10, g2\n a, 7, 2, 2, 4.5, 3\n",
         "item_id,a,b,c,d\n7.0,2,2,3,4.5",
         '{"id": "7", "grad": [2, 2, 3, 4.5], "seen": "today"}\n\n',
         '{"ids": [7, 7], "weights": [3, -1], "grad": [1, 1, 1.5, 2.25]}',

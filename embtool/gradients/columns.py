@@ -14,7 +14,13 @@ from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.ids import spans, starts_of_runs
 from embtool.core.tables import Table
 from embtool.gradients.bags import Bags
-from embtool.gradients.records import Labelled, find_fields, is_row_index, pass_over
+from embtool.gradients.records import (
+    Labelled,
+    find_fields,
+    in_dimension_order,
+    is_row_index,
+    pass_over,
+)
 from embtool.gradients.steps import Addressees, check_width
 from embtool.storage.files import CHUNK_BYTES
 from embtool.storage.inputs import Input
@@ -103,11 +109,12 @@ class _Fields:
         names = [column_name(column) for column in schema.names]
         self._name = name
         self._at = find_fields(names, name)
-        self._dimensions = [
+        others = [
             position
             for position, column in enumerate(names)
             if position not in self._at.values() and not is_row_index(column)
         ]
+        self._dimensions = in_dimension_order(others, names)
         is_wide = self._dimensions and all(_is_number(schema.types[at]) for at in self._dimensions)
         if "grad" in self._at or not is_wide:
             pass_over(names, self._at, name)

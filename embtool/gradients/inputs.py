@@ -73,7 +73,7 @@ def _file_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
     elif text.startswith("["):
         raise BadInput(f"{name} is one JSON list, not an object a line. Convert it: jq -c '.[]'")
     else:
-        pieces = json_pieces if text.startswith("{") else csv_pieces
+        pieces = json_pieces if text.startswith("{") or '\n{"' in text else csv_pieces
         yield from record_steps(pieces(stream, to), name, to)
 
 

@@ -2,7 +2,8 @@
 
 import difflib
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from embtool.core.errors import BadInput, log, unknown
@@ -10,6 +11,8 @@ from embtool.gradients.steps import Addressees, Sparse, Step
 
 FIELDS = ("id", "grad", "step", "table", "weights")
 _SPELLINGS = {"ids": "id", "grads": "grad", "gradient": "grad", "weight": "weights"}
+
+_NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)", re.A)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,14 @@ def pass_over(names: Iterable[str], fields: Iterable[str], where: str) -> None:
         if difflib.get_close_matches(name, absent, cutoff=0.7) or {*name.split("_")} & {*absent}:
             raise unknown("field", name, absent, where)
         log.warning(f"{where}: left out the field {name!r}")
+
+
+def in_dimension_order(columns: Sequence[int], names: Sequence[str]) -> list[int]:
+    """Columns such as g0, g1, g10, g2 go by their numbers; any others, as they come."""
+    matches = {at: match for at in columns if (match := _NUMBERED.fullmatch(names[at]))}
+    if len(matches) < len(columns) or len({match.group(1, 3) for match in matches.values()}) > 1:
+        return list(columns)
+    return sorted(columns, key=lambda at: int(matches[at][2]))
 
 
 def is_row_index(name: str) -> bool:

@@ -13,7 +13,13 @@ from embtool.core.errors import BadInput
 from embtool.core.ids import check_id
 from embtool.core.tables import Table
 from embtool.gradients.bags import Bags
-from embtool.gradients.records import Labelled, find_fields, is_row_index, pass_over
+from embtool.gradients.records import (
+    Labelled,
+    find_fields,
+    in_dimension_order,
+    is_row_index,
+    pass_over,
+)
 from embtool.gradients.steps import Addressees, check_width, checked_gradients
 from embtool.storage.delimited import Delimited, is_number, parse_integer
 from embtool.storage.inputs import Input
@@ -110,9 +116,11 @@ def _csv_records(stream: Input, to: Addressees) -> Iterator[_Record]:
     if "id" not in fields:
         _check_first_is_id(names, columns, stream.name)
         fields["id"] = columns.pop(0)
+    columns = in_dimension_order(columns, names)
     for line, cells in itertools.islice(sheet.rows, int(has_header), None):
         where = f"{stream.name}, line {line}"
-        if table := to.resolve(cells[fields["table"]] if "table" in fields else None, where):
+        name = cells[fields["table"]] if "table" in fields else None
+        if table := to.resolve(name if name in to.tables else name and name.strip(), where):
             what = f"{where}: table {table.name!r}"
             row = parse_integer(cells[fields["id"]], f"{what}: id")
             step = (
