@@ -132,6 +132,7 @@ def test_a_busy_set_and_a_wrong_version_are_conflicts(cli):
         ("shard t.emb shards --shards 3 --force", signal.SIGTERM),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupt_cleans_up(cli, line, number):
     cli("create t.emb ads:10:2")
     cli("shard t.emb shards")
@@ -155,6 +156,7 @@ def test_staged_files_are_spared_while_their_writer_lives_and_cleared_once_it_is
     assert sorted(os.listdir()) == ["out", "t.emb"]
 
 
+@pytest.mark.slow
 def test_a_killed_writer_frees_the_lock_and_the_next_clears_its_files(cli):
     cli("create t.emb ads:10:2")
     with python(PAUSED, "reshard", "t.emb", "--shards", 4, "--hosts", 4) as process:

@@ -73,6 +73,7 @@ def test_several_tables_and_files_with_slots_on_one_side_only(cli, trained, suff
     assert_same_bits(arrays_of("slots.emb", "ads")["ms"], arrays_of("t.emb@4", "ads")["ms"])
 
 
+@pytest.mark.slow
 def test_an_increment_goes_through_a_pipe(cli, trained):
     cli("store t.emb@1 serving.npy --no-slots")
     cli("load s.emb serving.npy")

@@ -69,7 +69,7 @@ def test_what_the_makers_library_saves_is_read_bit_for_bit(suffix, values, order
 
 
 @pytest.mark.parametrize("suffix", SAVERS)
-@pytest.mark.parametrize("stride", [61, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [149, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_cut_or_changed_file_is_read_or_refused(suffix, stride):
     values, path = random_rows(3, 2), Path(f"t.{suffix}")
     SAVERS[suffix](values, path)
