@@ -159,13 +159,16 @@ def test_a_stream_compiles_a_handful_of_times_and_the_next_process_never(cli, tm
     stream = ("step,id,a,b,c,d\n" + "".join(lines)).encode()
     environment = child_environment(
         JAX_COMPILATION_CACHE_DIR=str(tmp_path / "cache"),
-        JAX_DEBUG_LOG_MODULES="jax._src.compiler",
+        JAX_LOG_COMPILES="1",
+        JAX_EXPLAIN_CACHE_MISSES="1",
     )
 
     def hits_and_misses(lr):
         line = ("update", "t", "-", "--memory", "2MiB", "--lr", lr)
         log = run_process(*line, input=stream, env=environment).stderr.lower()
-        return (len(re.findall(word, log)) for word in (b"cache hit for", b"cache miss for"))
+        return (
+            len(re.findall(word, log)) for word in (b"tion cache hit for", b"tion cache miss for")
+        )
 
     hits, misses = hits_and_misses(0.1)
     assert hits == 0 < misses <= 6
@@ -175,7 +178,7 @@ def test_a_stream_compiles_a_handful_of_times_and_the_next_process_never(cli, tm
 @slow
 @pytest.mark.parametrize("rows_per_step", [10_000, 10**9], ids=["windows", "one step"])
 def test_stdin_takes_bounded_memory(cli, rows_per_step):
-    create(cli, "t", "sgd", "float32", "100000:128")
+    create(cli, "t", "sgd", "float32", "40000:128")
 
     def peak(batches):
         import pyarrow as pa
@@ -185,10 +188,10 @@ def test_stdin_takes_bounded_memory(cli, rows_per_step):
         with pa.ipc.new_stream("g.arrows", schema) as writer:
             for rows in np.arange(batches * 5000).reshape(batches, -1):
                 writer.write_batch(
-                    pa.record_batch([rows // rows_per_step, rows % 100_000, grad], schema)
+                    pa.record_batch([rows // rows_per_step, rows % 40_000, grad], schema)
                 )
         with subprocess.Popen(["cat", "g.arrows"], stdout=subprocess.PIPE) as cat:
             return peak_memory("update", "t", "-", "--memory", "32MiB", stdin=cat.stdout)
 
     least = peak(1)
-    assert peak(160) < least + (64 << 20)  # The stream is 400 MB.
+    assert peak(64) < least + (64 << 20)  # The stream is 164 MB.

@@ -86,6 +86,7 @@ class WorkingSet:
         with np.errstate(invalid="ignore"):  # A signalling NaN.
             for name, part in kernel.split(state[: len(ids)]).items():
                 part[...] = read(name)
+        self._staged = kernel.zeros(kernel.chunk * _CHUNKS_PER_ADD, kernel.dim)
         self._were_finite = self._finite_rows(state)
         with kernel.precision():
             self._state = jax.device_put(state, kernel.device)
@@ -106,8 +107,7 @@ class WorkingSet:
     def _step(self, positions: np.ndarray, pieces: Pieces, step: int) -> None:
         kernel = self._kernel
         with kernel.precision():
-            for places, gradients in pieces:
-                self._add(places, gradients)
+            self._add(pieces)
             self._state, self._sums = step_rows(
                 self._state,
                 self._sums,
@@ -118,16 +118,25 @@ class WorkingSet:
                 kernel.program,
             )
 
-    def _add(self, places: np.ndarray, gradients: np.ndarray) -> None:
-        size = self._kernel.chunk * _CHUNKS_PER_ADD
-        for start in range(0, len(places), size):
-            some = gradients[start : start + size]
-            if len(some) < size:
-                last, some = some, self._kernel.zeros(size, self._kernel.dim)
-                some[: len(last)] = last
-            where = padded_indices(places[start : start + size], size)
-            self._sums = add_gradients(self._sums, where, some)
-        self._sums.block_until_ready()  # Or queued pieces would pile up in memory.
+    def _add(self, pieces: Pieces) -> None:
+        """Pass gradients of any number and size to the device through one buffer."""
+        size, filled = len(self._staged), 0
+        staged_places = np.empty(size, np.int32)
+        for places, gradients in pieces:
+            while len(places):
+                count = min(size - filled, len(places))
+                staged_places[filled : filled + count] = places[:count]
+                self._staged[filled : filled + count] = gradients[:count]
+                places, gradients, filled = places[count:], gradients[count:], filled + count
+                if filled == size:
+                    self._add_staged(staged_places)
+                    filled = 0
+        if filled:
+            self._add_staged(padded_indices(staged_places[:filled], size))
+
+    def _add_staged(self, places: np.ndarray) -> None:
+        # Until it is done, the device may still be reading the buffer.
+        self._sums = add_gradients(self._sums, places, self._staged).block_until_ready()
 
     def wait(self) -> None:
         self._state.block_until_ready()
