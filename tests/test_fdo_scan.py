@@ -56,6 +56,28 @@ def test_counts_match_a_plain_model(cli, seed, monkeypatch):
         assert_matches_model(result, batches, devices * per_device, per_device)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_samples_of_equal_length_match_the_model(cli, seed, monkeypatch):
+    monkeypatch.setattr(counting, "_PIECE_IDS", 50 if seed % 2 else 1 << 16)
+    rng, (topology, shards) = (
+        np.random.default_rng(seed),
+        [("v5p-8", 16), ("v5p-24", 48)][seed // 4],
+    )
+    rows = {"a": int(rng.choice([7, 128, 3000])), "b": 200}
+    log = {
+        name: rng.zipf(1.4, (288, 1 + (seed + n) % 5)) % rows[name] for n, name in enumerate(rows)
+    }
+    log["a"][::7] = rows["a"] - 1
+    np.savez("log.npz", **log, c=np.zeros((288, 0), int))
+    cli(f"create t.emb a:{rows['a']}:4 b:200:4 c:9:4 --topology {topology} --batch-size 144")
+    batches = [
+        [(name, ids[at : at + 144].tolist()) for name, ids in log.items()] for at in (0, 144)
+    ]
+    for stack in ("auto", "none"):
+        for result in cli.json(f"fdo scan t.emb log.npz --stack {stack} --per-batch")["results"]:
+            assert_matches_model(result, batches, shards, 4)
+
+
 def test_several_slices_in_one_pass_and_a_partial_batch(cli):
     ids = np.random.default_rng(0).integers(0, 5000, (2000, 3))
     np.savez("log.npz", ads=ids)

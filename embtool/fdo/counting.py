@@ -20,7 +20,7 @@ from embtool.fdo.splits import FLAVORS, Flavor
 from embtool.fdo.tally import Tally
 from embtool.fdo.trials import Outcome, try_limits
 
-_PIECE_IDS = 1 << 16  # Sorted at once: few enough for the cache, enough to hide Python's share.
+_PIECE_IDS = 1 << 17  # Sorted at once: few enough for the cache, enough to hide Python's share.
 _MOST_THREADS = 8
 
 
@@ -69,7 +69,7 @@ class _Piece:
 def _count_piece(
     router: Router, batch: Samples, senders: range, trial: Trial, flavor: Flavor, weight: int
 ) -> _Piece:
-    ids = router.sort(batch, senders)
+    ids = router.sort(batch, senders) if trial else router.count(batch, senders)
     return _Piece(
         np.array([ids.senders, ids.shards, ids.ids, ids.uniques]),
         try_limits(ids, trial, flavor) if trial else Outcome(),
