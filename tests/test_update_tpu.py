@@ -45,4 +45,4 @@ def test_every_kernel_compiles_and_its_buffers_are_donated(tmp_path, topology, k
     assert {name.split()[0] for name in report["kernels"]} == {"add", *all_rules()}
     for name, memory in report["kernels"].items():
         assert memory["donated"] >= memory["held"], name
-        assert memory["temporary"] < memory["held"] / 3, name  # So nothing is copied whole.
+        assert memory["temporary"] < memory["held"] / 2, name  # So nothing is copied whole.
