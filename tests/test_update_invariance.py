@@ -193,5 +193,7 @@ def test_stdin_takes_bounded_memory(cli, rows_per_step):
         with subprocess.Popen(["cat", "g.arrows"], stdout=subprocess.PIPE) as cat:
             return peak_memory("update", "t", "-", "--memory", "32MiB", stdin=cat.stdout)
 
+    for batches in (1, 64):
+        peak(batches)  # Compiling takes memory of its own, and later runs compile nothing.
     least = peak(1)
     assert peak(64) < least + (64 << 20)  # The stream is 164 MB.
