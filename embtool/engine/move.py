@@ -218,6 +218,8 @@ def _needs_exchange(transfer: Transfer, group: Group) -> bool:
     placement = transfer.placement
     if group.size == 1 or transfer.files < 2 or not placement.interleaved:
         return False
+    if any(reader.unpacks for reader in transfer.readers):  # A run of ids would touch every part.
+        return False
     sources = [reader.placement for reader in transfer.readers]
     return not all(
         source and source.interleaved and source.shards % placement.shards == 0

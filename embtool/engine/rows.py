@@ -19,10 +19,12 @@ _WORTH_READING_THROUGH = 4 * KIB  # A smaller gap costs less than another system
 class RowReader(ABC):
     """An array of `rows` rows. Calls may come from several threads and in any order.
 
-    `placement` tells the planner how the rows lie in storage, if they are sharded.
+    `placement` tells the planner how the rows lie in storage, if they are sharded, and
+    `unpacks` that a part of the storage is decoded whole to read any row of it.
     """
 
     placement: Placement | None = None
+    unpacks = False
 
     def __init__(self, rows: int, row_type: RowType) -> None:
         self.rows = rows
@@ -173,7 +175,7 @@ class ConvertedRows(RowReader):
         self, inner: RowReader, row_type: RowType, convert: Callable[[np.ndarray], np.ndarray]
     ) -> None:
         super().__init__(inner.rows, row_type)
-        self.placement = inner.placement
+        self.placement, self.unpacks = inner.placement, inner.unpacks
         self._inner = inner
         self._convert = convert
 

@@ -28,7 +28,6 @@ from embtool.tableset import versions
 from embtool.tableset.commit import Commit, commit
 from embtool.tableset.draft import Draft
 from embtool.tableset.files import new_token
-from embtool.tableset.snapshot import SET_FORMAT
 
 
 def store(
@@ -90,20 +89,21 @@ def reshard(
     limits: PathLike | None = None,
     run: Run = DEFAULT_RUN,
 ) -> Commit | Written:
-    """Change the layout: of a set as a new version, or as a copy at `dest` in the same format."""
+    """Change the layout: of a set as a new version, or as a copy at `dest`.
+
+    The copy is in the source's format, or a set if that format has no shards.
+    """
     if not target:
         raise BadInput("reshard needs a layout: pass --topology or --shards.")
     if dest is None:
         return _reshard_set(source, target, pick, limits, run)
     opened = open_source(source, pick)
-    if opened.format == SET_FORMAT:
-        return _copy_set(opened, set_root(dest), target, limits, run)
-    own = all_formats()[opened.format]
-    if not (own.has_layout and own.write):
-        raise BadInput(
-            f"{opened.name} is {own.name}, which embtool cannot write in shards. "
-            "Use shard, load, or store with --format."
-        )
+    own = all_formats().get(opened.format)
+    if not (own and own.has_layout and own.write):
+        root = set_root(dest)
+        if own:
+            log.warning(f"{own.name} cannot be written in shards, so {root} will be a table set")
+        return _copy_set(opened, root, target, limits, run)
     return _write(opened, dest, own, target, run, limits=limits, resume=True)
 
 

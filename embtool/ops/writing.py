@@ -69,5 +69,4 @@ def write_out(
             pour(sink, folder, run, "writing", journal)
         else:
             group.from_chief(lambda: pour(sink, folder, replace(run, group=ALONE), "writing"))
-    group.barrier()
-    return plan
+    return replace(plan, bytes=group.from_chief(lambda: sink.nbytes))  # Exact only now, for text.

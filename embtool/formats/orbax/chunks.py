@@ -33,7 +33,7 @@ class ChunkedRows(RowReader):
 
     def __init__(self, array: Array, shared: Scratch) -> None:
         assert array.dtype is not None
-        chunk, self._compressed = array.coding()
+        chunk, self.unpacks = array.coding()
         self._array = array
         self._shape, self._chunk = _in_three_axes(array.shape), _in_three_axes(chunk)
         row_shape = array.shape[1:][-1:]
@@ -65,7 +65,8 @@ class ChunkedRows(RowReader):
             count = min(self._chunk[1] - row % self._chunk[1], self._shape[1] - row)
             part, first = out[done : done + count], self._row_in_chunk(slab, row)
             if self._chunk[2] == self._shape[2]:
-                self._reader((slab // self._chunk[0], row // self._chunk[1], 0)).read(first, part)
+                position = slab // self._chunk[0], row // self._chunk[1], 0
+                self._reader(position, all_needed=True).read(first, part)
             else:
                 self._join_columns(slab, row, np.arange(first, first + len(part)), part)
             done += len(part)
@@ -98,10 +99,10 @@ class ChunkedRows(RowReader):
             if self._served >= self.rows_per_pass and self._scratch is not self._shared:
                 self._start_afresh()
 
-    def _reader(self, position: Position) -> RowReader:
+    def _reader(self, position: Position, all_needed: bool = False) -> RowReader:
         future = self._claim(position)
         # Rather than wait for another thread's chunk, decode one that is needed soon.
-        while self._compressed and not future.done() and self._work_ahead():
+        while all_needed and self.unpacks and not future.done() and self._work_ahead():
             pass
         return future.result()
 
@@ -135,7 +136,7 @@ class ChunkedRows(RowReader):
         if stored is None:
             return ConstantRows(rows, self._chunk_type, self._array.fill_value)
         try:
-            plain = _decoded(stored, self._chunk_bytes, scratch) if self._compressed else stored
+            plain = _decoded(stored, self._chunk_bytes, scratch) if self.unpacks else stored
         except zstandard.ZstdError as error:
             raise BrokenSource(f"{self._array.where} has a damaged chunk: {error}.") from None
         if plain.size != self._chunk_bytes:

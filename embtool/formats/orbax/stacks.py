@@ -151,12 +151,14 @@ def _member_rows(member: Member, stack: StackSpec, array: RowReader) -> RowReade
         narrow = RowType(array.row_type.dtype, (member.dim,))
         array = ConvertedRows(array, narrow, lambda rows: rows[:, : member.dim])
     shard_rows = stack.rows // stack.shards
-    return ShardedRows(
+    rows = ShardedRows(
         Placement(member.rows, stack.shards, True, member.rotation % stack.shards),
         array.row_type,
         lambda shard: (shard * 0, shard * shard_rows + member.offset),
         lambda _: array,
     )
+    rows.unpacks = array.unpacks
+    return rows
 
 
 def revealed_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, Variables]) -> Layout:

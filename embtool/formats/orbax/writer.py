@@ -28,13 +28,31 @@ from embtool.formats.orbax.folders import Folder, join
 from embtool.formats.orbax.frame import Frame
 from embtool.formats.orbax.stacks import SLOT, TABLE
 from embtool.formats.orbax.steps import steps_in
-from embtool.formats.orbax.zarr import Shape
+from embtool.formats.orbax.zarr import Grid, Shape
 from embtool.storage import fs
 from embtool.storage.files import File
 
 _PLAIN_CHUNK_BYTES = 256 * MIB
 _ACCUMULATOR_PADDING = 0.1
 _NOTED = ("shards", "hosts", "topology", "sparsecores_per_device", "batch_size")
+
+
+class _ChunkFiles:
+    """One array's files. A process knows only those that it made, as a pod has millions."""
+
+    def __init__(self, root: Path, grid: Grid, size: int) -> None:
+        self._root = root
+        self._grid = grid
+        self.size = size
+        self.count = math.prod(grid.counts)
+        self.made: dict[int, File] = {}
+
+    def make(self, number: int) -> None:
+        if number not in self.made:
+            position = tuple(map(int, np.unravel_index(number, self._grid.counts)))
+            file = self.made[number] = File(self._root / self._grid.path(position), writable=True)
+            fs.make_directories(file.path.parent)
+            file.create(self.size)
 
 
 class CheckpointWriter(Sink):
@@ -47,18 +65,18 @@ class CheckpointWriter(Sink):
         self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps, plain)
         self._layout = destination.layout
         self._root = _claim_step(destination, frame, steps)
-        self._chunks: list[tuple[list[File], int]] = []  # Each array's files, and their size.
+        self._arrays: list[_ChunkFiles] = []
         self._transfers: list[Transfer] = []
-        self._filled: list[list[File]] = []  # The files of each transfer.
+        self._filled: list[tuple[_ChunkFiles, range]] = []  # The files of each transfer.
         if self._layout.strategy == SPARSECORE:
             own = self._add_stacks(source, chosen=destination.target.stack is not None)
         else:
             own = self._add_plain(source)
         self._small_files = frame.files() | own
         self.transfers = self._transfers
-        self.files = len(self._small_files) + sum(len(files) for files, _ in self._chunks)
+        self.files = len(self._small_files) + sum(files.count for files in self._arrays)
         self.nbytes = sum(reader.rows for reader in self._small_files.values())
-        self.nbytes += sum(len(files) * size for files, size in self._chunks)
+        self.nbytes += sum(files.count * files.size for files in self._arrays)
 
     def _add_stacks(self, source: Source, chosen: bool) -> dict[str, RowReader]:
         layout, frame = self._layout, self._frame
@@ -101,7 +119,7 @@ class CheckpointWriter(Sink):
                 self._add_rows(
                     _widened(item.table, own, wide),
                     layout.placement(item.spec),
-                    files,
+                    (files, range(files.count)),
                     padded.shard_rows,
                     padded.row_offsets[item.spec.name],
                 )
@@ -125,49 +143,43 @@ class CheckpointWriter(Sink):
                 spec.rows, ceil_div(spec.rows * reader.row_type.nbytes, _PLAIN_CHUNK_BYTES)
             )
             files = self._add_array(leaf, (spec.rows, spec.dim), (rows, spec.dim), reader.row_type)
-            for number, file in enumerate(files):
+            for number in range(files.count):
                 part = OffsetRows(reader, number * rows, min(rows, spec.rows - number * rows))
-                self._add_rows(part, Placement(part.rows), [file], rows, 0)
+                self._add_rows(part, Placement(part.rows), (files, range(number, number + 1)), rows, 0)
         notes = {name: {"step": spec.step} for name, spec in source.specs.items()}
         return {join(self._frame.first_item, NOTE_FILE): json_reader({"tables": notes})}
 
-    def _add_array(self, leaf: Leaf, shape: Shape, chunk: Shape, row: RowType) -> list[File]:
+    def _add_array(self, leaf: Leaf, shape: Shape, chunk: Shape, row: RowType) -> _ChunkFiles:
         grid = self._frame.add_array(leaf, shape, chunk, row.dtype)
-        files = [File(self._root / path, writable=True) for path in grid.paths()]
-        self._chunks.append((files, math.prod(chunk) * row.dtype.itemsize))
-        return files
+        self._arrays.append(_ChunkFiles(self._root, grid, math.prod(chunk) * row.dtype.itemsize))
+        return self._arrays[-1]
 
     def _add_rows(
         self,
         reader: RowReader,
         placement: Placement,
-        files: list[File],
+        into: tuple[_ChunkFiles, range],
         shard_rows: int,
         offset: int,
     ) -> None:
-        per_file, row_bytes = placement.shards // len(files), reader.row_type.nbytes
+        files, numbers = into
+        per_file, row_bytes = placement.shards // len(numbers), reader.row_type.nbytes
 
         def write(shard: int, row: int, data: memoryview) -> None:
-            number, within = divmod(shard, per_file)
-            files[number].write((within * shard_rows + offset + row) * row_bytes, data)
+            index, within = divmod(shard, per_file)
+            files.made[numbers[index]].write((within * shard_rows + offset + row) * row_bytes, data)
 
         def write_block(block: Block, values: list[np.ndarray]) -> None:
             write_slabs(block, values[0], write)
 
-        self._transfers.append(Transfer([reader], write_block, placement, files=len(files)))
-        self._filled.append(files)
+        self._transfers.append(Transfer([reader], write_block, placement, files=len(numbers)))
+        self._filled.append(into)
 
     def begin(self, group: Group) -> None:
-        sizes = {file.path: size for files, size in self._chunks for file in files}
-        mine = {
-            files[number].path: files[number]
-            for files in self._filled
-            for number in group.share(len(files))
-        }
-        for path, file in mine.items():
-            fs.make_directories(path.parent)
-            file.create(sizes[path])
-        self.written_here = list(mine)
+        for files, numbers in self._filled:
+            for index in group.share(len(numbers)):
+                files.make(numbers[index])
+        self.written_here = [file.path for files in self._arrays for file in files.made.values()]
         if group.is_chief:
             for name, reader in self._small_files.items():
                 _copy(reader, self._root / name)
