@@ -12,18 +12,23 @@ from embtool.ops.create import create
 from embtool.ops.demo import prepare_demo
 from embtool.ops.diff import diff
 from embtool.ops.env import env
+from embtool.ops.fdo_files import fdo_export, fdo_import
 from embtool.ops.fdo_records import fdo_record, fdo_show
+from embtool.ops.fdo_scan import fdo_scan
+from embtool.ops.fdo_stored import fdo_limits
 from embtool.ops.history import compact, log, prune, rollback
 from embtool.ops.inspect import inspect
 from embtool.ops.load import load
-from embtool.ops.lookup import lookup, lookup_batches
+from embtool.ops.lookup import lookup, lookup_batches, save_rows
 from embtool.ops.mesh import MeshTables, from_mesh, to_mesh
 from embtool.ops.plan import plan
 from embtool.ops.report import report
 from embtool.ops.sources import Pick
 from embtool.ops.store import reshard, shard, store
+from embtool.ops.table_names import drop, rename
 from embtool.ops.update import update
 from embtool.ops.verify import follow, verify
+from embtool.ops.vocabulary import remap, resize
 
 __all__ = [
     "BadInput",
@@ -42,8 +47,13 @@ __all__ = [
     "configure",
     "create",
     "diff",
+    "drop",
     "env",
+    "fdo_export",
+    "fdo_import",
+    "fdo_limits",
     "fdo_record",
+    "fdo_scan",
     "fdo_show",
     "follow",
     "from_mesh",
@@ -56,9 +66,13 @@ __all__ = [
     "plan",
     "prepare_demo",
     "prune",
+    "remap",
+    "rename",
     "report",
     "reshard",
+    "resize",
     "rollback",
+    "save_rows",
     "shard",
     "store",
     "to_mesh",

@@ -6,7 +6,6 @@ import shlex
 import signal
 import socket
 import subprocess
-
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,10 @@ class Job:
         cluster = {job: [address] * count for job, count in (jobs or {}).items()}
         self.processes = []
         for rank, line in enumerate(lines[:started]):
-            flags, variables = f"--coordinator {address} --num-processes {size} --process-id {rank}", {}
+            flags, variables = (
+                f"--coordinator {address} --num-processes {size} --process-id {rank}",
+                {},
+            )
             if jobs:
                 task = dict(zip(("type", "index"), tasks[rank], strict=True))
                 flags = "--cluster tf-config"
@@ -75,15 +77,20 @@ class Job:
 
 @pytest.fixture
 def table_set(cli):
-    arrays = {name: random_rows(ROWS, DIM, seed) ** 2 for seed, name in enumerate(["parameters", "ms", "mom"])}
+    arrays = {
+        name: random_rows(ROWS, DIM, seed) ** 2
+        for seed, name in enumerate(["parameters", "ms", "mom"])
+    }
     Path("ads").mkdir()
     for name, values in arrays.items():
         np.save(f"ads/{name}.npy", values)
-    cli("load t.emb ads --optimizer rmsprop --topology v5p-32")
+    cli("load t.emb ads --optimizer rmsprop --set momentum=0.5 --topology v5p-32")
 
 
 def assert_shared_evenly(result, most_read):
-    reads, writes = ([item[key] for item in result["processes"]] for key in ("bytes_read", "bytes_written"))
+    reads, writes = (
+        [item[key] for item in result["processes"]] for key in ("bytes_read", "bytes_written")
+    )
     assert MODEL_BYTES <= sum(reads) <= most_read * MODEL_BYTES
     assert max(reads) <= 1.3 * sum(reads) / len(reads)
     assert MODEL_BYTES / len(writes) <= max(writes) <= 1.05 * MODEL_BYTES / len(writes)
@@ -131,15 +138,22 @@ def save_gradients(name, seed, steps=3, count=3000):
 
 
 @pytest.mark.parametrize(
-    "jobs", [{"worker": 2}, {"chief": 1, "worker": 1, "ps": 2}, {"master": 1, "worker": 1, "ps": 1}], ids=str
+    "jobs",
+    [{"worker": 2}, {"chief": 1, "worker": 1, "ps": 2}, {"master": 1, "worker": 1, "ps": 1}],
+    ids=str,
 )
 def test_updates_agree_with_one_process(table_set, cli, jobs):
     save_gradients("first.npz", 0)
     np.savez("dense.npz", grads=random_rows(ROWS, DIM))
-    Path("last.jsonl").write_text("".join(json.dumps({"id": id, "grad": [1] * DIM}) + "\n" for id in (0, 1, 0, 63)))
+    Path("last.jsonl").write_text(
+        "".join(json.dumps({"id": id, "grad": [1] * DIM}) + "\n" for id in (0, 1, 0, 63))
+    )
     cli("load alone.emb t.emb")
     arguments = "first.npz dense.npz first.npz last.jsonl --lr 0.1 --memory 4M"
-    alone, together = cli.json(f"update alone.emb {arguments}"), Job(f"update t.emb {arguments}", jobs=jobs).result()
+    alone, together = (
+        cli.json(f"update alone.emb {arguments}"),
+        Job(f"update t.emb {arguments}", jobs=jobs).result(),
+    )
     assert together.items() >= alone.items()
     assert embtool.inspect("t.emb").tables["ads"].step == 8
     assert embtool.diff("t.emb", "alone.emb", atol=1e-5, rtol=1e-5).equal
@@ -180,7 +194,9 @@ def test_the_evaluator_verifies_new_versions_and_writes_nothing(table_set):
     config = {"cluster": {"chief": [free_address()]}, "task": {"type": "evaluator", "index": 0}}
     line = "reshard t.emb --shards 2 --cluster tf-config --cluster-timeout 8"
     environment = child_environment(TF_CONFIG=json.dumps(config))
-    with subprocess.Popen([*EMBTOOL, *line.split()], env=environment, stdout=subprocess.PIPE, text=True) as evaluator:
+    with subprocess.Popen(
+        [*EMBTOOL, *line.split()], env=environment, stdout=subprocess.PIPE, text=True
+    ) as evaluator:
         assert "t.emb@1: ok" in evaluator.stdout.readline()
         embtool.reshard("t.emb", target=embtool.Target(shards=5))
         assert "t.emb@2: ok" in evaluator.stdout.readline()
@@ -216,7 +232,9 @@ if os.environ.get("RANK") == "{rank}" and "EMBTOOL_SUPERVISED" in os.environ:
         ("update t.emb g.npz", 1, "sync", 1, 1),
     ],
 )
-def test_a_killed_process_leaves_the_old_version_or_the_new(table_set, cli, monkeypatch, line, rank, operation, count, version):
+def test_a_killed_process_leaves_the_old_version_or_the_new(
+    table_set, cli, monkeypatch, line, rank, operation, count, version
+):
     save_gradients("g.npz", 0)
     fingerprint = embtool.verify("t.emb").fingerprint
     dying(monkeypatch, rank, operation, count)
@@ -232,7 +250,10 @@ def test_killing_a_supervisor_kills_its_work(table_set):
     with open("never.jsonl", "w"):  # Returns once the chief is waiting for gradients.
         job.processes[0].send_signal(signal.SIGKILL)
         assert job.wait() == [-signal.SIGKILL, 4]
-    assert embtool.reshard("t.emb", target=embtool.Target(shards=2), run=embtool.Run(wait=5)).version == 2
+    assert (
+        embtool.reshard("t.emb", target=embtool.Target(shards=2), run=embtool.Run(wait=5)).version
+        == 2
+    )
 
 
 @pytest.mark.parametrize("line", ["reshard t.emb", "reshard t.emb out", "reshard ckpt out"])
@@ -243,12 +264,24 @@ def test_a_reshard_that_is_run_again_reuses_what_is_intact(table_set, cli, monke
     with monkeypatch.context() as patch:
         dying(patch, 1, "sync", 8)
         Job(line, 2).errors(code=4)
-    left = max((path for path in Path().rglob("*") if path not in before and path.is_file() and ".journal" not in str(path)), key=os.path.getsize)
+    left = max(
+        (
+            path
+            for path in Path().rglob("*")
+            if path not in before and path.is_file() and ".journal" not in str(path)
+        ),
+        key=os.path.getsize,
+    )
     with left.open("r+b") as file:
         file.seek(left.stat().st_size // 2)
         file.write(b"damage")
     written = sum(item["bytes_written"] for item in Job(line, 2).result()["processes"])
     assert 0 < written < MODEL_BYTES / 2
     result = "t.emb" if " out" not in line else "out"
-    assert embtool.verify(result).fingerprint == embtool.verify(line.split()[1] + "@1" * ("t.emb" in line)).fingerprint
-    assert not [path for path in Path().rglob("*") if ".journal" in path.name or ".partial" in path.name]
+    assert (
+        embtool.verify(result).fingerprint
+        == embtool.verify(line.split()[1] + "@1" * ("t.emb" in line)).fingerprint
+    )
+    assert not [
+        path for path in Path().rglob("*") if ".journal" in path.name or ".partial" in path.name
+    ]

@@ -24,7 +24,9 @@ def examples(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
 def test_the_examples_run(page, tmp_path_factory):
     tools = tmp_path_factory.mktemp("bin")
     for name, command in {"embtool": "-m embtool", "python": ""}.items():

@@ -31,7 +31,12 @@ def tf_config(task_type, index, **jobs):
 )
 def test_roles(text, role, rank, size, coordinator):
     cluster = Cluster.from_tf_config(text)
-    assert (cluster.role, cluster.rank, cluster.size, cluster.coordinator) == (role, rank, size, coordinator)
+    assert (cluster.role, cluster.rank, cluster.size, cluster.coordinator) == (
+        role,
+        rank,
+        size,
+        coordinator,
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +83,9 @@ def test_without_a_flag_tf_config_is_only_shown(cli, monkeypatch):
     monkeypatch.setenv("TF_CONFIG", tf_config("ps", 0, chief=[A], ps=[B]))
     assert cli.json("create t.emb t:5:5")["committed"]
     for flags in ("", "--cluster tf-config"):
-        assert cli.json(f"env {flags}")["cluster"].items() >= {"role": "ps", "process_id": 1}.items()
+        assert (
+            cli.json(f"env {flags}")["cluster"].items() >= {"role": "ps", "process_id": 1}.items()
+        )
 
 
 def test_a_command_that_cannot_be_split_runs_on_the_chief_alone(cli):

@@ -88,7 +88,7 @@ def source_from_arrays(path: Path, format: str, arrays: Mapping[str, StoredArray
         for prefix, group in groups.items()
         if prefix not in saved
         for last, array in group.items()
-        if _is_matrix(array) and (key := last if prefix is None else f"{prefix}/{last}")
+        if is_matrix(array) and (key := last if prefix is None else f"{prefix}/{last}")
     }
     for key, array in loose.items():
         table = SourceTable.of(key, {PARAMETERS: array.rows(1)})
@@ -107,7 +107,7 @@ def file_stem(path: Path) -> str:
     return name if path.is_dir() else Path(name.removesuffix(".gz")).stem
 
 
-def _is_matrix(array: StoredArray) -> bool:
+def is_matrix(array: StoredArray) -> bool:
     shape = array.shape
     return len(shape) == 2 and is_float(array.dtype) and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
 
@@ -116,7 +116,7 @@ def _table(name: str, group: Mapping[str, StoredArray], path: Path) -> SourceTab
     if group[PARAMETERS].dtype == np.int8 and ROW_SCALES in group:
         group = _dequantized(group, f"{path}: table {name!r}")
     parameters = group[PARAMETERS]
-    if not _is_matrix(parameters):
+    if not is_matrix(parameters):
         raise BadInput(
             f"{path}: table {name!r} is {parameters}, but must be [rows, dim] of floats, "
             "with at least one row and one column."

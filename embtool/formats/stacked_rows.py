@@ -11,9 +11,11 @@ def unstacked(stack: RowReader, placement: Placement, row_offset: int, dim: int)
     shard_rows, row_type = stack.rows // placement.shards, stack.row_type
     if row_type.shape not in ((), (dim,)):
         stack = ConvertedRows(stack, RowType(row_type.dtype, (dim,)), lambda rows: rows[:, :dim])
-    return ShardedRows(
+    rows = ShardedRows(
         placement,
         stack.row_type,
         lambda shard: (shard * 0, shard * shard_rows + row_offset),
         lambda _: stack,
     )
+    rows.unpacks = stack.unpacks
+    return rows

@@ -13,10 +13,11 @@ def ids_for_keys(table: SourceTable, keys: Sequence[str], where: object) -> list
         raise BadInput(f"{where}: table {name!r} has no keys. Look its rows up by id.")
     wanted, start = set(keys), 0
     found: dict[str, int] = {}
-    for batch in table.keys():
+    batches = table.keys()
+    for batch in batches:
         if not wanted.isdisjoint(batch):
             found |= {key: start + row for row, key in enumerate(batch) if key in wanted}
-            wanted -= found.keys()
+            wanted.difference_update(found)
         if not wanted:
             break
         start += len(batch)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from embtool.core.dtypes import is_float
 from embtool.core.errors import BrokenSource
 from embtool.core.limits import MAX_HEADER_BYTES
 from embtool.core.tables import RowType
@@ -80,10 +79,6 @@ def _checked(array: StoredArray, members: zips.ZipMembers, member: zipfile.ZipIn
         return LazyRows(math.prod(array.shape[:lead]), row_type, locate)
 
     return replace(array, rows=rows)
-
-
-def is_matrix(array: StoredArray) -> bool:
-    return len(array.shape) == 2 and is_float(array.dtype) and min(array.shape) > 0
 
 
 def objects_in(config: Any) -> Iterator[dict[str, Any]]:

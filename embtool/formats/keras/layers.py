@@ -9,9 +9,10 @@ from embtool.core.errors import BadInput, listed, log
 from embtool.core.layout import Layout
 from embtool.core.tables import PARAMETERS
 from embtool.engine.source import SourceTable, by_name
+from embtool.formats.arrays import is_matrix
 from embtool.formats.interface import Hints, StoredArray
 from embtool.formats.keras import sparsecore
-from embtool.formats.keras.files import Model, is_matrix, objects_in
+from embtool.formats.keras.files import Model, objects_in
 
 _VARIABLE = re.compile(r"((?:.*/)?vars)/([0-9]{1,9})", re.DOTALL)
 _LEGACY_TABLE = re.compile(r"(?!optimizer_weights/).+/embeddings(?::[0-9]+)?", re.DOTALL)

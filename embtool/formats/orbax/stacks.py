@@ -10,9 +10,8 @@ from embtool.core.errors import BadInput, BrokenSource, listed
 from embtool.core.layout import SPARSECORE, Layout, Limits, Stack
 from embtool.core.placement import Placement
 from embtool.core.stacking import ACTIVATION_BYTES_LIMIT, auto_stacks_alike
-from embtool.core.tables import PARAMETERS, RowType, Table
-from embtool.engine.rows import ConvertedRows, RowReader
-from embtool.engine.sharded import ShardedRows
+from embtool.core.tables import PARAMETERS, Table
+from embtool.engine.rows import RowReader
 from embtool.engine.source import SourceTable
 from embtool.formats.orbax import textproto
 from embtool.formats.orbax.checkpoint import Checkpoint, Leaf
@@ -21,6 +20,7 @@ from embtool.formats.orbax.extras import FORMAT_NAME
 from embtool.formats.orbax.optimizers import read_optimizer
 from embtool.formats.orbax.spec import TABLES, Member, Spec, StackSpec
 from embtool.formats.orbax.zarr import Array
+from embtool.formats.stacked_rows import unstacked
 from embtool.storage.files import Scratch
 
 TABLE, SLOT = "table", "slot"
@@ -147,18 +147,8 @@ def member_table(
 
 
 def _member_rows(member: Member, stack: StackSpec, array: RowReader) -> RowReader:
-    if array.row_type.shape not in ((), (member.dim,)):
-        narrow = RowType(array.row_type.dtype, (member.dim,))
-        array = ConvertedRows(array, narrow, lambda rows: rows[:, : member.dim])
-    shard_rows = stack.rows // stack.shards
-    rows = ShardedRows(
-        Placement(member.rows, stack.shards, True, member.rotation % stack.shards),
-        array.row_type,
-        lambda shard: (shard * 0, shard * shard_rows + member.offset),
-        lambda _: array,
-    )
-    rows.unpacks = array.unpacks
-    return rows
+    placement = Placement(member.rows, stack.shards, True, member.rotation % stack.shards)
+    return unstacked(array, placement, member.offset, member.dim)
 
 
 def revealed_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, Variables]) -> Layout:

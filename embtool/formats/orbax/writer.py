@@ -145,7 +145,9 @@ class CheckpointWriter(Sink):
             files = self._add_array(leaf, (spec.rows, spec.dim), (rows, spec.dim), reader.row_type)
             for number in range(files.count):
                 part = OffsetRows(reader, number * rows, min(rows, spec.rows - number * rows))
-                self._add_rows(part, Placement(part.rows), (files, range(number, number + 1)), rows, 0)
+                self._add_rows(
+                    part, Placement(part.rows), (files, range(number, number + 1)), rows, 0
+                )
         notes = {name: {"step": spec.step} for name, spec in source.specs.items()}
         return {join(self._frame.first_item, NOTE_FILE): json_reader({"tables": notes})}
 
