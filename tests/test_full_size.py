@@ -9,6 +9,8 @@ import pytest
 import safetensors
 
 import embtool
+from embtool.storage import hdf5
+from embtool.storage.files import File
 from tests.support import assert_same_bits, peak_memory
 
 pytestmark = pytest.mark.slow
@@ -32,7 +34,8 @@ def test_the_word_table_of_minilm_goes_through_the_whole_job(cli):
 
     cli.fails(f"load words.emb {model}", f"{KEY} [30522, 384]")
     cli(
-        f"load words.emb {model} --table {KEY} --rename {KEY}=words --optimizer rmsprop --topology v5p-16"
+        f"load words.emb {model} --table {KEY} --rename {KEY}=words "
+        "--optimizer rmsprop --topology v5p-16"
     )
     cli("update words.emb grads.npz --lr 0.01 --set momentum=0.5")
     cli("reshard words.emb --topology v6e-8")
@@ -55,10 +58,8 @@ def test_the_word_table_of_minilm_goes_through_the_whole_job(cli):
 
 def test_three_gigabytes_reshard_within_768_mib(cli, tmp_path):
     try:
-        cli(
-            "create a.emb t:4194304:64 --init uniform --optimizer rmsprop --shards 32 --strategy mod"
-        )
-        assert peak_memory("reshard", "a.emb", "--shards", 16) < 768 << 20
+        cli("create a.emb t:4194304:64 --init uniform --optimizer rmsprop --topology v5p-16")
+        assert peak_memory("reshard", "a.emb", "--topology", "v6e-8") < 768 << 20
         assert embtool.diff("a.emb@1", "a.emb@2").equal
     finally:
         shutil.rmtree(tmp_path / "a.emb", ignore_errors=True)
@@ -73,3 +74,25 @@ def test_2048_hosts_work_with_256_open_files(cli, tmp_path):
         assert peak_memory(*line.split(), preexec_fn=few_files) < 768 << 20
     assert len(list(tmp_path.glob("a.emb/data/00000002-*"))) == 2048
     assert embtool.diff("a.emb@1", "a.npy").equal
+
+
+@pytest.mark.parametrize("line", ["reshard model.h5 new.emb", "store model.h5 new --format orbax"])
+def test_ten_terabytes_are_planned_from_shapes_alone(cli, tmp_path, line):
+    rows, dim, tables = 6_510_417, 128, 1000
+
+    def lay_out(file):
+        for number in range(tables):
+            for array in ("parameters", "momenta", "velocities"):
+                hdf5.reserve(file, f"t{number}/{array}", (rows, dim), np.dtype("f4"))
+
+    skeleton = hdf5.build_skeleton(lay_out)
+    try:
+        File(tmp_path / "model.h5", writable=True).create(skeleton.size, skeleton.pieces)
+    except OSError as error:
+        pytest.skip(f"this file system holds no sparse file of 10 TB: {error}")
+    plan = cli.json(f"{line} --topology v5p-16384 --dry-run")["plan"]
+    (tmp_path / "model.h5").unlink()
+    assert 3 * tables * rows * dim * 4 <= plan["bytes"] < 1.05e13
+    assert plan["peak_memory"] <= 512 << 20
+    assert plan["files"] >= 2048
+    assert not list(tmp_path.iterdir())

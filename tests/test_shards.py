@@ -139,7 +139,8 @@ def test_slots_may_have_per_shard_files_of_their_own(cli):
         for shard, part in enumerate(np.array_split(values, 3)):
             np.save(f"{name}-{shard:03d}.npy", part)
     cli(
-        "load back.emb parameters-{shard}.npy --slot ms=ms-{shard}.npy --slot mom=mom-{shard}.npy --source-layout div:3"
+        "load back.emb parameters-{shard}.npy --slot ms=ms-{shard}.npy --slot mom=mom-{shard}.npy "
+        "--source-layout div:3"
     )
     assert_same_bits(arrays_of("back.emb"), ARRAYS)
 
