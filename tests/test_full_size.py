@@ -9,8 +9,7 @@ import pytest
 import safetensors
 
 import embtool
-from embtool.storage import hdf5
-from embtool.storage.files import File
+from benchmarks.workloads.scale import ten_terabytes
 from tests.support import assert_same_bits, peak_memory
 
 pytestmark = pytest.mark.slow
@@ -78,21 +77,13 @@ def test_2048_hosts_work_with_256_open_files(cli, tmp_path):
 
 @pytest.mark.parametrize("line", ["reshard model.h5 new.emb", "store model.h5 new --format orbax"])
 def test_ten_terabytes_are_planned_from_shapes_alone(cli, tmp_path, line):
-    rows, dim, tables = 6_510_417, 128, 1000
-
-    def lay_out(file):
-        for number in range(tables):
-            for array in ("parameters", "momenta", "velocities"):
-                hdf5.reserve(file, f"t{number}/{array}", (rows, dim), np.dtype("f4"))
-
-    skeleton = hdf5.build_skeleton(lay_out)
     try:
-        File(tmp_path / "model.h5", writable=True).create(skeleton.size, skeleton.pieces)
+        ten_terabytes(tmp_path / "model.h5")
     except OSError as error:
         pytest.skip(f"this file system holds no sparse file of 10 TB: {error}")
     plan = cli.json(f"{line} --topology v5p-16384 --dry-run")["plan"]
     (tmp_path / "model.h5").unlink()
-    assert 3 * tables * rows * dim * 4 <= plan["bytes"] < 1.05e13
+    assert 1e13 <= plan["bytes"] < 1.05e13
     assert plan["peak_memory"] <= 512 << 20
     assert plan["files"] >= 2048
     assert not list(tmp_path.iterdir())
