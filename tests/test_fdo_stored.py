@@ -86,6 +86,18 @@ def test_many_records_from_a_file(cli):
     cli.fails(f"{from_file({})} --max-ids 3", "leave out")
 
 
+def test_numbers_are_read_as_spreadsheets_write_them(cli):
+    spelled = {"max_ids": 8.0, "max_uniques": "7", "feature_width": " 24.0"}
+    cli(from_file(*(spelled | {"mini_batch_splits": item} for item in (11.0, "011", None))))
+    read = RECORD | {"max_ids": 8, "max_uniques": 7, "feature_width": 24}
+    assert cli.json("fdo show t.emb")["records"] == [
+        read | {"mini_batch_splits": item} for item in ("11", "011", "")
+    ]
+    for unclear in ("8.5", "1,000", "", True, 2.0**53):
+        cli.fails(from_file({"feature_width": unclear}), "line 1", "feature_width", "integer")
+    cli.fails(from_file({"mini_batch_splits": 2.0**60}), "mini_batch_splits")
+
+
 def test_show_filters_and_summarises(cli):
     others = [{"table_name": "user"}, {"program_key": "eval"}, {"num_replica": 4}]
     cli(from_file(*({"max_ids": n} for n in range(1, 101)), *others))

@@ -1,5 +1,6 @@
 """Observations with the fields of TensorFlow's `StoreMinibatchStatisticsInFdo` op."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -15,9 +16,11 @@ from embtool.core.tables import Table
 from embtool.fdo.scans import Scan, Setup
 from embtool.fdo.tally import most_places
 from embtool.fdo.trials import aligned
+from embtool.storage.delimited import parse_integer
 
 KIND = "records"
 _INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
+_EXACT_FLOATS = 2**53
 _DEMANDS = ("max_ids", "max_uniques")
 _SIZES = ("sample_count", "num_replica", "feature_width", "num_sc_per_chip")
 _TEXTS = ("program_key", "table_name", "mini_batch_splits")
@@ -78,9 +81,23 @@ def record_from_json(values: Mapping[str, Any]) -> FdoRecord:
     values = dict(values)
     if isinstance(key := values["program_key"], list) and key:
         values["program_key"] = key[0]  # The op takes a vector, and reads its first element.
-    if type(splits := values.get("mini_batch_splits")) is int:
-        values["mini_batch_splits"] = str(splits)
+    values |= {name: _as_integer(values[name]) for name in _DEMANDS + _SIZES}
+    splits = values.get("mini_batch_splits")
+    if splits is None:  # How pandas writes an empty cell.
+        values["mini_batch_splits"] = ""
+    elif not isinstance(splits, str) and type(mask := _as_integer(splits)) is int:
+        values["mini_batch_splits"] = str(mask)
     return FdoRecord(**values)
+
+
+def _as_integer(value: Any) -> Any:
+    """Spreadsheets and pandas write 8 as `8.0` or `"8"`. What is not surely whole is kept."""
+    if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
+        return int(value)
+    if isinstance(value, str):
+        with contextlib.suppress(BadInput):
+            return parse_integer(value, "")
+    return value
 
 
 def to_sheet(records: Sequence[FdoRecord]) -> Sheet:
