@@ -98,8 +98,34 @@ def test_restacking_a_set_keeps_its_limits(cli):
     cli(f"reshard t.emb --topology v5p-8 {by_hand()}")
     assert "old stacks" in cli("reshard t.emb --stack none").err
     assert "old stacks" in cli("reshard t.emb copy.emb --stack auto").err
-    cli("store copy.emb out --format orbax")
+    assert "estimates" in cli("store copy.emb out --format orbax").err
     assert in_spec() == [[800, 600]]
+
+
+def test_new_stacks_that_are_measured_bring_no_warning(cli):
+    cli(f"reshard t.emb --topology v5p-8 {by_hand()}")
+    assert not cli("plan t.emb --stack none").err
+    assert "1600/1200, are estimates" in cli(f"{SCAN} --stack none --check").err
+    assert not cli(f"{SCAN} --stack none").err
+    expected = limits_file(cli, f"{SCAN} --stack none --save")
+    for more in ("", "--limits limits.json"):
+        assert not cli(f"{STORE} --stack none --force {more}").err
+        assert in_spec() == expected
+    assert not cli("reshard t.emb --topology v6e-4 --stack none --limits limits.json").err
+
+
+def test_scans_of_the_tables_apart_add_up_for_their_stack(cli):
+    ((ids, uniques),) = pairs(cli.json(f"{SCAN} --stack none --feature a=a --save"))
+    assert "no FDO limits" in cli(STORE).err
+    ((more_ids, more_uniques),) = pairs(cli.json(f"{SCAN} --stack none --feature b=b --save"))
+    assert "estimates" in cli(f"{STORE} --force").err
+    assert in_spec() == [[ids + more_ids, uniques + more_uniques]]
+
+
+def test_the_scan_of_a_stack_bounds_each_of_its_tables(cli):
+    together = pairs(cli.json(f"{SCAN} --save"))
+    assert "estimates" in cli(f"{STORE} --stack none").err
+    assert in_spec() == together * 2
 
 
 @pytest.mark.parametrize(

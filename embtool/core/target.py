@@ -159,10 +159,6 @@ def _inherited_limits(stack: Stack, layout: Layout, current: Layout) -> Limits |
     if not known:
         return None
     max_ids, max_uniques = sum(item.max_ids for item in known), sum(i.max_uniques for i in known)
-    log.warning(
-        f"stack {stack.name!r} is new, and gets the limits {max_ids}/{max_uniques} from its "
-        "tables' old stacks. These are estimates: measure them with fdo scan"
-    )
     return Limits(max_ids, max_uniques, layout.shards, layout.batch_size, estimated=True)
 
 

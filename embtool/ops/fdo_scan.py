@@ -148,6 +148,11 @@ def _recorded(subject: Subject) -> Trial:
             f"--check needs limits, and stack {subject.stack.name!r} records none. "
             "Pass --max-ids and --max-uniques."
         )
+    if limits.estimated:
+        log.warning(
+            f"stack {subject.stack.name!r}: the limits that are checked, "
+            f"{limits.max_ids}/{limits.max_uniques}, are estimates"
+        )
     return Trial(limits.max_ids or None, limits.max_uniques or None)
 
 

@@ -24,8 +24,8 @@ def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None)
     known = recommend(named_after(layout, stored_in(source).scans), Margin())
     chosen = {
         stack.tables: given.get(stack.tables)
-        or _measured(stack, layout, known)
-        or _estimated(stack, layout, known)
+        or _measured(source, stack, layout, known)
+        or _estimated(source, stack, layout, known)
         for stack in layout.stacks_of(source.tables)
     }
     return _with_limits(source, layout, chosen)
@@ -34,6 +34,9 @@ def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None)
 def limits_for_set(source: Source, layout: Layout, file: PathLike | None) -> Layout:
     """The layout with the limits of `file`. Other stacks keep theirs, for their own slice."""
     layout, given = _from_file(source, layout, file)
+    for stack in layout.stacks_of(source.tables):
+        if stack.limits and stack.tables not in given and _is_new(source, stack):
+            _warn_of_new(stack, stack.limits)
     return _with_limits(source, layout, given)
 
 
@@ -49,9 +52,8 @@ def _from_file(
         if (new := given.get(stack.tables)) is None:
             log.warning(f"--limits has none for stack {stack.name!r}")
             continue
-        _warn_if_lower(stack, new)
-        if new.estimated:
-            log.warning(f"stack {stack.name!r}: its limits are {_pair(new)}. {_MEASURE}")
+        _warn_if_lower(source, stack, new)
+        _warn_if_estimated(stack, new)
     size = layout.batch_size or next(iter(given.values())).batch_size
     return replace(layout, batch_size=size), given
 
@@ -66,7 +68,9 @@ def _with_limits(
     return replace(layout, stacks=tuple(listed.values()))
 
 
-def _measured(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
+def _measured(
+    source: Source, stack: Stack, layout: Layout, known: Sequence[FdoLimits]
+) -> Limits | None:
     found = [
         item.limits
         for item in known
@@ -81,23 +85,26 @@ def _measured(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limit
         # Limits that were chosen for this very slice may hold headroom.
         found += [old] if old.batch_size in (None, layout.batch_size) else []
     new = _largest(found, layout, estimated=False)
-    _warn_if_lower(stack, new)
+    _warn_if_lower(source, stack, new)
     return new
 
 
-def _estimated(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
-    alike = [item for item in known if set(item.tables) == set(stack.tables)]
-    bases = [item.limits for item in nearest_first(alike, layout)[:1]]
-    bases += [stack.limits] if stack.limits else []
+def _estimated(
+    source: Source, stack: Stack, layout: Layout, known: Sequence[FdoLimits]
+) -> Limits | None:
+    bases = [item for item in (_from_statistics(stack, layout, known), stack.limits) if item]
     if not bases:
         return None
     new = _largest([item.scaled_to(layout.shards, layout.batch_size) for item in bases], layout)
     if (old := stack.limits) is None:
         log.warning(
-            f"stack {stack.name!r}: its limits {_pair(new)} are scaled from another slice or "
-            f"batch size. {_MEASURE}"
+            f"stack {stack.name!r}: its limits {_pair(new)} are scaled from another slice, "
+            f"batch size or stacking. {_MEASURE}"
         )
+    elif _is_new(source, stack):
+        _warn_of_new(stack, new)
     elif _pair(new) == _pair(old):
+        _warn_if_estimated(stack, old)
         return old
     else:
         log.warning(
@@ -107,13 +114,45 @@ def _estimated(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limi
     return new
 
 
+def _from_statistics(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
+    """The nearest for these tables together, or else the sum of stacks that hold them all."""
+    alike = [item for item in known if set(item.tables) == set(stack.tables)]
+    wanted, parts = set(stack.tables), []
+    for item in nearest_first(alike or known, layout):
+        if not wanted.isdisjoint(item.tables):
+            wanted.difference_update(item.tables)
+            parts.append(item.limits.scaled_to(layout.shards, layout.batch_size))
+    if wanted:
+        return None
+    ids, uniques = sum(item.max_ids for item in parts), sum(item.max_uniques for item in parts)
+    return Limits(ids, uniques, layout.shards, layout.batch_size, estimated=True)
+
+
 def _largest(some: Sequence[Limits], layout: Layout, estimated: bool = True) -> Limits:
     ids, uniques = max(item.max_ids for item in some), max(item.max_uniques for item in some)
     return Limits(ids, uniques, layout.shards, layout.batch_size, estimated)
 
 
-def _warn_if_lower(stack: Stack, new: Limits) -> None:
-    old = stack.limits
+def _is_new(source: Source, stack: Stack) -> bool:
+    """The limits of such a stack were never its own, but are the sum of other stacks'."""
+    old = (source.layout or Layout()).stack_of(stack.tables[0])
+    return set(old.tables) != set(stack.tables)
+
+
+def _warn_of_new(stack: Stack, limits: Limits) -> None:
+    log.warning(
+        f"stack {stack.name!r} is new, and gets the limits {_pair(limits)} from its tables' old "
+        f"stacks. {_MEASURE}"
+    )
+
+
+def _warn_if_estimated(stack: Stack, limits: Limits) -> None:
+    if limits.estimated:
+        log.warning(f"stack {stack.name!r}: its limits are {_pair(limits)}. {_MEASURE}")
+
+
+def _warn_if_lower(source: Source, stack: Stack, new: Limits) -> None:
+    old = None if _is_new(source, stack) else stack.limits
     if old and (new.max_ids < old.max_ids or new.max_uniques < old.max_uniques):
         log.warning(f"stack {stack.name!r}: a limit goes down from {_pair(old)} to {_pair(new)}")
 
