@@ -1,6 +1,8 @@
 """`lookup` of bags, and into files."""
 
+import gzip
 import io
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +42,30 @@ def test_offsets_make_bags_without_a_combiner(cli, rows):
         np.testing.assert_allclose(reply["parameters"], [2 * rows[3], rows[4] - rows[5]], atol=1e-6)
 
 
+@pytest.mark.parametrize("way", ["file", "gzip", "stdin", "mapping"])
+def test_arrays_mean_the_same_however_they_come(rows, monkeypatch, way):
+    def found(**arrays):
+        np.savez("ids.npz", **arrays)
+        data = Path("ids.npz").read_bytes()
+        Path("ids.gz").write_bytes(gzip.compress(data))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        given = {"file": "ids.npz", "gzip": "ids.gz", "stdin": "-", "mapping": arrays}[way]
+        return embtool.lookup("t", given).parameters
+
+    assert_same_bits(found(ids=[3, 4, 5]), rows[[3, 4, 5]])
+    pooled = found(ids=[3, 4, 5], offsets=[0, 1])
+    np.testing.assert_allclose(pooled, [rows[3], rows[4] + rows[5]], atol=1e-6)
+    with pytest.raises(embtool.BadInput, match="weights, but no offsets"):
+        found(ids=[3, 4], weights=[2, 1])
+
+
 def test_bad_bags(cli, rows):
+    with pytest.raises(embtool.BadInput, match="give a combiner"):
+        embtool.lookup("t", [[1, 2], [3]])
+    with pytest.raises(embtool.BadInput, match="not lists"):
+        embtool.lookup("t", [1, [2, 3]], combiner="sum")
+    np.savez("slip.npz", ids=[1, 2], offset=[0, 1])
+    cli.fails("lookup t --ids slip.npz --combiner sum", "unknown array 'offset'")
     Path("bags.txt").write_text("1 2\n3 50\n")
     cli.fails("lookup t --ids bags.txt --combiner sum", "line 2", "id 50 is out of range")
     cli.fails("lookup t 1 --combiner max", "unknown combiner")

@@ -1,48 +1,42 @@
 """Bags of ids from a caller or from a file, and pooling their rows."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from embtool.core.dtypes import arithmetic_dtype
-from embtool.core.errors import BadInput, listed
+from embtool.core.errors import BadInput, unknown
 from embtool.core.ids import check_id, starts_of_runs
-from embtool.core.tables import Table
+from embtool.core.tables import PARAMETERS, Table
 from embtool.formats.arrays import array_in_memory
-from embtool.formats.catalog import open_arrays
 from embtool.formats.interface import StoredArray
 from embtool.gradients.bags import Bags, StoredBags
-from embtool.gradients.inputs import arrays_in_memory, is_binary, seekable
+from embtool.ops.id_lists import IdArrays, OpenedIds
 from embtool.storage.delimited import parse_integer
-from embtool.storage.inputs import Input, is_stream, open_input
+from embtool.storage.inputs import Input
 from embtool.storage.text import lines
 
-
-def has_offsets(ids: object, table: Table) -> bool:
-    """Whether these are bags by their own account. A pipe cannot be asked."""
-    if isinstance(ids, str | os.PathLike) and not is_stream(path := Path(ids)):
-        with open_input(path) as stream:
-            if is_binary(stream):
-                with seekable(path, stream) as file:
-                    return "offsets" in _for_table(open_arrays(file), table)
-    return isinstance(ids, Mapping)
+# The last two are passed over: they are in files of gradients, and in those that `lookup` writes.
+_BAG_ARRAYS = ("ids", "offsets", "weights", "grads", PARAMETERS)
 
 
-def bag_batches(ids: Any, table: Table, most: int) -> Iterator[Bags]:
+def has_offsets(ids: OpenedIds) -> bool:
+    """Whether these are bags by their own account."""
+    return isinstance(ids, IdArrays) and "offsets" in ids.arrays
+
+
+def bag_batches(ids: OpenedIds, table: Table, most: int) -> Iterator[Bags]:
     """Whole bags, about `most` ids at a time.
 
     Without `offsets`, a bag is a line of text, an inner list or the last axis of an array.
     """
-    if isinstance(ids, Mapping):
-        yield from _from_arrays(arrays_in_memory(ids, "lookup"), table, most, "lookup")
+    if isinstance(ids, IdArrays):
+        yield from _from_arrays(ids.arrays, table, most, ids.where)
     elif isinstance(ids, np.ndarray):
         yield from _from_arrays({"ids": array_in_memory(ids)}, table, most, "lookup")
-    elif isinstance(ids, str | os.PathLike):
-        yield from _from_file(Path(ids), table, most)
+    elif isinstance(ids, Input):
+        yield from _from_lists(_text_bags(ids, table), table, most)
     else:
         items = list(ids)
         bags = items if all(isinstance(item, Iterable) for item in items) else [items]
@@ -63,17 +57,6 @@ def pooled(
         return sums.astype(arithmetic_dtype(table.dtype))
 
 
-def _from_file(path: Path, table: Table, most: int) -> Iterator[Bags]:
-    with open_input(path) as stream:
-        if not stream.head:
-            raise BadInput(f"{stream.name} is empty.")
-        if is_binary(stream):
-            with seekable(path, stream) as file:
-                yield from _from_arrays(open_arrays(file), table, most, stream.name)
-        else:
-            yield from _from_lists(_text_bags(stream, table), table, most)
-
-
 def _text_bags(stream: Input, table: Table) -> Iterator[tuple[str, list[int]]]:
     for number, line in enumerate(lines(stream), 1):
         where = f"{stream.name}, line {number}"
@@ -91,25 +74,21 @@ def _from_lists(bags: Iterable[tuple[str, list]], table: Table, most: int) -> It
         for value in bag:
             if isinstance(value, int):  # Before NumPy turns a huge one into a float.
                 check_id(value, table, where)
+            elif np.ndim(value):
+                raise BadInput(f"{where}: a bag holds ids, not lists of them.")
         ids += bag
         edges.append(len(ids))
     yield Bags.checked(np.array(ids), np.array(edges), None, table, "lookup")
 
 
-def _for_table(arrays: Mapping[str, StoredArray], table: Table) -> dict[str, StoredArray]:
-    prefix = f"{table.name}/"
-    own = {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
-    return own or dict(arrays)
-
-
 def _from_arrays(
-    arrays: Mapping[str, StoredArray], table: Table, most: int, where: str
+    group: Mapping[str, StoredArray], table: Table, most: int, where: str
 ) -> Iterator[Bags]:
-    group = _for_table(arrays, table)
-    if len(arrays) == 1 and not any("/" in key for key in group):
-        group = {"ids": next(iter(group.values()))}
-    if "ids" not in group or not group["ids"].shape:
-        raise BadInput(f"{where} needs an array named 'ids'. It holds: {listed(arrays)}.")
+    for key in group:  # Such as `offset` or `lengths`, without which the bags would be others.
+        if key not in _BAG_ARRAYS and "/" not in key:
+            raise unknown("array", key, _BAG_ARRAYS, where)
+    if not group["ids"].shape:
+        raise BadInput(f"{where}: ids is one number, but bags need a list.")
     if "offsets" not in group:
         group = _bags_along_last_axis(group)
     stored = StoredBags(group, _bag_count(group, where), table, where)

@@ -1,66 +1,103 @@
-"""Lists of ids from a caller or from a file, in batches."""
+"""Ids from a caller or from a file: opening them, and reading them as one list."""
 
+import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.ids import check_id, checked_ids
 from embtool.core.tables import Table
+from embtool.formats.catalog import open_arrays
+from embtool.formats.interface import StoredArray
+from embtool.gradients.inputs import arrays_in_memory, is_binary, seekable
 from embtool.storage.delimited import Delimited, is_number, parse_integer
-from embtool.storage.files import spooled
-from embtool.storage.inputs import Input, is_stream, open_input
+from embtool.storage.inputs import Input, open_input
 from embtool.storage.text import column_name, lines, text_head
 
-Ids = Iterable[int] | np.ndarray | str | os.PathLike[str]
 _ID_COLUMNS = ("id", "ids")
 _PLAIN = re.compile(r"[0-9\s]*", re.A)
 
 
-def id_batches(ids: Ids, table: Table, most: int) -> Iterator[np.ndarray]:
-    """Checked ids in the order given. A path names a file of them: text, `.npy` or `.npz`."""
-    if isinstance(ids, str | os.PathLike):
-        yield from _from_file(Path(ids), table, most)
-        return
+@dataclass(frozen=True)
+class IdArrays:
+    """One table's arrays in a file or a mapping: `ids`, and whatever lies beside them."""
+
+    arrays: Mapping[str, StoredArray]
+    where: str
+
+
+Wanted = Iterable[int] | Iterable[Iterable[int]] | Mapping[str, Any] | str | os.PathLike[str]
+OpenedIds = IdArrays | Input | Iterable[Any]
+
+
+@contextlib.contextmanager
+def opened_ids(ids: Wanted, table: Table) -> Iterator[OpenedIds]:
+    """Arrays, a stream of text, or the caller's own values. A pipe can be opened only once."""
+    if isinstance(ids, Mapping):
+        yield _for_table(arrays_in_memory(ids, "lookup"), table, "lookup")
+    elif not isinstance(ids, str | os.PathLike):
+        yield ids
+    else:
+        with open_input(path := Path(ids)) as stream:
+            if not stream.head:
+                raise BadInput(f"{stream.name} is empty.")
+            if is_binary(stream):
+                with seekable(path, stream) as file:
+                    yield _for_table(open_arrays(file), table, stream.name)
+            else:
+                yield stream
+
+
+def _for_table(arrays: Mapping[str, StoredArray], table: Table, where: str) -> IdArrays:
+    if len(arrays) == 1:
+        return IdArrays({"ids": next(iter(arrays.values()))}, where)
+    prefix = f"{table.name}/"
+    own = {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
+    fitting = [group for group in (own, arrays) if "ids" in group]
+    if len(fitting) != 1:
+        raise BadInput(f"{where} needs one array, or one named 'ids'. It holds: {listed(arrays)}.")
+    return IdArrays(fitting[0], where)
+
+
+def id_batches(ids: OpenedIds, table: Table, most: int) -> Iterator[np.ndarray]:
+    """Checked ids in the order given."""
+    if isinstance(ids, IdArrays):
+        yield from _from_arrays(ids, table, most)
+    elif isinstance(ids, Input):
+        values = _from_text(ids, table)
+        while len(batch := np.fromiter(itertools.islice(values, most), np.int64)):
+            yield batch
+    else:
+        yield from _from_values(ids, table, most)
+
+
+def _from_values(ids: Iterable[Any], table: Table, most: int) -> Iterator[np.ndarray]:
     if not isinstance(ids, np.ndarray):
         ids = list(ids)
         for value in ids:
             if isinstance(value, int):  # Before NumPy turns a huge one into a float.
                 check_id(value, table, "lookup")
-    flat = np.asarray(ids).reshape(-1)
+    try:
+        flat = np.asarray(ids).reshape(-1)
+    except ValueError:
+        raise BadInput("lookup: lists of unequal lengths are bags: give a combiner.") from None
     for start in range(0, len(flat), most):
         yield checked_ids(flat[start : start + most], table, "lookup")
 
 
-def _from_file(path: Path, table: Table, most: int) -> Iterator[np.ndarray]:
-    with open_input(path) as stream:
-        if not stream.head:
-            raise BadInput(f"{stream.name} is empty.")
-        if "\0" not in text_head(stream):
-            values = _from_text(stream, table)
-            while len(batch := np.fromiter(itertools.islice(values, most), np.int64)):
-                yield batch
-        elif is_stream(path):
-            with spooled(stream.buffered()) as copy:
-                yield from _from_arrays(copy, stream.name, table, most)
-        else:
-            yield from _from_arrays(path, stream.name, table, most)
-
-
-def _from_arrays(path: Path, name: str, table: Table, most: int) -> Iterator[np.ndarray]:
-    from embtool.formats.catalog import open_arrays
-
-    arrays = open_arrays(path)
-    keys = [key for key in arrays if len(arrays) == 1 or key in ("ids", f"{table.name}/ids")]
-    if len(keys) != 1:
-        raise BadInput(f"{name} needs one array, or one named 'ids'. It holds: {listed(arrays)}.")
-    array = arrays[keys[0]]
-    for chunk in array.rows(len(array.shape)).chunks(most):
-        yield checked_ids(chunk, table, name)
+def _from_arrays(given: IdArrays, table: Table, most: int) -> Iterator[np.ndarray]:
+    if "weights" in given.arrays:
+        raise BadInput(f"{given.where} has weights, but no offsets. Add them, or pass --combiner.")
+    ids = given.arrays["ids"]
+    for chunk in ids.rows(len(ids.shape)).chunks(most):
+        yield checked_ids(chunk, table, given.where)
 
 
 def _from_text(stream: Input, table: Table) -> Iterator[int]:

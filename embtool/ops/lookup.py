@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
@@ -17,13 +17,12 @@ from embtool.engine.source import SourceTable
 from embtool.gradients.bags import Bags, combiner_for
 from embtool.kernels.indices import distinct_with_places
 from embtool.ops.id_bags import bag_batches, has_offsets, pooled
-from embtool.ops.id_lists import Ids, id_batches
+from embtool.ops.id_lists import OpenedIds, Wanted, id_batches, opened_ids
 from embtool.ops.keys import ids_for_keys
 from embtool.ops.saved_rows import save_arrays
 from embtool.ops.sources import ALL, PathLike, Pick, only_table, open_whole, pick_tables
 from embtool.storage.outputs import Output
 
-Wanted = Ids | Iterable[Iterable[int]] | Mapping[str, Any]
 _SUM_BYTES = 8  # Bags are summed in float64.
 _COPIES = 4  # Gathered, reordered, the reader's temporaries, and the caller's.
 _INDEX_BYTES_PER_ROW = 80
@@ -112,18 +111,29 @@ def lookup_batches(
     (opened,) = pick_tables(open_whole([source], pick, shard_id), pick)
     table, layout = only_table(opened), opened.layout or Layout()
     ids = ids_for_keys(table, keys, opened.name) if keys else ids
-    if combiner is not None or has_offsets(ids, table.spec):
-        if slots or ids is None:
+    with nullcontext() if ids is None else opened_ids(ids, table.spec) as wanted:
+        if combiner is None and (wanted is None or not has_offsets(wanted)):
+            yield from _plain_batches(table, layout, wanted, shard_id, slots, run.memory)
+        elif slots or wanted is None:
             raise BadInput("bags are pooled into parameters alone: drop --slots and --shard-id.")
-        yield from _pooled_batches(table, layout, ids, combiner, run.memory)
-        return
+        else:
+            yield from _pooled_batches(table, layout, wanted, combiner, run.memory)
+
+
+def _plain_batches(
+    table: SourceTable,
+    layout: Layout,
+    ids: OpenedIds | None,
+    shard_id: int | None,
+    slots: bool,
+    memory: int,
+) -> Iterator[Rows]:
     readers = {name: item for name, item in table.readers.items() if slots or name == PARAMETERS}
-    row_bytes = sum(reader.row_type.nbytes for reader in readers.values())
-    most = _batch_rows(row_bytes, run.memory)
+    most = _batch_rows(sum(reader.row_type.nbytes for reader in readers.values()), memory)
     batches = (
         _shard_ids(layout, table.spec, shard_id or 0, most)
         if ids is None
-        else id_batches(cast(Ids, ids), table.spec, most)
+        else id_batches(ids, table.spec, most)
     )
     batch: np.ndarray | None = next(batches, np.empty(0, np.int64))
     while batch is not None:
@@ -169,7 +179,7 @@ def _batch_rows(row_bytes: int, memory: int) -> int:
 
 
 def _pooled_batches(
-    table: SourceTable, layout: Layout, ids: Wanted, combiner: str | None, memory: int
+    table: SourceTable, layout: Layout, ids: OpenedIds, combiner: str | None, memory: int
 ) -> Iterator[Rows]:
     spec, readers = table.spec, {PARAMETERS: table.readers[PARAMETERS]}
     combiner, most = combiner_for(spec, combiner), _batch_rows(spec.dim * _SUM_BYTES, memory)
