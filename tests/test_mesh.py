@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,6 +34,25 @@ def test_on_eight_devices(tmp_path):
     cases = ROOT / "tests" / "mesh_cases.py"
     options = ("-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}")
     assert " passed" in python("-m", "pytest", *options, cases)
+
+
+def test_rows_do_not_go_back_under_other_keys(cli):
+    import jax
+
+    for name, text in {"first": "a\nbc\n", "swapped": "bc\na\n", "recut": "ab\nc\n"}.items():
+        Path(name).write_text(text)
+    cli("create s t:2:8")
+    cli("remap s --old-keys first --new-keys first")
+    before = arrays_of("s")["parameters"]
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",))
+    placed = embtool.to_mesh("s", mesh, target=embtool.Target(shards=2))
+    for name in ("swapped", "recut"):
+        cli(f"remap s --new-keys {name}")
+        with pytest.raises(embtool.BadInput, match="other keys"):
+            embtool.from_mesh("s", placed.arrays, like=placed)
+    cli("remap s --new-keys first")
+    embtool.from_mesh("s", placed.arrays, like=placed)
+    assert_same_bits(embtool.lookup("s", keys=["a", "bc"]).parameters, before)
 
 
 PLACE = """

@@ -1,8 +1,11 @@
 """Tables on a JAX mesh and back: the counterparts of the Load and Retrieve ops."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.layout import Layout
@@ -10,7 +13,7 @@ from embtool.core.stacking import pad_stack
 from embtool.core.tables import Table
 from embtool.core.target import KEEP_LAYOUT, Target, adopt_stacks, with_batch_size
 from embtool.engine.run import DEFAULT_RUN, Run
-from embtool.engine.source import Source, SourceTable, by_name
+from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.ops.admit import layout_summary
 from embtool.ops.mesh.layouts import layout_on, stack_arrays
 from embtool.ops.sets import set_root
@@ -32,11 +35,13 @@ class MeshTables:
     arrays: by stack, then `parameters` and each slot, a `jax.Array` `[padded rows, padded dim]`.
         After a dry run, a `jax.ShapeDtypeStruct`.
     layout, tables: where each table's rows lie in them, and what the tables are.
+    key_hashes: for each table with keys, a hash of them in id order.
     """
 
     arrays: StackArrays
     layout: Layout
     tables: Mapping[str, Table]
+    key_hashes: Mapping[str, str] = field(default_factory=dict)
 
 
 def to_mesh(
@@ -65,7 +70,16 @@ def to_mesh(
         name: with_batch_size(spec, old_batch, layout.batch_size)
         for name, spec in opened.specs.items()
     }
-    return MeshTables(arrays, layout, tables)
+    hashes = {name: _hash_of(table.keys) for name, table in opened.tables.items() if table.keys}
+    return MeshTables(arrays, layout, tables, hashes)
+
+
+def _hash_of(keys: Keys) -> str:
+    text, lengths = xxhash.xxh3_64(), xxhash.xxh3_64()
+    for batch in keys():
+        text.update("".join(batch).encode(errors="surrogatepass"))
+        lengths.update(np.fromiter(map(len, batch), "<i8").tobytes())
+    return text.hexdigest() + lengths.hexdigest()
 
 
 def from_mesh(
@@ -100,12 +114,14 @@ def from_mesh(
             root,
             replace(run, group=group),
             "from_mesh",
-            lambda draft: _write(draft, source, step, spread),
+            lambda draft: _write(draft, source, like.key_hashes, step, spread),
             create=True,
         )
 
 
-def _write(draft: Draft, source: Source, step: int | None, spread: bool) -> dict[str, Any]:
+def _write(
+    draft: Draft, source: Source, key_hashes: Mapping[str, str], step: int | None, spread: bool
+) -> dict[str, Any]:
     specs, tables = draft.specs, []
     for name, table in source.tables.items():
         spec = specs.get(name, table.spec)  # The set's settings may be newer than the mesh's.
@@ -113,6 +129,12 @@ def _write(draft: Draft, source: Source, step: int | None, spread: bool) -> dict
             raise BadInput(
                 f"{draft.root}: table {name!r} has another shape or other slots than the mesh's. "
                 "Commit to a new set."
+            )
+        keys = draft.table(name).keys if name in specs and name in key_hashes else None
+        if keys and _hash_of(keys) != key_hashes[name]:
+            raise BadInput(
+                f"{draft.root}: table {name!r} has other keys than the rows on the mesh, as after "
+                "a remap. Commit to a new set, or roll this one back."
             )
         tables.append(with_table_settings(replace(table, spec=spec), {"step": step}))
     check_table_ids(
