@@ -70,6 +70,28 @@ def test_a_slot_that_the_new_optimizer_has_too_keeps_its_values(cli):
     assert_same_bits(arrays_of("s"), {**arrays, "mom": np.zeros((5, 2), np.float32)})
 
 
+def test_a_bound_may_not_cross_a_stored_one(cli, start):
+    cli("configure s --set clip_weight_min=1")
+    cli.fails("configure s --set clip_weight_max=0", "clip_weight_min 1 is above")
+    cli("configure s --set clip_weight_max=0 --set clip_weight_min=none")
+
+
+def test_an_initial_value_is_no_setting_of_a_step(cli, start):
+    np.savez("g.npz", ids=[1], grads=np.ones((1, 4)))
+    cli.fails("update s g.npz --table ads --set initial_ms=0", "would do nothing")
+
+
+def test_the_warning_of_an_inferred_optimizer_says_what_happened(cli):
+    np.savez("ads.npz", parameters=np.ones((5, 2)), accumulators=np.ones((5, 2)))
+    said = cli("load s ads.npz").err
+    assert all(words in said for words in ("gets adagrad", "no learning rate", "proximal_adagrad"))
+    assert (spec().optimizer.name, spec().optimizer.settings.get("lr")) == ("adagrad", None)
+    assert "no learning rate" not in cli("load with_lr ads.npz --set lr=0.1").err
+    assert cli("load named ads.npz --optimizer proximal_adagrad").err == ""
+    np.savez("ads.npz", parameters=np.ones((5, 2)), momenta=np.ones((5, 2)))
+    assert "--optimizer" not in cli("load plain ads.npz").err
+
+
 def test_keep_prunes_and_then_holds(cli, start):
     cli("create s third:3:2")
     assert cli.json("configure s --keep 2")["versions_pruned"] == 1

@@ -28,7 +28,7 @@ def rule_named(name: str) -> Rule:
 
 
 def rule_for_slots(slots: Collection[str]) -> Rule | None:
-    """The one optimizer that has exactly these slots, if there is just one."""
+    """The optimizer that has exactly these slots, of those that may be inferred."""
     rules = (rule for rule in all_rules().values() if rule.inferred)
     fitting = [rule for rule in rules if slots and set(rule.slots) == set(slots)]
     return fitting[0] if len(fitting) == 1 else None
@@ -60,7 +60,6 @@ def parse_settings(rule: Rule, given: Mapping[str, object], table: str) -> dict[
     for name in given:
         for implied, value in rule.implies.get(name, {}).items():
             parsed.setdefault(implied, value)
-    check_bounds(parsed, table)
     return parsed
 
 
@@ -87,6 +86,12 @@ def settings_for_step(
             raise BadInput(
                 f"table {table.name!r} has no slot {slot!r} of floats in its own shape, "
                 f"which {rule.name} needs."
+            )
+    for slot in rule.slots:
+        if f"initial_{slot}" in overrides:
+            raise BadInput(
+                f"table {table.name!r} already has its slot {slot!r}, so initial_{slot} would do "
+                "nothing. It is for create, load and configure."
             )
     knobs = knobs_of(rule)
     known = {key: value for key, value in table.optimizer.settings.items() if key in knobs}

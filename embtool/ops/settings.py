@@ -10,6 +10,7 @@ from embtool.core.tables import Optimizer, RowType, Table
 from embtool.engine.rows import ConstantRows
 from embtool.engine.source import SourceTable
 from embtool.kernels import optimizers
+from embtool.kernels.common import check_bounds
 from embtool.kernels.rule import Rule
 from embtool.storage.inputs import check_exists
 
@@ -33,6 +34,9 @@ def configured(
             _refuse_setting(name, spec)
         return table
     chosen = Optimizer(rule.name, {**recorded, **optimizers.parse_settings(rule, given, spec.name)})
+    check_bounds(chosen.settings, spec.name)
+    if optimizer is None and spec.optimizer is None:
+        _warn_of_inference(spec, rule, chosen)
     return _with_slots(table.with_spec(optimizer=chosen), rule, chosen, fill)
 
 
@@ -45,12 +49,22 @@ def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping]:
         return optimizers.all_rules().get(own.name), own.settings
     if (fitting := optimizers.rule_for_slots(spec.slots)) is None:
         return None, {}
-    log.warning(
-        f"table {spec.name!r} records no optimizer; its slots are those of {fitting.name}, "
-        "so it gets that, with default settings and no learning rate"
-    )
     defaults = optimizers.defaults_of(fitting)
     return fitting, {key: value for key, value in defaults.items() if key != "lr"}
+
+
+def _warn_of_inference(spec: Table, rule: Rule, chosen: Optimizer) -> None:
+    alike = [
+        other.name
+        for other in optimizers.all_rules().values()
+        if other is not rule and other.slots.keys() == rule.slots.keys()
+    ]
+    log.warning(
+        f"table {spec.name!r} records no optimizer, so it gets {rule.name} from its slots, "
+        "with defaults for the settings not given"
+        + ("" if "lr" in chosen.settings else ", and no learning rate")
+        + (f". The slots fit {listed(alike)} too: choose with --optimizer" if alike else "")
+    )
 
 
 def _refuse_setting(name: str, spec: Table) -> None:
