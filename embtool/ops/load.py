@@ -75,9 +75,10 @@ def load(
             return apply_increments(draft, paths, pick)
         if shard_id is not None:
             return _replace_shard(draft, whole, pick, slots or {}, shard_id)
+        present = draft.specs
         opened = [
             source.with_tables(
-                _configured(item, optimizer, settings or {}, source)
+                _configured(_with_old_features(item, present), optimizer, settings or {}, source)
                 for item in source.tables.values()
             )
             for source in _with_slot_files(pick_tables(whole, pick), slots or {}, pick)
@@ -85,6 +86,14 @@ def load(
         return admit(draft, opened, target, replace)
 
     return commit(root, run, "load", edit, create=shard_id is None)
+
+
+def _with_old_features(table: SourceTable, present: Mapping[str, Table]) -> SourceTable:
+    """New rows from a format that records no features still serve the same model inputs."""
+    new, old = table.spec, present.get(table.spec.name)
+    if old is None or new.features or old.dim != new.dim:
+        return table
+    return table.with_spec(features=old.features, combiner=new.combiner or old.combiner)
 
 
 def _configured(

@@ -100,6 +100,11 @@ def check_stacks(layout: Layout, tables: Mapping[str, Exported], chosen: bool) -
         log.warning(
             f"jax-tpu-embedding trains on a power of two of SparseCores, not {layout.shards}"
         )
+    if (layout.batch_size or 0) % layout.shards:
+        log.warning(
+            f"jax-tpu-embedding cannot share a batch of {layout.batch_size} evenly among "
+            f"{layout.shards} SparseCores: see --batch-size"
+        )
     if odd := [
         spec.name for spec in specs if any(row.dtype != "float32" for row in spec.arrays.values())
     ]:

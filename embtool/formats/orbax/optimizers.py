@@ -11,6 +11,7 @@ from embtool.engine.rows import ConstantRows, ConvertedRows
 from embtool.engine.source import SourceTable
 from embtool.formats.orbax import textproto
 from embtool.formats.orbax.textproto import Message
+from embtool.formats.trainers import PLAIN, in_force, unlike
 
 CUSTOM = "CUSTOM"
 _KNOWN_FIELDS = ("type", "learning_rate", "learning_rate_tag", "float_params", "bool_params")
@@ -132,7 +133,8 @@ def optimizer_message(optimizer: Optimizer, old: Message | None) -> Message:
     kind = KINDS.get(optimizer.name, Kind(type_ if type_.lower() == optimizer.name else CUSTOM, {}))
     kept = old if old and old.get("type") == [kind.type] else {}
     params = _params(kept)
-    params |= {key: optimizer.settings.get(own, usual) for own, (key, usual) in kind.params.items()}
+    settings = in_force(optimizer)
+    params |= {key: settings.get(own, usual) for own, (key, usual) in kind.params.items()}
     message: Message = {"type": [kind.type]}
     if "lr" in optimizer.settings:
         message["learning_rate"] = [textproto.spelled(float(optimizer.settings["lr"]))]
@@ -163,28 +165,37 @@ def for_library(table: SourceTable) -> SourceTable:
     optimizer, what = table.spec.optimizer, f"table {table.spec.name!r}"
     if optimizer is None:
         return table
-    if optimizer.name == "rmsprop" and _has_equivalent(table, optimizer.settings):
+    settings, fixed = in_force(optimizer), PLAIN
+    if optimizer.name == "rmsprop" and _has_equivalent(table, settings):
+        _warn_of_rmsprop(what, settings)
+        table, type_ = _as_adagrad_momentum(table, settings), KINDS["adagrad_momentum"].type
+    elif kind := KINDS.get(optimizer.name):
+        type_ = kind.type
+        if type_ != CUSTOM:  # LaProp takes its settings, although the spec does not record them.
+            fixed = {**kind.variant, **PLAIN}
+    else:
+        variant = unlike(settings, {"epsilon_inside_sqrt": True, "lr_inside_momentum": True})
         log.warning(
-            f"{what}: jax-tpu-embedding has no RMSProp, so it is written as the equivalent "
-            "ADAGRAD_MOMENTUM: train it with AdagradMomentumOptimizerSpec, as the spec records"
-        )
-        return _as_adagrad_momentum(table, optimizer.settings)
-    if optimizer.name not in KINDS:
-        log.warning(
-            f"{what}: jax-tpu-embedding has no such {optimizer.name}, so it is written as CUSTOM, "
+            f"{what}: jax-tpu-embedding has no such {optimizer.name}"
+            f"{f' ({variant})' if variant else ''}, so it is written as CUSTOM, "
             f"with the slots in this order: {listed(table.spec.slots) or 'none'}"
         )
-    elif (kind := KINDS[optimizer.name]).type != CUSTOM:
-        lost = [
-            f"{k}={optimizer.settings[k]}"
-            for k, v in kind.variant.items()
-            if optimizer.settings.get(k, v) != v
-        ]
-        if lost:
-            log.warning(
-                f"{what}: jax-tpu-embedding's {kind.type} will train without {listed(lost)}"
-            )
+        type_ = CUSTOM
+    if lost := unlike(settings, fixed):
+        log.warning(f"{what}: jax-tpu-embedding's {type_} will train without {lost}")
     return table
+
+
+def _warn_of_rmsprop(what: str, settings: Mapping[str, Setting]) -> None:
+    log.warning(
+        f"{what}: jax-tpu-embedding has no RMSProp, so it is written as the equivalent "
+        "ADAGRAD_MOMENTUM: train it with AdagradMomentumOptimizerSpec, as the spec records"
+    )
+    if "momentum" not in settings:
+        log.warning(
+            f"{what}: no momentum is recorded, so it is taken as 0 and mom is written as zeros. "
+            "To keep mom, first load the table with --set momentum=X --set lr=X"
+        )
 
 
 def _has_equivalent(table: SourceTable, settings: Mapping[str, Setting]) -> bool:

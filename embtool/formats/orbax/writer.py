@@ -29,6 +29,7 @@ from embtool.formats.orbax.frame import Frame
 from embtool.formats.orbax.stacks import SLOT, TABLE
 from embtool.formats.orbax.steps import steps_in
 from embtool.formats.orbax.zarr import Grid, Shape
+from embtool.formats.trainers import warn_of_foreign_extras
 from embtool.storage import fs
 from embtool.storage.files import File
 
@@ -72,6 +73,7 @@ class CheckpointWriter(Sink):
             own = self._add_stacks(source, chosen=destination.target.stack is not None)
         else:
             own = self._add_plain(source)
+        warn_of_foreign_extras(source, FORMAT_NAME)
         self._small_files = frame.files() | own
         self.transfers = self._transfers
         self.files = len(self._small_files) + sum(files.count for files in self._arrays)
@@ -189,6 +191,8 @@ class CheckpointWriter(Sink):
 
 def _claim_step(destination: Destination, frame: Frame, steps: int) -> Path:
     about, folder = frame.about, destination.path
+    if folder.name.endswith((".tgz", ".tar", ".tar.gz")) and not folder.is_dir():
+        raise BadInput(f"{folder} names an archive, but orbax is written as a directory.")
     number = about.step_at(steps)
     newest = next(iter(steps_in(Folder(folder))), None)
     if newest and (newest.number or 0) > number:

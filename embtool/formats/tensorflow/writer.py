@@ -27,9 +27,11 @@ from embtool.formats.tensorflow.bundle import bundle_index
 from embtool.formats.tensorflow.crc import ScatteredChecksum
 from embtool.formats.tensorflow.extras import Carried
 from embtool.formats.tensorflow.names import FORMAT_NAME, GRAPH_KEY, V3, VALUE
+from embtool.formats.tensorflow.optimizers import for_tensorflow
 from embtool.formats.tensorflow.output import claim
 from embtool.formats.tensorflow.prefixes import STATE_FILE, state_text
 from embtool.formats.tensorflow.variables import DTYPE_CODES, Piece, Variable, read_string
+from embtool.formats.trainers import warn_of_foreign_extras
 from embtool.storage import fs
 from embtool.storage.files import File
 
@@ -53,7 +55,12 @@ class Writer(Sink):
     divisible = True
 
     def __init__(self, source: Source, destination: Destination) -> None:
-        self._source, self._layout = source, destination.layout
+        self._layout = destination.layout
+        self._source = source.with_tables(
+            for_tensorflow(table, flavours.flavour_of(table.spec, self._layout))
+            for table in source.tables.values()
+        )
+        warn_of_foreign_extras(source, FORMAT_NAME)
         self._extras = source.extras_of(FORMAT_NAME)
         self._step = max(spec.step for spec in source.specs.values())
         self._staging = claim(destination, self._extras, self._step)
