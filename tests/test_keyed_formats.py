@@ -147,6 +147,9 @@ def test_parquet_keeps_a_table_whole(cli):
         ("id,x,y\na,0.5,-1.25\nb,2,1e-3\nc,-3.5,4\n", "abc"),
         ('key,vector\n7,"[0.5, -1.25]"\n9,"[2, 1e-3]"\n8,"[-3.5, 4]"\n', "798"),
         ("a,0.5 -1.25\nb,2.0 1e-3\nc,-3.5 4\n", "abc"),
+        (",1,2\na,0.5,-1.25\nb,2,1e-3\nc,-3.5,4\n", "abc"),
+        ("key;vector\na;0,5 -1,25\nb;2,0 0,001\nc;-3,5 4\n", "abc"),
+        ("key;vector\na;[0,5, -1,25]\nb;[2, 0,001]\nc;[-3,5, 4]\n", "abc"),
     ],
 )
 def test_text_as_people_save_it(text, keys):
@@ -195,6 +198,9 @@ def test_binary_rows_with_or_without_a_newline(cli, end):
         ("id,x\n99999999999999999999,0.5\n", ["no row number"]),
         ("1,0.5,1.5\n0,2.5,3.5\n", ["no header", "ids"]),
         ("0,1\n0.5,1.5\n", ["header or a row"]),
+        ("name,1,2\na,0.5,1.5\n", ["from 1", "header or a row"]),
+        ("a 0.5 1.5\nb 0.5 1.5c 2.5 3.5\nd 0.5 1.5\n", ["line 2", "line break"]),
+        ("key,x\na,inf\nb,1e400\n", ["line 3", "'1e400' is too large"]),
         ("user,x,y\n17,0.5,1.5\n", ["column 'user'"]),
         ("e0,e1,norm\n0.5,1.5,1.6\n", ["column 'norm'"]),
         ("e0,e2\n0.5,1.5\n", ["column e1"]),
@@ -212,6 +218,28 @@ def test_doubtful_text_is_refused(cli, text, words):
     Path("t").write_text(text)
     cli.fails("load s t", *words)
     assert not Path("s").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "values", "warning"),
+    [
+        ("1,2,3,4\n0.5,1.5,2.5,3.5\n", [[0.5, 1.5, 2.5, 3.5]], "as the header"),
+        ("Export,2025,12\na,0.5,1.5\n", [[2025, 12], [0.5, 1.5]], "taken as a row"),
+        ("a,2,5\nb,-1,25\n", [[2, 5], [-1, 25]], "mark decimals"),
+        ("pad,0,0\na,0.5,1.5\n", [[0, 0], [0.5, 1.5]], None),
+        ("1,2\n3,-4\n", [[1, 2], [3, -4]], None),
+    ],
+)
+def test_whole_numbers_that_could_mean_something_else_get_a_warning(cli, text, values, warning):
+    Path("t").write_text(text)
+    said = cli("load s t").err
+    assert warning in said if warning else not said
+    assert parameters("s").tolist() == values
+
+
+def test_a_key_that_would_read_as_two_joined_rows_is_not_written(cli):
+    write_parquet("t", key=["web 2.0 apps", "a 0.5 1.5 b", "c"], embedding=VALUES)
+    cli.fails("store t out.vec", "'a 0.5 1.5 b'", "joined rows")
 
 
 def test_parquet_from_other_writers(cli):

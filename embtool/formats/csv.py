@@ -36,6 +36,7 @@ _STEM = f"{PARAMETERS}_"
 _NUMBER_CELL = re.compile(r"""[,;|\t][ "\[]*[-+\u2212]?(?:[0-9.,]*[0-9]|nan|inf)""", re.I)
 _TOTAL = re.compile(r"\s*(?:grand )?(?:total|sum)", re.I)
 _LIST_GAP = re.compile(r"[,;\s]+")
+_WIDE_GAP = re.compile(r",?[;\s][,;\s]*")
 # A spreadsheet would run such a cell. Keys that already start with apostrophes get one more.
 _FORMULA = re.compile(r"'*(?:\s*[=+@-]|\t)")
 
@@ -60,6 +61,8 @@ def _read(path: Path, hints: Hints) -> Source:
             names = [column_name(cell) for cell in top.pop(0)[1]]
         if top:
             found = _find_columns(names, [cells for _, cells in top], sheet.name)
+            if not names and sheet.separator == ",":
+                _warn_of_split_decimals([cells[found.values[0] :] for _, cells in top], sheet.name)
             records = _records(sheet, itertools.chain(top, sheet.rows), found)
             value_names = [names[index] for index in found.values] if names else [""]
             if value_names[0].startswith(_STEM):
@@ -76,21 +79,35 @@ def _starts_with_header(top: Sequence[Row], name: str) -> bool:
         return False
     if not is_number(first[-1]) and not any(map(is_number, first[1:])):
         return True
-    # The columns of a pandas frame are called 0, 1, 2, ..., which could be a row as well.
+    # Columns may be called 0, 1, 2, ... (pandas) or 1, 2, 3, ..., which could be a row as well.
     numbers = [cell.strip() for cell in first if is_number(cell)]
     labels = [column_name(cell) for cell in first if not is_number(cell)]
-    if numbers != [str(number) for number in range(len(numbers))]:
-        named = set(labels) & {*columns.ID_NAMES, *columns.KEY_NAMES}
-        return bool(named) and all(map(is_whole, numbers)) and Kind.FLOAT in _kinds(below)
+    stands_out = all(map(is_whole, numbers)) and Kind.FLOAT in _kinds(below)
+    start = int(stands_out and numbers[:2] == ["1", "2"])
+    if numbers != [str(start + number) for number in range(len(numbers))]:
+        named = bool(set(labels) & {*columns.ID_NAMES, *columns.KEY_NAMES})
+        if stands_out and not named and set(numbers) != {"0"}:
+            log.warning(f"{name}, line {line} has no decimals, but is taken as a row, not a title")
+        return named and stands_out
     if set(labels) & {"", *columns.ID_NAMES, *columns.KEY_NAMES}:
         return True
-    if len(numbers) >= _LEAST_COUNTING_HEADER and Kind.FLOAT in _kinds(below):
-        log.warning(f"{name}, line {line}: took 0, 1, 2, ... as the header")
+    if len(numbers) >= _LEAST_COUNTING_HEADER and stands_out:
+        log.warning(f"{name}, line {line}: took {', '.join(numbers[:3])}, ... as the header")
         return True
     raise BadInput(
-        f"{name}, line {line} counts up from 0, so it may be a header or a row. "
+        f"{name}, line {line} counts up from {start}, so it may be a header or a row. "
         "Give the file a header with names, such as v0, v1, ..."
     )
+
+
+def _warn_of_split_decimals(rows: Sequence[Sequence[str]], name: str) -> None:
+    """Without a header to give the width, `0,5` is as good a pair of cells as `0.5` is one."""
+    pairs = (pair for row in rows for pair in zip(row[::2], row[1::2], strict=True))
+    if len(rows[0]) % 2 == 0 and all(is_whole(left) and right.isdigit() for left, right in pairs):
+        log.warning(
+            f"{name} holds only whole numbers, so every comma is taken to part two values. "
+            "If some mark decimals, save it with semicolons"
+        )
 
 
 def _kinds(rows: Sequence[Sequence[str]]) -> list[Kind]:
@@ -110,7 +127,10 @@ def _kind(cells: Sequence[str]) -> Kind:
 
 
 def _listed(cell: str) -> list[str]:
-    return _LIST_GAP.split(cell.strip().removeprefix("[").removesuffix("]").strip())
+    items = cell.strip().removeprefix("[").removesuffix("]").strip()
+    if "." not in items and len(wide := _WIDE_GAP.split(items)) > 1:  # `0,5 1,5` is two values.
+        return wide
+    return _LIST_GAP.split(items)
 
 
 def _find_columns(names: Sequence[str], rows: Sequence[Sequence[str]], where: str) -> Columns:

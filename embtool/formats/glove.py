@@ -17,7 +17,9 @@ from embtool.storage.delimited import is_fraction, is_number, is_whole
 from embtool.storage.inputs import Input, open_input
 from embtool.storage.text import head_lines
 
-_CSV_CELL = re.compile(r"[,;|\t]$|[^0-9][0-9]*[,;|]-?[0-9]+\.[0-9]+$|^[0-9]+[,;|]-?[0-9]+\.")
+_CSV_CELL = re.compile(
+    r"[,;|\t]$|[^0-9][0-9]*[,;|]-?[0-9]+\.[0-9]+$|^[0-9]+[,;|]-?[0-9]+\.|[;|]-?[0-9]+,[0-9]+$"
+)
 
 
 def _looks_like_a_row(line: str) -> bool:

@@ -75,10 +75,17 @@ class Numbers:
             bad = next((cell for cell in cells if not is_number(cell)), joined)
             cause = f"{bad[:40]!r} is not a number" if bad.strip() else "a number is missing"
             raise BadInput(f"{self._name}, line {line}: {cause}.") from None
+        if np.isinf(values).any():
+            self._refuse_overflow(cells, values, line)
         for mark in ".,":
             if mark != self._mark and mark in joined:
                 self._adopt(mark, cells, line)
         return values
+
+    def _refuse_overflow(self, cells: Sequence[str], values: np.ndarray, line: int) -> None:
+        for cell in itertools.compress(cells, np.isinf(values)):
+            if "inf" not in cell.lower():
+                raise BadInput(f"{self._name}, line {line}: {cell[:40]!r} is too large a number.")
 
     def _adopt(self, mark: str, cells: Sequence[str], line: int) -> None:
         cell = next(cell.strip() for cell in cells if mark in cell)

@@ -24,6 +24,8 @@ Line = tuple[int, str]
 HEADER = re.compile(r"[ \t]*([0-9]{1,18})[ \t]+([0-9]{1,18})[ \t]*")
 SAMPLE_LINES = 50
 _GAP = re.compile(r"[ \t]+")  # Not any white space: a key may be a no-break space.
+# Two decimals in a row within a key: a lost line break has joined two rows, or a value is mistyped.
+_VALUES_IN_KEY = re.compile(r"(?:[ \t]+[-+]?[0-9]*[.,][0-9]+(?:[eE][-+]?[0-9]+)?){2}")
 
 
 def words(line: str) -> list[str]:
@@ -74,6 +76,11 @@ def keyed_records(name: str, text: Iterable[Line], dim: int, basis: str) -> Iter
                 raise _misfit(f"{name}, line {number}", line, dim, basis)
             gaps = list(_GAP.finditer(line))
             key, cells = line[: gaps[-dim].start()], words(line)[-dim:]
+            if _VALUES_IN_KEY.search(key):
+                raise BadInput(
+                    f"{name}, line {number}: its key would be {key[:40]!r}, which holds values. "
+                    "Is a line break missing, or a value mistyped?"
+                )
             if not warned and value_count(line) > dim:
                 warned = True
                 log.warning(f"{name}, line {number}: took all of {key[:60]!r} as the key")
@@ -129,3 +136,5 @@ class SpacedWriter(RowWriter):
             raise self.refuse_key(key, "which ends in a space")
         if not fits(f"{key} 0.5", 1):
             raise self.refuse_key(key, "whose end would pass for a value")
+        if _VALUES_IN_KEY.search(key):
+            raise self.refuse_key(key, "which would pass for two joined rows")
