@@ -51,6 +51,19 @@ def test_a_lost_file_is_named_with_its_rows(cli, host_file, harm, option):
     cli.fails("store t.emb out.h5", host_file.name, "ids 2000 to 3999", code=4)
 
 
+@pytest.mark.parametrize("folder_stays", [False, True])
+def test_a_set_without_manifests_is_damaged_and_not_unknown(cli, host_file, folder_stays):
+    cli("reshard t.emb --shards 1")
+    for path in Path("t.emb/versions").iterdir():
+        path.unlink()
+    if not folder_stays:
+        Path("t.emb/versions").rmdir()
+    (found,) = problems(cli, "t.emb")
+    assert (found["kind"], found["file"]) == ("damaged", "t.emb")
+    for line in ("log t.emb", "lookup t.emb 0"):
+        cli.fails(line, "lost its manifests", code=4)
+
+
 def test_a_sound_set_is_read_once(cli, host_file, monkeypatch):
     read, real = [], File.read_extents
 

@@ -15,7 +15,7 @@ from embtool.storage.inputs import check_exists
 from embtool.tableset import audit, rescue, versions
 from embtool.tableset.commit import Commit, commit
 from embtool.tableset.draft import Draft
-from embtool.tableset.history import next_history, unused_files
+from embtool.tableset.history import check_manifests_remain, next_history, unused_files
 from embtool.tableset.manifest import Manifest
 from embtool.tableset.snapshot import Snapshot
 
@@ -43,6 +43,7 @@ def log(path: PathLike, *, limit: int | None = None) -> Sequence[LogEntry]:
     check_exists(root)
     if limit is not None and limit < 1:
         raise BadInput(f"--limit must be at least 1, not {limit}.")
+    check_manifests_remain(root)
     if not (newest := versions.newest_version(root)):
         raise BadInput(f"{root} is not a table set, so it has no log.")
     head = rescue.last_known(root, newest)

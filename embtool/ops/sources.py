@@ -19,6 +19,7 @@ from embtool.engine.source import Source, SourceTable
 from embtool.storage.files import spooled
 from embtool.storage.inputs import is_stream, open_input
 from embtool.tableset import versions
+from embtool.tableset.history import check_manifests_remain
 from embtool.tableset.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ def open_whole(names: Sequence[PathLike], pick: Pick, shard: int | None = None) 
     sources, others = [], []
     for name in names:
         path, version = split_version(name)
+        check_manifests_remain(path)
         if versions.is_set(path):
             sources.append(Snapshot.open(path, version).source(os.fspath(name)))
         else:

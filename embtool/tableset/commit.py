@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from embtool.core.errors import BadInput, Conflict, Damaged, damaged, log
+from embtool.core.errors import BadInput, Conflict, Damaged, log
 from embtool.core.version import __version__
 from embtool.engine.plan import Plan
 from embtool.engine.run import Run
@@ -15,7 +15,7 @@ from embtool.storage import fs
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft
 from embtool.tableset.files import new_token
-from embtool.tableset.history import batch_files, clean_up, next_history
+from embtool.tableset.history import check_manifests_remain, clean_up, next_history
 from embtool.tableset.lock import writer_lock
 from embtool.tableset.manifest import FOLDERS, Manifest
 from embtool.tableset.rescue import last_known
@@ -75,10 +75,8 @@ def _base(root: Path, version: int, rescue: bool) -> Manifest:
 def _check_place(root: Path, create: bool) -> None:
     if versions.newest_version(root):
         return
-    # Its first commit would clear these away, and they may be all that is left of a table.
-    later = root.is_dir() and any(version > 1 for _, version, _ in batch_files(root))
-    if later and not versions.newest_version(root):
-        raise damaged(root, f"it has data files, but {versions.VERSIONS}/ has lost its manifests.")
+    # A first commit would clear away data files that may be all that is left of a table.
+    check_manifests_remain(root)
     if not create:
         cause = "is not a table set" if root.exists() else "does not exist"
         raise BadInput(f"{root} {cause}. Make a set with create or load.")

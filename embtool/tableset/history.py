@@ -80,3 +80,12 @@ def disk_bytes(root: Path) -> int:
             with contextlib.suppress(FileNotFoundError):
                 total += entry.stat().st_size
     return total
+
+
+def check_manifests_remain(root: Path) -> None:
+    """Data of a second version or later, with no manifest, is a damaged set and not a new one."""
+    if versions.newest_version(root) or not root.is_dir():
+        return
+    later = any(version > 1 for _, version, _ in batch_files(root))
+    if later and not versions.newest_version(root):  # A writer may have published meanwhile.
+        raise damaged(root, f"it has data files, but {versions.VERSIONS}/ has lost its manifests.")
