@@ -150,6 +150,7 @@ def test_compact_and_prune_give_the_disk_back(cli, states):
     assert (disk["total_bytes"], disk["deltas"]) == (size_of("t.emb"), 0)
     assert disk["version_bytes"] == fresh + manifest(5).stat().st_size
     promised = cli.json("prune t.emb --keep 1 --dry-run")["bytes_freed"]
+    assert "would prune 4 versions" in cli("prune t.emb --keep 1 --dry-run").out
     assert files_under("t.emb") == before
     held = size_of("t.emb/data") + size_of("t.emb/deltas")
     assert cli.json("prune t.emb --keep 1")["bytes_freed"] == promised == held - fresh

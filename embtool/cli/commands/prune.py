@@ -23,9 +23,9 @@ def command(
     result = prune(path, keep=keep, run=run)
 
     def summary() -> str:
-        details = result.details
+        details, verb = result.details, "would prune" if run.dry_run else "pruned"
         return (
-            f"pruned {counted(details['pruned'], 'version')}, freeing "
+            f"{verb} {counted(details['pruned'], 'version')}, freeing "
             f"{format_size(details['bytes_freed'])}; the oldest kept is {details['oldest_version']}"
         )
 

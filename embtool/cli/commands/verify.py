@@ -24,6 +24,8 @@ def command(
 ) -> Reply:
     """Check files, checksums and values. Exits 1 on a problem.
 
+    With --follow, --json prints an object a line, one for each version.
+
     \b
       embtool verify ads.emb
       embtool verify ads.emb --follow
