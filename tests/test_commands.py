@@ -215,3 +215,27 @@ def test_env_names_versions_and_devices():
     found = json.loads(run_process("env", "--json").stdout)
     assert found["versions"]["numpy"] == np.__version__
     assert found["devices"][0]["platform"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "store w.npy models/t.emb --format h5",
+        "shard w.npy models",
+        "shard w.npy models/t.emb/data",
+        "store w.npy models/t.emb/versions/00000001.json --format npy",
+    ],
+)
+def test_force_does_not_put_other_files_in_place_of_a_set(cli, line):
+    cli("load models/t.emb t.emb")
+    before = files_under("models")
+    cli.fails(f"{line} --force", "the table set", "models/t.emb")
+    assert files_under("models") == before
+
+
+def test_replacing_a_table_says_what_is_lost(cli):
+    warning = cli("load t.emb w.npy --table ads --replace").err
+    assert "slots ms, mom" in warning
+    assert "table_id 4" in warning
+    cli("rollback t.emb 1")
+    assert not cli("load t.emb w.npy --table ads --table-id 4 --optimizer rmsprop --replace").err

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from embtool.core.errors import BadInput, log
+from embtool.core.errors import BadInput, listed, log
 from embtool.core.layout import Layout, layout_to_json
 from embtool.core.tables import Table
 from embtool.core.target import Target, adopt_stacks, resolve_layout, with_batch_size
@@ -26,10 +26,26 @@ def admit(
             )
     specs = {**draft.specs, **{name: table.spec for name, table in incoming.items()}}
     check_table_ids(specs.values(), draft.root)
+    for name, old in draft.specs.items():
+        if lost := _lost(old, specs[name]):
+            log.warning(f"table {name!r} is replaced whole, and loses its {' and '.join(lost)}")
     current = _combined_layout(draft, sources)
     return write_sources(
         draft, sources, current, resolve_layout(target, current, list(specs.values()))
     )
+
+
+def _lost(old: Table, new: Table) -> list[str]:
+    lost = []
+    if old.optimizer and not new.optimizer:
+        lost.append(f"optimizer {old.optimizer.name}")
+    if slots := [slot for slot in old.slots if slot not in new.slots]:
+        lost.append(f"slots {listed(slots)}")
+    if old.table_id >= 0 > new.table_id:
+        lost.append(f"table_id {old.table_id}")
+    if old.config and not new.config:
+        lost.append("config")
+    return lost
 
 
 def write_sources(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from embtool.core.errors import BadInput
 from embtool.core.layout import Layout
 from embtool.core.target import Target, resolve_layout, with_batch_size
 from embtool.engine.group import ALONE
@@ -17,6 +18,8 @@ from embtool.formats.interface import Destination
 from embtool.ops.resuming import journal_beside
 from embtool.storage.outputs import publishing
 from embtool.tableset.files import new_token
+from embtool.tableset.manifest import FOLDERS
+from embtool.tableset.versions import VERSIONS, newest_version
 
 Writer = Callable[[Source, Destination], Sink]
 
@@ -48,6 +51,19 @@ def destination_for(
     return scaled, Destination(path, layout, target, force=run.force, token=token)
 
 
+def _spare_sets(path: Path) -> None:
+    """`--force` is for an earlier output. It must not take a set, and its history, with it."""
+    place = path.parent.resolve() / path.name
+    roots = [item.parent for item in (place, place.parent) if item.name in (VERSIONS, *FOLDERS)]
+    if place.is_dir() and not place.is_symlink():
+        roots += [found.parent for found in place.glob(f"**/{VERSIONS}")]
+    for root in filter(newest_version, roots):
+        raise BadInput(
+            f"writing {path} would destroy or damage the table set {root}. "
+            "Write elsewhere, or delete the set first."
+        )
+
+
 def write_out(
     source: Source, destination: Destination, write: Writer, run: Run, resume: bool = False
 ) -> Plan:
@@ -55,6 +71,8 @@ def write_out(
     sink, outputs, group = write(source, destination), destination.outputs, run.group
     for output in outputs:
         output.check(source.paths)
+        if not output.is_stdout:
+            _spare_sets(output.path)
     plan = sink.plan(run.memory)
     if run.dry_run:
         return plan
