@@ -178,6 +178,13 @@ def test_bad_input_in_one_share_stops_all_and_leaves_nothing(table_set):
     assert files_under("t.emb") == before
 
 
+def test_the_chief_reads_gradients_from_a_process_substitution(table_set):
+    Path("g.jsonl").write_text(json.dumps({"id": 7, "grad": [1] * DIM}))
+    shell = ["bash", "-c", 'exec "$@" <(cat g.jsonl)', "bash", *EMBTOOL]
+    assert Job("update t.emb", 2, program=shell).result()["gradient_rows"] == 1
+    assert embtool.diff("t.emb@1", "t.emb").tables[0].first_ids == [7]
+
+
 def test_processes_that_disagree_fail_with_the_cause(table_set):
     for message in Job(["reshard t.emb --shards 2", "reshard t.emb --shards 3"], 2).errors(code=2):
         assert "disagree on the command" in message

@@ -30,13 +30,15 @@ def supervise(arguments: Sequence[str], cluster: Cluster) -> int:
     status_in, status_out = os.pipe()
     lifeline_in, lifeline_out = os.pipe()
     channels = (os.dup(1), os.dup(2), status_out, lifeline_in)
+    for descriptor in channels:
+        os.set_inheritable(descriptor, True)
     with tempfile.TemporaryFile() as log, open(status_in, "rb") as status, open(lifeline_out, "wb"):
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "embtool", *arguments],
             env={**os.environ, _CHANNELS: ",".join(map(str, channels))},
             stdout=log,
             stderr=log,
-            pass_fds=channels,
+            close_fds=False,  # The shell's `<(...)` is a descriptor that the child must have too.
         )
         for descriptor in channels:
             os.close(descriptor)
