@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike
 
+from embtool.core.dtypes import is_number, raw_bytes
 from embtool.core.errors import BadInput
 from embtool.engine.group import ALONE
 from embtool.formats.arrays import array_in_memory
@@ -16,7 +18,7 @@ from embtool.formats.catalog import open_arrays
 from embtool.formats.interface import StoredArray
 from embtool.gradients.arrays import array_steps
 from embtool.gradients.records import record_steps
-from embtool.gradients.steps import Addressees, Step, Unshared
+from embtool.gradients.steps import Addressees, InputStep, Step
 from embtool.gradients.text import csv_pieces, json_pieces
 from embtool.storage.files import spooled
 from embtool.storage.inputs import Input, check_exists, is_stream, open_input
@@ -26,7 +28,7 @@ Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = _COLUMNAR = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
-def read_steps(inputs: Iterable[Gradients], to: Addressees) -> Iterator[Step]:
+def read_steps(inputs: Iterable[Gradients], to: Addressees) -> Iterator[InputStep]:
     """The steps of each file, or of each mapping with a file's keys, in the order given."""
     for item in inputs if isinstance(inputs, Sequence) else ():
         if not isinstance(item, Mapping) and not is_stream(Path(item)):
@@ -34,11 +36,27 @@ def read_steps(inputs: Iterable[Gradients], to: Addressees) -> Iterator[Step]:
     for number, item in enumerate(inputs, 1):
         if isinstance(item, Mapping):
             where = f"gradients {number}"
-            yield from array_steps(arrays_in_memory(item, where), where, to, fleeting=True)
+            arrays = arrays_in_memory(item, where)
+            shared_as = _digest(item) if to.group.size > 1 else where
+            steps = array_steps(arrays, where, to, fleeting=True)
         elif not is_stream(path := Path(item)) and _holds_arrays(path):
-            yield from _steps_of(path, to)
+            status = path.stat()
+            steps, shared_as = _steps_of(path, to), f"{status.st_size} {status.st_mtime_ns}"
         elif to.group.is_chief:
-            yield from map(Unshared, _steps_of(path, replace(to, group=ALONE)))
+            steps, shared_as = _steps_of(path, replace(to, group=ALONE)), ""
+        else:
+            continue
+        yield from (InputStep(step, shared_as) for step in steps)
+
+
+def _digest(arrays: Mapping[str, ArrayLike]) -> str:
+    digest = xxhash.xxh3_64()
+    for key, item in arrays.items():
+        values = np.ascontiguousarray(item)
+        digest.update(repr((key, values.shape, values.dtype)).encode())
+        if is_number(values.dtype):  # Any other is refused when it is read.
+            digest.update(raw_bytes(values))
+    return digest.hexdigest()
 
 
 def _holds_arrays(path: Path) -> bool:

@@ -40,10 +40,15 @@ Step = Iterable[Sparse | Dense]
 
 
 @dataclass(frozen=True)
-class Unshared:
-    """A step from an input that can only be read whole, which in a group the chief does."""
+class InputStep:
+    """A step, and how a group reads it.
+
+    shared_as: what tells its input from another, if each worker reads a share. Empty for an input
+        that can only be read whole, which the chief does.
+    """
 
     step: Step
+    shared_as: str = ""
 
     def __iter__(self) -> Iterator[Sparse | Dense]:
         return iter(self.step)

@@ -18,6 +18,7 @@ from embtool.storage.journal import Journal
 from embtool.tableset.draft import Draft
 from embtool.tableset.files import new_token
 from embtool.tableset.manifest import DATA
+from embtool.tableset.snapshot import SET_FORMAT
 
 LONG_BYTES = 256 * MIB
 
@@ -56,5 +57,19 @@ def _journal(
     layouts = [item and layout_to_json(item) for item in (source.layout, layout)]
     facts = [__version__, source.identity, layouts, run.group.size]
     facts += [table_to_json(spec) for spec in source.specs.values()]
-    job = xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+    job = run.group.from_chief(
+        lambda: xxhash.xxh3_64_hexdigest(json.dumps([facts, _origin(source)]).encode())
+    )
     return Journal(folder(job), job, token, run.group.rank)
+
+
+def _origin(source: Source) -> object:
+    """What a source's identity leaves out, and a reused row depends on.
+
+    A set's tables can trade names. Files can be alike in size and date, but no copying or
+    unpacking sets a change time.
+    """
+    if source.format == SET_FORMAT:
+        return source.version
+    files = (item for path in source.paths for item in (path, *sorted(path.rglob("*"))))
+    return [(str(file.resolve()), file.stat().st_ctime_ns) for file in files if file.is_file()]

@@ -6,7 +6,7 @@ import numpy as np
 
 from embtool.core.dtypes import raw_bytes
 from embtool.core.errors import BadInput
-from embtool.gradients.steps import Dense, Sparse, Step, Unshared, table_dtype
+from embtool.gradients.steps import Dense, InputStep, Sparse, Step, table_dtype
 from embtool.tableset.draft import Draft
 
 _NOTHING = np.empty(0, np.uint8)
@@ -28,7 +28,7 @@ class Router:
         self._is_lazy = is_lazy
         self._rows_read = 0
 
-    def steps(self, own: Iterator[Step]) -> Iterator[Step]:
+    def steps(self, own: Iterator[InputStep]) -> Iterator[Step]:
         """What this process must step on, given its share of each step.
 
         Every process sees the same tables in the same order, if only with no rows.
@@ -36,16 +36,17 @@ class Router:
         group = self._group
         while True:
             step = next(own, None) if group.is_chief else None
-            is_shared = group.collect(None if step is None else not isinstance(step, Unshared))[0]
-            if is_shared is None:
-                return
+            shared_as = group.collect(step and step.shared_as)[0]
             if not group.is_chief:
-                step = next(own, None) if is_shared else ()
-            if step is None:
+                step = InputStep(()) if shared_as == "" else next(own, None)
+            if (step and step.shared_as) != shared_as:
                 raise BadInput(
-                    "the gradients end here, but not for the chief. Are the files the same?"
+                    f"the gradients of process {group.rank} are not the chief's. Each process "
+                    "reads a share, so give all the same ones, on a shared file system."
                 )
-            yield self._routed(iter(step), is_shared)
+            if step is None:
+                return
+            yield self._routed(iter(step), bool(shared_as))
 
     def gradient_rows(self) -> int:
         return sum(self._group.collect(self._rows_read))
