@@ -100,3 +100,13 @@ def test_what_rows_alone_cannot_say_is_refused(cli, trained):
     cli.fails("store ads.npy d.npz --since 1", "table set")
     cli("load t.emb ads.npy --replace")
     cli.fails("store t.emb d.npz --since 4", "was 1000 x 4")
+
+
+def test_an_increment_needs_no_place_for_keys(cli):
+    Path("words.vec").write_text("2 2\na 0.5 1.5\nb 2.5 3.5\n")
+    cli("load t.emb words.vec")
+    cli("load s.emb words.vec")
+    cli("axpy t.emb --scale 2")
+    assert not cli("store t.emb d.npz --since 1").err
+    cli("load s.emb d.npz")
+    assert cli.json("lookup s.emb --key b")["parameters"] == [[5, 7]]

@@ -52,13 +52,18 @@ def store_since(
     )
     replace(destination, outputs=[]).output().check(opened.paths)  # Before the long comparison.
     sides = (_as_it_was(opened, pick, since), opened)
-    old, new = (Conversion(side, dtype, format).source.tables for side in sides)
+    old, new = (Conversion(_keyless(side), dtype, format).source.tables for side in sides)
     tables = {name: _changed_rows(old[name], new[name], run) for name in new}
     changes = Increment(since, opened.version, tables)
     plan = write_out(opened, destination, lambda _, to: increment.writer(changes, format, to), run)
     rows = sum(table.header.changed for table in tables.values())
     details = {"since": since, "version": opened.version, "rows_changed": rows}
     return Written(path, format.name, list(tables), None, plan, not run.dry_run, details)
+
+
+def _keyless(source: Source) -> Source:
+    """The copy has the keys already, so no format loses them."""
+    return source.with_tables(replace(table, keys=None) for table in source.tables.values())
 
 
 def _as_it_was(opened: Source, pick: Pick, since: int) -> Source:
