@@ -297,3 +297,10 @@ def test_the_public_glove_sample(cli):
     cli(f"load s {path}")
     assert keys_of("s") == [row[0] for row in rows]
     assert_same_bits(parameters("s"), np.array([row[1:] for row in rows], float).astype(np.float32))
+
+
+def test_gradients_that_start_like_the_header_of_a_pandas_frame_get_a_warning(cli):
+    Path("g.csv").write_text("0,1,2\n1,0.5,1.5\n")
+    cli("create s t:4:2 --init zeros")
+    assert "not as a header" in cli("axpy s --add 1:g.csv").err
+    assert parameters("s")[:2].tolist() == [[1, 2], [0.5, 1.5]]

@@ -214,3 +214,19 @@ def test_drop_leaves_the_other_rows_in_place(cli):
     assert recorded_names(cli) == ["a_b"]
     assert_same_bits(arrays_of(f"s@{version - 1}", "a"), before["a"])
     cli("verify s")
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("a\n\ufeffb\n", "line 2: the byte-order mark"),
+        ("My words\na\nb\n", "line 1: 'My words' is taken as a new key"),
+        ("b\na\nc\n", None),
+    ],
+)
+def test_a_line_that_may_not_be_the_key_that_was_meant_gets_a_warning(cli, text, warning):
+    Path("old.txt").write_text("a\nb\n")
+    Path("new.txt").write_text(text)
+    cli("create w.emb words:2:2")
+    said = cli("remap w.emb --old-keys old.txt --new-keys new.txt").err
+    assert warning in said if warning else not said

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embtool.core.errors import BadInput
+from embtool.core.errors import BadInput, log
 from embtool.core.ids import check_id
 from embtool.core.tables import Table
 from embtool.gradients.bags import Bags
@@ -107,6 +107,8 @@ def _numbers(value: Any, what: str) -> "array.array[float]":
 def _csv_records(stream: Input, to: Addressees) -> Iterator[_Record]:
     sheet = Delimited(stream, columns=("id", "ids", "step", "table"))
     has_header = sheet.has_header or not any(map(is_number, sheet.first))
+    if sheet.width > 2 and sheet.first == [str(number) for number in range(sheet.width)]:
+        log.warning(f"{stream.name}: took 0, 1, 2, ... as a gradient of id 0, not as a header")
     names = [column_name(cell) for cell in sheet.first] if has_header else ["?"] * sheet.width
     fields = find_fields(names, stream.name)
     named = [fields[field] for field in ("id", "step", "table") if field in fields]

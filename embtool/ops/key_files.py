@@ -11,6 +11,7 @@ from embtool.storage.inputs import open_input
 from embtool.storage.text import column_name, line_batches
 
 _HEADINGS = ("key", "keys", "word", "token", "id")
+_MARK = "\ufeff"  # Joining files leaves one in front of a key, which then matches no old key.
 
 
 class KeyFile:
@@ -43,10 +44,15 @@ class KeyFile:
             done += len(batch)
 
     def _warn_if_padded(self, keys: list[str], done: int) -> bool:
-        if list(map(str.strip, keys)) == keys:
+        if list(map(str.strip, keys)) == keys and _MARK not in "".join(keys):
             return False
-        number, key = next(item for item in enumerate(keys, done + 1) if item[1] != item[1].strip())
-        log.warning(f"{self.name}, line {number}: the space around {key[:40]!r} is kept")
+        number, key = next(
+            item
+            for item in enumerate(keys, done + 1)
+            if _MARK in item[1] or item[1] != item[1].strip()
+        )
+        what = "byte-order mark in" if _MARK in key else "space around"
+        log.warning(f"{self.name}, line {number}: the {what} {key[:40]!r} is kept")
         return True
 
     def naming(self, rows: int, table: str) -> KeyList:
@@ -68,8 +74,9 @@ class KeyFile:
                 f"{self.name}, line {self._first_blank} is blank. As a key it would move every "
                 "row after it: remove the blank lines."
             )
-        first = next(self._lines.batches())[0]
-        if column_name(first) in _HEADINGS and not _holds(old, first):
+        first, *others = next(self._lines.batches())[:2]
+        pushes_down = others == next(old.batches())[:1]  # As a title above the old list would.
+        if (pushes_down or column_name(first) in _HEADINGS) and not _holds(old, first):
             log.warning(f"{self.name}, line 1: {first!r} is taken as a new key, not as a header")
         return self._checked(self._lines, "lines")
 
