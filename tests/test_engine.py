@@ -104,3 +104,23 @@ def test_sorted_lists_are_searched_and_merged(most):
     ids, asked = np.unique(lists[3]), np.arange(0, 2100, 3)
     found, positions = SortedIds(MemoryRows(ids), ids[::FENCE_ROWS]).find(asked)
     assert asked[found].tolist() == ids[positions].tolist() == np.intersect1d(ids, asked).tolist()
+
+
+@pytest.mark.parametrize(("shards", "files"), [(4, 2), (512, 8)])
+def test_no_owner_is_sent_more_than_its_budget(shards, files):
+    rows, memory, largest = MemoryRows(np.zeros((32768, 64), np.float32)), 1 << 20, []
+
+    def work(group):
+        exchange = group.exchange
+
+        def measured(parcels):
+            received = exchange(parcels)
+            largest.append(sum(map(len, received)))
+            return received
+
+        group.exchange = measured
+        transfer = Transfer([rows], lambda *_: None, Placement(rows.rows, shards, True), 16, files)
+        move([transfer], Run(memory=memory, group=group), "moving")
+
+    in_group(16, work)
+    assert memory / 50 < max(largest) <= memory / 2

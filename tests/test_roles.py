@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import embtool
 from embtool.cluster.roles import Cluster
+from tests.support import in_group
 
 A, B, C, D = (f"127.0.0.1:{port}" for port in (7001, 7002, 7003, 7004))
 
@@ -94,3 +97,16 @@ def test_a_command_that_cannot_be_split_runs_on_the_chief_alone(cli):
     assert cli(f"{line} 1").out == ""
     assert cli.json("inspect t.emb")["version"] == 1
     assert cli.json(f"{line} 0")["version"] == 2
+
+
+def test_the_chief_reports_the_gradients_that_all_workers_read():
+    embtool.create("t.emb", "t:100:8", optimizer="sgd", target=embtool.Target(shards=3))
+    gradients = {"ids": np.arange(90), "grads": np.ones((90, 8), np.float32)}
+
+    def work(group):
+        reports = []
+        run = embtool.Run(group=group, progress=lambda _, done, total: reports.append(done))
+        embtool.update("t.emb", gradients, run=run)
+        return reports[-1]
+
+    assert in_group(3, work)[0] == gradients["grads"].nbytes

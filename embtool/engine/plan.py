@@ -89,14 +89,20 @@ class Tiling:
     shards: int
     rows: int
 
-    def blocks(self, shards: range) -> Iterator[Block]:
+    def blocks(self, shards: range, across: bool = False) -> Iterator[Block]:
+        """Down each group of shards in turn, or `across` all of them before the next rows."""
         longest = self.placement.longest_shard
-        for first in range(shards.start, shards.stop, self.shards):
+        firsts, rows = range(shards.start, shards.stop, self.shards), range(0, longest, self.rows)
+        corners = (
+            ((first, row) for row in rows for first in firsts)
+            if across
+            else ((first, row) for first in firsts for row in rows)
+        )
+        for first, row in corners:
             group = range(first, min(first + self.shards, shards.stop))
-            for row in range(0, longest, self.rows):
-                block = Block(self.placement, group, range(row, min(row + self.rows, longest)))
-                if len(block):
-                    yield block
+            block = Block(self.placement, group, range(row, min(row + self.rows, longest)))
+            if len(block):
+                yield block
 
     def count(self, shards: range) -> int:
         """At most this many blocks: those without rows are skipped."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from embtool.core.placement import Block
+from embtool.core.sizes import ceil_div
 from embtool.engine.group import Group
 from embtool.engine.pieces import Ledger, Piece, buffer_bytes, bundled, carve, read_block
 from embtool.engine.plan import Transfer, block_bytes, tile
@@ -51,7 +52,15 @@ def own_pieces(transfers: Sequence[Transfer], run: Run) -> Iterator[Piece]:
 
 def _shared_blocks(transfer: Transfer, run: Run) -> Iterator[Block]:
     least = _BLOCKS_PER_PROCESS * run.group.size if run.group.size > 1 else 1
-    return tile(transfer, run.memory, least=least).blocks(transfer.wanted_shards)
+    # Across, so that a round's blocks go to all owners and not to a few.
+    return tile(transfer, _fair_memory(transfer, run), least=least).blocks(
+        transfer.wanted_shards, across=True
+    )
+
+
+def _fair_memory(transfer: Transfer, run: Run) -> int:
+    """With fewer files than processes, an owner receives the blocks of several readers at once."""
+    return run.memory // ceil_div(run.group.size, transfer.files or run.group.size)
 
 
 def needs_exchange(transfer: Transfer, group: Group) -> bool:
@@ -73,7 +82,8 @@ def move_between(transfers: Sequence[Transfer], run: Run, ledger: Ledger) -> Ite
     group = run.group
     pieces = ((item, block) for item in transfers for block in _shared_blocks(item, run))
     fair_share = sum(item.nbytes for item in transfers) // (_BLOCKS_PER_PROCESS * group.size)
-    bundles = bundled(pieces, min(block_bytes(run.memory), fair_share))
+    memory = min((_fair_memory(item, run) for item in transfers), default=0)
+    bundles = bundled(pieces, min(block_bytes(memory), fair_share))
     while turn := list(itertools.islice(bundles, group.size)):
         mine = [_parts_for(bundle, group, group.rank) for bundle in turn]
         wanted = [not all(ledger.is_written(*part) for part in parts) for parts in mine]

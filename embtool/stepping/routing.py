@@ -10,7 +10,7 @@ from embtool.gradients.steps import Dense, InputStep, Sparse, Step, table_dtype
 from embtool.tableset.draft import Draft
 
 _NOTHING = np.empty(0, np.uint8)
-_HEADER = np.dtype([("table", "<i8"), ("rows", "<i8")])
+_HEADER = np.dtype([("table", "<i8"), ("rows", "<i8"), ("bytes_read", "<i8")])
 
 
 class Router:
@@ -27,6 +27,8 @@ class Router:
         self._numbers = {spec.name: number for number, spec in enumerate(self._specs)}
         self._is_lazy = is_lazy
         self._rows_read = 0
+        self._run = draft.run
+        self._bytes_read = 0  # By all workers.
 
     def steps(self, own: Iterator[InputStep]) -> Iterator[Step]:
         """What this process must step on, given its share of each step.
@@ -63,6 +65,7 @@ class Router:
                 dense.append(item)
             self._rows_read += len(item.ids) if item else 0
             if item and self._group.size == 1:  # Nothing to pack or send.
+                self._report(item.gradients.nbytes)
                 yield item
                 continue
             parcels = self._parcels(item) if item else [_NOTHING] * self._group.size
@@ -72,25 +75,35 @@ class Router:
             yield from map(self._unpacked, received)
         yield from dense
 
+    def _report(self, bytes_read: int) -> None:
+        self._bytes_read += bytes_read
+        self._run.report("updating", self._bytes_read, 0)
+
     def _parcels(self, piece: Sparse) -> list[np.ndarray]:
         group, number = self._group, self._numbers[piece.table]
         if not self._is_lazy(piece.table):
-            return [_packed(number, piece.ids, piece.gradients)] * group.size
+            return [_packed(number, piece, slice(None))] * group.size
         owners = group.servers or group.size
         shards, _ = self._layout.placement(self._specs[number]).locate(piece.ids)
         ranks = group.size - owners + shards * owners // self._layout.shards
         order = np.argsort(ranks, kind="stable")
         parts = np.split(order, np.searchsorted(ranks[order], np.arange(1, group.size)))
-        return [_packed(number, piece.ids[part], piece.gradients[part]) for part in parts]
+        return [_packed(number, piece, part) for part in parts]
 
     def _unpacked(self, parcel: np.ndarray) -> Sparse:
-        number, rows = parcel[: _HEADER.itemsize].view(_HEADER)[0].item()
+        number, rows, bytes_read = parcel[: _HEADER.itemsize].view(_HEADER)[0].item()
+        self._report(bytes_read)
         spec, (ids, values) = self._specs[number], np.split(parcel[_HEADER.itemsize :], [8 * rows])
         return Sparse(
             spec.name, ids.view(np.int64), values.view(table_dtype(spec)).reshape(rows, spec.dim)
         )
 
 
-def _packed(table: int, ids: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-    parts = np.array([(table, len(ids))], _HEADER), ids, gradients
+def _packed(table: int, piece: Sparse, rows: np.ndarray | slice) -> np.ndarray:
+    ids = piece.ids[rows]
+    parts = (
+        np.array([(table, len(ids), piece.gradients.nbytes)], _HEADER),
+        ids,
+        piece.gradients[rows],
+    )
     return np.concatenate([raw_bytes(np.ascontiguousarray(part)) for part in parts])

@@ -71,7 +71,6 @@ class Windows:
         self._working_bytes = 0  # Of the largest table's window: they run one at a time.
         self._full: dict[str, list[FullStep]] = defaultdict(list)
         self._steps: Counter[str] = Counter()
-        self._bytes_read = 0
 
     def take(self, step: Step) -> None:
         """Read a step to its end. It is taken now or later, but in order."""
@@ -84,7 +83,6 @@ class Windows:
                 self._hold_full(item.table, stepper.dense(item))
                 fleeting |= item.fleeting
                 continue
-            self._report(item)
             if item.table in spills or not stepper.is_lazy:
                 spills.setdefault(item.table, Spill(scratch)).add(item)
             elif not self._hold(item):
@@ -113,10 +111,6 @@ class Windows:
         if name not in self._steppers:
             self._steppers[name] = Stepper(self._draft, name, self._overrides, self._device)
         return self._steppers[name]
-
-    def _report(self, piece: Sparse) -> None:
-        self._bytes_read += piece.gradients.nbytes
-        self._draft.run.report("updating", self._bytes_read, 0)
 
     def _hold(self, piece: Sparse) -> bool:
         """Whether the step being read still fits, if need be once those before it have run."""

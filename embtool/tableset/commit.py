@@ -108,9 +108,10 @@ def _turn(root: Path, wait: float) -> Iterator[None]:
 
 def _edit_and_publish(draft: Draft, command: str, edit: Edit) -> Commit:
     root, run, base = draft.root, draft.run, draft.base
-    manifest = None
+    manifest, offered = None, False
     try:
         details = edit(draft)
+        offered = True
         changed = run.group.from_chief(lambda: draft.is_changed or run.once is not None)
         if run.dry_run or not changed:
             draft.files.remove(draft.files.new_stems)
@@ -122,8 +123,8 @@ def _edit_and_publish(draft: Draft, command: str, edit: Edit) -> Commit:
     except BaseException as error:
         if manifest and versions.may_be_published(root, manifest):
             raise
-        # Unless the chief is known to have stopped, it may yet publish the others' files.
-        if run.group.fail(error) or run.group.is_chief:
+        # Once a process has offered its files, only the chief knows if they were published.
+        if (run.group.fail(error) and not offered) or run.group.is_chief:
             draft.files.remove(draft.files.new_stems)
         # The winner of a race removes the loser's files, which the loser sees as missing.
         if isinstance(error, FileNotFoundError | Damaged) and _overtaken(root, base.version):
