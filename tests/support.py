@@ -72,11 +72,12 @@ def run_process(*arguments, code=0, **options):
     return done
 
 
-def peak_memory(*arguments, **options):
+def peak_memory(*arguments, open_files=1024, **options):
     """Run embtool and return its largest resident size in bytes."""
     # From a small parent, since a child's figure starts at its parent's.
     script = (
         "import resource, subprocess, sys;"
+        f"resource.setrlimit(resource.RLIMIT_NOFILE, ({open_files}, {open_files}));"
         "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )

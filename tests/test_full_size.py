@@ -1,6 +1,5 @@
 """The main job on a real table, and memory and open files at full size."""
 
-import resource
 import shutil
 
 import h5py
@@ -65,12 +64,9 @@ def test_three_gigabytes_reshard_within_768_mib(cli, tmp_path):
 
 
 def test_2048_hosts_work_with_256_open_files(cli, tmp_path):
-    def few_files():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-
     cli("create a.emb t:200000:16")
     for line in ("reshard a.emb --topology v5p-16384", "store a.emb a.npy"):
-        assert peak_memory(*line.split(), preexec_fn=few_files) < 768 << 20
+        assert peak_memory(*line.split(), open_files=256) < 768 << 20
     assert len(list(tmp_path.glob("a.emb/data/00000002-*"))) == 2048
     assert embtool.diff("a.emb@1", "a.npy").equal
 

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO, cast
 
@@ -30,7 +31,7 @@ def is_named(destination: Destination, suffix: str) -> bool:
     return destination.path.name.lower().endswith(with_gzip(suffix))
 
 
-class RowWriter(Sink):
+class RowWriter(Sink, ABC):
     """Calls `write_rows` for each piece of the table. Before `finish`, `nbytes` is a guess."""
 
     sequential = True
@@ -60,10 +61,11 @@ class RowWriter(Sink):
     def write_header(self) -> None:
         """Start `self.stream`."""
 
+    @abstractmethod
     def write_rows(
         self, ids: range, keys: Sequence[str] | None, arrays: Mapping[str, np.ndarray]
     ) -> None:
-        raise NotImplementedError
+        """Write these rows to `self.stream`."""
 
     def refuse_key(self, key: str, cause: str) -> BadInput:
         return BadInput(
