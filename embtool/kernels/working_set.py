@@ -17,7 +17,7 @@ from embtool.kernels.step import Program, add_gradients, step_rows
 # Gradient rows, each with its place among the rows that take the step.
 Pieces = Iterable[tuple[np.ndarray, np.ndarray]]
 _ALIGNMENT = 64  # On a CPU, JAX reads an array that is aligned so without copying it.
-_CHUNKS_PER_ADD = 8
+_CHUNKS_PER_ADD = 4
 # With rows of any other width, a TPU copies the whole array into another layout at each step.
 _WIDTH_MULTIPLES = {"tpu": 128}
 
@@ -86,7 +86,9 @@ class WorkingSet:
         with np.errstate(invalid="ignore"):  # A signalling NaN.
             for name, part in kernel.split(state[: len(ids)]).items():
                 part[...] = read(name)
-        self._staged = kernel.zeros(kernel.chunk * _CHUNKS_PER_ADD, kernel.dim)
+        self._staged, self._spare = (
+            kernel.zeros(kernel.chunk * _CHUNKS_PER_ADD, kernel.dim) for _ in range(2)
+        )
         self._were_finite = self._finite_rows(state)
         with kernel.precision():
             self._state = jax.device_put(state, kernel.device)
@@ -119,7 +121,7 @@ class WorkingSet:
             )
 
     def _add(self, pieces: Pieces) -> None:
-        """Pass gradients of any number and size to the device through one buffer."""
+        """Pass gradients of any number and size to the device through two buffers."""
         size, filled = len(self._staged), 0
         staged_places = np.empty(size, np.int32)
         for places, gradients in pieces:
@@ -129,14 +131,15 @@ class WorkingSet:
                 self._staged[filled : filled + count] = gradients[:count]
                 places, gradients, filled = places[count:], gradients[count:], filled + count
                 if filled == size:
-                    self._add_staged(staged_places)
+                    self._add_staged(staged_places.copy())
                     filled = 0
         if filled:
             self._add_staged(padded_indices(staged_places[:filled], size))
 
     def _add_staged(self, places: np.ndarray) -> None:
-        # Until it is done, the device may still be reading the buffer.
-        self._sums = add_gradients(self._sums, places, self._staged).block_until_ready()
+        # The host fills one buffer while the device reads the other, which is free only now.
+        self._sums = add_gradients(self._sums.block_until_ready(), places, self._staged)
+        self._staged, self._spare = self._spare, self._staged
 
     def wait(self) -> None:
         self._state.block_until_ready()
