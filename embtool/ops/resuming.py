@@ -13,6 +13,7 @@ from embtool.core.tables import table_to_json
 from embtool.core.version import __version__
 from embtool.engine.run import Run
 from embtool.engine.source import Source
+from embtool.ops.sources import files_of
 from embtool.storage import fs
 from embtool.storage.journal import Journal
 from embtool.tableset.draft import Draft
@@ -71,5 +72,4 @@ def _origin(source: Source) -> object:
     """
     if source.format == SET_FORMAT:
         return source.version
-    files = (item for path in source.paths for item in (path, *sorted(path.rglob("*"))))
-    return [(str(file.resolve()), file.stat().st_ctime_ns) for file in files if file.is_file()]
+    return [(str(file.resolve()), file.stat().st_ctime_ns) for file in files_of(source)]

@@ -130,9 +130,14 @@ def _seekable(path: Path) -> Path:
         return _spools.enter_context(spooled(stream.buffered()))
 
 
+def files_of(source: Source) -> list[Path]:
+    """Every file at or under the source's paths, in a fixed order."""
+    found = (item for path in source.paths for item in (path, *sorted(path.rglob("*"))))
+    return [item for item in found if item.is_file()]
+
+
 def _identity(source: Source) -> str:
-    files = (item for path in source.paths for item in (path, *sorted(path.rglob("*"))))
-    statuses = (file.stat() for file in files if file.is_file())
+    statuses = (file.stat() for file in files_of(source))
     states = [(status.st_size, status.st_mtime_ns) for status in statuses]
     return xxhash.xxh3_64_hexdigest(repr((states, source.version)).encode())
 

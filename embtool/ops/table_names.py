@@ -64,13 +64,14 @@ def _keep(draft: Draft, kept: Mapping[str, str]) -> None:
         ):
             kind = "table" if names.count(new) > 1 else "stack"
             raise BadInput(f"{draft.root}: {old!r} cannot become {new!r}, the name of a {kind}.")
-    changes: dict[str, str | None] = {name: kept.get(name) for name in before.tables}
+    of_tables = {name: kept.get(name) for name in before.tables}
+    of_stacks = dict(of_tables)
     for stack in before.layout.stacks:
         staying = [kept[name] for name in stack.tables if name in kept]
-        changes[stack.name] = layout.stack_of(staying[0]).name if staying else None
+        of_stacks[stack.name] = layout.stack_of(staying[0]).name if staying else None
     draft.change(tables=tables, layout=layout)
     if draft.run.group.is_chief:
-        _follow_in_statistics(draft, changes, {name: kept.get(name) for name in before.tables})
+        _follow_in_statistics(draft, of_stacks, of_tables)
 
 
 def _follow_in_statistics(draft: Draft, stacks: Names, tables: Names) -> None:
