@@ -1,4 +1,4 @@
-"""Checks that turn a user's ids into row numbers."""
+"""Arrays of ids: checking a user's against a table, sorting them and finding their runs."""
 
 import numpy as np
 
@@ -39,6 +39,18 @@ def distinct(ids: np.ndarray) -> np.ndarray:
     """The sorted distinct values. Sorting beats the hash table in `np.unique` severalfold."""
     ordered = np.sort(ids)
     return ordered[starts_of_runs(ordered)]
+
+
+def sorted_with_order(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A stable sort of ids, which are not negative, and where each came from."""
+    shift = len(ids).bit_length()
+    if len(ids) and int(ids.max()).bit_length() + shift < 64:
+        # NumPy sorts plain integers several times faster than it finds their order.
+        packed = (ids << shift) | np.arange(len(ids))
+        packed.sort()
+        return packed >> shift, packed & ((1 << shift) - 1)
+    order = np.argsort(ids, kind="stable")
+    return ids[order], order
 
 
 def starts_of_runs(values: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from embtool.core.errors import BadInput
+from embtool.core.sizes import ceil_div
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ class Group:
     def share(self, count: int, rank: int | None = None) -> range:
         """Which of `count` things a process owns: by default, this one."""
         rank = self.rank if rank is None else rank
-        return range(-(-count * rank // self.size), -(-count * (rank + 1) // self.size))
+        return range(ceil_div(count * rank, self.size), ceil_div(count * (rank + 1), self.size))
 
 
 ALONE = Group()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embtool.core.ids import starts_of_runs
+from embtool.core.ids import sorted_with_order, starts_of_runs
 from embtool.core.layout import Stack
 from embtool.core.stacking import PaddedStack
 
@@ -38,9 +38,9 @@ class HotColumns:
 
     def summed(self) -> np.ndarray:
         columns, counts = np.concatenate(self._parts, axis=1)
-        order = _order(columns)
-        firsts = np.flatnonzero(starts_of_runs(columns[order]))
-        summed = np.stack([columns[order[firsts]], np.add.reduceat(counts[order], firsts)])
+        columns, order = sorted_with_order(columns)
+        firsts = np.flatnonzero(starts_of_runs(columns))
+        summed = np.stack([columns[firsts], np.add.reduceat(counts[order], firsts)])
         if len(firsts) > _MOST_KEPT:
             self.exact = False
             promising = summed[1] > summed[1].min()  # Most are of the rarest, so thin those first.
@@ -54,7 +54,7 @@ class HotColumns:
         """The top of each shard, by shard and then hottest first."""
         columns, counts = summed
         shards = columns % self._shards
-        order = _order((shards + 1) * (counts.max(initial=0) + 1) - counts)
+        _, order = sorted_with_order((shards + 1) * (counts.max(initial=0) + 1) - counts)
         sizes = np.bincount(shards)
         ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
         return summed[:, order[ranks < each]]
@@ -69,11 +69,3 @@ class HotColumns:
         return np.stack(
             [shards, tables, (rows - offsets[tables]) * self._shards + lanes, counts], 1
         )
-
-
-def _order(values: np.ndarray) -> np.ndarray:
-    """A stable argsort. Sorting values that carry their index is several times as fast."""
-    bits = len(values).bit_length()
-    if int(values.max(initial=0)).bit_length() + bits > 63:
-        return np.argsort(values, kind="stable")
-    return np.sort(values << bits | np.arange(len(values))) & ((1 << bits) - 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embtool.core.ids import starts_of_runs
+from embtool.core.ids import sorted_with_order, starts_of_runs
 from embtool.core.sizes import ceil_div
 
 NOWHERE = np.iinfo(np.int32).max  # Past the end of any array, so kernels drop what goes there.
@@ -26,18 +26,6 @@ def padded_indices(indices: np.ndarray, size: int) -> np.ndarray:
     result = np.empty(size, np.int32)
     result[: len(indices)], result[len(indices) :] = indices, NOWHERE
     return result
-
-
-def sorted_with_order(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A stable sort of ids, and where each came from."""
-    shift = len(ids).bit_length()
-    if len(ids) and int(ids.max()).bit_length() + shift < 64:
-        # NumPy sorts plain integers several times faster than it finds their order.
-        packed = (ids << shift) | np.arange(len(ids))
-        packed.sort()
-        return packed >> shift, packed & ((1 << shift) - 1)
-    order = np.argsort(ids, kind="stable")
-    return ids[order], order
 
 
 def distinct_with_places(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

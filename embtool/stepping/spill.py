@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from embtool.core.dtypes import raw_bytes
+from embtool.core.ids import sorted_with_order
 from embtool.core.tables import RowType
 from embtool.engine.rows import FileRows
 from embtool.engine.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.gradients.steps import Sparse
-from embtool.kernels.indices import sorted_with_order
 from embtool.storage.files import Scratch
 
 

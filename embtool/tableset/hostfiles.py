@@ -8,7 +8,6 @@ import numpy as np
 
 from embtool.core.layout import Layout
 from embtool.core.placement import Block, Index
-from embtool.core.tables import Table
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.rows import RowReader
@@ -141,8 +140,5 @@ class HostFiles(Sink):
     def finish(self, group: Group) -> None:
         mine = [vars(file.finish()) for file in self._new.values()]
         records = tuple(FileRecord(**record) for theirs in group.collect(mine) for record in theirs)
-        self.batch = Batch(self._seed, dataset_count([item.spec for item in self._tables]), records)
-
-
-def dataset_count(tables: Sequence[Table]) -> int:
-    return sum(len(table.arrays) for table in tables)
+        datasets = sum(len(table.spec.arrays) for table in self._tables)
+        self.batch = Batch(self._seed, datasets, records)

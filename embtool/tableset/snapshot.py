@@ -50,10 +50,9 @@ class Snapshot:
         keys = functools.partial(attachments.read_keys, self.files, stored.spec, stored.keys)
         return SourceTable(stored.spec, readers, keys)
 
-    def sheets(self, kind: str | None = None) -> Iterator[Sheet]:
+    def sheets(self) -> Iterator[Sheet]:
         for stored in self.manifest.sheets:
-            if kind in (None, stored.kind):
-                yield attachments.read_sheet(self.files, stored)
+            yield attachments.read_sheet(self.files, stored)
 
     def source(self, name: str | None = None) -> Source:
         manifest = self.manifest
