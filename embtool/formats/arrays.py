@@ -1,7 +1,7 @@
 """Named arrays, whatever holds them, and which of them make tables."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from embtool.core.dtypes import is_float, is_number
 from embtool.core.errors import BadInput, BrokenSource, listed, log
 from embtool.core.limits import MAX_DIM
 from embtool.core.tables import PARAMETERS, ROW_SCALES, RowType
-from embtool.engine.rows import FileRows, MemoryRows, RowReader
+from embtool.engine.rows import FileRows, LazyRows, MemoryRows, RowReader
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.formats.interface import StoredArray
 from embtool.storage.files import File
@@ -32,6 +32,19 @@ def array_in_file(
             flat = FileRows(file, offset, math.prod(shape), RowType(dtype, ()))
             return _FortranRows(flat, shape[:lead], shape[lead:])
         return FileRows(file, offset, math.prod(shape[:lead]), RowType(dtype, shape[lead:]))
+
+    return StoredArray(shape, dtype, rows)
+
+
+def lazy_array(
+    shape: tuple[int, ...], dtype: np.dtype, make: Callable[[], StoredArray]
+) -> StoredArray:
+    """An array that is costly to reach: each reader calls `make` when it is first read."""
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+
+    def rows(lead: int) -> RowReader:
+        row_type = RowType(native, shape[lead:])
+        return LazyRows(math.prod(shape[:lead]), row_type, lambda: make().rows(lead))
 
     return StoredArray(shape, dtype, rows)
 

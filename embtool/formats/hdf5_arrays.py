@@ -12,8 +12,7 @@ from embtool.core.dtypes import is_number, raw_bytes
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.sizes import MIB
 from embtool.core.tables import RowType, Table
-from embtool.engine.rows import LazyRows, RowReader
-from embtool.formats.arrays import array_in_file, check_fits
+from embtool.formats.arrays import array_in_file, check_fits, lazy_array
 from embtool.formats.interface import StoredArray
 from embtool.storage import fs, hdf5
 from embtool.storage.files import File, Scratch
@@ -59,16 +58,12 @@ def _array(
         return array_in_file(source.file, source.start + offset, shape, dtype)
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
 
-    def rows(lead: int) -> RowReader:
-        def unpack() -> RowReader:
-            if unwritten:
-                raise BrokenSource(f"{where} has a shape, but its values were never written.")
-            start = _unpack(source, key, native, scratch)
-            return array_in_file(scratch, start, shape, native).rows(lead)
+    def unpack() -> StoredArray:
+        if unwritten:
+            raise BrokenSource(f"{where} has a shape, but its values were never written.")
+        return array_in_file(scratch, _unpack(source, key, native, scratch), shape, native)
 
-        return LazyRows(math.prod(shape[:lead]), RowType(native, shape[lead:]), unpack)
-
-    return StoredArray(shape, native, rows)
+    return lazy_array(shape, native, unpack)
 
 
 def _unpack(source: hdf5.Embedded, key: str, dtype: np.dtype, scratch: Scratch) -> int:

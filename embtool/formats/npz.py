@@ -1,18 +1,21 @@
 """NumPy's `.npz`: a zip archive of `.npy` members."""
 
 import contextlib
-import math
 import zipfile
 from pathlib import Path
 from typing import IO, BinaryIO, cast
 
 from embtool.core.errors import BadInput
-from embtool.core.tables import RowType
 from embtool.engine.group import Group
-from embtool.engine.rows import LazyRows, RowReader
 from embtool.engine.source import Source
 from embtool.formats import zips
-from embtool.formats.arrays import array_in_file, check_fits, keyed_readers, source_from_arrays
+from embtool.formats.arrays import (
+    array_in_file,
+    check_fits,
+    keyed_readers,
+    lazy_array,
+    source_from_arrays,
+)
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.formats.npy import header_for, read_header
 from embtool.formats.streams import StreamSink
@@ -39,15 +42,11 @@ def _array(
     shape, fortran, dtype, header_bytes = read_header(stream, where)
     check_fits(shape, dtype, member.file_size - header_bytes, where)
 
-    def rows(lead: int) -> RowReader:
-        def locate() -> RowReader:
-            file, offset = members.locate(member)
-            return array_in_file(file, offset + header_bytes, shape, dtype, fortran).rows(lead)
+    def locate() -> StoredArray:
+        file, offset = members.locate(member)
+        return array_in_file(file, offset + header_bytes, shape, dtype, fortran)
 
-        row_type = RowType(dtype.newbyteorder("="), shape[lead:])
-        return LazyRows(math.prod(shape[:lead]), row_type, locate)
-
-    return StoredArray(shape, dtype, rows)
+    return lazy_array(shape, dtype, locate)
 
 
 class _Writer(StreamSink):

@@ -1,7 +1,6 @@
 """What a Keras file holds: its arrays, its layers' names, and perhaps the model's config."""
 
 import json
-import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,9 +9,8 @@ from typing import Any
 
 from embtool.core.errors import BrokenSource
 from embtool.core.limits import MAX_HEADER_BYTES
-from embtool.core.tables import RowType
-from embtool.engine.rows import LazyRows, RowReader
 from embtool.formats import zips
+from embtool.formats.arrays import lazy_array
 from embtool.formats.hdf5_arrays import stored_arrays
 from embtool.formats.interface import StoredArray
 from embtool.formats.spec_file import read_json
@@ -70,15 +68,11 @@ def _config(archive: zipfile.ZipFile, path: Path) -> Any:
 def _checked(array: StoredArray, members: zips.ZipMembers, member: zipfile.ZipInfo) -> StoredArray:
     """The archive's CRC covers all the weights, so it is checked only once rows are wanted."""
 
-    def rows(lead: int) -> RowReader:
-        def locate() -> RowReader:
-            members.locate(member)
-            return array.rows(lead)
+    def check() -> StoredArray:
+        members.locate(member)
+        return array
 
-        row_type = RowType(array.dtype, array.shape[lead:])
-        return LazyRows(math.prod(array.shape[:lead]), row_type, locate)
-
-    return replace(array, rows=rows)
+    return lazy_array(array.shape, array.dtype, check)
 
 
 def objects_in(config: Any) -> Iterator[dict[str, Any]]:
