@@ -239,3 +239,29 @@ def test_replacing_a_table_says_what_is_lost(cli):
     assert "table_id 4" in warning
     cli("rollback t.emb 1")
     assert not cli("load t.emb w.npy --table ads --table-id 4 --optimizer rmsprop --replace").err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "store t.emb sets/other.emb --format h5",
+        "fdo export t.emb sets/other.emb",
+        "report t.emb sets/other.emb/versions/00000001.json",
+        "lookup t.emb 1 --output sets/other.emb/data/rows.npy",
+        "reshard t.emb sets --shards 2",
+    ],
+)
+def test_no_forced_output_harms_another_set(cli, line):
+    np.savez("log.npz", ads=np.arange(32))
+    cli("fdo scan t.emb log.npz --topology v5p-8 --batch-size 32 --save")
+    cli("create sets/other.emb x:5:5")
+    before = files_under("sets")
+    cli.fails(f"{line} --force", "table set", "other.emb")
+    assert files_under("sets") == before
+
+
+def test_a_forced_copy_of_a_set_replaces_an_earlier_one(cli):
+    cli("reshard t.emb copy.emb --shards 2")
+    cli.fails("reshard t.emb copy.emb --shards 3 --force --once key", "no DEST")
+    cli("reshard t.emb copy.emb --shards 3 --force")
+    assert cli.json("inspect copy.emb")["layout"]["shards"] == 3

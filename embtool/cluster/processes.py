@@ -102,7 +102,7 @@ def _error_parcel(error: BaseException) -> np.ndarray:
 def _error_from(parcel: np.ndarray, rank: int) -> EmbtoolError:
     record = json.loads(parcel.tobytes())
     if "problem" in record:
-        return Damaged(Problem(**record["problem"]))
+        return Damaged(Problem.from_json(record["problem"]))
     return getattr(errors, record["kind"])(f"process {rank}: {record['message']}")
 
 

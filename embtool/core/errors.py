@@ -2,8 +2,9 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 log = logging.getLogger("embtool")
 
@@ -18,6 +19,10 @@ class Problem:
     table: str | None = None
     array: str | None = None
     rows: tuple[int, int] | None = None
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Problem":
+        return cls(**{**record, "rows": record["rows"] and tuple(record["rows"])})
 
 
 class EmbtoolError(Exception):

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from embtool.core.layout import Layout, Limits, Stack
+from embtool.core.layout import Layout, Stack
 from embtool.core.sizes import MIB, round_up
 from embtool.core.tables import Table
 
@@ -38,12 +38,10 @@ def pad_stack(stack: Stack, tables: Mapping[str, Table], shards: int) -> PaddedS
     return PaddedStack(shards, shard_rows, width, offsets, padded)
 
 
-def rotated_stack(
-    name: str, tables: Sequence[str], shards: int, stride: int, limits: Limits | None = None
-) -> Stack:
+def rotated_stack(name: str, tables: Sequence[str], shards: int, stride: int) -> Stack:
     """Each member starts `stride` shards after the last, so that their hot first ids spread."""
     rotations = tuple(index * stride % shards for index in range(len(tables)))
-    return Stack(name, tuple(tables), rotations, limits)
+    return Stack(name, tuple(tables), rotations)
 
 
 def stack_name(tables: Sequence[str]) -> str:

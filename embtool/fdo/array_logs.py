@@ -51,7 +51,9 @@ class ParquetLog:
         try:
             yield
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            cause = str(error).splitlines()[0].rstrip(".")
+            if getattr(error, "errno", None):  # The disk's fault, not the file's.
+                raise
+            cause = str(error).partition("\n")[0].rstrip(".")
             raise BrokenSource(f"{self._name} is cut short or damaged: {cause}.") from None
 
     def read(self, columns: Sequence[Column]) -> Iterator[Samples]:

@@ -22,7 +22,7 @@ from embtool.ops.fdo_logs import as_file, npz_arrays
 from embtool.ops.fdo_stored import check_program_key, matching, slice_layout
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, as_list, open_source
-from embtool.ops.writing import Written
+from embtool.ops.writing import Written, check_output
 from embtool.storage import fs
 from embtool.storage.inputs import open_input
 from embtool.storage.outputs import Output, publishing
@@ -130,7 +130,7 @@ def fdo_export(
     output = Output(Path(directory), run.force)
     if output.is_stdout or not str(directory):
         raise BadInput("fdo export writes a file for each host, so it needs a directory.")
-    run.group.from_chief(lambda: output.check(opened.paths))
+    run.group.from_chief(lambda: check_output(output, opened.paths))
     hosts, stamp = found[0].setup.hosts, time.time_ns()
 
     def content(host: int) -> bytes:

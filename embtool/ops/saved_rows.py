@@ -12,6 +12,7 @@ from embtool.core.errors import BadInput
 from embtool.core.tables import PARAMETERS, RowType
 from embtool.engine.rows import FileRows
 from embtool.formats.npy import header_for
+from embtool.ops.writing import check_output
 from embtool.storage.files import Scratch
 from embtool.storage.outputs import Output, publishing
 
@@ -42,7 +43,7 @@ def save_arrays(
     suffix = ".npy" if output.is_stdout else output.path.suffix.lower()
     if suffix not in (".npy", ".npz"):
         raise BadInput(f"--output must end in .npy or .npz, or be -, not {output.path}.")
-    output.check(inputs)
+    check_output(output, inputs)
     spools: dict[str, _Spool] = {}
     for arrays in batches:
         for name in arrays if suffix == ".npz" else [PARAMETERS]:

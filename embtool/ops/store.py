@@ -22,7 +22,7 @@ from embtool.ops.limits import limits_for_checkpoint, limits_for_set
 from embtool.ops.resuming import journal_beside, journal_within
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, Pick, open_source, split_version
-from embtool.ops.writing import Written, destination_for, write_out
+from embtool.ops.writing import Written, check_output, destination_for, write_out
 from embtool.storage.outputs import Output, publishing
 from embtool.tableset import versions
 from embtool.tableset.commit import Commit, commit
@@ -97,6 +97,8 @@ def reshard(
         raise BadInput("reshard needs a layout: pass --topology or --shards.")
     if dest is None:
         return _reshard_set(source, target, pick, limits, run)
+    if run.once is not None or run.if_version is not None:
+        raise BadInput("--once and --if-version guard a set that is changed, so they take no DEST.")
     opened = open_source(source, pick)
     own = all_formats().get(opened.format)
     if not (own and own.has_layout and own.write):
@@ -167,9 +169,8 @@ def _copy_set(
 ) -> Commit:
     token = run.group.from_chief(new_token)
     output = Output(path, run.force, token)
-    output.check(source.paths)
+    check_output(output, source.paths, is_set=True)
     writes = run.group.is_chief and not run.dry_run
-    fresh = replace(run, once=None, if_version=None)
     old = source.layout or Layout()
     layout = resolve_layout(target, old, list(source.specs.values()))
     layout = limits_for_set(source, layout, limits)
@@ -179,6 +180,6 @@ def _copy_set(
         return write_sources(draft, [source], old, layout)
 
     with publishing([output]) if writes else contextlib.nullcontext():
-        result = commit(output.staging, fresh, "reshard", edit, create=True)
+        result = commit(output.staging, run, "reshard", edit, create=True)
     run.group.barrier()
     return result

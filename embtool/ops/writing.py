@@ -1,7 +1,7 @@
 """Writing a source out through a format: plan, check, write aside, publish."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from embtool.engine.sink import Sink, pour
 from embtool.engine.source import Source
 from embtool.formats.interface import Destination
 from embtool.ops.resuming import journal_beside
-from embtool.storage.outputs import publishing
+from embtool.storage.outputs import Output, publishing
 from embtool.tableset.files import new_token
 from embtool.tableset.manifest import FOLDERS
 from embtool.tableset.versions import VERSIONS, newest_version
@@ -51,13 +51,20 @@ def destination_for(
     return scaled, Destination(path, layout, target, force=run.force, token=token)
 
 
-def _spare_sets(path: Path) -> None:
-    """`--force` is for an earlier output. It must not take a set, and its history, with it."""
+def check_output(output: Output, inputs: Iterable[Path], is_set: bool = False) -> None:
+    """`--force` is for an earlier output. It must not take a set, and its history, with it.
+
+    Only an output that `is_set` itself may replace one.
+    """
+    output.check(inputs)
+    if output.is_stdout:
+        return
+    path = output.path
     place = path.parent.resolve() / path.name
     roots = [item.parent for item in (place, place.parent) if item.name in (VERSIONS, *FOLDERS)]
     if place.is_dir() and not place.is_symlink():
         roots += [found.parent for found in place.glob(f"**/{VERSIONS}")]
-    for root in filter(newest_version, roots):
+    for root in (root for root in roots if newest_version(root) and not (is_set and root == place)):
         raise BadInput(
             f"writing {path} would destroy or damage the table set {root}. "
             "Write elsewhere, or delete the set first."
@@ -70,9 +77,7 @@ def write_out(
     run.group.agree("source", source.identity)
     sink, outputs, group = write(source, destination), destination.outputs, run.group
     for output in outputs:
-        output.check(source.paths)
-        if not output.is_stdout:
-            _spare_sets(output.path)
+        check_output(output, source.paths)
     plan = sink.plan(run.memory)
     if run.dry_run:
         return plan

@@ -124,7 +124,5 @@ def _run_checks(checks: list[Callable[[], Iterable[Damaged]]], run: Run) -> list
     finally:
         pool.shutdown(cancel_futures=True)
     everyones = (record for theirs in run.group.collect(found) for record in theirs)
-    problems = (
-        Problem(**{**item, "rows": item["rows"] and tuple(item["rows"])}) for item in everyones
-    )
+    problems = (Problem.from_json(item) for item in everyones)
     return list(dict.fromkeys(problems))

@@ -1,5 +1,4 @@
 import itertools
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ from embtool.core.sizes import counted
 from embtool.core.tables import PARAMETERS
 from embtool.engine.run import Run
 from embtool.ops.lookup import Rows, lookup_batches, save_rows
+from embtool.ops.sources import split_version
 from embtool.storage.delimited import parse_integer
 
 CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
@@ -76,7 +76,7 @@ def command(
     if output is not None:
         if as_json and output == "-":
             raise BadInput("stdout cannot take both the rows and --json.")
-        inputs = [re.sub(r"@\d+$", "", source), *filter(None, [ids_file])]
+        inputs = [str(split_version(source)[0]), *filter(None, [ids_file])]
         rows = save_rows(batches, output, where=where, inputs=inputs, run=run)
         line = f"{output}: wrote {counted(rows, 'row')}"
         return Reply(

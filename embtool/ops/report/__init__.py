@@ -10,7 +10,7 @@ from embtool.engine.plan import Plan, plan_transfers
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.ops.report.histograms import Survey
 from embtool.ops.sources import ALL, PathLike, Pick, open_source
-from embtool.ops.writing import Written
+from embtool.ops.writing import Written, check_output
 from embtool.storage.outputs import Output, publishing
 
 MOST_TABLES_PICTURED = 40
@@ -25,7 +25,7 @@ def report(
     It reads every row of the 40 largest picked tables once. The others are only listed.
     """
     output, opened = _output(dest, run.force), open_source(source, pick, everything=True)
-    output.check(opened.paths)
+    check_output(output, opened.paths)
     largest = sorted(opened.tables.values(), key=lambda table: -table.spec.nbytes)
     survey = Survey(largest[:MOST_TABLES_PICTURED])
     size = _PICTURE_BYTES * (1 + len(survey.transfers))
