@@ -24,11 +24,11 @@ def command(
 ) -> Reply:
     """Check files, checksums and values. Exits 1 on a problem.
 
-    With --follow, --json prints an object a line, one for each version.
-
     \b
       embtool verify ads.emb
       embtool verify ads.emb --follow
+
+    With --follow, --json prints an object a line, one for each version.
     """
     if following:
         for found in follow(source, pick=pick, quick=quick, run=run):
