@@ -292,3 +292,17 @@ def test_a_reshard_that_is_run_again_reuses_what_is_intact(table_set, cli, monke
     assert not [
         path for path in Path().rglob("*") if ".journal" in path.name or ".partial" in path.name
     ]
+
+
+def test_a_first_exchange_that_stalls_ends_every_process(table_set, monkeypatch):
+    Path("hook").mkdir()
+    Path("hook/sitecustomize.py").write_text("""
+import os, time
+if "EMBTOOL_SUPERVISED" in os.environ:
+    import embtool.cli.cluster, embtool.cluster.transport
+    embtool.cli.cluster._GREETING_SECONDS = 0
+    embtool.cluster.transport.Transport._round = lambda *_: time.sleep(1000)
+""")
+    monkeypatch.setenv("PYTHONPATH", str(Path("hook").absolute()))
+    Job("reshard t.emb --shards 2 --cluster-timeout 4", 2).errors(code=4)
+    assert embtool.inspect("t.emb").version == 1

@@ -19,6 +19,7 @@ from embtool.storage.traffic import TRAFFIC
 from embtool.tableset.versions import is_set
 
 _SILENCE = Reply(lambda out: None, ())
+_GREETING_SECONDS = 60
 Call = Callable[..., Reply]
 
 
@@ -55,7 +56,10 @@ def run_in_cluster(invocation: Invocation, arguments: Sequence[str], call: Call)
         return supervisor.supervise(arguments, cluster)
     if invocation.arguments.get("device", "cpu") == "cpu" and not cluster.detect:
         os.environ["JAX_PLATFORMS"] = "cpu"  # Moving rows needs no accelerator.
+    # Gloo's first collective can stall with every process alive, which no heartbeat notices.
+    stalled = supervisor.exit_after(cluster.timeout + _GREETING_SECONDS)
     with join_cluster(cluster, f"{invocation.name} {to_json(invocation.arguments)}") as group:
+        stalled.cancel()
         if _is_shared(invocation):
             reply = call(group=group)
         else:  # Only now is it known who the chief is.

@@ -94,6 +94,14 @@ def take_over_streams() -> None:
     threading.Thread(target=outlive_nobody, daemon=True).start()
 
 
+def exit_after(seconds: float) -> threading.Timer:
+    """In the child: end as if a peer were lost, unless the timer is cancelled first."""
+    timer = threading.Timer(seconds, os._exit, [SystemFailure.exit_code])
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
 def report_and_exit(code: int) -> NoReturn:
     """In the child. JAX's own exit handler would wait for peers that may be gone."""
     os.write(int(os.environ[_CHANNELS].split(",")[2]), b"%d" % code)
