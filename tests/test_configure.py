@@ -1,3 +1,5 @@
+import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +127,24 @@ def test_bad_input_changes_nothing(cli, start, flags, word):
     files = files_under("s")
     cli.fails(f"configure s {flags}", word)
     assert files_under("s") == files
+
+
+def test_a_config_has_a_size_limit(cli, start):
+    before = files_under("s")
+    Path("large.bin").write_bytes(bytes((16 << 20) + 1))
+    for path in ("large.bin", "/dev/zero"):
+        cli.fails(f"configure s --table ads --set config_file={path}", path, "larger than 16")
+    with pytest.raises(embtool.BadInput, match="config is larger"):
+        embtool.configure("s", settings={"config": Path("large.bin").read_bytes()})
+    assert files_under("s") == before
+    os.truncate("large.bin", 16 << 20)
+    cli("configure s --table ads --set config_file=large.bin")
+    assert spec().config == bytes(16 << 20)
+
+
+def test_a_config_can_come_from_a_pipe(cli, start):
+    config = np.random.default_rng(0).bytes(300_000)  # More than a pipe holds at once.
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_bytes, args=[config], daemon=True).start()
+    cli("configure s --table ads --set config_file=pipe")
+    assert spec().config == config

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from embtool.core.dtypes import arithmetic_dtype
 from embtool.core.errors import BadInput, listed, log, unknown
+from embtool.core.sizes import MIB, format_size
 from embtool.core.tables import Optimizer, RowType, Table
 from embtool.engine.rows import ConstantRows
 from embtool.engine.source import SourceTable
@@ -17,6 +18,7 @@ from embtool.storage.inputs import check_exists
 # The attributes of the Load ops, and the step count. All other settings are the optimizer's.
 TABLE_SETTINGS = ("table_id", "config", "config_file", "step")
 _INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
+_MAX_CONFIG_BYTES = 16 * MIB  # Every version's manifest holds a copy.
 
 
 def configured(
@@ -108,13 +110,24 @@ def with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> S
         raise BadInput("give config or config_file, but not both.")
     if (value := settings.get("config")) is not None:
         config = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
-        table = table.with_spec(config=config)
+        table = table.with_spec(config=_checked_config(config, "config"))
     if (value := settings.get("config_file")) is not None:
         check_exists(path := Path(str(value)))
         if path.is_dir():
             raise BadInput(f"config_file {value!r} is a directory, but must be a file.")
-        table = table.with_spec(config=path.read_bytes())
+        with path.open("rb") as file:  # A pipe or a device has no size to check beforehand.
+            config = file.read(_MAX_CONFIG_BYTES + 1)
+        table = table.with_spec(config=_checked_config(config, f"config_file {str(value)!r}"))
     return table
+
+
+def _checked_config(config: bytes, name: str) -> bytes:
+    if len(config) > _MAX_CONFIG_BYTES:
+        raise BadInput(
+            f"{name} is larger than {format_size(_MAX_CONFIG_BYTES)}, the limit for a table's "
+            "config. Give the serialized TPUEmbeddingConfiguration that the Load ops take."
+        )
+    return config
 
 
 def check_table_ids(tables: Iterable[Table], where: object) -> None:
