@@ -112,6 +112,57 @@ def test_a_doubtful_key_file_changes_nothing(cli, text, words):
     assert files_under("s") == before
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("b", "b "),
+        ("b ", "b"),
+        (" b", "b\t"),
+        ("b", "\u00a0b"),
+        ("b\u3000", "b"),
+        ("b", "b\u2028"),
+    ],
+)
+def test_dropping_a_key_for_the_same_one_with_other_spaces_needs_force(cli, old, new):
+    cli("create s t:3:2")
+    write_keys("old.txt", ["a", old, "c"])
+    write_keys("new.txt", ["z", "c", new, "a"])
+    cli("remap s --old-keys old.txt")
+    before = files_under("s")
+    for flags in ("", "--dry-run"):
+        cli.fails(f"remap s --new-keys new.txt {flags}", f"of {old!r}", f"for {new!r}", "--force")
+    assert files_under("s") == before
+    reply = cli.json("remap s --new-keys new.txt --force")
+    assert [reply[key] for key in ("kept", "new", "dropped")] == [2, 2, 1]
+    assert keys_of("s") == ["z", "c", new, "a"]
+
+
+def test_the_spaces_after_a_long_key_show_in_the_error(cli):
+    cli("create s t:1:2")
+    write_keys("old.txt", ["x" * 500 + "end"])
+    write_keys("new.txt", ["x" * 500 + "end "])
+    assert len(cli.fails("remap s --old-keys old.txt --new-keys new.txt", "end'", "end '")) < 400
+
+
+def test_keys_that_differ_in_spaces_may_be_kept_dropped_and_added_side_by_side(cli):
+    cli("create s t:5:2")
+    write_keys("old.txt", ["the", " the", "a", "gone", " gone"])
+    write_keys("new.txt", ["the", "a", " a", "new", " new"])
+    assert cli.json("remap s --old-keys old.txt --new-keys new.txt")["kept"] == 2
+
+
+@settings(max_examples=60)
+@given(*[st.lists(st.text("ab \u2003", max_size=3), min_size=1, max_size=8, unique=True)] * 2)
+def test_respaced_keys_are_those_that_comparing_every_pair_finds(old, new):
+    pairs = [
+        (dropped, added)
+        for dropped in set(old) - set(new)
+        for added in set(new) - set(old)
+        if dropped.strip(" \u2003") == added.strip(" \u2003")
+    ]
+    assert KeyList([new]).respaced_from(KeyList([old])) in (pairs or [None])
+
+
 def test_attaching_keys(cli):
     cli("create s t:3:2")
     write_keys("four.txt", "abcd")

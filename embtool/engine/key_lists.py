@@ -1,5 +1,6 @@
-"""Lists of keys too long for memory: finding a repeat in one, and matching two.
+"""Lists of keys too long for memory: reading one in batches, finding a repeat, and matching two.
 
+A batch has at most `KEY_BATCH` keys, and ends with the key that takes its text to `CHUNK_BYTES`.
 Keys are compared by 128-bit hashes. Among a billion keys, two share one with odds of 1 in 10^20.
 """
 
@@ -9,46 +10,104 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import xxhash
 
-from embtool.core.ids import starts_of_runs
-from embtool.engine.reorder import BUCKETS, ID, Buckets, Moves, Spool
-from embtool.engine.rows import RowReader
+from embtool.core.ids import spans, starts_of_runs
+from embtool.core.tables import RowType
+from embtool.engine.reorder import BUCKETS, ID, NO_ROW, Buckets, Moves, Spool
+from embtool.engine.rows import FileRows, RowReader
 from embtool.storage.files import CHUNK_BYTES, Scratch
 
 KEY_BATCH = 1 << 16
-_FEW_KEYS = 64
+BYTE = RowType(np.dtype(np.uint8), ())
 _ENTRY = np.dtype([("high", np.uint64), ("low", np.uint64), ("id", np.int64)])
 
 
+def next_batch(keys: Iterator[str], most: int = KEY_BATCH) -> list[str]:
+    """Take up to `most` keys, or fewer if they are long. The batch is empty only at their end."""
+    batch, size = [], 0
+    for key in itertools.islice(keys, most):
+        batch.append(key)
+        size += len(key)
+        if size >= CHUNK_BYTES:
+            break
+    return batch
+
+
 def in_batches(keys: Iterable[str]) -> Iterator[list[str]]:
-    """Batches of modest size, however long the keys."""
+    """Yield the keys in batches of bounded size."""
     rest = iter(keys)
-    while batch := list(itertools.islice(rest, _FEW_KEYS)):
-        size = sum(map(len, batch))
-        while len(batch) < KEY_BATCH and size < CHUNK_BYTES:
-            if not (more := list(itertools.islice(rest, _FEW_KEYS))):
-                break
-            batch += more
-            size += sum(map(len, more))
+    while batch := next_batch(rest):
         yield batch
 
 
-class KeyList:
-    """Keys in scratch, in id order. `digest` stands for the whole list."""
+def decode_batches(ends: RowReader, text: RowReader) -> Iterator[list[str]]:
+    """Yield keys in batches of bounded size, from their UTF-8 text and where each one ends."""
+    start = 0
+    for chunk in ends.chunks(KEY_BATCH):
+        edges = np.append(start, chunk)
+        for first, stop in spans(starts_of_runs((edges[:-1] - start) // CHUNK_BYTES)):
+            data = text.slice(int(edges[first]), int(edges[stop])).tobytes()
+            yield _decode(data, edges[first : stop + 1] - edges[first])
+        start = int(edges[-1])
+
+
+class KeyText:
+    """Keys in scratch, in id order."""
 
     def __init__(self, batches: Iterable[Sequence[str]] = ()) -> None:
-        self._text, self._edges = Scratch(), Spool(ID)
-        self._edges.append(np.zeros(1, np.int64))
-        self._entries = Buckets(_ENTRY)
-        self._hash = xxhash.xxh3_128()
-        self._batch_edges = [0]
+        self._text, self._ends = Scratch(), Spool(ID)
+        self._text_bytes = 0
         for batch in batches:
             self.append(batch)
 
     def __len__(self) -> int:
-        return self._edges.rows - 1
+        return self._ends.rows
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(self.batches())
+
+    def append(self, keys: Sequence[str]) -> None:
+        self._append_encoded(list(map(str.encode, keys)))
+
+    def _append_encoded(self, keys: list[bytes]) -> None:
+        sizes = np.fromiter(map(len, keys), np.int64)
+        self._text.append(b"".join(keys))
+        self._ends.append(self._text_bytes + sizes.cumsum())
+        self._text_bytes += int(sizes.sum())
+
+    def readers(self) -> tuple[RowReader, RowReader]:
+        """The offset at which each key ends, and the UTF-8 text of all keys."""
+        return self._ends.reader(), FileRows(self._text, 0, self._text_bytes, BYTE)
+
+    def batches(self) -> Iterator[list[str]]:
+        return decode_batches(*self.readers())
+
+    def take(self, ids: np.ndarray) -> list[str]:
+        """The keys of distinct ids, in the order given."""
+        order, ends = np.argsort(ids), self._ends.reader()
+        not_first = order[ids[order] > 0]
+        starts, stops = np.zeros((2, len(ids)), np.int64)
+        starts[not_first], stops[order] = ends.take(ids[not_first] - 1), ends.take(ids[order])
+        sizes = stops - starts
+        data = bytearray(int(sizes.sum()))
+        self._text.read_extents(starts.tolist(), sizes.tolist(), memoryview(data))
+        return _decode(data, np.append(0, sizes.cumsum()))
+
+    def key_at(self, id: int) -> str:
+        return self.take(np.array([id]))[0]
+
+
+class KeyList(KeyText):
+    """Keys in scratch with their hashes, by which they can be compared."""
+
+    def __init__(self, batches: Iterable[Sequence[str]] = ()) -> None:
+        self._entries = Buckets(_ENTRY)
+        self._hash = xxhash.xxh3_128()
+        self._has_padded_keys = False
+        super().__init__(batches)
 
     @property
     def digest(self) -> str:
+        """A hash of all the keys and their order."""
         return self._hash.hexdigest()
 
     def append(self, keys: Sequence[str]) -> None:
@@ -59,50 +118,53 @@ class KeyList:
         entries["id"] = np.arange(len(self), len(self) + len(keys))
         self._entries.add(entries, entries["low"] % BUCKETS)
         self._hash.update(hashes)
-        start = self._text.append(b"".join(encoded))
-        self._edges.append(start + np.fromiter(map(len, encoded), np.int64).cumsum())
-        self._batch_edges.append(len(self))
-
-    def batches(self) -> Iterator[list[str]]:
-        for start, stop in itertools.pairwise(self._batch_edges):
-            edges = self._edges.reader().slice(start, stop + 1)
-            data = self._text.read(int(edges[0]), int(edges[-1] - edges[0]))
-            yield _cut(data, edges - edges[0])
-
-    def take(self, ids: np.ndarray) -> list[str]:
-        """The keys of distinct ids, in the order given."""
-        order, edges = np.argsort(ids), self._edges.reader()
-        starts, stops = np.empty((2, len(ids)), np.int64)
-        starts[order], stops[order] = edges.take(ids[order]), edges.take(ids[order] + 1)
-        sizes = stops - starts
-        data = bytearray(int(sizes.sum()))
-        self._text.read_extents(starts.tolist(), sizes.tolist(), memoryview(data))
-        return _cut(data, np.append(0, sizes.cumsum()))
+        self._has_padded_keys |= list(map(str.strip, keys)) != list(keys)
+        self._append_encoded(encoded)
 
     def first_repeat(self) -> tuple[str, int, int] | None:
         """The first key that comes again, with its two ids."""
         repeats = []
         for bucket in self._entries.with_at_least(2):
-            earlier, later = _equal_pairs(self._entries.heap(bucket))
+            earlier, later = _equal_pairs(self._entries.read(bucket))
             if len(later):
                 repeats.append((int(later.min()), int(earlier[later.argmin()])))
         if not repeats:
             return None
         second, first = min(repeats)
-        return self.take(np.array([first]))[0], first, second
+        return self.key_at(first), first, second
 
     def origins_in(self, old: "KeyList") -> tuple[RowReader, int]:
         """Each key's id in `old`, or `NO_ROW`, and how many have one. Neither list has repeats."""
         moves, kept = Moves(len(self)), 0
         for bucket in self._entries.with_at_least(1):
-            both = np.concatenate([old._entries.heap(bucket), self._entries.heap(bucket)])
+            both = np.concatenate([old._entries.read(bucket), self._entries.read(bucket)])
             there, here = _equal_pairs(both)
             moves.add(here, there)
             kept += len(here)
         return moves.origins(), kept
 
+    def respaced_from(self, old: "KeyList") -> tuple[str, str] | None:
+        """A key only in `old` and one only here that differ just in the spaces around them."""
+        if not (self._has_padded_keys or old._has_padded_keys):
+            return None
+        dropped, added = old._without(self), self._without(old)
+        trimmed = KeyList(in_batches(map(str.strip, itertools.chain(dropped, added))))
+        for bucket in trimmed._entries.with_at_least(2):
+            earlier, later = _equal_pairs(trimmed._entries.read(bucket))
+            across = np.flatnonzero((earlier < len(dropped)) & (later >= len(dropped)))
+            if len(across):
+                pair = across[0]
+                return dropped.key_at(earlier[pair]), added.key_at(later[pair] - len(dropped))
+        return None
 
-def _cut(data: bytearray, edges: np.ndarray) -> list[str]:
+    def _without(self, other: "KeyList") -> KeyText:
+        """The keys that `other` lacks."""
+        origins, _ = self.origins_in(other)
+        masks = ((chunk == NO_ROW).tolist() for chunk in origins.chunks(KEY_BATCH))
+        return KeyText(in_batches(itertools.compress(self, itertools.chain.from_iterable(masks))))
+
+
+def _decode(data: bytes | bytearray, edges: np.ndarray) -> list[str]:
     bounds = itertools.pairwise(edges.tolist())
     if data.isascii():
         text = data.decode()

@@ -33,13 +33,13 @@ class Spool:
 
 
 class Buckets:
-    """Records that are dealt into `BUCKETS` heaps in scratch, and read back one heap at a time."""
+    """Records in scratch, partitioned into `BUCKETS` buckets that are read back one at a time."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self._dtype = dtype
         self._file = Scratch()
         self._sizes = np.zeros(BUCKETS, np.int64)
-        self._edges: list[np.ndarray] = []  # For each `add`, where its part of each heap starts.
+        self._edges: list[np.ndarray] = []  # For each `add`, the offset of each bucket's part.
 
     def add(self, records: np.ndarray, buckets: np.ndarray) -> None:
         buckets = buckets.astype(np.uint8)
@@ -51,8 +51,8 @@ class Buckets:
     def with_at_least(self, records: int) -> list[int]:
         return np.flatnonzero(self._sizes >= records).tolist()
 
-    def heap(self, bucket: int) -> np.ndarray:
-        """Its records, in the order that they were added."""
+    def read(self, bucket: int) -> np.ndarray:
+        """The records of one bucket, in the order that they were added."""
         offsets = [int(edges[bucket]) for edges in self._edges]
         sizes = [int(edges[bucket + 1] - edges[bucket]) for edges in self._edges]
         records = np.empty(sum(sizes) // self._dtype.itemsize, self._dtype)
@@ -61,7 +61,7 @@ class Buckets:
 
 
 class Moves:
-    """Which old row each of `rows` new rows comes from, told in any order."""
+    """Collects, in any order, which old row each of `rows` new rows comes from."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
@@ -75,13 +75,13 @@ class Moves:
 
     def _pieces(self) -> Iterator[np.ndarray]:
         for bucket, start in enumerate(range(0, self._rows, self._span)):
-            pairs = self._pairs.heap(bucket)
+            pairs = self._pairs.read(bucket)
             piece = np.full(min(self._span, self._rows - start), NO_ROW)
             piece[pairs["to"] - start] = pairs["from"]
             yield piece
 
     def origins(self) -> RowReader:
-        """For each new row its old one, or `NO_ROW`."""
+        """The old id of each new row, or `NO_ROW` if it has none."""
         spool = Spool(ID)
         for piece in self._pieces():
             spool.append(piece)
@@ -114,7 +114,7 @@ class MovedRows(RowReader):
 
 
 class ExtendedRows(RowReader):
-    """The rows of `old`, cut or continued to be as many as those of `fresh`."""
+    """As many rows as `fresh` has: those of `old` as far as they go, and then those of `fresh`."""
 
     def __init__(self, old: RowReader, fresh: RowReader) -> None:
         super().__init__(fresh.rows, old.row_type)

@@ -52,7 +52,7 @@ class KeyFile:
             if _MARK in item[1] or item[1] != item[1].strip()
         )
         what = "byte-order mark in" if _MARK in key else "space around"
-        log.warning(f"{self.name}, line {number}: the {what} {key[:40]!r} is kept")
+        log.warning(f"{self.name}, line {number}: the {what} {quoted_key(key)} is kept")
         return True
 
     def naming(self, rows: int, table: str) -> KeyList:
@@ -64,31 +64,34 @@ class KeyFile:
                 f"{self.name} has {filled:,} keys, but table {table!r} has {rows:,} rows. "
                 "Give one key for each row, with no header."
             )
-        keys = filter(None, itertools.chain.from_iterable(self._lines.batches()))
+        keys = filter(None, self._lines)
         return self._checked(KeyList(in_batches(keys)), "keys")
 
     def following(self, old: KeyList) -> KeyList:
         """The keys of the next vocabulary. A blank line is a key only if it was one in `old`."""
-        if self._blanks > 1 or (self._blanks and not _holds(old, "")):
+        if self._blanks > 1 or (self._blanks and "" not in old):
             raise BadInput(
                 f"{self.name}, line {self._first_blank} is blank. As a key it would move every "
                 "row after it: remove the blank lines."
             )
-        first, *others = next(self._lines.batches())[:2]
-        pushes_down = others == next(old.batches())[:1]  # As a title above the old list would.
-        if (pushes_down or column_name(first) in _HEADINGS) and not _holds(old, first):
-            log.warning(f"{self.name}, line 1: {first!r} is taken as a new key, not as a header")
+        first, *others = itertools.islice(self._lines, 2)
+        is_above_old_list = others == [old.key_at(0)]
+        if (is_above_old_list or column_name(first) in _HEADINGS) and first not in old:
+            log.warning(
+                f"{self.name}, line 1: {quoted_key(first)} is taken as a new key, not as a header"
+            )
         return self._checked(self._lines, "lines")
 
     def _checked(self, keys: KeyList, unit: str) -> KeyList:
         if repeat := keys.first_repeat():
             key, first, second = repeat
             raise BadInput(
-                f"{self.name}: {unit} {first + 1} and {second + 1} are both {key[:60]!r}. "
+                f"{self.name}: {unit} {first + 1} and {second + 1} are both {quoted_key(key)}. "
                 "A key names one row: remove one of them."
             )
         return keys
 
 
-def _holds(keys: KeyList, key: str) -> bool:
-    return any(key in batch for batch in keys.batches())
+def quoted_key(key: str) -> str:
+    """Quote a key for a message. A long one loses its middle, so that spaces at its ends show."""
+    return repr(key if len(key) <= 60 else f"{key[:30]}...{key[-30:]}")

@@ -13,7 +13,7 @@ from embtool.engine.rows import ConstantRows, RowReader
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Keys, SourceTable
 from embtool.kernels import optimizers
-from embtool.ops.key_files import KeyFile
+from embtool.ops.key_files import KeyFile, quoted_key
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, Pick, picked_names
 from embtool.tableset.commit import Commit, commit
@@ -75,7 +75,8 @@ def remap(
     """Move one table's rows so that row i belongs to line i of the key file `new_keys`.
 
     `old_keys` names the present rows of a table without keys; given alone, it just attaches them.
-    Rows whose keys are gone are dropped. New keys get seeded rows and initial slots.
+    Rows whose keys are gone are dropped. New keys get seeded rows and initial slots. If a dropped
+    key and a new one differ only in the white space around them, that needs `run.force`.
     """
     if new_keys is None and old_keys is None:
         raise BadInput("remap needs --new-keys FILE, or --old-keys FILE to attach keys.")
@@ -95,6 +96,8 @@ def remap(
                 draft.set_keys(spec.name, new.batches)
             return _counts(table.spec, len(new), kept=len(new))
         origins, kept = new.origins_in(old)
+        if kept < min(len(old), len(new)) and not run.force:
+            _refuse_respaced_keys(old, new, f"{draft.root}: table {spec.name!r}")
         if not kept:
             log.warning(f"table {spec.name!r} has none of the keys of {new_keys}: no row is kept")
         fresh = _fresh_rows(spec, parameters, needed=kept < len(new))
@@ -127,6 +130,16 @@ def _present_keys(
             "or pass --force to give its rows these keys instead."
         )
     return given
+
+
+def _refuse_respaced_keys(old: KeyList, new: KeyList, where: str) -> None:
+    if pair := new.respaced_from(old):
+        dropped, added = map(quoted_key, pair)
+        raise BadInput(
+            f"{where} would lose the row of {dropped} and get an untrained one for {added}, which "
+            "differs only in the spaces around it. Make the spaces in the key lists agree, or "
+            "pass --force if these are different keys."
+        )
 
 
 def _fresh_rows(table: Table, parameters: RowReader, needed: bool) -> dict[str, RowReader]:

@@ -12,6 +12,7 @@ from embtool.tableset import attachments, rescue, versions
 from embtool.tableset.checksums import CheckedRows
 from embtool.tableset.deltas import DeltaFile
 from embtool.tableset.hostfiles import BaseArray
+from embtool.tableset.keys import key_datasets
 from embtool.tableset.snapshot import Snapshot
 
 _MOST_PER_DATASET = 20
@@ -98,9 +99,7 @@ def _attached_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_O
     manifest, files = snapshot.manifest, snapshot.files
     for table in (manifest.tables[name] for name in tables):
         if table.keys:
-            for entry in enumerate(
-                attachments.key_datasets(table.spec.rows, table.keys.text_bytes)
-            ):
+            for entry in enumerate(key_datasets(table.spec.rows, table.keys.text_bytes)):
                 yield functools.partial(files.file(table.keys.stem).rows, *entry, table.spec.name)
     for extras in manifest.extras:
         for entry in enumerate(attachments.blob_datasets(list(extras.blobs.values()))):

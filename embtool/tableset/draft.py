@@ -24,6 +24,7 @@ from embtool.tableset.checksums import block_rows_for
 from embtool.tableset.deltas import Changes, changed_ids, merge_start, write_delta
 from embtool.tableset.files import new_token
 from embtool.tableset.hostfiles import HostFiles
+from embtool.tableset.keys import write_keys
 from embtool.tableset.manifest import (
     DATA,
     Batch,
@@ -144,7 +145,7 @@ class Draft(Snapshot):
 
     def set_keys(self, name: str, keys: Keys | None) -> None:
         if not self.run.dry_run and ((stored := self.manifest.tables[name]).keys or keys):
-            file = attachments.write_keys(self.files, stored.spec, keys) if keys else None
+            file = write_keys(self.files, stored.spec, keys) if keys else None
             self._put(replace(stored, keys=file))
 
     def put_rows(self, name: str, ids: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:

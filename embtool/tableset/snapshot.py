@@ -14,6 +14,7 @@ from embtool.tableset import attachments, versions
 from embtool.tableset.deltas import DeltaFile, OverlaidRows
 from embtool.tableset.files import SetFiles
 from embtool.tableset.hostfiles import BaseArray
+from embtool.tableset.keys import read_keys
 from embtool.tableset.manifest import Manifest
 
 SET_FORMAT = "set"
@@ -47,7 +48,7 @@ class Snapshot:
             readers[array] = OverlaidRows(base, deltas, array) if deltas else base
         if stored.keys is None:
             return SourceTable(stored.spec, readers)
-        keys = functools.partial(attachments.read_keys, self.files, stored.spec, stored.keys)
+        keys = functools.partial(read_keys, self.files, stored.spec, stored.keys)
         return SourceTable(stored.spec, readers, keys)
 
     def sheets(self) -> Iterator[Sheet]:

@@ -22,7 +22,12 @@ def command(
     init: InitOption = "normal",
     seed: SeedOption = 0,
     force: Annotated[
-        bool, typer.Option("--force", help="Let --old-keys replace the table's own.")
+        bool,
+        typer.Option(
+            "--force",
+            help="Let --old-keys replace the table's own, and allow dropping "
+            "a key that equals a new one but for spaces around it.",
+        ),
     ] = False,
 ) -> Reply:
     """Move rows and their slots to a new list of keys.

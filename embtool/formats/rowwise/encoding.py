@@ -14,6 +14,7 @@ from embtool.core.errors import BadInput, listed, log
 from embtool.core.placement import Block
 from embtool.core.tables import PARAMETERS
 from embtool.engine.group import Group
+from embtool.engine.key_lists import next_batch
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
@@ -85,17 +86,22 @@ class RowWriter(Sink, ABC):
         if self._gzip:
             zipped = gzip.GzipFile("", "wb", _GZIP_LEVEL, self._file, mtime=0)
             self.stream = cast(BinaryIO, self.open_parts.enter_context(zipped))
-        batches = self.table.keys
-        self._keys = batches and itertools.chain.from_iterable(batches())
+        self._keys = itertools.chain.from_iterable(self.table.keys()) if self.table.keys else None
         self.write_header()
 
     def _write(self, block: Block, values: list[np.ndarray]) -> None:
         step = max(1, self.piece_values // ((self.spec.dim + 8) * len(values)))
-        for done in range(0, len(block), step):
-            ids = range(block.start, block.start + len(block))[done : done + step]
-            keys = list(itertools.islice(self._keys, len(ids))) if self._keys else None
-            pieces = (array[done : done + step] for array in values)
+        done = 0
+        while done < len(block):
+            count, keys = min(step, len(block) - done), None
+            if self._keys:
+                keys = next_batch(self._keys, count)
+                count = len(keys)  # Long keys make a piece shorter.
+                assert count, "the table has fewer keys than rows"
+            ids = range(block.start + done, block.start + done + count)
+            pieces = (array[done : done + count] for array in values)
             self.write_rows(ids, keys, dict(zip(self._arrays, pieces, strict=True)))
+            done += count
 
     def finish(self, group: Group) -> None:
         self.open_parts.close()
