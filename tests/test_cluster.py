@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -294,15 +295,73 @@ def test_a_reshard_that_is_run_again_reuses_what_is_intact(table_set, cli, monke
     ]
 
 
-def test_a_first_exchange_that_stalls_ends_every_process(table_set, monkeypatch):
-    Path("hook").mkdir()
-    Path("hook/sitecustomize.py").write_text("""
-import os, time
+def test_a_cluster_runs_twice_over_one_compilation_cache(table_set, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(Path("cache").absolute()))
+    save_gradients("g.npz", 0, steps=1)
+    for version in (2, 3):
+        assert Job("update t.emb g.npz", 2).result()["version"] == version
+    kernels = {name.partition("-")[0] for name in os.listdir("cache")}
+    assert kernels == {"jit_add_gradients", "jit_step_rows"}
+
+
+OWN_PROGRAM = """
+import json, sys, embtool, jax
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+if "--cache" in flags:
+    jax.config.update("jax_compilation_cache_dir", flags["--cache"])
+def own_kernel(x):
+    return x + 1
+rank = int(flags["--process-id"])
+cluster = embtool.Cluster(coordinator=flags["--coordinator"], size=2, rank=rank)
+with embtool.join_cluster(cluster) as group:
+    found = embtool.verify("t.emb", run=embtool.Run(group=group))
+    jax.jit(own_kernel)(1)
+print(found.fingerprint)
+"""
+
+
+@pytest.mark.parametrize("by_variable", [True, False])
+def test_a_program_joins_twice_over_one_cache_and_keeps_it(table_set, monkeypatch, by_variable):
+    if by_variable:
+        monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "cache")
+    for _ in range(2):
+        program = [sys.executable, "-c", OWN_PROGRAM]
+        job = Job("" if by_variable else "--cache cache", 2, program=program)
+        assert job.wait() == [0, 0], job.outputs
+        assert {out.split()[-1] for out, _ in job.outputs} == {embtool.verify("t.emb").fingerprint}
+        assert [name.partition("-")[0] for name in os.listdir("cache")] == ["jit_own_kernel"]
+
+
+# The chief is interrupted inside an exchange, which it can then neither finish nor follow with
+# word of its failure. The worker goes on only once the chief has removed the new files.
+INTERRUPTED_IN_AN_EXCHANGE = """
+import glob, os, time
 if "EMBTOOL_SUPERVISED" in os.environ:
-    import embtool.cli.cluster, embtool.cluster.transport
-    embtool.cli.cluster._GREETING_SECONDS = 0
-    embtool.cluster.transport.Transport._round = lambda *_: time.sleep(1000)
-""")
+    from embtool.cluster.transport import Transport
+    exchange = Transport.exchange
+    def new_files():
+        return glob.glob("t.emb/data/00000002-*.h5") + glob.glob(".out.*.partial/data/*.h5")
+    def cut_off(self, *arguments):
+        if not os.path.exists("begun") and self.rank == 1 and len(new_files()) > 1:
+            open("begun", "w").close()
+        result = exchange(self, *arguments)
+        if os.path.exists("begun") and self.rank == 0:
+            raise KeyboardInterrupt
+        while os.path.exists("begun") and new_files():
+            time.sleep(0.05)
+        return result
+    Transport.exchange = cut_off
+"""
+
+
+@pytest.mark.parametrize("dest", ["", "out"])
+def test_an_interrupted_chief_gives_the_others_exit_4(table_set, monkeypatch, dest):
+    Path("hook").mkdir()
+    Path("hook/sitecustomize.py").write_text(INTERRUPTED_IN_AN_EXCHANGE)
     monkeypatch.setenv("PYTHONPATH", str(Path("hook").absolute()))
-    Job("reshard t.emb --shards 2 --cluster-timeout 4", 2).errors(code=4)
+    job = Job(f"reshard t.emb {dest} --topology v5p-64 --cluster-timeout 10", 2)
+    assert job.wait() == [130, 4], job.outputs
+    assert "was lost" in job.outputs[1][1]
     assert embtool.inspect("t.emb").version == 1
+    assert not Path("out").exists()

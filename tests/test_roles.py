@@ -74,6 +74,7 @@ def test_a_malformed_tf_config_fails_at_once(cli, monkeypatch, text, words):
         (f"--coordinator {A} --num-processes 2", "--process-id"),
         (f"--coordinator {A} --num-processes 2 --process-id 2", "out of range"),
         ("--coordinator 127.0.0.1 --num-processes 2 --process-id 0", "HOST:PORT"),
+        (f"--coordinator {A} --num-processes {10**20} --process-id 0", "1 to 65536"),
         ("--cluster tfconfig", "'tf-config'"),
         ("--cluster tf-config --process-id 0", "leave"),
     ],

@@ -4,11 +4,11 @@ import contextlib
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from embtool.cluster.roles import Cluster
+from embtool.cluster.roles import Cluster, warn_if_loopback
 from embtool.core import errors
 from embtool.core.errors import BadInput, Damaged, EmbtoolError, Problem, SystemFailure
 from embtool.core.version import __version__
@@ -29,8 +29,12 @@ class Processes(Group):
         self._transport = transport
         self._broken: BaseException | None = None
         self._known_to_all: list[BaseException] = []
+        self._first_failed = 0  # The lowest rank that reported the latest failure.
+        # Set on a worker that, on reporting an error, found that the chief had failed or was lost.
+        self.chiefs_failure: EmbtoolError | None = None
 
     def exchange(self, parcels: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self.chiefs_failure = None  # The caller has dealt with it and goes on.
         while True:
             received, signals = self._send(parcels, _DATA)
             if _BUSY not in signals:
@@ -43,11 +47,15 @@ class Processes(Group):
             raise self._broken
         try:
             received, signals = self._transport.exchange(parcels, signal)
-        except BaseException as error:  # Cut off halfway, so nothing more can be said.
+            if _FAILED in signals:
+                # An exchange can complete behind the back of a process that was interrupted in
+                # it. Only a second one shows that all have heard of the failure.
+                self._transport.exchange([_NOTHING] * self.size, _FAILED)
+        except BaseException as error:  # After half an exchange, no other can follow.
             self._broken = error
             raise
         if _FAILED in signals:
-            rank = signals.index(_FAILED)
+            rank = self._first_failed = signals.index(_FAILED)
             self._known_to_all.append(_error_from(received[rank], rank))
             raise self._known_to_all[-1]
         return received, signals
@@ -58,14 +66,14 @@ class Processes(Group):
             return super().from_chief(compute)
         done, heard = threading.Event(), list[EmbtoolError]()
 
-        def reassure() -> None:
+        def send_keepalives() -> None:
             try:
                 while not done.wait(_BUSY_SECONDS):
                     self._send([_NOTHING] * self.size, _BUSY)
             except EmbtoolError as error:
                 heard.append(error)
 
-        thread = threading.Thread(target=reassure, daemon=True)
+        thread = threading.Thread(target=send_keepalives, daemon=True)
         thread.start()
         try:
             result = compute()
@@ -81,15 +89,18 @@ class Processes(Group):
         while cause is not None and cause not in self._known_to_all:
             cause = cause.__context__
         if cause is None and not self._broken:
-            with contextlib.suppress(EmbtoolError):
+            try:
                 self._send([_error_parcel(error)] * self.size, _FAILED)
+            except EmbtoolError as heard:
+                is_chiefs = self._broken or self._first_failed == 0
+                self.chiefs_failure = heard if is_chiefs and not self.is_chief else None
             self._known_to_all.append(error)
         return not self._broken
 
 
 def _error_parcel(error: BaseException) -> np.ndarray:
     if isinstance(error, Damaged):
-        record: dict[str, Any] = {"problem": vars(error.problem)}
+        record: dict[str, object] = {"problem": vars(error.problem)}
     elif isinstance(error, EmbtoolError):
         kind = next(item for item in type(error).__mro__ if item.__module__ == errors.__name__)
         record = {"kind": kind.__name__, "message": str(error)}
@@ -107,7 +118,7 @@ def _error_from(parcel: np.ndarray, rank: int) -> EmbtoolError:
 
 
 @contextlib.contextmanager
-def join_cluster(cluster: Cluster, agreed_on: Any = None) -> Iterator[Group]:
+def join_cluster(cluster: Cluster, agreed_on: object = None) -> Iterator[Group]:
     """Connect to the other processes, and give the group to pass as `Run(group=...)`.
 
     Call it before any other use of JAX, once in a process. `agreed_on` is JSON, such as the
@@ -120,6 +131,8 @@ def join_cluster(cluster: Cluster, agreed_on: Any = None) -> Iterator[Group]:
         return
     from embtool.cluster import transport
 
+    if cluster.coordinator:
+        warn_if_loopback(cluster.coordinator)
     transport.connect(cluster)
     group = Processes(transport.Transport(), cluster.servers)
     try:
@@ -131,5 +144,8 @@ def join_cluster(cluster: Cluster, agreed_on: Any = None) -> Iterator[Group]:
     except BaseException as error:
         if group.fail(error):
             transport.disconnect()
+        # A chief that fails removes the new files, so a worker's own error may be just a symptom.
+        if group.chiefs_failure and isinstance(error, OSError | EmbtoolError):
+            raise group.chiefs_failure from error
         raise
     transport.disconnect()

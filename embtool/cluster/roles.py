@@ -1,15 +1,17 @@
 """Who a process is in its cluster: from flags, or from `TF_CONFIG`."""
 
+import ipaddress
 import json
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from embtool.core.errors import BadInput, unknown
+from embtool.core.errors import BadInput, log, unknown
 
 CHIEF, MASTER, WORKER, PS, EVALUATOR = TASK_TYPES = ("chief", "master", "worker", "ps", "evaluator")
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", re.A)
+_MOST_PROCESSES = 1 << 16  # Far beyond any slice. The coordinator sets up each one's state at once.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +31,8 @@ class Cluster:
     detect: bool = False
 
     def __post_init__(self) -> None:
-        if self.size < 1:
-            raise BadInput(f"--num-processes must be at least 1, not {self.size}.")
+        if not 1 <= self.size <= _MOST_PROCESSES:
+            raise BadInput(f"--num-processes must be 1 to {_MOST_PROCESSES}, not {self.size}.")
         if self.rank is not None and not 0 <= self.rank < self.size:
             raise BadInput(f"--process-id {self.rank} is out of range: use 0 to {self.size - 1}.")
         if self.coordinator is not None:
@@ -70,6 +72,31 @@ def check_address(address: object, what: str) -> None:
         raise BadInput(f"{what} must be HOST:PORT, not {address!r}.")
 
 
+def split_address(address: str) -> tuple[str, str]:
+    """The host, without the brackets of IPv6, and the port."""
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), port
+
+
+def warn_if_loopback(coordinator: str) -> None:
+    """Many systems map their own name to loopback, where other machines cannot reach them.
+
+    It is no error, since all of the processes may be on this machine.
+    """
+    host, port = split_address(coordinator)
+    try:
+        addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, port)]
+    except (OSError, UnicodeError):  # A scheduler may publish the name only once the chief is up.
+        return
+    is_deliberate = host.lower() in ("localhost", *addresses)
+    if not is_deliberate and ipaddress.ip_address(addresses[0]).is_loopback:
+        log.warning(
+            f"the coordinator {host} resolves here to the loopback address {addresses[0]}, so "
+            "no process on another machine can join. Give its network address instead, or "
+            "correct /etc/hosts"
+        )
+
+
 def _parse(text: str | None) -> tuple[Mapping[str, list[str]], str, int]:
     if not text:
         raise BadInput("--cluster tf-config needs the variable TF_CONFIG, which is not set.")
@@ -98,7 +125,8 @@ def _parse(text: str | None) -> tuple[Mapping[str, list[str]], str, int]:
     return jobs, task_type, int(index)
 
 
-def _checked_jobs(jobs: Mapping[str, Any]) -> dict[str, list[str]]:
+def _checked_jobs(jobs: Mapping[str, object]) -> dict[str, list[str]]:
+    listed = {}
     for job, addresses in jobs.items():
         if job not in TASK_TYPES:
             raise unknown("job", job, TASK_TYPES, "TF_CONFIG")
@@ -106,7 +134,8 @@ def _checked_jobs(jobs: Mapping[str, Any]) -> dict[str, list[str]]:
             raise BadInput(f"TF_CONFIG: {job!r} must be a list of HOST:PORT.")
         for address in addresses:
             check_address(address, f"TF_CONFIG: each {job}")
-    listed = {job: addresses for job, addresses in jobs.items() if addresses}
+        if addresses:
+            listed[job] = addresses
     if (chiefs := len(listed.get(CHIEF, []) + listed.get(MASTER, []))) > 1:
         raise BadInput(f"TF_CONFIG has {chiefs} chiefs, counting any master, but may have one.")
     if len(listed.get(EVALUATOR, ())) > 1:

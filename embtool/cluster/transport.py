@@ -1,14 +1,16 @@
 """Bytes between processes, by JAX's `all_to_all` over one CPU device in each."""
 
+import contextlib
 import math
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from embtool.cluster.roles import Cluster
+from embtool.cluster.roles import Cluster, split_address
 from embtool.core.errors import SystemFailure
 from embtool.core.sizes import KIB, MIB, ceil_div
 
@@ -49,10 +51,8 @@ def _listen_towards(coordinator: str) -> None:
     from jax._src import distributed, xla_bridge
     from jaxlib import _jax
 
-    host, _, port = coordinator.rpartition(":")
-    family, kind, _, _, address = socket.getaddrinfo(
-        host.strip("[]"), port, type=socket.SOCK_DGRAM
-    )[0]
+    host, port = split_address(coordinator)
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # Sends nothing: it only asks the routing table.
         local = probe.getsockname()[0]
@@ -72,6 +72,23 @@ def _first_line(error: Exception) -> str:
     return (str(error).splitlines() or [type(error).__name__])[0]
 
 
+@contextlib.contextmanager
+def _without_compilation_cache() -> Iterator[None]:
+    """Compile afresh, and leave the program's own cache as it was.
+
+    Only process 0 writes to JAX's cache. On JAX 0.12.1, a collective that it loads from there uses
+    other Gloo slots than the one that its peers compile, so they wait for each other for ever.
+    """
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    reset_cache()  # JAX reads the setting only once after each reset. No file is removed.
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        reset_cache()
+
+
 class Transport:
     def __init__(self) -> None:
         by_process = {device.process_index: device for device in reversed(jax.devices("cpu"))}
@@ -88,6 +105,7 @@ class Transport:
                 out_specs=rows,
             )
         )
+        self._compiled: dict[tuple[int, int], jax.stages.Compiled] = {}
 
     def exchange(
         self, parcels: Sequence[np.ndarray], signal: int
@@ -118,9 +136,13 @@ class Transport:
 
     def _round(self, rows: np.ndarray) -> np.ndarray:
         shape = (self.size * self.size, rows.shape[1])
+        if shape not in self._compiled:
+            with _without_compilation_cache():
+                like = jax.ShapeDtypeStruct(shape, np.uint8, sharding=self._sharding)
+                self._compiled[shape] = self._swap.lower(like).compile()
         try:
             local = [jax.device_put(rows, self._device)]
-            result = self._swap(
+            result = self._compiled[shape](
                 jax.make_array_from_single_device_arrays(shape, self._sharding, local)
             )
             return np.asarray(result.addressable_data(0))
