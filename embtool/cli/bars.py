@@ -11,11 +11,7 @@ def bar(value: float, largest: float, width: int = 24) -> str:
     if not (value > 0 and 0 < largest < math.inf):
         return ""
     length = min(value / largest, 1) * width
-    if not _can_print(_EIGHTHS):
+    if not (sys.stdout.encoding or "").lower().startswith("utf"):
         return "#" * max(1, round(length))
     whole, eighths = divmod(max(1, round(length * 8)), 8)
     return _EIGHTHS[-1] * whole + (_EIGHTHS[eighths - 1] if eighths else "")
-
-
-def _can_print(text: str) -> bool:
-    return b"?" not in text.encode(sys.stdout.encoding or "ascii", errors="replace")

@@ -11,15 +11,15 @@ from embtool.cli.commands.verify import one_line_reply
 from embtool.cli.replies import Reply, to_json
 from embtool.cluster.processes import join_cluster
 from embtool.cluster.roles import Cluster
-from embtool.core.errors import BadInput, unknown
+from embtool.core.errors import BadInput, log, unknown
 from embtool.core.sizes import counted
+from embtool.engine.group import ALONE, Group
 from embtool.ops.sources import split_version
 from embtool.ops.verify import follow
 from embtool.storage.traffic import TRAFFIC
 from embtool.tableset.versions import is_set
 
-_SILENCE = Reply(lambda out: None, ())
-_GREETING_SECONDS = 60
+_SILENCE = Reply({}, (), write_json=lambda out, warnings: None)
 Call = Callable[..., Reply]
 
 
@@ -43,8 +43,17 @@ def cluster_from_flags(flags: Mapping[str, Any]) -> Cluster:
     return Cluster.from_tf_config(os.environ.get("TF_CONFIG"), **timeout)
 
 
-def run_in_cluster(invocation: Invocation, arguments: Sequence[str], call: Call) -> Reply | int:
+def run_in_cluster(
+    invocation: Invocation,
+    arguments: Sequence[str],
+    progress: Callable[[str, int, int], None] | None,
+) -> Reply | int:
     """The reply to show, or the exit code of the child that has shown its own."""
+
+    def call(group: Group = ALONE) -> Reply:
+        log.disabled = not group.is_chief  # The chief gives the same warnings.
+        return invocation.call(progress=progress if group.is_chief else None, group=group)
+
     cluster = cluster_from_flags(invocation.cluster_flags)
     if invocation.name == "env":
         return replace(invocation, arguments={"cluster": cluster}).call()
@@ -56,10 +65,7 @@ def run_in_cluster(invocation: Invocation, arguments: Sequence[str], call: Call)
         return supervisor.supervise(arguments, cluster)
     if invocation.arguments.get("device", "cpu") == "cpu" and not cluster.detect:
         os.environ["JAX_PLATFORMS"] = "cpu"  # Moving rows needs no accelerator.
-    # Gloo's first collective can stall with every process alive, which no heartbeat notices.
-    stalled = supervisor.exit_after(cluster.timeout + _GREETING_SECONDS)
     with join_cluster(cluster, f"{invocation.name} {to_json(invocation.arguments)}") as group:
-        stalled.cancel()
         if _is_shared(invocation):
             reply = call(group=group)
         else:  # Only now is it known who the chief is.
@@ -69,9 +75,7 @@ def run_in_cluster(invocation: Invocation, arguments: Sequence[str], call: Call)
         traffic = group.collect({"rank": group.rank, **TRAFFIC.totals()})
     if not group.is_chief:
         return replace(_SILENCE, exit_code=reply.exit_code)
-    return (
-        reply if callable(reply.data) else replace(reply, data={**reply.data, "processes": traffic})
-    )
+    return replace(reply, data={**reply.data, "processes": traffic})
 
 
 def _is_shared(invocation: Invocation) -> bool:

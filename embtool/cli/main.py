@@ -1,56 +1,85 @@
-"""The entry point: run one command, and turn whatever happens into an exit code."""
+"""The entry point: run one command, and turn whatever happens into an exit code.
+
+Typer and NumPy are imported inside functions, so that signals are handled while they load.
+"""
 
 import contextlib
 import errno
 import logging
 import os
-import signal
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-import typer
-
-from embtool.cli import supervisor
-from embtool.cli.app import Invocation, build_app
+from embtool.cli import interrupts, supervisor
 from embtool.cli.progress import progress_bar
-from embtool.cli.replies import Reply, harmless, to_json
 from embtool.core.errors import BadInput, EmbtoolError, SystemFailure, log
-from embtool.engine.group import ALONE, Group
+
+if TYPE_CHECKING:
+    from embtool.cli.app import Invocation
+    from embtool.cli.replies import Reply
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
 _BAD_PATH = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def main() -> NoReturn:
-    # Stopped by a scheduler, a command cleans up as it does after Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    arguments, is_supervised = sys.argv[1:], supervisor.is_supervised()
+    _prepare_streams()
     _cache_compiled_kernels()
-    if supervisor.is_supervised():
+    if is_supervised:
         supervisor.take_over_streams()
-        supervisor.report_and_exit(run(sys.argv[1:]))
-    code = run(sys.argv[1:])
-    if code == PIPE_CLOSED:  # Or Python would try to flush into the pipe again, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    try:
+        interrupts.install(is_supervised)
+        code = run(arguments)
+        interrupts.ignore()  # The outcome is settled.
+    except KeyboardInterrupt:  # Just before the command, or while its error was reported.
+        interrupts.ignore()
+        code = report_failure(INTERRUPTED, "interrupted.", "--json" in arguments)
+    if is_supervised:
+        supervisor.report_and_exit(code)
+    _drop_unwritable_output()
     sys.exit(code)
+
+
+def _prepare_streams() -> None:
+    # With a standard descriptor closed, a data file would get its number, and whatever a library
+    # prints would go into that file.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    if sys.stderr is None:
+        sys.stderr = os.fdopen(2, "w", closefd=False)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[attr-defined]
+
+
+def _drop_unwritable_output() -> None:
+    """On exit Python would try again to flush it, complain, and change the exit code."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit code."""
     as_json = "--json" in arguments
     try:
+        if sys.stdout is None:
+            raise BadInput("stdout is closed. To discard the output, redirect it to /dev/null.")
         invocation = parse(arguments)
-        if not isinstance(invocation, Invocation):
+        if isinstance(invocation, int):
             return invocation
-        with _warnings() as warnings, progress_bar() as progress:
-            reply = _perform(invocation, arguments, progress)
-        if isinstance(reply, int):
-            return reply
-        reply.show(invocation.as_json, warnings)
+        with _warnings() as warnings:
+            with progress_bar() as progress:
+                reply = _perform(invocation, arguments, progress)
+            if isinstance(reply, int):
+                return reply
+            reply.show(invocation.as_json, warnings)  # A streamed reply can still warn.
         return reply.exit_code
     except BrokenPipeError:
         return PIPE_CLOSED
@@ -63,25 +92,32 @@ def run(arguments: Sequence[str]) -> int:
         return report_failure(known.exit_code, str(known), as_json)
 
 
-def _perform(invocation: Invocation, arguments: Sequence[str], progress: Any) -> Reply | int:
+def _perform(
+    invocation: "Invocation",
+    arguments: Sequence[str],
+    progress: Callable[[str, int, int], None] | None,
+) -> "Reply | int":
     if all(value is None for value in invocation.cluster_flags.values()):
         return invocation.call(progress=progress)
     from embtool.cli.cluster import run_in_cluster
 
-    def call(group: Group = ALONE) -> Reply:
-        log.disabled = not group.is_chief  # The chief has the same to say.
-        return invocation.call(progress=progress if group.is_chief else None, group=group)
-
-    return run_in_cluster(invocation, arguments, call)
+    return run_in_cluster(invocation, arguments, progress)
 
 
-def parse(arguments: Sequence[str]) -> Invocation | int:
+def parse(arguments: Sequence[str]) -> "Invocation | int":
     """The command to run, or the exit code if there was only help to show."""
+    import typer
+
+    from embtool.cli.app import build_app
+
     command = typer.main.get_command(build_app(arguments))
     return command.main(list(arguments) or ["--help"], prog_name="embtool", standalone_mode=False)
 
 
 def explained(error: Exception) -> EmbtoolError:
+    """The error as the user should hear of it, with its exit code."""
+    import typer
+
     if isinstance(error, EmbtoolError):
         return error
     if isinstance(error, typer.TyperException):
@@ -97,11 +133,20 @@ def explained(error: Exception) -> EmbtoolError:
 
 
 def report_failure(code: int, message: str, as_json: bool) -> int:
-    with contextlib.suppress(OSError):
-        print(harmless(f"embtool: error: {message}"), file=sys.stderr)
-        if as_json:
+    from embtool.cli.replies import to_json
+
+    _print_to_stderr(f"error: {message}")
+    if as_json:
+        with contextlib.suppress(OSError):
             print(to_json({"error": {"code": code, "message": message}}), flush=True)
     return code
+
+
+def _print_to_stderr(message: str) -> None:
+    from embtool.cli.replies import escape_controls
+
+    with contextlib.suppress(OSError):  # Nobody reading stderr is no reason to stop the work.
+        print(escape_controls(f"embtool: {message}"), file=sys.stderr)
 
 
 class _WarningPrinter(logging.Handler):
@@ -112,7 +157,7 @@ class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self.seen:
             self.seen.append(message)
-            print(harmless(f"embtool: warning: {message}"), file=sys.stderr)
+            _print_to_stderr(f"warning: {message}")
 
 
 @contextlib.contextmanager
@@ -126,7 +171,7 @@ def _warnings() -> Iterator[list[str]]:
 
 
 def _cache_compiled_kernels() -> None:
-    """So that only the first run of a kernel compiles it. JAX reads these when it is imported."""
+    """Keep compiled kernels for later runs. JAX reads these variables when it is imported."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     if os.access(home if home.exists() else home.parent, os.W_OK):
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(home / "embtool" / "jax"))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,45 +16,52 @@ if TYPE_CHECKING:
     from embtool.ops.writing import Written
     from embtool.tableset.commit import Commit
 
-_CONTROL = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
 class Reply:
     """`data` is printed under `--json`, and otherwise `lines`.
 
-    For more JSON than fits in memory, `data` is a function that writes it.
+    For more JSON than fits in memory, `write_json` writes it instead. It is given the list of
+    warnings, which may grow while it works.
     """
 
-    data: Mapping[str, Any] | Callable[[TextIO], None]
+    data: Mapping[str, object]
     lines: Iterable[str]
     exit_code: int = 0
     stdout_is_taken: bool = False
+    write_json: Callable[[TextIO, Sequence[str]], None] | None = None
 
     def show(self, as_json: bool, warnings: Sequence[str] = ()) -> None:
         if not as_json:
             for line in self.lines:
-                print(harmless(line), file=sys.stderr if self.stdout_is_taken else sys.stdout)
-        elif callable(self.data):
-            self.data(sys.stdout)
+                print(
+                    escape_controls(line), file=sys.stderr if self.stdout_is_taken else sys.stdout
+                )
+        elif self.write_json:
+            self.write_json(sys.stdout, warnings)
         else:
             print(to_json({**self.data, **({"warnings": warnings} if warnings else {})}))
         sys.stdout.flush()
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Text from files may hold escape sequences, which a terminal would obey."""
-    return (
-        text if text.replace("\t", "").replace("\n", "").isprintable() else text.translate(_CONTROL)
-    )
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """JSON has no NaN or infinity, so they become the strings that `float()` reads back."""
-    try:
-        return json.dumps(value, allow_nan=False)
-    except ValueError:
-        return json.dumps(json.loads(json.dumps(value), parse_constant=str))
+    return json.dumps(_with_finite_numbers(value), allow_nan=False)
+
+
+def _with_finite_numbers(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _with_finite_numbers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_finite_numbers(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

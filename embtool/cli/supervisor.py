@@ -5,6 +5,7 @@ stdout and stderr. So the child gets those streams under other numbers and repor
 on a pipe; if it dies without doing so, the parent says why in one line.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -12,10 +13,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from embtool.cluster.roles import Cluster
 from embtool.core.errors import SystemFailure
+
+if TYPE_CHECKING:
+    from embtool.cluster.roles import Cluster
 
 _CHANNELS = "EMBTOOL_SUPERVISED"
 _LOG_TAIL_BYTES = 1 << 16
@@ -25,7 +28,7 @@ def is_supervised() -> bool:
     return _CHANNELS in os.environ
 
 
-def supervise(arguments: Sequence[str], cluster: Cluster) -> int:
+def supervise(arguments: Sequence[str], cluster: "Cluster") -> int:
     """Run the command line in a child, and return its exit code."""
     status_in, status_out = os.pipe()
     lifeline_in, lifeline_out = os.pipe()
@@ -46,10 +49,12 @@ def supervise(arguments: Sequence[str], cluster: Cluster) -> int:
             child.wait()
         except KeyboardInterrupt:
             child.terminate()
-            try:
+            with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
                 child.wait(cluster.timeout)
-            finally:
-                child.kill()
+            child.kill()
+            if reported := status.read():
+                return int(reported)
+            raise  # The child was still starting, or was blocked in JAX.
         if reported := status.read():
             return int(reported)
         log.seek(max(0, log.tell() - _LOG_TAIL_BYTES))
@@ -59,7 +64,7 @@ def supervise(arguments: Sequence[str], cluster: Cluster) -> int:
     raise SystemFailure(_cause(text, child.returncode, cluster))
 
 
-def _cause(log: str, code: int, cluster: Cluster) -> str:
+def _cause(log: str, code: int, cluster: "Cluster") -> str:
     where = f" at {cluster.coordinator}" if cluster.coordinator else ""
     if "Failed to add port" in log or "Address already in use" in log:
         return f"cannot listen{where}: the port is in use, or the address is another machine's."
@@ -79,27 +84,11 @@ def take_over_streams() -> None:
     sys.stdout = os.fdopen(out, "w", errors="backslashreplace")
     sys.stderr = os.fdopen(err, "w", buffering=1, errors="backslashreplace")
 
-    def interrupt_once(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    # The parent passes signals on, and a second one would cut the clean-up short.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, interrupt_once)
-
-    def outlive_nobody() -> None:
+    def exit_with_parent() -> None:
         os.read(lifeline, 1)
         os._exit(SystemFailure.exit_code)
 
-    threading.Thread(target=outlive_nobody, daemon=True).start()
-
-
-def exit_after(seconds: float) -> threading.Timer:
-    """In the child: end as if a peer were lost, unless the timer is cancelled first."""
-    timer = threading.Timer(seconds, os._exit, [SystemFailure.exit_code])
-    timer.daemon = True
-    timer.start()
-    return timer
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def report_and_exit(code: int) -> NoReturn:

@@ -1,9 +1,9 @@
 import itertools
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, TextIO
 
 import numpy as np
@@ -18,6 +18,7 @@ from embtool.engine.run import Run
 from embtool.ops.lookup import Rows, lookup_batches, save_rows
 from embtool.ops.sources import split_version
 from embtool.storage.delimited import parse_integer
+from embtool.storage.files import Scratch
 
 CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
 _PIECE_VALUES = 1 << 16
@@ -85,11 +86,11 @@ def command(
     pieces = (
         piece for batch in itertools.chain([next(batches)], batches) for piece in _pieces(batch)
     )
-    return Reply(lambda out: _write_json(pieces, where, out), _lines(pieces, where))
+    return Reply({}, _lines(pieces, where), write_json=partial(_write_json, pieces, where))
 
 
 def _pieces(rows: Rows) -> Iterator[Rows]:
-    """As text, values take many times their own size."""
+    """Split the rows into small pieces, since as text they take many times their own size."""
     step = max(1, _PIECE_VALUES // rows.table.dim)
     for start in range(0, max(1, len(rows.parameters)), step):
         arrays = {
@@ -132,35 +133,38 @@ def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
             yield "\n".join(map("\t".join, zip(*fields, strict=True)))
 
 
-def _columns(rows: Rows, where: bool) -> dict[tuple[str, str], list]:
-    """Lists by their place in the reply: under `slots`, or at the top."""
-    columns = {("", "ids"): _ids_by_row(rows)}
+def _json_lists(rows: Rows, where: bool) -> dict[tuple[bool, str], str]:
+    """The reply's lists for these rows, by whether each is a slot and by name."""
+    lists = {(False, "ids"): json.dumps(_ids_by_row(rows))}
     if where:
         places = {name: values.tolist() for name, values in rows.where().items()}
-        columns["", "where"] = [
-            dict(zip(places, row, strict=True)) for row in zip(*places.values(), strict=True)
-        ]
+        lists[False, "where"] = json.dumps(
+            [dict(zip(places, row, strict=True)) for row in zip(*places.values(), strict=True)]
+        )
     for name, values in rows.arrays.items():
-        columns["" if name == PARAMETERS else "slots", name] = values.tolist()
-    return columns
+        encode = json.dumps if np.isfinite(values).all() else to_json  # The first is faster.
+        lists[name != PARAMETERS, name] = encode(values.tolist())
+    return lists
 
 
-def _write_json(pieces: Iterable[Rows], where: bool, out: TextIO) -> None:
+def _write_json(pieces: Iterable[Rows], where: bool, out: TextIO, warnings: Sequence[str]) -> None:
     """Each list is spooled, so that memory stays bounded and a late error prints nothing."""
-    with ExitStack() as stack:
-        spools: dict[tuple[str, str], TextIO] = {}
-        for rows in pieces:
-            for key, items in _columns(rows, where).items():
-                if key not in spools:
-                    spools[key] = stack.enter_context(tempfile.TemporaryFile("w+"))
-                spools[key].write(", " * bool(spools[key].tell()) + to_json(items)[1:-1])
-        out.write(f'{{"table": {to_json(rows.table.name)}')
-        in_slots = False
-        for (group, name), spool in spools.items():
-            out.write(', "slots": {' if group and not in_slots else ", ")
-            in_slots = bool(group)
-            out.write(f"{to_json(name)}: [")
-            spool.seek(0)
-            shutil.copyfileobj(spool, out)
-            out.write("]")
-        out.write("}" * in_slots + "}\n")
+    spools: dict[tuple[bool, str], Scratch] = defaultdict(Scratch)
+    sizes: dict[tuple[bool, str], int] = defaultdict(int)
+    for rows in pieces:
+        for key, text in _json_lists(rows, where).items():
+            items = ((", " if sizes[key] else "") + text[1:-1]).encode("ascii")
+            sizes[key] = spools[key].append(items) + len(items)
+    out.write(f'{{"table": {to_json(rows.table.name)}')
+    in_slots = False
+    for (is_slot, name), spool in spools.items():
+        out.write(', "slots": {' if is_slot and not in_slots else ", ")
+        in_slots = is_slot
+        out.write(f"{to_json(name)}: [")
+        out.writelines(chunk.decode("ascii") for chunk in spool.chunks(0, sizes[is_slot, name]))
+        out.write("]")
+    if in_slots:
+        out.write("}")
+    if warnings:
+        out.write(f', "warnings": {to_json(warnings)}')
+    out.write("}\n")
