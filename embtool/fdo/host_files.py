@@ -10,6 +10,7 @@ import numpy as np
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.sizes import ceil_div
+from embtool.core.spreadsheets import guard, unguard
 from embtool.core.stacking import ALIGNMENT
 from embtool.fdo.scans import Scan, Setup, grid_step
 from embtool.fdo.splits import BUCKETS
@@ -30,17 +31,17 @@ Statistics = Mapping[str, np.ndarray]  # By suffix, each `[steps, n]`.
 
 
 def read_csv(stream: Input) -> dict[str, np.ndarray]:
-    sheet = Delimited(stream)
-    if [column_name(cell) for cell in sheet.first] != ["key", "values"]:
+    table = Delimited(stream)
+    if [column_name(cell) for cell in table.first] != ["key", "values"]:
         raise BadInput(f"{stream.name} is not an FDO file: its header is not key,values.")
-    next(sheet.rows)
+    next(table.rows)
     steps: dict[str, list[np.ndarray]] = {}
-    for number, (key, text) in sheet.rows:
+    for number, (key, text) in table.rows:
         where = f"{stream.name}, line {number}"
         values = [parse_integer(cell, where) for cell in text.split()]
         if not values or not 0 <= min(values) <= max(values) <= _MOST:
             raise BadInput(f"{where}: expected counts from 0 to {_MOST}.")
-        earlier = steps.setdefault(key.strip(), [])
+        earlier = steps.setdefault(unguard(key.strip()), [])
         if earlier and len(earlier[0]) != len(values):
             raise BadInput(f"{where}: {len(values)} values, but {key!r} had {len(earlier[0])}.")
         earlier.append(np.array(values, np.int32))
@@ -169,6 +170,6 @@ def write_host_file(stream: BinaryIO, arrays: Mapping[str, np.ndarray], format: 
         np.savez(stream, **arrays)  # type: ignore[arg-type]
         return
     text = io.StringIO()
-    rows = ((key, " ".join(map(str, values.tolist()))) for key, values in arrays.items())
+    rows = ((guard(key), " ".join(map(str, values.tolist()))) for key, values in arrays.items())
     csv.writer(text).writerows([("key", "values"), *rows])
     stream.write(text.getvalue().encode())
