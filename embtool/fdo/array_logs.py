@@ -69,7 +69,8 @@ class ParquetLog:
     def _bags(self, column: Column, cells: Any, where: Where) -> Bags:
         import pyarrow
 
-        if not hasattr(cells, "value_lengths"):
+        in_lists = hasattr(cells, "value_lengths")
+        if not in_lists:
             values, lengths = cells, np.ones(len(cells), np.int64)
         else:
             values, lengths = cells.flatten(), cells.value_lengths().fill_null(0).to_numpy()
@@ -79,14 +80,18 @@ class ParquetLog:
         if pyarrow.types.is_integer(kind) or pyarrow.types.is_floating(kind):
             valid = values.is_valid().to_numpy(zero_copy_only=False)
             samples = np.repeat(np.arange(len(lengths)), lengths)
+            if in_lists:
+                column.count_missing(samples[~valid], where)
             lengths = np.bincount(samples[valid], minlength=len(lengths))
-            return column.from_tokens(values.drop_null().to_numpy(), lengths, where)
+            return column.from_tokens(
+                values.drop_null().to_numpy(), lengths, where, in_lists=in_lists
+            )
         if pyarrow.types.is_decimal(kind) and kind.scale == 0:
             values = values.cast(pyarrow.string())
         items = values.to_pylist()
         if not all(isinstance(item, str | bytes | None) for item in items):
             raise BadInput(f"{self._name}: column {column.name!r} holds {cells.type}, not ids.")
-        if hasattr(cells, "value_lengths"):
+        if in_lists:
             return column.from_tokens(_tokens(items), lengths, where)
         return column.from_text(_tokens(items), where)
 
@@ -107,9 +112,14 @@ class ArrayLog:
         for start in range(0, sizes[names[0]], _ROWS):
             stop, where = min(start + _ROWS, sizes[names[0]]), _rows_from(self._name, start)
             yield [
-                column.from_tokens(*self._cut(name, start, stop), where)
+                column.from_tokens(
+                    *self._cut(name, start, stop), where, in_lists=self._has_lists(name)
+                )
                 for column, name in zip(columns, names, strict=True)
             ]
+
+    def _has_lists(self, name: str) -> bool:
+        return name not in self._arrays or bool(self._arrays[name].row_type.shape)
 
     def _samples(self, name: str) -> int:
         if name in self._arrays:

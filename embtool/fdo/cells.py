@@ -11,6 +11,7 @@ import numpy as np
 
 from embtool.core.errors import BadInput, log
 from embtool.core.ids import check_id, checked_ids
+from embtool.core.sizes import counted
 from embtool.core.tables import Table
 from embtool.fdo.batches import Bags
 from embtool.storage.delimited import parse_integer
@@ -27,15 +28,17 @@ _PLAIN_INTEGERS = re.compile(r"[0-9 ]*")
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 _MAYBE_A_LIST = re.compile(r"\S[ ,;]+\S")
 _EXACT_FLOATS = 2**53
+_STRING_OR_NULL = re.compile(r'("(?:\\.|[^"\\])*")|None|nan')
 
 
-@dataclass(frozen=True)
+@dataclass
 class Column:
     """A log's column, and how its cells name rows of a table.
 
     separator: between the ids of a cell, in place of the usual ones. Empty: there are no lists.
     padding: an id that stands for none.
     find_keys: for the `key` format, the id of each key; it is told where they are from.
+    missing, first_missing: how many items of its lists were null, NaN or empty, and where one was.
     """
 
     name: str
@@ -44,6 +47,8 @@ class Column:
     separator: str | None = None
     padding: str | None = None
     find_keys: Callable[[list[str], str], Sequence[int]] | None = None
+    missing: int = 0
+    first_missing: str = ""
 
     @property
     def is_numeric(self) -> bool:
@@ -77,10 +82,29 @@ class Column:
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         return self.from_tokens(list(itertools.chain.from_iterable(lists)), lengths, where)
 
-    def from_tokens(self, tokens: Tokens, lengths: np.ndarray, where: Where) -> Bags:
+    def count_missing(self, samples: np.ndarray, where: Where) -> None:
+        """Note items of lists that hold no id. `samples` says which sample each is in."""
+        if len(samples) and self.padding != "":
+            self.missing += len(samples)
+            self.first_missing = self.first_missing or where(int(samples[0]))
+
+    def warn_of_missing(self) -> None:
+        if self.missing:
+            log.warning(
+                f"column {self.name!r}: left out {counted(self.missing, 'null, NaN or empty id')} "
+                f"in its lists, the first at {self.first_missing}. If they only fill short lists, "
+                "pass --padding=''"
+            )
+
+    def from_tokens(
+        self, tokens: Tokens, lengths: np.ndarray, where: Where, *, in_lists: bool = True
+    ) -> Bags:
         """Sample i has `lengths[i]` of the tokens. NaN and empty text are no id."""
         if (absent := self._absent(tokens)) is not None and absent.any():
             samples = np.repeat(np.arange(len(lengths)), lengths)
+            if in_lists:
+                blank = [not t for t in tokens] if isinstance(tokens, list) else tokens != tokens
+                self.count_missing(samples[blank], where)
             lengths = lengths - np.bincount(samples[absent], minlength=len(lengths))
             if isinstance(tokens, list):
                 tokens = list(itertools.compress(tokens, ~absent))
@@ -125,21 +149,29 @@ class Column:
                 [cell] if cell.isalnum() else cell.translate(_TO_SPACES).split() for cell in cells
             ]
         if self.separator == "":
-            return [[cell] for cell in cells]
+            return [[cell] if cell else [] for cell in cells]
         if self.separator is None and any(map(_MAYBE_A_LIST.search, _unlisted(cells))):
             log.warning(
                 f"column {self.name!r}: text with spaces, commas or semicolons is taken as one "
                 "id. If they separate ids, or if they do not, say so with --list-separator"
             )
-        lists = [_json_list(cell) or cell.split(self.separator or "|") for cell in cells]
-        return [[item.strip() for item in some] for some in lists] if self.is_numeric else lists
+        return [self._items(cell) for cell in cells]
+
+    def _items(self, cell: str) -> list[str]:
+        if (items := _json_list(cell)) is None:
+            is_empty = not (cell.strip() if self.is_numeric else cell)
+            items = [] if is_empty else cell.split(self.separator or "|")
+        return [item.strip() for item in items] if self.is_numeric else items
 
     def _json_cell(self, cell: Any, index: int, where: Where) -> list[str]:
         if isinstance(cell, str):
             return self._split([cell])[0]
+        if cell is None or cell != cell:
+            return []
         texts = []
         for item in cell if isinstance(cell, list) else [cell]:
             if item is None or item != item:
+                texts.append("")
                 continue
             if type(item) is float and item.is_integer() and self.id_format == "int":
                 item = int(item) if abs(item) < _EXACT_FLOATS else item
@@ -195,20 +227,23 @@ class Column:
 
 
 def _unlisted(cells: Sequence[str]) -> list[str]:
-    return [cell for cell in cells if not cell.isalnum() and not _json_list(cell)]
+    return [cell for cell in cells if not cell.isalnum() and _json_list(cell) is None]
 
 
 def _json_list(cell: str) -> list[str] | None:
-    """The items of a list as JSON or Python writes it, if the cell is one. `[]` gives `[""]`."""
+    """The items of a list as JSON or Python writes it, if the cell is one. A null is `""`."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
     for text in (cell, cell.replace("'", '"')):
+        if "None" in text or "nan" in text:
+            text = _STRING_OR_NULL.sub(lambda match: match[1] or "null", text)
         try:
             items = json.loads(text, parse_int=str, parse_float=str)
         except (ValueError, RecursionError):
             continue
+        items = ["" if item is None or item != item else item for item in items]
         if all(isinstance(item, str) for item in items):
-            return items or [""]
+            return items
     return None
 
 

@@ -75,6 +75,8 @@ def open_logs(
             for path in paths[1:]:
                 with _open_log(path, [item.name for item in columns], not features) as opened:
                     yield from opened.read(columns)
+            for column in columns:
+                column.warn_of_missing()
 
         with contextlib.closing(samples()) as stream:  # type: ignore[type-var]
             yield columns, stream
