@@ -156,3 +156,17 @@ def test_bad_files_are_refused(cli):
     cli.fails(f"{reshard} --limits failed.json", "nothing.csv does not exist")
     cli.fails(f"{reshard} --limits log.npz", "not the output")
     cli.fails(f"store t.emb t.h5 {by_hand()}", "no place")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"limits": [],}', ("line 1", "trailing comma")),
+        ('{"limits": [\n{"stack": "a_b"},]}', ("line 2", "trailing comma")),
+        ('{"limits": [\n\n{"stack"', ("line 3, column 9", "not valid JSON")),
+        ("# a_b on v5p-8", ("not the output",)),
+    ],
+)
+def test_a_slip_in_the_limits_file_is_named(cli, text, words):
+    Path("l.json").write_text(text)
+    cli.fails("reshard t.emb --topology v6e-1 --limits l.json", "l.json", *words)

@@ -1,5 +1,6 @@
 """Stored FDO statistics: `record`, `show`, `limits`, `import` and `export`."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -7,7 +8,10 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.support import files_under
+import embtool
+from embtool.cli.commands.fdo import show
+from embtool.ops import fdo_records
+from tests.support import files_under, peak_memory
 
 RECORD = {
     "program_key": "train",
@@ -223,3 +227,75 @@ def test_export_and_import_keep_the_limits(cli, format):
     (imported,) = cli.json("fdo limits u.emb")["limits"]
     for key in imported.keys() - {"batches", "suggested_coo_buffer_size_per_device"}:
         assert imported[key] == scanned["limits"][0][key]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [(name, "'" + name) for name in ("=SUM(1+1)", "+a", "-a", "@a", " =a", "'=a")]
+    + [("'a", "'a"), ("a=b", "a=b")],
+)
+def test_an_exported_name_is_no_formula_and_comes_back(cli, name, cell):
+    embtool.create("f.emb", [f"{name}:40:8"], target=embtool.Target(topology="v6e-1", batch_size=8))
+    np.savez("f.npz", ids=np.arange(16))
+    embtool.fdo_scan("f.emb", "f.npz", features={"ids": name}, save=True)
+    assert ("apostrophe" in cli("fdo export f.emb out --format csv").err) == (cell != name)
+    (path,) = Path("out").iterdir()
+    keys = [row[0] for row in csv.reader(path.read_text().splitlines())]
+    suffixes = "max_ids", "max_unique_ids", "required_buffer_size", "id_drop_counters"
+    assert keys == ["key", *(f"{cell}_{suffix}" for suffix in suffixes)]
+    assert cli.json("fdo import f.emb out")["stacks"] == [name]
+
+
+def test_records_keep_their_order_across_files(cli, monkeypatch):
+    monkeypatch.setattr(fdo_records, "_SHEET_RECORDS", 7)
+    monkeypatch.setattr(show, "_MOST_HELD_RECORDS", 3)
+    items = [
+        RECORD
+        | {"max_ids": n, "table_name": "ads" if n % 3 else "user", "mini_batch_splits": f"{n}"}
+        for n in range(32)
+    ]
+    cli(from_file(*items[:2]))
+    assert cli.json(from_file(*items[2:]))["records"] == 30
+    shown = cli.json("fdo show t.emb")
+    assert shown["records"] == [vars(item) for item in embtool.fdo_show("t.emb").records] == items
+    assert [(item["batches"], item["max_ids"]) for item in shown["summaries"]] == [
+        (11, 30),
+        (21, 31),
+    ]
+    assert cli.json("fdo show t.emb --table user")["records"] == items[::3]
+    before = files_under("t.emb")
+    cli.fails(from_file(*items, {"max_ids": -1}), "line 33")
+    assert files_under("t.emb") == before
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [("max_ids", [1, -1]), ("max_ids", [1.5, 2]), ("num_replica", [8, 0]), ("max_uniques", [1])],
+)
+def test_bad_records_in_a_file_from_elsewhere_are_refused(cli, column, values):
+    cli(from_file({}, {}))
+    cli("store t.emb t.h5")
+    with h5py.File("t.h5", "r+") as file:
+        group = file[file.visit(lambda name: name if name.endswith("/max_ids") else None)].parent
+        del group[column]
+        group[column] = values
+    cli.fails("fdo limits t.h5", column)
+
+
+@pytest.mark.slow
+def test_half_a_million_records_take_little_memory():
+    with Path("r.jsonl").open("w") as file:
+        for n in range(500_000):
+            print(json.dumps(RECORD | {"max_ids": n, "mini_batch_splits": str(n)}), file=file)
+    for command in (
+        "fdo record t.emb --from r.jsonl --memory 16MiB",
+        "fdo show t.emb",
+        "fdo show t.emb --json",
+        "fdo limits t.emb",
+        "fdo export t.emb out --memory 16MiB",
+        "report t.emb r.html --memory 16MiB",
+        "store t.emb ckpt --format orbax --memory 16MiB",
+    ):
+        assert peak_memory(*command.split()) < 200 << 20, command
+    (limits,) = embtool.fdo_limits("t.emb", quantile=0.5)
+    assert (limits.batches, limits.max_ids_per_partition) == (500_000, 249_999)

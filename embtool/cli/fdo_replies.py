@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, TypedDict
 
 import numpy as np
 import typer
@@ -34,7 +34,48 @@ _MOST_BARS = 32
 _HOTTEST_IDS = 5
 
 
-def summary_json(scan: Scan) -> dict[str, Any]:
+class Summary(TypedDict):
+    """A scan in a few figures. None means that its origin does not record the figure."""
+
+    program_key: str
+    origin: str
+    flavor: str
+    topology: str | None
+    batch_size: int | None
+    stack: str
+    tables: tuple[str, ...]
+    batches: int
+    samples: int | None
+    ids: int | None
+    max_ids: int
+    max_uniques: int
+    median_max_ids: int
+    p99_max_ids: int
+    buffer_size_per_sc: int
+    tried: dict[str, int | None] | None
+    dropped_ids: int | None
+    dropped_ids_with_minibatching: int | None
+    max_minibatches: int | None
+
+
+class HotId(TypedDict):
+    table: str
+    id: int
+    count: int
+
+
+class ShardLoad(TypedDict):
+    """A shard's largest partition and its sender, all the ids it received, and the hottest."""
+
+    shard: int
+    ids: int
+    uniques: int
+    sender: int
+    total_ids: int
+    top: list[HotId]
+
+
+def summary_json(scan: Scan) -> Summary:
     setup = scan.setup
     return {
         "program_key": scan.program_key,
@@ -67,17 +108,19 @@ def _quantile(demands: np.ndarray, quantile: float) -> int:
     return Margin(quantile).limit(demands) if demands.any() else 0
 
 
-def result_json(scan: Scan, per_batch: bool) -> dict[str, Any]:
-    tops: list[list[dict[str, Any]]] = [[] for _ in scan.shard_ids]
-    for shard, number, id, count in scan.hottest.tolist():
-        tops[shard].append({"table": scan.setup.tables[number], "id": id, "count": count})
+def _shard_loads(scan: Scan) -> list[ShardLoad]:
     columns = scan.shard_ids, scan.shard_uniques, scan.shard_senders, scan.shard_totals
     shards = [
-        {"shard": shard, "ids": ids, "uniques": uniques, "sender": sender, "total_ids": total}
-        | {"top": tops[shard]}
+        ShardLoad(shard=shard, ids=ids, uniques=uniques, sender=sender, total_ids=total, top=[])
         for shard, (ids, uniques, sender, total) in enumerate(np.transpose(columns).tolist())
     ]
-    by_batch = {
+    for shard, number, id, count in scan.hottest.tolist():
+        shards[shard]["top"].append(HotId(table=scan.setup.tables[number], id=id, count=count))
+    return shards
+
+
+def _by_batch(scan: Scan) -> dict[str, list[int]]:
+    columns = {
         "ids": scan.ids,
         "max_ids": scan.max_ids,
         "max_uniques": scan.max_uniques,
@@ -86,16 +129,20 @@ def result_json(scan: Scan, per_batch: bool) -> dict[str, Any]:
         "minibatches": scan.minibatches,
         "splits": scan.splits,
     }
-    return {
+    return {key: column.tolist() for key, column in columns.items()}
+
+
+def result_json(scan: Scan, *, per_batch: bool) -> dict[str, object]:
+    result = {
         **summary_json(scan),
         "padded_samples": _padding(scan),
         "buffer_size_per_device_with_minibatching": _split_buffer(scan),
         "top_is_exact": scan.hottest_is_exact,
-        "shards": shards,
-        **(
-            {"per_batch": {key: row.tolist() for key, row in by_batch.items()}} if per_batch else {}
-        ),
+        "shards": _shard_loads(scan),
     }
+    if per_batch:
+        result["per_batch"] = _by_batch(scan)
+    return result
 
 
 def _padding(scan: Scan) -> int:
@@ -103,15 +150,16 @@ def _padding(scan: Scan) -> int:
 
 
 def _split_buffer(scan: Scan) -> int:
-    """Enough under the scan's trial, and no more than the library accepts with it."""
+    """Return a buffer that is enough under the limits tried, and that the library accepts."""
     wanted = Margin().buffer(scan.split_buffer_size) * scan.setup.sparsecores_per_device
     max_ids = scan.trial.max_ids or max(1, int(scan.max_ids.max()))
     return min(wanted, largest_buffer(max_ids, scan.setup, minibatching=True))
 
 
-def result_lines(scan: Scan, per_batch: bool) -> Iterator[str]:
-    setup, found = scan.setup, result_json(scan, per_batch)
-    batches = f"{scan.batches:,} batch{'es' * (scan.batches > 1)} of {setup.batch_size:,}"
+def result_lines(scan: Scan, *, per_batch: bool) -> Iterator[str]:
+    setup, found = scan.setup, summary_json(scan)
+    batches = "1 batch" if scan.batches == 1 else f"{scan.batches:,} batches"
+    batches += f" of {setup.batch_size:,}"
     filled = f", the last filled with {counted(_padding(scan), 'empty sample')}"
     yield f"{setup.stack} on {setup.slice_name}: {batches}{filled if _padding(scan) else ''}"
     shard = int(scan.shard_ids.argmax())
@@ -125,20 +173,22 @@ def result_lines(scan: Scan, per_batch: bool) -> Iterator[str]:
         named = [f"{setup.tables[number]} {id} ({count:,})" for _, number, id, count in hottest]
         yield f"  hottest ids{'' if scan.hottest_is_exact else ', estimated'}: {', '.join(named)}"
     if scan.trial:
-        yield from _trial_lines(scan, found)
-    yield from (f"  {line}" for line in _load_bars(found["shards"]))
+        yield from _trial_lines(scan)
+    yield from (f"  {line}" for line in _load_bars(_shard_loads(scan)))
     if per_batch:
-        rows = zip(range(scan.batches), *found["per_batch"].values(), strict=True)
-        yield from (f"  {line}" for line in table(["batch", *found["per_batch"]], rows))
+        columns = _by_batch(scan)
+        rows = zip(range(scan.batches), *columns.values(), strict=True)
+        yield from (f"  {line}" for line in table(["batch", *columns], rows))
     yield ""
 
 
-def _trial_lines(scan: Scan, found: dict[str, Any]) -> Iterator[str]:
-    tried = ", ".join(f"{name} {value}" for name, value in found["tried"].items() if value)
-    share = _percent(found["dropped_ids"] / max(1, found["ids"]))
-    yield f"  under {tried}: {counted(found['dropped_ids'], 'id')} dropped ({share})"
-    if (minibatches := found["max_minibatches"]) > 1:
-        stuck = found["dropped_ids_with_minibatching"]
+def _trial_lines(scan: Scan) -> Iterator[str]:
+    tried = ", ".join(f"{name} {value}" for name, value in asdict(scan.trial).items() if value)
+    dropped = int(scan.dropped.sum())
+    share = _percent(dropped / max(1, scan.ids.sum()))
+    yield f"  under {tried}: {counted(dropped, 'id')} dropped ({share})"
+    if (minibatches := scan.minibatches.max()) > 1:
+        stuck = scan.dropped_with_minibatching.sum()
         fate = "still dropped" if scan.flavor == "jax" else "in buckets that TensorFlow refuses"
         yield (
             f"  or up to {minibatches} minibatches, with a buffer of {_split_buffer(scan)} per "
@@ -146,7 +196,7 @@ def _trial_lines(scan: Scan, found: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _load_bars(shards: Sequence[dict[str, Any]]) -> list[str]:
+def _load_bars(shards: Sequence[ShardLoad]) -> list[str]:
     fullest = sorted(shards, key=lambda item: -item["ids"])[:_MOST_BARS]
     rows = [
         (
@@ -156,24 +206,25 @@ def _load_bars(shards: Sequence[dict[str, Any]]) -> list[str]:
         )
         for item in (shards if len(shards) <= _MOST_BARS else fullest)
     ]
-    rest = [f"and {counted(len(shards) - len(rows), 'lighter shard')}"] * (len(rows) < len(shards))
-    return table(("shard", "ids", "uniques", "hottest", "load"), rows) + rest
+    lines = table(("shard", "ids", "uniques", "hottest", "load"), rows)
+    if len(rows) < len(shards):
+        lines.append(f"and {counted(len(shards) - len(rows), 'lighter shard')}")
+    return lines
 
 
 def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def limits_json(limits: Sequence[FdoLimits]) -> list[dict[str, Any]]:
+def limits_json(limits: Sequence[FdoLimits]) -> list[dict[str, object]]:
     return [asdict(item) for item in limits]
 
 
 def limits_lines(limits: Sequence[FdoLimits]) -> Iterator[str]:
     """Keyword arguments of the library's `TableSpec`, under comments."""
     for item in limits:
-        where = item.topology or f"{item.shards} SparseCores"
         size = f", batch size {item.batch_size}" if item.batch_size else ""
-        yield f"# {item.stack} on {where}{size}: {item.basis}{_cost(item)}"
+        yield f"# {item.stack} on {item.slice.name}{size}: {item.basis}{_cost(item)}"
         yield f"max_ids_per_partition={item.max_ids_per_partition},"
         yield f"max_unique_ids_per_partition={item.max_unique_ids_per_partition},"
         buffer = (

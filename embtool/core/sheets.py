@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
-    """Named arrays of numbers or of text (dtype object), with JSON that says what they are."""
+    """Stored statistics: named arrays of numbers or text (dtype object), and JSON about them."""
 
     kind: str
     about: Mapping[str, Any]

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from embtool.core.errors import BadInput
-from embtool.core.layout import Limits
+from embtool.core.layout import Layout, Limits
 from embtool.core.sizes import round_up
-from embtool.core.stacking import ALIGNMENT
+from embtool.core.slices import Slice, estimate
+from embtool.core.stacking import ALIGNMENT, rotated_stack
 from embtool.fdo.scans import Scan, Setup
 from embtool.fdo.splits import BUCKETS
 
@@ -48,7 +50,7 @@ class Margin:
 
 
 def _as_written(value: float) -> Fraction:
-    """As a float, 1.1 times 100 would round up to 111."""
+    """Take the decimal that was typed. In floats, 1.1 times 100 would round up to 111."""
     return Fraction(str(value))
 
 
@@ -84,6 +86,10 @@ class FdoLimits:
     rotations: tuple[int, ...]
 
     @property
+    def slice(self) -> Slice:
+        return Slice(self.topology, self.shards, self.sparsecores_per_device, self.batch_size)
+
+    @property
     def limits(self) -> Limits:
         return Limits(
             self.max_ids_per_partition,
@@ -94,49 +100,49 @@ class FdoLimits:
         )
 
 
-def largest_buffer(max_ids: int, setup: Setup, minibatching: bool) -> int:
-    """The library's default for a device, above which it aborts."""
+def largest_buffer(max_ids: int, setup: Setup, *, minibatching: bool) -> int:
+    """Return jax-tpu-embedding's default buffer for a device. It aborts on a larger one."""
     places = round_up(max_ids, ALIGNMENT) * setup.sparsecores_per_device * setup.shards
     return places * (BUCKETS if minibatching else 1)
 
 
 def recommend(scans: Iterable[Scan], margin: Margin) -> list[FdoLimits]:
-    """Limits for each setup, from the batches of all of its scans."""
+    """Work out the limits of each setup, from the batches of all of its scans."""
+    return list(limits_by_setup(scans, margin).values())
+
+
+def limits_by_setup(scans: Iterable[Scan], margin: Margin) -> dict[Setup, FdoLimits]:
     groups: dict[Setup, list[Scan]] = {}
     for scan in scans:
         groups.setdefault(scan.setup, []).append(scan)
-    limits = [_measured(setup, some, margin, False) for setup, some in groups.items()]
-    # One stack over its limits splits the batch for all.
-    split = {_slice(item) for item in limits if item.batches_over}
-    return [
-        _measured(setup, some, margin, True) if _slice(item) in split else item
-        for item, (setup, some) in zip(limits, groups.items(), strict=True)
-    ]
+    limits = {setup: _measured(setup, some, margin, split=False) for setup, some in groups.items()}
+    # One stack over its limits splits the batch for all the stacks of its slice.
+    split = {setup.slice for setup, item in limits.items() if item.batches_over}
+    for setup, some in groups.items():
+        if setup.slice in split:
+            limits[setup] = _measured(setup, some, margin, split=True)
+    return limits
 
 
-def _slice(item: FdoLimits) -> tuple[object, ...]:
-    return item.topology, item.shards, item.batch_size
-
-
-def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, split: bool) -> FdoLimits:
-    ids, uniques, plain, pieces = (
-        np.concatenate([getattr(scan, name) for scan in scans])
-        for name in ("max_ids", "max_uniques", "buffer_size", "split_buffer_size")
-    )
+def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, *, split: bool) -> FdoLimits:
+    ids = np.concatenate([scan.max_ids for scan in scans])
+    uniques = np.concatenate([scan.max_uniques for scan in scans])
+    plain_peaks = np.array([scan.buffer_size.max(initial=0) for scan in scans])
+    split_peaks = np.array([scan.split_buffer_size.max(initial=0) for scan in scans])
     max_ids, max_uniques = margin.limit(ids), margin.limit(uniques)
     over = int(((ids > max_ids) | (uniques > max_uniques)).sum())
 
-    def buffer(demands: np.ndarray, minibatching: bool) -> int:
+    def buffer(demands: np.ndarray, *, minibatching: bool) -> int:
         wanted = margin.buffer(demands) * setup.sparsecores_per_device
-        return min(wanted, largest_buffer(max_ids, setup, minibatching))
+        return min(wanted, largest_buffer(max_ids, setup, minibatching=minibatching))
 
     return FdoLimits(
-        **_about(setup),
+        **_shared_fields(setup),
         max_ids_per_partition=max_ids,
         max_unique_ids_per_partition=max_uniques,
-        suggested_coo_buffer_size_per_device=buffer(pieces, split),
+        suggested_coo_buffer_size_per_device=buffer(split_peaks, minibatching=split),
         basis=MEASURED,
-        coo_buffer_size_without_minibatching=buffer(plain, False),
+        coo_buffer_size_without_minibatching=buffer(plain_peaks, minibatching=False),
         needs_minibatching=split,
         batches=len(ids),
         batches_over=over,
@@ -146,7 +152,7 @@ def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, split: bool) 
     )
 
 
-def _about(setup: Setup) -> dict:
+def _shared_fields(setup: Setup) -> dict[str, Any]:
     return {name: value for name, value in vars(setup).items() if name != "hosts"}
 
 
@@ -167,19 +173,22 @@ def _least_drop_rate(scans: Sequence[Scan], max_ids: int, max_uniques: int) -> f
     return lost / sum(int(scan.ids.sum()) for scan in scans)
 
 
-def scaled(limits: FdoLimits, setup: Setup) -> FdoLimits:
-    """An estimate for another slice or batch size. Its buffer is the library's default."""
-    new = limits.limits.scaled_to(setup.shards, setup.batch_size)
+def estimated_on(layout: Layout, limits: FdoLimits) -> FdoLimits:
+    """Scale a stack's limits to another slice or batch size, with the library's default buffer."""
+    layout = replace(layout, batch_size=layout.batch_size or limits.batch_size)
+    stride = layout.sparsecores_per_device or 0
+    setup = Setup.of(layout, rotated_stack(limits.stack, limits.tables, layout.shards, stride))
+    new = estimate([limits.limits], layout)
     return replace(
         limits,
-        **_about(setup),
+        **_shared_fields(setup),
         max_ids_per_partition=new.max_ids,
         max_unique_ids_per_partition=new.max_uniques,
         suggested_coo_buffer_size_per_device=largest_buffer(
-            new.max_ids, setup, limits.needs_minibatching
+            new.max_ids, setup, minibatching=limits.needs_minibatching
         ),
         basis=ESTIMATED,
-        coo_buffer_size_without_minibatching=largest_buffer(new.max_ids, setup, False),
+        coo_buffer_size_without_minibatching=largest_buffer(new.max_ids, setup, minibatching=False),
         batches_over=None,
         drop_rate=None,
         drop_rate_is_exact=False,

@@ -2,50 +2,32 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.layout import Layout, Limits, Stack
 from embtool.core.limits import MAX_HEADER_BYTES
+from embtool.core.slices import Slice
 from embtool.core.topology import parse_topology
 from embtool.fdo.advice import ESTIMATED
 from embtool.fdo.stored import same_stacking
 from embtool.storage.inputs import open_input
 
+T = TypeVar("T")
 _MOST = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """Without `tables`, as in a file written by hand, the stack's name must do."""
-
-    topology: str | None
-    stack: str
-    tables: tuple[str, ...]
-    rotations: tuple[int, ...]
-    limits: Limits
-
-    def is_on(self, layout: Layout) -> bool:
-        same_name = not (self.topology and layout.topology) or self.topology == layout.topology
-        return same_name and self.limits.shards == layout.shards
-
-    def is_for(self, stack: Stack) -> bool:
-        if not self.tables:
-            return self.stack == stack.name
-        return same_stacking(self.tables, self.rotations, stack, self.limits.shards)
-
-    def concerns(self, stack: Stack) -> bool:
-        return not set(stack.tables).isdisjoint(self.tables or [self.stack])
-
-
-def read_limits(path: Path) -> tuple[str, Any]:
-    """The file's name and its list of limits."""
+def read_limits(path: Path) -> tuple[str, list[object]]:
+    """Return the file's name and its list of limits."""
     with open_input(path) as stream:
         data = stream.buffered().read(MAX_HEADER_BYTES)
     try:
         found = json.loads(data)
+    except json.JSONDecodeError as error:
+        if error.doc.lstrip().startswith("{"):
+            raise _not_json(stream.name, error) from None
+        found = None
     except (ValueError, RecursionError):
         found = None
     if isinstance(found, dict) and isinstance(found.get("error"), dict):
@@ -56,45 +38,63 @@ def read_limits(path: Path) -> tuple[str, Any]:
     return stream.name, found["limits"]
 
 
+def _not_json(name: str, error: json.JSONDecodeError) -> BadInput:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    is_trailing_comma = before.endswith(",") and after.startswith(("]", "}"))
+    # Before Python 3.13, the parser's own message does not mention the comma.
+    cause = f"a trailing comma before {after[0]}" if is_trailing_comma else error.msg
+    return BadInput(
+        f"{name}, line {error.lineno}, column {error.colno}: not valid JSON: {cause}. "
+        "Correct it, or write it again with fdo scan --json or fdo limits --json."
+    )
+
+
 def limits_by_stack(
-    name: str, records: Sequence[Any], layout: Layout, stacks: Sequence[Stack]
+    name: str, records: Sequence[object], layout: Layout, stacks: Sequence[Stack]
 ) -> dict[tuple[str, ...], Limits]:
-    """The limits of each stack that has some, by its tables."""
-    entries = _for_batch_size(name, _on_slice(name, records, layout), layout.batch_size)
+    """Return the limits of each stack that has some, by its tables."""
+    entries = _entries_for(name, records, layout)
     found = {}
     for stack in stacks:
-        if fitting := [entry for entry in entries if entry.is_for(stack)]:
-            if len({entry.limits for entry in fitting}) > 1:
-                raise BadInput(f"{name} has several limits for stack {stack.name!r}. Keep one.")
-            found[stack.tables] = fitting[0].limits
+        fitting = {item.limits for item in entries if item.limits and _is_for(item, stack, layout)}
+        if len(fitting) > 1:
+            raise BadInput(f"{name} has several limits for stack {stack.name!r}. Keep one.")
+        if fitting:
+            found[stack.tables] = fitting.pop()
+    uncovered = {table for stack in stacks if stack.tables not in found for table in stack.tables}
     strays = [
-        entry.stack
+        entry.name
         for entry in entries
-        if not any(map(entry.is_for, stacks))
-        and (not entry.tables or any(entry.concerns(s) for s in stacks if s.tables not in found))
+        if not any(_is_for(entry, stack, layout) for stack in stacks)
+        and (not entry.tables or uncovered.intersection(entry.tables))
     ]
     if strays or not found:
         raise BadInput(
             f"{name} was measured for another stacking, with "
-            f"{listed(strays or [entry.stack for entry in entries])}, but the stacks here are "
+            f"{listed(strays or [entry.name for entry in entries])}, but the stacks here are "
             f"{listed(stack.name for stack in stacks)}. Give both commands the same --stack."
         )
     return found
 
 
-def _on_slice(name: str, records: Sequence[Any], layout: Layout) -> list[_Entry]:
+def _is_for(entry: Stack, stack: Stack, layout: Layout) -> bool:
+    """An entry that lists no tables, as in a file written by hand, is matched by its name."""
+    if not entry.tables:
+        return entry.name == stack.name
+    return same_stacking(entry.tables, entry.rotations, stack, layout.shards)
+
+
+def _entries_for(name: str, records: Sequence[object], layout: Layout) -> list[Stack]:
+    """Return the file's stacks, with their limits, for the layout's slice and batch size."""
     entries = [_entry(record, f"{name}, limit {n}") for n, record in enumerate(records, 1)]
-    if chosen := [entry for entry in entries if entry.is_on(layout)]:
-        return chosen
-    slices = {entry.topology or f"{entry.limits.shards} SparseCores": None for entry in entries}
-    raise BadInput(
-        f"{name} was measured for {listed(slices) or 'nothing'}, not for the topology "
-        f"{layout.topology or layout}. Run fdo scan with that --topology."
-    )
-
-
-def _for_batch_size(name: str, entries: Sequence[_Entry], size: int | None) -> list[_Entry]:
-    sizes = list(dict.fromkeys(entry.limits.batch_size for entry in entries))
+    size = layout.batch_size
+    sizes = list(dict.fromkeys(on.batch_size for on, _ in entries if on.is_on(layout)))
+    if not sizes:
+        slices = dict.fromkeys(on.name for on, _ in entries)
+        raise BadInput(
+            f"{name} was measured for {listed(slices) or 'nothing'}, not for the topology "
+            f"{layout.topology or layout}. Run fdo scan with that --topology."
+        )
     if size is None and len(sizes) > 1:
         raise BadInput(f"{name} has the batch sizes {listed(sizes)}. Choose with --batch-size.")
     if size is not None and size not in sizes:
@@ -102,10 +102,10 @@ def _for_batch_size(name: str, entries: Sequence[_Entry], size: int | None) -> l
             f"{name} was measured for batch size {listed(size or 'unknown' for size in sizes)}, "
             f"not {size}. Give both commands the same --batch-size."
         )
-    return [entry for entry in entries if size in (None, entry.limits.batch_size)]
+    return [stack for on, stack in entries if on.holds_for(layout)]
 
 
-def _entry(record: Any, where: str) -> _Entry:
+def _entry(record: object, where: str) -> tuple[Slice, Stack]:
     if not isinstance(record, dict) or not isinstance(record.get("stack"), str):
         raise BadInput(f"{where}: expected an object that names its stack.")
     named = record.get("topology")
@@ -120,16 +120,17 @@ def _entry(record: Any, where: str) -> _Entry:
         estimated=record.get("basis") == ESTIMATED,
     )
     tables, rotations = _list(record, "tables", str, where), _list(record, "rotations", int, where)
-    return _Entry(topology.name if topology else None, record["stack"], tables, rotations, limits)
+    measured_on = Slice(topology.name if topology else None, limits.shards, None, limits.batch_size)
+    return measured_on, Stack(record["stack"], tables, rotations, limits)
 
 
-def _count(record: Mapping[str, Any], key: str, where: str) -> int:
+def _count(record: Mapping[str, object], key: str, where: str) -> int:
     if type(value := record.get(key)) is not int or not 1 <= value <= _MOST:
         raise BadInput(f"{where}: {key} must be an integer from 1 to {_MOST}, not {value!r:.40}.")
     return value
 
 
-def _list(record: Mapping[str, Any], key: str, kind: type, where: str) -> tuple[Any, ...]:
+def _list(record: Mapping[str, object], key: str, kind: type[T], where: str) -> tuple[T, ...]:
     values = record.get(key, [])
     if not isinstance(values, list) or any(type(value) is not kind for value in values):
         raise BadInput(f"{where}: {key} must be a list of {kind.__name__}.")

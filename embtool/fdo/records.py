@@ -1,14 +1,16 @@
 """Observations with the fields of TensorFlow's `StoreMinibatchStatisticsInFdo` op."""
 
+import array
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from embtool.core.errors import BadInput, listed, unknown
-from embtool.core.layout import Layout, Stack
+from embtool.core.errors import BadInput, BrokenSource, listed, unknown
+from embtool.core.layout import Layout
 from embtool.core.limits import MAX_SHARDS
 from embtool.core.sheets import Sheet
 from embtool.core.stacking import rotated_stack
@@ -21,6 +23,7 @@ from embtool.storage.delimited import parse_integer
 KIND = "records"
 _INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
 _EXACT_FLOATS = 2**53
+_ROWS_AT_ONCE = 1 << 12
 _DEMANDS = ("max_ids", "max_uniques")
 _SIZES = ("sample_count", "num_replica", "feature_width", "num_sc_per_chip")
 _TEXTS = ("program_key", "table_name", "mini_batch_splits")
@@ -70,9 +73,11 @@ class FdoRecord:
 
 
 FIELDS = tuple(item.name for item in fields(FdoRecord))
+Row = tuple[Any, ...]  # The values of a record, in the order of `FIELDS`.
 
 
 def record_from_json(values: Mapping[str, Any]) -> FdoRecord:
+    """Check the fields of a record, as JSON or the command line gives them."""
     for name in values:
         if name not in FIELDS:
             raise unknown("field", name, FIELDS)
@@ -90,8 +95,8 @@ def record_from_json(values: Mapping[str, Any]) -> FdoRecord:
     return FdoRecord(**values)
 
 
-def _as_integer(value: Any) -> Any:
-    """Spreadsheets and pandas write 8 as `8.0` or `"8"`. What is not surely whole is kept."""
+def _as_integer(value: object) -> object:
+    """Read 8 from `8.0` or `"8"`, as spreadsheets and pandas write it. Other values stay."""
     if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
         return int(value)
     if isinstance(value, str):
@@ -111,68 +116,91 @@ def to_sheet(records: Sequence[FdoRecord]) -> Sheet:
 
 
 def from_sheets(sheets: Iterable[Sheet]) -> list[FdoRecord]:
-    return [
-        FdoRecord(**dict(zip(FIELDS, row, strict=True)))
-        for sheet in sheets
-        if sheet.kind == KIND
-        for row in zip(*(sheet.columns[name].tolist() for name in FIELDS), strict=True)
-    ]
+    """Make an object of every record. `rows_of` and `Demands` need far less memory."""
+    return [from_row(row) for sheet in sheets for row in rows_of(sheet)]
 
 
-def as_scans(
-    records: Iterable[FdoRecord], layout: Layout, tables: Mapping[str, Table]
-) -> list[Scan]:
-    """A scan for each program and setup, with a batch for each record."""
-    stacks = {stack.name: stack for stack in layout.stacks}
-    groups: dict[tuple[str, str, int, int, int], list[tuple[int, int]]] = {}
-    for item in records:
-        groups.setdefault(_group(item), []).append((item.max_ids, item.max_uniques))
-    scans = []
-    for (program_key, name, chips, per_chip, samples), demands in groups.items():
-        stack, shards = stacks.get(name, Stack(name, (name,), (0,))), chips * per_chip
-        # A stack's samples are those of all its features.
-        features = sum(len(tables[t].features) or 1 for t in stack.tables if t in tables) or 1
-        setup = Setup(
-            topology=None,
-            shards=shards,
-            sparsecores_per_device=per_chip,
-            hosts=1,
-            batch_size=max(1, samples * chips // features),
-            stack=name,
-            tables=stack.tables,
-            rotations=rotated_stack(name, stack.tables, shards, per_chip).rotations,
-        )
-        scans.append(_as_scan(setup, program_key, np.array(demands, np.int64)))
-    return scans
+def from_row(row: Row) -> FdoRecord:
+    return FdoRecord(**dict(zip(FIELDS, row, strict=True)))
 
 
-def _group(record: FdoRecord) -> tuple[str, str, int, int, int]:
-    sizes = record.num_replica, record.num_sc_per_chip, record.sample_count
-    return record.program_key, record.table_name, *sizes
+def rows_of(sheet: Sheet) -> Iterator[Row]:
+    """Yield the sheet's records, if it is one of records."""
+    if sheet.kind != KIND:
+        return
+    count = np.size(sheet.columns.get("max_ids", ()))
+    for name in FIELDS:
+        column, kinds = sheet.columns.get(name), "OU" if name in _TEXTS else "iu"
+        if column is None or column.dtype.kind not in kinds or column.shape != (count,):
+            raise BrokenSource(f"stored FDO records have no valid {name} for each record.")
+    for start in range(0, count, _ROWS_AT_ONCE):
+        parts = (sheet.columns[name][start : start + _ROWS_AT_ONCE].tolist() for name in FIELDS)
+        yield from zip(*parts, strict=True)
 
 
-def matching(
-    records: Sequence[FdoRecord],
-    layout: Layout,
-    tables: Mapping[str, Table],
-    matches: Callable[[Scan], bool],
-) -> list[FdoRecord]:
-    """The records whose scans match."""
-    groups = dict.fromkeys(map(_group, records))
-    kept = dict(zip(groups, map(matches, as_scans(records, layout, tables)), strict=True))
-    return [record for record in records if kept[_group(record)]]
+class Series(NamedTuple):
+    """What records must have in common to count as the batches of one scan."""
+
+    program_key: str
+    table_name: str
+    sample_count: int
+    num_replica: int
+    num_sc_per_chip: int
+
+    @property
+    def shards(self) -> int:
+        return self.num_replica * self.num_sc_per_chip
 
 
-def _as_scan(setup: Setup, program_key: str, demands: np.ndarray) -> Scan:
-    """A record has no buffer size, so every partition is taken to be as full as the fullest."""
-    ids, uniques = demands.T
-    return Scan(
-        setup=setup,
-        program_key=program_key,
-        origin="record",
-        flavor="tf",
-        max_ids=ids,
-        max_uniques=uniques,
-        buffer_size=aligned(ids) * setup.shards,
-        split_buffer_size=most_places(ids, np.maximum(uniques, 1)) * setup.shards,
-    )
+# Gives a row's values in the order of `Series`, as a plain tuple that equals the `Series`.
+series_of = operator.itemgetter(*map(FIELDS.index, Series._fields))
+_demands_of = operator.itemgetter(*map(FIELDS.index, _DEMANDS))
+
+
+class Demands:
+    """The `max_ids` and `max_uniques` of records, by series. A record takes 8 bytes."""
+
+    def __init__(self) -> None:
+        self._pairs: dict[Series, array.array[int]] = {}
+
+    def add(self, sheet: Sheet) -> None:
+        for row in rows_of(sheet):
+            series, (ids, uniques) = series_of(row), _demands_of(row)
+            in_range = 0 <= ids <= _INT32_MAX and 0 <= uniques <= _INT32_MAX
+            if series not in self._pairs or not in_range:
+                from_row(row)  # It refuses bad values, which a file from elsewhere may hold.
+                self._pairs[Series(*series)] = array.array("i")
+            self._pairs[series].extend((ids, uniques))
+
+    def scans(self, layout: Layout, tables: Mapping[str, Table]) -> dict[Series, Scan]:
+        """Make a scan of each series, with a batch for each record."""
+        stacks = {stack.name: stack for stack in layout.stacks}
+        scans = {}
+        for series, pairs in self._pairs.items():
+            name, shards, per_chip = series.table_name, series.shards, series.num_sc_per_chip
+            members = stacks[name].tables if name in stacks else (name,)
+            # A stack's samples are those of all its features.
+            features = sum(len(tables[t].features) or 1 for t in members if t in tables) or 1
+            setup = Setup(
+                topology=None,
+                shards=shards,
+                sparsecores_per_device=per_chip,
+                hosts=1,
+                batch_size=max(1, series.sample_count * series.num_replica // features),
+                stack=name,
+                tables=members,
+                rotations=rotated_stack(name, members, shards, per_chip).rotations,
+            )
+            ids, uniques = np.array(pairs, np.int64).reshape(-1, 2).T
+            # A record has no buffer size, so every partition is taken to be as full as the fullest.
+            scans[series] = Scan(
+                setup=setup,
+                program_key=series.program_key,
+                origin="record",
+                flavor="tf",
+                max_ids=ids,
+                max_uniques=uniques,
+                buffer_size=aligned(ids) * shards,
+                split_buffer_size=most_places(ids, np.maximum(uniques, 1)) * shards,
+            )
+        return scans

@@ -12,6 +12,7 @@ from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.layout import Layout, Stack
 from embtool.core.sheets import Sheet
 from embtool.core.sizes import ceil_div
+from embtool.core.slices import Slice
 
 KIND = "scan"
 GRID_SIDE = 256
@@ -43,7 +44,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What a stack's figures hold for. Those of `fdo record` name no topology."""
+    """The slice and stack that a scan counted, as it is stored. Records name no topology."""
 
     topology: str | None
     shards: int
@@ -69,8 +70,12 @@ class Setup:
         )
 
     @property
+    def slice(self) -> Slice:
+        return Slice(self.topology, self.shards, self.sparsecores_per_device, self.batch_size)
+
+    @property
     def slice_name(self) -> str:
-        return self.topology or f"{self.shards} SparseCores"
+        return self.slice.name
 
 
 def _unknown() -> np.ndarray:
@@ -79,7 +84,7 @@ def _unknown() -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scan:
-    """One stack's demand. An array that its `origin` (scan, import, record) cannot tell is empty.
+    """One stack's demand. An array is empty if its `origin` (scan, import, record) lacks it.
 
     By batch:
       max_ids, max_uniques: the most ids, and distinct ids, in a partition.
@@ -147,7 +152,7 @@ def to_sheet(scan: Scan) -> Sheet:
 
 
 def from_sheets(sheets: Iterable[Sheet]) -> list[Scan]:
-    """The scans among these sheets, oldest first."""
+    """Return the scans among these sheets, oldest first."""
     return [_from_sheet(sheet) for sheet in sheets if sheet.kind == KIND]
 
 

@@ -5,11 +5,11 @@ import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from embtool.core.errors import BadInput, listed, log, unknown
+from embtool.core.spreadsheets import guard
 from embtool.core.target import KEEP_LAYOUT, Target
 from embtool.engine.plan import Plan
 from embtool.engine.run import DEFAULT_RUN, Run
@@ -17,7 +17,7 @@ from embtool.engine.source import Source
 from embtool.fdo import host_files, scans
 from embtool.fdo.host_files import Importer
 from embtool.fdo.scans import Scan, Setup
-from embtool.fdo.stored import is_on
+from embtool.fdo.stored import stored_in
 from embtool.ops.fdo_logs import as_file, npz_arrays
 from embtool.ops.fdo_stored import check_program_key, matching, slice_layout
 from embtool.ops.sets import set_root
@@ -44,7 +44,7 @@ def fdo_import(
     """
     check_program_key(program_key)
 
-    def edit(draft: Draft) -> Mapping[str, Any]:
+    def edit(draft: Draft) -> Mapping[str, object]:
         layout = slice_layout(draft.source(), target)
         stacks = {stack.name: stack for stack in layout.stacks_of(draft.specs)}
         importers: dict[str, Importer] = {}
@@ -81,7 +81,7 @@ def fdo_import(
 
 
 def _newest_by_host(paths: Sequence[Path]) -> dict[int, Path]:
-    """Each file holds all the steps before it, so the library too reads only a host's newest."""
+    """Pick each host's newest file, as the library does: it holds all the earlier steps too."""
     if not paths:
         raise BadInput("fdo import needs a file or a directory.")
     stamped, renamed = [], []
@@ -94,7 +94,8 @@ def _newest_by_host(paths: Sequence[Path]) -> dict[int, Path]:
         if path.is_dir() and not inside:
             raise BadInput(f"{path} holds no file named fdo_stats_HOST_TIME.npz or .csv.")
         stamped += inside
-        renamed += [] if inside else [path]
+        if not inside:
+            renamed.append(path)
     newest = {host: file for host, _, file in sorted(stamped)}
     named = {file for _, _, file in stamped}.intersection(paths)
     if older := sorted(named.difference(newest.values())):
@@ -126,7 +127,8 @@ def fdo_export(
     if format not in host_files.FORMATS:
         raise unknown("FDO format", format, host_files.FORMATS)
     opened = open_source(source, ALL, everything=True)
-    found = _of_one_run(matching(opened, tables, program_key, topology, batch_size).scans, opened)
+    chosen = matching(opened, stored_in(opened), tables, program_key, topology, batch_size)
+    found = _of_one_run(chosen.scans, opened)
     output = Output(Path(directory), run.force)
     if output.is_stdout or not str(directory):
         raise BadInput("fdo export writes a file for each host, so it needs a directory.")
@@ -145,17 +147,22 @@ def fdo_export(
                 fs.write_file(output.staging / f"fdo_stats_{host}_{stamp}.{format}", content(host))
     run.group.barrier()
     stacks = list(dict.fromkeys(scan.setup.stack for scan in found))
+    if format == "csv" and (guarded := [name for name in stacks if guard(name) != name]):
+        log.warning(
+            f"a spreadsheet would run {listed(guarded)}, so an apostrophe goes before it. "
+            "fdo import removes that, but CSVFileFDOClient does not: for a trainer, export npz"
+        )
     plan = Plan(files=hosts, bytes=hosts * len(content(0)))
     details = {"topology": found[0].setup.topology, "batch_size": found[0].setup.batch_size}
     return Written(output.path, format, stacks, None, plan, not run.dry_run, details)
 
 
 def _of_one_run(found: list[Scan], source: Source) -> list[Scan]:
-    """The files cannot tell slices or batch sizes apart. The source's own break a tie."""
+    """Keep the scans of one slice and batch size, the source's own if there are several."""
     if not found:
         raise BadInput(f"{source.name} has no such FDO statistics. See: embtool fdo show")
     if layout := source.layout:
-        found = [scan for scan in found if is_on(scan.setup, layout)] or found
+        found = [scan for scan in found if scan.setup.slice.is_on(layout)] or found
         found = [scan for scan in found if scan.setup.batch_size == layout.batch_size] or found
     runs = {f"{scan.setup.slice_name} at batch size {scan.setup.batch_size}" for scan in found}
     if len(runs) > 1:

@@ -1,15 +1,18 @@
 """`fdo record` and `fdo show`: observations of a minibatch's demand, kept in the set."""
 
+import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from embtool.core.errors import BadInput, unknown
 from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import Source
 from embtool.fdo import records
 from embtool.fdo.records import FdoRecord
-from embtool.fdo.stored import FdoStatistics
+from embtool.fdo.scans import Scan
+from embtool.fdo.stored import Stored, stored_in
 from embtool.ops.fdo_stored import matching
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, open_source
@@ -20,6 +23,15 @@ from embtool.tableset.commit import Commit, commit
 from embtool.tableset.draft import Draft
 
 _SMALL_SHEET_BYTES = 256 << 10  # New records join a file below this size, so that files stay few.
+_SHEET_RECORDS = 1 << 15  # A file is read whole, so this bounds the memory of its readers too.
+
+
+@dataclass(frozen=True)
+class FdoStatistics:
+    """What is stored, oldest first. `scans` ends with the records, one scan for each setup."""
+
+    records: list[FdoRecord]
+    scans: list[Scan]
 
 
 def fdo_record(
@@ -30,26 +42,33 @@ def fdo_record(
 ) -> Commit:
     """Store one record, several, or those of a JSON Lines file. Each names a table or a stack."""
 
-    def edit(draft: Draft) -> Mapping[str, Any]:
-        names = {*draft.specs, *(stack.name for stack in draft.manifest.layout.stacks)}
-        new = []
-        for where, record in _located(observations, draft.root):
-            if record.table_name not in names:
-                raise unknown("table", record.table_name, sorted(names), where)
-            new.append(record)
-        if not new:
-            raise BadInput(f"{observations} holds no records.")
+    def edit(draft: Draft) -> Mapping[str, object]:
+        incoming, count = _checked(observations, draft), 0
         last = [sheet for sheet in draft.manifest.sheets if sheet.kind == records.KIND][-1:]
         joined = [
             sheet for sheet in last if draft.files.batches[sheet.stem].size < _SMALL_SHEET_BYTES
         ]
-        earlier = records.from_sheets(
-            attachments.read_sheet(draft.files, sheet) for sheet in joined
-        )
-        draft.add_sheet(records.to_sheet(earlier + new), replacing=joined)
-        return {"records": len(new)}
+        while new := list(itertools.islice(incoming, _SHEET_RECORDS)):
+            earlier = records.from_sheets(
+                attachments.read_sheet(draft.files, sheet) for sheet in joined
+            )
+            draft.add_sheet(records.to_sheet(earlier + new), replacing=joined)
+            count, joined = count + len(new), []
+        if not count:
+            raise BadInput(f"{observations} holds no records.")
+        return {"records": count}
 
     return commit(set_root(path), run, "fdo record", edit)
+
+
+def _checked(
+    observations: FdoRecord | Iterable[FdoRecord] | PathLike, draft: Draft
+) -> Iterator[FdoRecord]:
+    names = {*draft.specs, *(stack.name for stack in draft.manifest.layout.stacks)}
+    for where, record in _located(observations, draft.root):
+        if record.table_name not in names:
+            raise unknown("table", record.table_name, sorted(names), where)
+        yield record
 
 
 def _located(
@@ -80,4 +99,13 @@ def fdo_show(
 ) -> FdoStatistics:
     """The stored records and scans: all, or those that match. `tables` may name stacks."""
     opened = open_source(source, ALL, everything=True)
-    return matching(opened, tables, program_key, topology, batch_size)
+    found = matching(opened, stored_in(opened), tables, program_key, topology, batch_size)
+    return FdoStatistics(list(map(records.from_row, record_rows(opened, found))), found.scans)
+
+
+def record_rows(source: Source, found: Stored) -> Iterator[records.Row]:
+    """Yield the source's records that `found` sums up, oldest first, without holding them all."""
+    if found.recorded:
+        for sheet in source.sheets():
+            rows = records.rows_of(sheet)
+            yield from (row for row in rows if records.series_of(row) in found.recorded)

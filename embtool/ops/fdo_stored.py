@@ -8,26 +8,27 @@ from embtool.core.layout import SPARSECORE, Layout
 from embtool.core.tables import check_name
 from embtool.core.target import Target, resolve_layout
 from embtool.engine.source import Source
-from embtool.fdo import records
 from embtool.fdo.advice import ESTIMATED, FdoLimits, Margin
 from embtool.fdo.scans import Scan, Setup
-from embtool.fdo.stored import FdoStatistics, is_on, limits_on, named_after, stored_in
+from embtool.fdo.stored import Stored, limits_on, stored_in, with_topology
 from embtool.ops.sources import ALL, PathLike, open_source
 
 
 def matching(
     source: Source,
+    stored: Stored,
     tables: Sequence[str] = (),
     program_key: str | None = None,
     topology: str | None = None,
     batch_size: int | None = None,
-) -> FdoStatistics:
-    stored, own = stored_in(source), source.layout or Layout()
+) -> Stored:
+    """Keep those of the source's statistics that pass every filter. `tables` may name stacks."""
+    own = source.layout or Layout()
     names = {tables} if isinstance(tables, str) else set(tables)
     known = {*source.tables, *(stack.name for stack in own.stacks)}
     known |= {name for scan in stored.scans for name in (scan.setup.stack, *scan.setup.tables)}
-    for name in sorted(names - known):
-        raise unknown("table", name, sorted(known), source.name)
+    if missing := sorted(names - known):
+        raise unknown("table", missing[0], sorted(known), source.name)
     layout = None if topology is None else slice_layout(source, Target(topology=topology))
 
     def matches(scan: Scan) -> bool:
@@ -36,11 +37,14 @@ def matching(
             (not names or not names.isdisjoint((setup.stack, *setup.tables)))
             and program_key in (None, scan.program_key)
             and batch_size in (None, setup.batch_size)
-            and (layout is None or is_on(setup, layout))
+            and (layout is None or setup.slice.is_on(layout))
         )
 
-    kept = records.matching(stored.records, own, source.specs, matches)
-    return FdoStatistics(kept, named_after(layout or own, list(filter(matches, stored.scans))))
+    named = layout or own
+    return Stored(
+        [with_topology(scan, named) for scan in stored.counted if matches(scan)],
+        {key: with_topology(scan, named) for key, scan in stored.recorded.items() if matches(scan)},
+    )
 
 
 def fdo_limits(
@@ -59,18 +63,20 @@ def fdo_limits(
     """
     margin, target = Margin(quantile, headroom), Target(topology=topology, batch_size=batch_size)
     opened = open_source(source, ALL, everything=True)
+    stored = stored_in(opened)
     # The other stacks count too, since any of them can make a batch split.
-    found = matching(opened, (), program_key).scans
-    picked = matching(opened, tables, program_key).scans if tables else found
+    found = matching(opened, stored, (), program_key).scans
+    picked = matching(opened, stored, tables, program_key).scans
     if not picked:
+        such = "such " if tables or program_key else ""
         raise BadInput(
-            f"{opened.name} has no {'such ' * bool(tables or program_key)}FDO statistics. "
+            f"{opened.name} has no {such}FDO statistics. "
             "Store some with fdo scan --save, fdo import or fdo record."
         )
     if topology is None:
         groups: dict[Layout, list[Scan]] = {}
         for scan in found:
-            groups.setdefault(_slice_of(scan.setup), []).append(scan)
+            groups.setdefault(_layout_of(scan.setup), []).append(scan)
     else:
         groups = {slice_layout(opened, target): found}
     stacks = {scan.setup.stack for scan in picked}
@@ -85,7 +91,7 @@ def fdo_limits(
     return limits
 
 
-def _slice_of(setup: Setup) -> Layout:
+def _layout_of(setup: Setup) -> Layout:
     per_device = setup.sparsecores_per_device
     return Layout(SPARSECORE, setup.shards, setup.hosts, setup.topology, per_device)
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from embtool.core.errors import log
 from embtool.core.layout import Layout, Limits, Stack
+from embtool.core.slices import estimate
 from embtool.engine.source import Source
-from embtool.fdo.advice import FdoLimits, Margin, recommend
+from embtool.fdo.advice import FdoLimits, Margin
 from embtool.fdo.limit_files import limits_by_stack, read_limits
-from embtool.fdo.stored import is_on, named_after, nearest_first, same_stacking, stored_in
+from embtool.fdo.stored import measured_limits, nearest_first, same_stacking, stored_in
 from embtool.ops.sources import PathLike
 
 _MEASURE = "These are estimates: measure them with fdo scan"
@@ -21,7 +22,7 @@ def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None)
     They come from `file`, else from the source's statistics for this slice, else by scaling up.
     """
     layout, given = _from_file(source, layout, file)
-    known = recommend(named_after(layout, stored_in(source).scans), Margin())
+    known = measured_limits(stored_in(source).scans, layout, Margin())
     chosen = {
         stack.tables: given.get(stack.tables)
         or _measured(source, stack, layout, known)
@@ -74,16 +75,15 @@ def _measured(
     found = [
         item.limits
         for item in known
-        if is_on(item, layout)
-        and layout.batch_size in (None, item.batch_size)
+        if item.slice.holds_for(layout)
         and same_stacking(item.tables, item.rotations, stack, layout.shards)
     ]
     if not found:
         return None
     old = stack.limits
-    if old and not old.estimated and old.shards == layout.shards:
-        # Limits that were chosen for this very slice may hold headroom.
-        found += [old] if old.batch_size in (None, layout.batch_size) else []
+    is_measured_here = old and not old.estimated and old.shards == layout.shards
+    if old and is_measured_here and old.batch_size in (None, layout.batch_size):
+        found.append(old)  # Limits that were chosen for this very slice may hold headroom.
     new = _largest(found, layout, estimated=False)
     _warn_if_lower(source, stack, new)
     return new
@@ -95,7 +95,7 @@ def _estimated(
     bases = [item for item in (_from_statistics(stack, layout, known), stack.limits) if item]
     if not bases:
         return None
-    new = _largest([item.scaled_to(layout.shards, layout.batch_size) for item in bases], layout)
+    new = _largest([estimate([item], layout) for item in bases], layout, estimated=True)
     if (old := stack.limits) is None:
         log.warning(
             f"stack {stack.name!r}: its limits {_pair(new)} are scaled from another slice, "
@@ -115,26 +115,23 @@ def _estimated(
 
 
 def _from_statistics(stack: Stack, layout: Layout, known: Sequence[FdoLimits]) -> Limits | None:
-    """The nearest for these tables together, or else the sum of stacks that hold them all."""
+    """Estimate from the nearest stack of these tables, or else from stacks that cover them."""
     alike = [item for item in known if set(item.tables) == set(stack.tables)]
     wanted, parts = set(stack.tables), []
     for item in nearest_first(alike or known, layout):
         if not wanted.isdisjoint(item.tables):
             wanted.difference_update(item.tables)
-            parts.append(item.limits.scaled_to(layout.shards, layout.batch_size))
-    if wanted:
-        return None
-    ids, uniques = sum(item.max_ids for item in parts), sum(item.max_uniques for item in parts)
-    return Limits(ids, uniques, layout.shards, layout.batch_size, estimated=True)
+            parts.append(item.limits)
+    return None if wanted else estimate(parts, layout)
 
 
-def _largest(some: Sequence[Limits], layout: Layout, estimated: bool = True) -> Limits:
+def _largest(some: Sequence[Limits], layout: Layout, *, estimated: bool) -> Limits:
     ids, uniques = max(item.max_ids for item in some), max(item.max_uniques for item in some)
     return Limits(ids, uniques, layout.shards, layout.batch_size, estimated)
 
 
 def _is_new(source: Source, stack: Stack) -> bool:
-    """The limits of such a stack were never its own, but are the sum of other stacks'."""
+    """Whether the source stacks these tables otherwise, so that the limits are only a sum."""
     old = (source.layout or Layout()).stack_of(stack.tables[0])
     return set(old.tables) != set(stack.tables)
 

@@ -1,7 +1,6 @@
 """The page's section on stored FDO statistics."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -10,6 +9,7 @@ from embtool.core.layout import Layout, Limits
 from embtool.core.sizes import counted
 from embtool.engine.source import Source
 from embtool.fdo import records, scans
+from embtool.fdo.stored import stored_in
 from embtool.ops.report import figures
 from embtool.ops.report.markup import figure, side_by_side, tag
 
@@ -19,37 +19,32 @@ _GRIDS = {"loads": "Ids sent in all", "peak_ids": "Largest partition"}
 
 
 def fdo_section(source: Source) -> Iterator[Element]:
-    layout, found = source.layout or Layout(), 0
+    layout, stored = source.layout or Layout(), stored_in(source)
     names = {*source.tables, *(stack.name for stack in layout.stacks)}
-    newest: deque[scans.Scan] = deque(maxlen=_MOST_PICTURED)
-    series: dict[tuple, list[records.FdoRecord]] = defaultdict(list)
-    for sheet in source.sheets():
-        for scan in scans.from_sheets([sheet]):
-            if scan.batches and names.intersection((scan.setup.stack, *scan.setup.tables)):
-                newest.append(scan)
-                found += 1
-        for item in records.from_sheets([sheet]):
-            if item.table_name in names:
-                sizes = item.sample_count, item.num_replica, item.num_sc_per_chip
-                series[item.table_name, item.program_key, sizes].append(item)
+    found = [
+        scan
+        for scan in stored.counted
+        if scan.batches and names.intersection((scan.setup.stack, *scan.setup.tables))
+    ]
+    series = [item for item in stored.recorded if item.table_name in names]
     yield tag("h2", "SparseCore demand")
     if not (found or series):
         yield tag("p", "Nothing is stored. Add statistics with fdo scan --save or fdo record.")
         return
     note = "A partition is the ids that one SparseCore sends to one shard in one batch."
-    if max(found, len(series)) > _MOST_PICTURED:
+    if max(len(found), len(series)) > _MOST_PICTURED:
         note += f" Only the newest {_MOST_PICTURED} of each kind are shown; pick with --table."
     yield tag("p", note)
-    for scan in newest:
+    for scan in found[-_MOST_PICTURED:]:
         yield from _scan(scan, layout)
-    for observations in list(series.values())[-_MOST_PICTURED:]:
-        yield from _observations(observations, layout)
+    for item in series[-_MOST_PICTURED:]:
+        yield from _observations(item, stored.recorded[item], layout)
 
 
 def _scan(scan: scans.Scan, layout: Layout) -> Iterator[Element]:
     setup = scan.setup
     batch = f" of {setup.batch_size:,} samples" if setup.batch_size else ""
-    count = f"{scan.batches:,} batch{'es' * (scan.batches != 1)}"
+    count = "1 batch" if scan.batches == 1 else f"{scan.batches:,} batches"
     yield tag("h3", f"{setup.stack} on {setup.slice_name}")
     yield tag("p", f"fdo {scan.origin}, program {scan.program_key}: {count}{batch}.")
     if dropped := int(scan.dropped.sum()):
@@ -60,8 +55,9 @@ def _scan(scan: scans.Scan, layout: Layout) -> Iterator[Element]:
         _over_time(field, getattr(scan, field), {"tried": scan.trial, "stored": stored}, "batch")
         for field in _DEMANDS
     ]
-    grid = next((field for field in _GRIDS if getattr(scan, field).size), None)
-    yield side_by_side([*pictures, *([_heat_map(scan, grid)] if grid else [])])
+    if grid := next((field for field in _GRIDS if getattr(scan, field).size), None):
+        pictures.append(_heat_map(scan, grid))
+    yield side_by_side(pictures)
 
 
 def _heat_map(scan: scans.Scan, field: str) -> Element:
@@ -73,16 +69,14 @@ def _heat_map(scan: scans.Scan, field: str) -> Element:
     return figure(f"{_GRIDS[field]}, by sender and shard", figures.heat_map(grid, step), note)
 
 
-def _observations(items: Sequence[records.FdoRecord], layout: Layout) -> Iterator[Element]:
-    first = items[0]
-    shards, samples = (first.num_replica * n for n in (first.num_sc_per_chip, first.sample_count))
-    yield tag("h3", f"{first.table_name} on {shards} SparseCores")
-    count = counted(len(items), "observation")
-    yield tag("p", f"fdo record, program {first.program_key}: {count} of {samples:,} samples.")
-    limits = {"stored": _stored_limits(layout, first.table_name, shards, samples)}
+def _observations(series: records.Series, scan: scans.Scan, layout: Layout) -> Iterator[Element]:
+    samples = series.num_replica * series.sample_count
+    yield tag("h3", f"{series.table_name} on {series.shards} SparseCores")
+    count = counted(scan.batches, "observation")
+    yield tag("p", f"fdo record, program {series.program_key}: {count} of {samples:,} samples.")
+    limits = {"stored": _stored_limits(layout, series.table_name, series.shards, samples)}
     yield side_by_side(
-        _over_time(field, np.array([getattr(item, field) for item in items]), limits, "observation")
-        for field in _DEMANDS
+        _over_time(field, getattr(scan, field), limits, "observation") for field in _DEMANDS
     )
 
 

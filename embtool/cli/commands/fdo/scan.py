@@ -1,4 +1,4 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,11 +9,9 @@ from embtool.core.errors import BadInput
 from embtool.core.sizes import counted
 from embtool.ops.fdo_scan import fdo_scan
 
-_LOGS, _TRIAL = "Logs", "Limits to try"
 
-
-def _option(metavar: str | None, help: str, panel: str | None = None, name: str = "") -> Any:
-    return typer.Option(*[name] * bool(name), metavar=metavar, help=help, rich_help_panel=panel)
+def _option(metavar: str, help: str) -> object:
+    return typer.Option(metavar=metavar, help=help)
 
 
 def command(
@@ -26,11 +24,11 @@ def command(
     run: Committing,
     feature: Annotated[
         list[str] | None,
-        _option("COLUMN=TABLE", "By name, or by number from 0 without a header (repeats).", _LOGS),
+        _option("COLUMN=TABLE", "By name, or by number from 0 without a header (repeats)."),
     ] = None,
-    id_format: Annotated[str, _option("F", "int, hex, hash or key.", _LOGS)] = "int",
-    list_separator: Annotated[str | None, _option("S", "Between a cell's ids.", _LOGS)] = None,
-    padding: Annotated[str | None, _option("ID", "An id that stands for none.", _LOGS)] = None,
+    id_format: Annotated[str, _option("F", "int, hex, hash or key.")] = "int",
+    list_separator: Annotated[str | None, _option("S", "Between a cell's ids.")] = None,
+    padding: Annotated[str | None, _option("ID", "An id that stands for none.")] = None,
     topology: Annotated[
         list[str] | None, _option("T", "A slice (repeats; default: the source's).")
     ] = None,
@@ -38,15 +36,13 @@ def command(
     stack: shared.StackOption = None,
     quantile: shared.QuantileOption = 1.0,
     headroom: shared.HeadroomOption = 1.0,
-    max_ids: Annotated[int | None, _option("N", "Ids in a partition.", _TRIAL)] = None,
-    max_uniques: Annotated[int | None, _option("N", "Distinct ids in one.", _TRIAL)] = None,
-    buffer_size: Annotated[int | None, _option("N", "A device's buffer.", _TRIAL)] = None,
-    flavor: Annotated[str, _option("F", "Whose minibatch rule: jax or tf.", _TRIAL)] = "jax",
-    check: Annotated[
-        bool, _option(None, "Exit 1 if any id is dropped.", _TRIAL, "--check")
-    ] = False,
-    per_batch: Annotated[bool, _option(None, "List every batch.", name="--per-batch")] = False,
-    save: Annotated[bool, _option(None, "Store the results in the set.", name="--save")] = False,
+    max_ids: Annotated[int | None, _option("N", "Ids in a partition.")] = None,
+    max_uniques: Annotated[int | None, _option("N", "Distinct ids in one.")] = None,
+    buffer_size: Annotated[int | None, _option("N", "A device's buffer.")] = None,
+    flavor: Annotated[str, _option("F", "Whose minibatch rule: jax or tf.")] = "jax",
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 if any id is dropped.")] = False,
+    per_batch: Annotated[bool, typer.Option("--per-batch", help="List every batch.")] = False,
+    save: Annotated[bool, typer.Option("--save", help="Store the results in the set.")] = False,
     program_key: shared.ProgramOption = "scan",
 ) -> Reply:
     """Count what a TPU would see of a log, and recommend limits.
@@ -81,9 +77,11 @@ def command(
     )
     data = {
         "limits": shared.limits_json(result.limits),
-        "results": [shared.result_json(scan, per_batch) for scan in result.scans],
+        "results": [shared.result_json(scan, per_batch=per_batch) for scan in result.scans],
     }
-    lines = [line for scan in result.scans for line in shared.result_lines(scan, per_batch)]
+    lines = [
+        line for scan in result.scans for line in shared.result_lines(scan, per_batch=per_batch)
+    ]
     lines += shared.limits_lines(result.limits)
     if result.commit:
         summary = f"stored {counted(len(result.scans), 'FDO scan')}"
@@ -94,7 +92,7 @@ def command(
 
 
 def _pair(item: str) -> tuple[str, str]:
-    """A column may repeat, to look up several tables."""
+    """Read one `--feature`. A column may be named again, to look up several tables."""
     column, _, table = item.partition("=")
     if not (column and table):
         raise BadInput(f"--feature takes COLUMN=TABLE, not {item!r}.")

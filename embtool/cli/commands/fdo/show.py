@@ -1,7 +1,15 @@
+import collections
+from collections.abc import Iterator
+from typing import TextIO
+
 from embtool.cli import fdo_replies as shared
 from embtool.cli.flags import SetArgument
-from embtool.cli.replies import Reply, table
-from embtool.ops.fdo_records import fdo_show
+from embtool.cli.replies import Reply, table, to_json
+from embtool.fdo.records import FIELDS
+from embtool.fdo.stored import stored_in
+from embtool.ops.fdo_records import record_rows
+from embtool.ops.fdo_stored import matching
+from embtool.ops.sources import ALL, open_source
 
 _RECORD = ("program", "table", "ids", "uniques", "samples", "replicas", "width", "cores", "splits")
 _SUMMARY = {
@@ -19,6 +27,7 @@ _SUMMARY = {
     "dropped": "dropped_ids",
 }
 _MOST_RECORDS = 20
+_MOST_HELD_RECORDS = 10_000  # More are written as they are read.
 
 
 def command(
@@ -33,15 +42,26 @@ def command(
     \b
       embtool fdo show ads.emb --table ads --topology v5p-16
     """
-    found = fdo_show(
-        path, tables=tables or (), program_key=program_key, topology=topology, batch_size=batch_size
-    )
-    records = [vars(record) for record in found.records]
+    source = open_source(path, ALL, everything=True)
+    found = matching(source, stored_in(source), tables or (), program_key, topology, batch_size)
     summaries = [shared.summary_json(scan) for scan in found.scans]
-    lines = table(list(_SUMMARY), ([item[key] for key in _SUMMARY.values()] for item in summaries))
-    if records:
-        lines += ["", *table(_RECORD, (list(item.values()) for item in records[-_MOST_RECORDS:]))]
-    if len(records) > _MOST_RECORDS:
-        lines.append(f"The last {_MOST_RECORDS} of {len(records):,} records; --json has them all.")
-    data = {"records": records, "summaries": summaries}
-    return Reply(data, lines if summaries else ["No statistics."])
+    count = sum(scan.batches for scan in found.recorded.values())
+    records = (dict(zip(FIELDS, row, strict=True)) for row in record_rows(source, found))
+
+    def lines() -> Iterator[str]:
+        rows = ([item[key] for key in _SUMMARY.values()] for item in map(dict, summaries))
+        yield from table(list(_SUMMARY), rows) if summaries else ["No statistics."]
+        if count:
+            yield ""
+            yield from table(_RECORD, collections.deque(record_rows(source, found), _MOST_RECORDS))
+        if count > _MOST_RECORDS:
+            yield f"The last {_MOST_RECORDS} of {count:,} records; --json has them all."
+
+    def write_json(out: TextIO) -> None:
+        out.write(f'{{"records": [{to_json(next(records))}')
+        out.writelines(f", {to_json(record)}" for record in records)
+        out.write(f'], "summaries": {to_json(summaries)}}}\n')
+
+    if count > _MOST_HELD_RECORDS:
+        return Reply(write_json, lines())
+    return Reply({"records": list(records), "summaries": summaries}, lines())
