@@ -78,14 +78,12 @@ class ParquetLog:
             values = values.dictionary_decode()
         kind = values.type
         if pyarrow.types.is_integer(kind) or pyarrow.types.is_floating(kind):
-            valid = values.is_valid().to_numpy(zero_copy_only=False)
+            valid = ~values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
             samples = np.repeat(np.arange(len(lengths)), lengths)
             if in_lists:
                 column.count_missing(samples[~valid], where)
             lengths = np.bincount(samples[valid], minlength=len(lengths))
-            return column.from_tokens(
-                values.drop_null().to_numpy(), lengths, where, in_lists=in_lists
-            )
+            return column.from_tokens(values.filter(valid).to_numpy(), lengths, where)
         if pyarrow.types.is_decimal(kind) and kind.scale == 0:
             values = values.cast(pyarrow.string())
         items = values.to_pylist()
