@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 from embtool.ops.sources import only_table, open_source
 
 
-def keys_of(source):
-    keys = only_table(open_source(source)).keys
+def keys_of(source, table=None):
+    opened = open_source(source)
+    keys = (opened.tables[table] if table else only_table(opened)).keys
     return keys and list(itertools.chain.from_iterable(keys()))
 
 

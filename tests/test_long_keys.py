@@ -79,7 +79,6 @@ def test_long_keys_stay_within_memory(cli, count, length):
     write_keys("new.txt", ["last", *(f"{key}y " for key in long_keys(count - 1, length))])
     measure("remap s --new-keys new.txt")
     assert max(peaks.values()) < 300, peaks
-    print(peaks)
     np.testing.assert_array_equal(
         arrays_of("s")["parameters"][0], arrays_of("s@1")["parameters"][-1]
     )
