@@ -47,7 +47,7 @@ def assert_matches_model(result, batches, shards, per_device):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_counts_match_a_plain_model(cli, seed, monkeypatch):
-    monkeypatch.setattr(counting, "_PIECE_IDS", 50 if seed % 2 else 1 << 16)
+    monkeypatch.setattr(counting, "_PART_IDS", 50 if seed % 2 else 1 << 16)
     case = random_case(seed)
     devices, per_device = SLICES[case.topology]
     tables = [table for _, table in case.features]
@@ -58,7 +58,7 @@ def test_counts_match_a_plain_model(cli, seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_samples_of_equal_length_match_the_model(cli, seed, monkeypatch):
-    monkeypatch.setattr(counting, "_PIECE_IDS", 50 if seed % 2 else 1 << 16)
+    monkeypatch.setattr(counting, "_PART_IDS", 50 if seed % 2 else 1 << 16)
     rng, (topology, shards) = (
         np.random.default_rng(seed),
         [("v5p-8", 16), ("v5p-24", 48)][seed // 4],

@@ -9,7 +9,7 @@ from embtool.core.layout import Layout
 from embtool.core.tables import parse_shape
 from embtool.core.target import Target, resolve_layout
 from embtool.fdo.batches import Bags, in_batches
-from embtool.fdo.counting import Subject, count
+from embtool.fdo.counting import Subject, count_batches
 from embtool.fdo.partitions import Lookup, Router
 from embtool.fdo.scans import Trial
 from embtool.fdo.splits import BUCKETS, TensorFlow
@@ -95,7 +95,7 @@ def test_stacked_statistics(recorded):
         Bags.of(np.concatenate(lists).astype(np.int64), np.array(list(map(len, lists))))
         for lists in features.values()
     ]
-    (scan,) = count(in_batches([chip], size), [subject], [Trial()], flavor="tf")
+    (scan,) = count_batches(in_batches([chip], size), [subject], flavor="tf").values()
     assert scan.setup.stack == recorded["stack"]
     assert scan.max_ids.tolist() == [recorded["max_ids"]]
     assert scan.max_uniques.tolist() == [recorded["max_uniques"]]

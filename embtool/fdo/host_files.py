@@ -87,7 +87,7 @@ class Importer:
         senders = self._senders_of(host, found, where)
         steps, buffers = len(found[IDS]), found[BUFFER].astype(np.int64)
         peaks = np.stack([found[IDS], found[UNIQUES]]).reshape(2, steps, -1, shards)
-        # Each further piece of a partition wastes at most 8 places more.
+        # Each further minibatch of a partition wastes at most 8 places more.
         further = np.clip(peaks[1].astype(np.int64) - 1, 0, BUCKETS - 1).sum(axis=2) * ALIGNMENT
         split = buffers + np.repeat(further, per_device, axis=1)
         demand = np.stack([*peaks.max(axis=(2, 3)), buffers.max(axis=1), split.max(axis=1)])

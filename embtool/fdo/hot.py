@@ -14,7 +14,10 @@ _STRIDE = 31  # A prime, so that the sampled batches fall to every process of a 
 
 
 def sample_weight(batch: int, ids_before: int) -> int:
-    """How many batches this one stands for, if any. Tallying costs as much as all the counting."""
+    """Return how many batches this one stands for among the hot ids, or 0 to skip it.
+
+    Finding hot ids costs as much as all the other counting, so a long log is sampled.
+    """
     if ids_before < _COUNTED_IN_FULL:
         return 1
     return 0 if batch % _STRIDE else _STRIDE
@@ -43,15 +46,16 @@ class HotColumns:
         summed = np.stack([columns[firsts], np.add.reduceat(counts[order], firsts)])
         if len(firsts) > _MOST_KEPT:
             self.exact = False
-            promising = summed[1] > summed[1].min()  # Most are of the rarest, so thin those first.
-            promising[::16] = True
-            summed = summed[:, promising]
+            # Most columns have the lowest count. Keeping one in 16 of those shortens the sort.
+            kept = summed[1] > summed[1].min()
+            kept[::16] = True
+            summed = summed[:, kept]
             summed = self._hottest(summed, max(4 * SHOWN, _MOST_KEPT // 4 // self._shards))
         self._parts, self._waiting = [summed], 0
         return summed
 
     def _hottest(self, summed: np.ndarray, each: int) -> np.ndarray:
-        """The top of each shard, by shard and then hottest first."""
+        """Keep the `each` hottest columns of every shard, by shard and then hottest first."""
         columns, counts = summed
         shards = columns % self._shards
         _, order = sorted_with_order((shards + 1) * (counts.max(initial=0) + 1) - counts)
@@ -65,7 +69,7 @@ class HotColumns:
         rows, shards = np.divmod(columns, self._shards)
         offsets = np.array([padded.row_offsets[name] for name in stack.tables])
         tables = np.searchsorted(offsets, rows, side="right") - 1
-        lanes = (shards - np.array(stack.rotations)[tables]) % self._shards
+        unrotated = (shards - np.array(stack.rotations)[tables]) % self._shards
         return np.stack(
-            [shards, tables, (rows - offsets[tables]) * self._shards + lanes, counts], 1
+            [shards, tables, (rows - offsets[tables]) * self._shards + unrotated, counts], 1
         )

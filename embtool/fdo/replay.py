@@ -1,7 +1,7 @@
 """Trying limits that are known only once the log has been read, on a scratch copy of its ids."""
 
 import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +9,13 @@ import numpy as np
 from embtool.engine.group import Group
 from embtool.fdo.advice import FdoLimits
 from embtool.fdo.batches import Bags, Samples
-from embtool.fdo.counting import Subject, count
+from embtool.fdo.counting import Subject, count_batches
 from embtool.fdo.scans import Scan, Trial
 from embtool.storage.files import Scratch
 
 
 class Replay:
-    """Each process keeps the batches that it counts."""
+    """A copy in scratch of the batches that this process counts."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -39,20 +39,15 @@ class Replay:
         batch = list(map(Bags, arrays[::2], arrays[1::2]))
         return len(batch[0]), batch
 
-    def with_exact_drops(
-        self, limits: Sequence[FdoLimits], subjects: Sequence[Subject], scans: Sequence[Scan]
-    ) -> list[FdoLimits]:
-        return [
-            self._tried(item, subject, scan) if item.batches_over else item
-            for item, subject, scan in zip(limits, subjects, scans, strict=True)
-        ]
-
-    def _tried(self, limits: FdoLimits, subject: Subject, scan: Scan) -> FdoLimits:
+    def with_exact_drops(self, limits: FdoLimits, subject: Subject, scan: Scan) -> FdoLimits:
+        """Count again, under the limits, the batches that exceed them."""
+        if not limits.batches_over:
+            return limits
         most = limits.limits
         over = (scan.max_ids > most.max_ids) | (scan.max_uniques > most.max_uniques)
         own = np.flatnonzero(over[self._group.rank :: self._group.size]).tolist()
-        trial = Trial(most.max_ids, most.max_uniques)
-        (tried,) = count(map(self._batch, own), [subject], [trial], flavor=scan.flavor)
+        limited = subject.under(Trial(most.max_ids, most.max_uniques))
+        tried = count_batches(map(self._batch, own), [limited], flavor=scan.flavor)[limited]
         lost = [int(tried.dropped.sum()), int(tried.dropped_with_minibatching.sum())]
         plain, split = np.sum(self._group.collect(lost), axis=0) / scan.ids.sum()
         return replace(

@@ -16,7 +16,10 @@ _NO_LIMIT = 1 << 40
 
 @dataclass(frozen=True)
 class Outcome:
-    """`dropped_with_minibatching` is of buckets that exceed a limit alone, which no cut helps."""
+    """What limits do to a batch: the ids dropped without minibatching and with it, and its cuts.
+
+    Minibatching still drops ids where one bucket alone exceeds a limit.
+    """
 
     dropped: int = 0
     dropped_with_minibatching: int = 0
@@ -61,7 +64,7 @@ def try_limits(ids: Sorted, trial: Trial, flavor: Flavor) -> Outcome:
 
 
 def bucket_counts(cells: np.ndarray, entries: np.ndarray, partitions: int) -> np.ndarray:
-    """`[2, partition, bucket]`: the entries, and the columns."""
+    """Count the ids and the distinct ids of each bucket, as `[2, partition, bucket]`."""
     size = partitions * BUCKETS
     counts = [np.bincount(cells, entries, size), np.bincount(cells, minlength=size)]
     return np.stack(counts).astype(np.int64).reshape(2, partitions, BUCKETS)

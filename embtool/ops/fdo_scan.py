@@ -3,19 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from embtool.core.errors import BadInput, listed, log, unknown
-from embtool.core.layout import Layout
+from embtool.core.layout import Layout, Stack
 from embtool.core.sizes import round_up
 from embtool.core.target import Target
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
 from embtool.fdo import scans
-from embtool.fdo.advice import FdoLimits, Margin, recommend
+from embtool.fdo.advice import FdoLimits, Margin, limits_by_setup
 from embtool.fdo.batches import Samples, in_batches
 from embtool.fdo.cells import Column
-from embtool.fdo.counting import Subject, count
+from embtool.fdo.counting import Subject, count_batches
 from embtool.fdo.replay import Replay
 from embtool.fdo.scans import Scan, Trial
 from embtool.fdo.splits import FLAVORS
@@ -41,6 +40,34 @@ class FdoScan:
     @property
     def dropped_ids(self) -> int:
         return sum(int(scan.dropped.sum()) for scan in self.scans)
+
+
+@dataclass(frozen=True)
+class _Logs:
+    """The logs, their columns with each one's table, and how they write ids."""
+
+    paths: Sequence[Path]
+    features: Sequence[tuple[str, str]]
+    spelling: Spelling
+
+
+@dataclass(frozen=True)
+class _Options:
+    """How to count and what to recommend. `fdo_scan` describes the fields."""
+
+    margin: Margin
+    trial: Trial
+    check: bool
+    flavor: str
+    program_key: str
+
+    def __post_init__(self) -> None:
+        if self.flavor not in FLAVORS:
+            raise unknown("--flavor", self.flavor, FLAVORS)
+        check_program_key(self.program_key)
+
+    def trial_for(self, stack: Stack) -> Trial:
+        return _recorded(stack) if self.check and not self.trial else self.trial
 
 
 def fdo_scan(
@@ -72,30 +99,44 @@ def fdo_scan(
     max_ids, max_uniques, buffer_size: limits under which to count drops and minibatches.
     check: without such limits, use the ones that the source records.
     """
-    margin, given = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
+    margin, trial = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
+    options = _Options(margin, trial, check, flavor, program_key)
+    pairs = list(features.items() if isinstance(features, Mapping) else features)
     spelling = Spelling(id_format, list_separator, padding)
-    if flavor not in FLAVORS:
-        raise unknown("--flavor", flavor, FLAVORS)
-    check_program_key(program_key)
+    inputs = _Logs([Path(name) for name in as_list(logs)], pairs, spelling)
     opened = open_source(source, pick, everything=True)
     if save and opened.format != SET_FORMAT:
         raise BadInput(f"--save needs a table set, but {opened.name} is {opened.format}.")
     root = set_root(source) if save else None
     layouts = _layouts(opened, topologies, Target(batch_size=batch_size, stack=stack))
-    pairs = list(features.items() if isinstance(features, Mapping) else features)
-    paths = [Path(name) for name in as_list(logs)]
-    with open_logs(paths, opened, pairs, spelling, run.memory) as (columns, samples):
-        subjects = [item for layout in layouts for item in _subjects(opened, layout, columns)]
-        trials = [_recorded(item) if check and not given else given for item in subjects]
-        replay = Replay(run.group)
+    result = _scan(opened, inputs, layouts, options, run)
+    return replace(result, commit=_save(root, result.scans, run)) if root else result
+
+
+def _scan(
+    source: Source, logs: _Logs, layouts: Sequence[Layout], options: _Options, run: Run
+) -> FdoScan:
+    replay = Replay(run.group)
+    with open_logs(logs.paths, source, logs.features, logs.spelling, run.memory) as opened:
+        columns, samples = opened
+        subjects = [
+            item for layout in layouts for item in _subjects(source, layout, columns, options)
+        ]
         batches = _reported(in_batches(samples, layouts[0].batch_size or 0), run)
-        batches = batches if margin.covers_all else replay.keeping(batches)
-        found = count(
-            batches, subjects, trials, flavor=flavor, program_key=program_key, group=run.group
+        found = count_batches(
+            batches if options.margin.covers_all else replay.keeping(batches),
+            subjects,
+            flavor=options.flavor,
+            program_key=options.program_key,
+            group=run.group,
         )
-    _check_samples(found, paths)
-    limits = replay.with_exact_drops(recommend(found, margin), subjects, found)
-    return FdoScan(found, limits, _save(root, found, run) if root else None)
+    _check_samples(list(found.values()), logs.paths)
+    advice = limits_by_setup(found.values(), options.margin)
+    limits = [
+        replay.with_exact_drops(advice[scan.setup], subject, scan)
+        for subject, scan in found.items()
+    ]
+    return FdoScan(list(found.values()), limits, None)
 
 
 def _layouts(source: Source, topologies: Sequence[str], target: Target) -> list[Layout]:
@@ -121,7 +162,9 @@ def _layouts(source: Source, topologies: Sequence[str], target: Target) -> list[
     return layouts
 
 
-def _subjects(source: Source, layout: Layout, columns: Sequence[Column]) -> Iterator[Subject]:
+def _subjects(
+    source: Source, layout: Layout, columns: Sequence[Column], options: _Options
+) -> Iterator[Subject]:
     features, specs = [column.table.name for column in columns], source.specs
     own_size = source.layout and source.layout.batch_size
     for stack in layout.stacks_of(specs):
@@ -139,18 +182,18 @@ def _subjects(source: Source, layout: Layout, columns: Sequence[Column]) -> Iter
                     f"feature {feature.name!r} has {feature.samples} samples in a batch of "
                     f"{own_size}, but a row of the log counts as one: give it a column for each"
                 )
-        yield Subject(layout, stack, specs, features)
+        yield Subject(layout, stack, specs, features, options.trial_for(stack))
 
 
-def _recorded(subject: Subject) -> Trial:
-    if (limits := subject.stack.limits) is None:
+def _recorded(stack: Stack) -> Trial:
+    if (limits := stack.limits) is None:
         raise BadInput(
-            f"--check needs limits, and stack {subject.stack.name!r} records none. "
+            f"--check needs limits, and stack {stack.name!r} records none. "
             "Pass --max-ids and --max-uniques."
         )
     if limits.estimated:
         log.warning(
-            f"stack {subject.stack.name!r}: the limits that are checked, "
+            f"stack {stack.name!r}: the limits that are checked, "
             f"{limits.max_ids}/{limits.max_uniques}, are estimates"
         )
     return Trial(limits.max_ids or None, limits.max_uniques or None)
@@ -177,7 +220,7 @@ def _check_samples(found: Sequence[Scan], paths: Sequence[Path]) -> None:
 
 
 def _save(root: Path, found: Sequence[Scan], run: Run) -> Commit:
-    def edit(draft: Draft) -> Mapping[str, Any]:
+    def edit(draft: Draft) -> Mapping[str, object]:
         for scan in found:
             draft.add_sheet(scans.to_sheet(scan))
         return {"scans": len(found)}
