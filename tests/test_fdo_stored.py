@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.cli.commands.fdo import show
 from embtool.ops import fdo_records
 from tests.support import files_under, peak_memory
 
@@ -248,7 +247,6 @@ def test_an_exported_name_is_no_formula_and_comes_back(cli, name, cell):
 
 def test_records_keep_their_order_across_files(cli, monkeypatch):
     monkeypatch.setattr(fdo_records, "_SHEET_RECORDS", 7)
-    monkeypatch.setattr(show, "_MOST_HELD_RECORDS", 3)
     items = [
         RECORD
         | {"max_ids": n, "table_name": "ads" if n % 3 else "user", "mini_batch_splits": f"{n}"}

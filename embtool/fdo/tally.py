@@ -95,8 +95,9 @@ class Tally:
         """Join the tallies of all processes. Each process gets the same result."""
         if group.size == 1:
             return self
-        own = (self._batches, self.partitions_by_ids, self.partitions_by_uniques, self.hot.summed())
-        lists = [each.tolist() for each in (*own, *(each for _, each in self._combined_by()))]
+        arrays = [self.partitions_by_ids, self.partitions_by_uniques, self.hot.summed()]
+        arrays += [values for _, values in self._combined_by()]
+        lists = [self._batches.tolist(), *(values.tolist() for values in arrays)]
         whole = Tally(self._shards)
         for exact, theirs in group.collect((self.hot.exact, lists)):
             batches, by_ids, by_uniques, hot, *rest = (np.array(each, np.int64) for each in theirs)

@@ -75,7 +75,7 @@ def command(
         pick=pick,
         run=run,
     )
-    data = {
+    data: dict[str, object] = {
         "limits": shared.limits_json(result.limits),
         "results": [shared.result_json(scan, per_batch=per_batch) for scan in result.scans],
     }
@@ -86,7 +86,6 @@ def command(
     if result.commit:
         summary = f"stored {counted(len(result.scans), 'FDO scan')}"
         saved = commit_reply(result.commit, source, run.dry_run, lambda: summary)
-        assert not callable(saved.data)
         data, lines = {**saved.data, **data}, [*lines, "", *saved.lines]
     return Reply(data, lines, exit_code=int(check and result.dropped_ids > 0))
 

@@ -1,5 +1,6 @@
 import collections
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from embtool.cli import fdo_replies as shared
@@ -27,7 +28,6 @@ _SUMMARY = {
     "dropped": "dropped_ids",
 }
 _MOST_RECORDS = 20
-_MOST_HELD_RECORDS = 10_000  # More are written as they are read.
 
 
 def command(
@@ -46,7 +46,6 @@ def command(
     found = matching(source, stored_in(source), tables or (), program_key, topology, batch_size)
     summaries = [shared.summary_json(scan) for scan in found.scans]
     count = sum(scan.batches for scan in found.recorded.values())
-    records = (dict(zip(FIELDS, row, strict=True)) for row in record_rows(source, found))
 
     def lines() -> Iterator[str]:
         rows = ([item[key] for key in _SUMMARY.values()] for item in map(dict, summaries))
@@ -57,11 +56,12 @@ def command(
         if count > _MOST_RECORDS:
             yield f"The last {_MOST_RECORDS} of {count:,} records; --json has them all."
 
-    def write_json(out: TextIO) -> None:
-        out.write(f'{{"records": [{to_json(next(records))}')
-        out.writelines(f", {to_json(record)}" for record in records)
-        out.write(f'], "summaries": {to_json(summaries)}}}\n')
+    def write_json(out: TextIO, warnings: Sequence[str]) -> None:
+        out.write('{"records": [')
+        for number, row in enumerate(record_rows(source, found)):
+            out.write(", " if number else "")
+            out.write(json.dumps(dict(zip(FIELDS, row, strict=True))))
+        out.write(f'], "summaries": {to_json(summaries)}')
+        out.write(f', "warnings": {to_json(warnings)}}}\n' if warnings else "}\n")
 
-    if count > _MOST_HELD_RECORDS:
-        return Reply(write_json, lines())
-    return Reply({"records": list(records), "summaries": summaries}, lines())
+    return Reply({}, lines(), write_json=write_json)
