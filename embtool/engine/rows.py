@@ -158,6 +158,7 @@ class OffsetRows(RowReader):
 
     def __init__(self, inner: RowReader, first: int, rows: int) -> None:
         super().__init__(rows, inner.row_type)
+        self.unpacks = inner.unpacks
         self._inner = inner
         self._first = first
 
@@ -169,10 +170,13 @@ class OffsetRows(RowReader):
 
 
 class ConvertedRows(RowReader):
-    """Another reader's rows, each passed through `convert`: a cast, say, or a cut in width."""
+    """Another reader's rows, passed through `convert(values, ids)`: a cast, say, or a cut."""
 
     def __init__(
-        self, inner: RowReader, row_type: RowType, convert: Callable[[np.ndarray], np.ndarray]
+        self,
+        inner: RowReader,
+        row_type: RowType,
+        convert: Callable[[np.ndarray, np.ndarray], np.ndarray],
     ) -> None:
         super().__init__(inner.rows, row_type)
         self.placement, self.unpacks = inner.placement, inner.unpacks
@@ -180,11 +184,12 @@ class ConvertedRows(RowReader):
         self._convert = convert
 
     def read(self, start: int, out: np.ndarray) -> None:
-        for done in range(0, len(out), self._inner.chunk_rows):
-            part = out[done : done + self._inner.chunk_rows]
-            part[...] = self._convert(self._inner.slice(start + done, start + done + len(part)))
+        self.gather(np.arange(start, start + len(out)), out)
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
-        for done in range(0, len(out), self._inner.chunk_rows):
-            part = slice(done, done + self._inner.chunk_rows)
-            out[part] = self._convert(self._inner.take(ids[part]))
+        inner = self._inner
+        for done in range(0, len(ids), inner.chunk_rows):
+            some = ids[done : done + inner.chunk_rows]
+            first, stop = int(some[0]), int(some[-1]) + 1
+            values = inner.slice(first, stop) if stop - first == len(some) else inner.take(some)
+            out[done : done + len(some)] = self._convert(values, some)

@@ -30,9 +30,11 @@ class ShardedRows(RowReader):
         row_type: RowType,
         where: Callable[[Index], tuple[Index, Index]],
         part: Callable[[int], RowReader],
+        *,
+        unpacks: bool = False,
     ) -> None:
         super().__init__(placement.rows, row_type)
-        self.placement = placement
+        self.placement, self.unpacks = placement, unpacks
         self._where = where
         self._part = part
 
@@ -40,7 +42,11 @@ class ShardedRows(RowReader):
     def from_shards(cls, placement: Placement, shards: Sequence[RowReader]) -> "ShardedRows":
         """One reader for each shard."""
         return cls(
-            placement, shards[0].row_type, lambda shard: (shard, shard * 0), shards.__getitem__
+            placement,
+            shards[0].row_type,
+            lambda shard: (shard, shard * 0),
+            shards.__getitem__,
+            unpacks=any(shard.unpacks for shard in shards),
         )
 
     def read(self, start: int, out: np.ndarray) -> None:
@@ -80,6 +86,7 @@ class OneShard(RowReader):
 
     def __init__(self, whole: RowReader, placement: Placement, shard: int) -> None:
         super().__init__(placement.shard_rows(shard), whole.row_type)
+        self.unpacks = whole.unpacks
         self._whole = whole
         self._placement = placement
         self._shard = shard

@@ -16,6 +16,8 @@ from embtool.engine.source import Source, SourceTable, by_name
 from embtool.formats.interface import StoredArray
 from embtool.storage.files import File
 
+_PICKLED = np.dtype(object, metadata={"pickled": True})  # HDF5's strings are objects too.
+
 
 def array_in_memory(values: np.ndarray) -> StoredArray:
     def rows(lead: int) -> RowReader:
@@ -47,6 +49,19 @@ def lazy_array(
         return LazyRows(math.prod(shape[:lead]), row_type, lambda: make().rows(lead))
 
     return StoredArray(shape, dtype, rows)
+
+
+def pickled_array(shape: tuple[int, ...], where: object) -> StoredArray:
+    """An array of Python objects. It is listed, so that its absence changes no meaning."""
+
+    def refuse(lead: int) -> RowReader:
+        raise BadInput(f"{where} holds pickled objects, which embtool never loads.")
+
+    return StoredArray(shape, _PICKLED, refuse)
+
+
+def _is_pickled(array: StoredArray) -> bool:
+    return array.dtype.metadata == _PICKLED.metadata
 
 
 def check_fits(shape: Sequence[int], dtype: np.dtype, available: int, where: object) -> None:
@@ -90,7 +105,12 @@ def source_from_arrays(path: Path, format: str, arrays: Mapping[str, StoredArray
     groups: dict[str | None, dict[str, StoredArray]] = {}
     for key, array in arrays.items():
         prefix, slash, last = key.rpartition("/")
-        groups.setdefault(prefix if slash else None, {})[last] = array
+        if not _is_pickled(array):
+            groups.setdefault(prefix if slash else None, {})[last] = array
+        elif last == PARAMETERS or len(arrays) == 1:
+            raise BadInput(f"{path}: {key!r} holds pickled objects, which embtool never loads.")
+        else:
+            log.warning(f"{path}: left out {key!r}: embtool never loads pickled objects")
     saved = {prefix: group for prefix, group in groups.items() if PARAMETERS in group}
     if len(arrays) == 1 and not saved:
         saved = {None: {PARAMETERS: next(iter(arrays.values()))}}

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from embtool.engine.sink import Sink
 from embtool.engine.source import Keys, Source, SourceTable
 from embtool.formats.arrays import source_from_arrays
 from embtool.formats.details import details_text, with_details
-from embtool.formats.hdf5_arrays import group_paths, is_hdf5, stored_arrays
+from embtool.formats.hdf5_arrays import group_paths, is_hdf5, stored_arrays, tiles
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.storage import hdf5
 from embtool.storage.files import CHUNK_BYTES, File
@@ -72,7 +72,7 @@ def _holds_keys(key: str, array: StoredArray, arrays: Mapping[str, StoredArray])
 
 
 def _described(
-    table: SourceTable, path: Path, members: Mapping[str, Any], keyed: set[str]
+    table: SourceTable, path: Path, members: hdf5.Members, keyed: set[str]
 ) -> SourceTable:
     group = table.spec.name
     if (key := f"{group}/{_KEYS}") in keyed:
@@ -84,7 +84,7 @@ def _described(
 
 def _checked_keys(path: Path, key: str) -> KeyList:
     try:
-        keys = KeyList(_read_keys(path, key))
+        keys = KeyList([item.decode() for item in batch] for batch in _read_keys(path, key))
     except (UnicodeDecodeError, AttributeError):
         raise BadInput(f"{path}: {key!r} must hold UTF-8 text.") from None
     if repeat := keys.first_repeat():
@@ -95,16 +95,13 @@ def _checked_keys(path: Path, key: str) -> KeyList:
     return keys
 
 
-def _read_keys(path: Path, key: str) -> Iterator[list[str]]:
-    start = 0
-    while True:
-        with hdf5.open_hdf5(path) as file:
-            count = min(KEY_BATCH, max(1, CHUNK_BYTES // file[key].dtype.itemsize))
-            batch = [item.decode() for item in file[key][start : start + count].tolist()]
-        if not batch:
-            return
-        yield batch
-        start += count
+def _read_keys(path: Path, key: str) -> Iterator[list[bytes]]:
+    with hdf5.open_hdf5(path) as file:
+        dataset = file[key]
+        for tile in tiles(dataset, f"{path}: {key!r}"):
+            keys = dataset[tile]
+            for start in range(0, len(keys), KEY_BATCH):
+                yield keys[start : start + KEY_BATCH].tolist()
 
 
 def _sheets(path: Path) -> list[Sheet]:

@@ -12,7 +12,7 @@ from embtool.core.tables import PARAMETERS
 from embtool.engine.rows import RowReader
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
-from embtool.formats.arrays import array_in_file, check_fits, source_from_arrays
+from embtool.formats.arrays import array_in_file, check_fits, pickled_array, source_from_arrays
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.formats.streams import StreamSink
 from embtool.storage.files import File
@@ -34,9 +34,9 @@ def read_header(stream: IO[bytes], where: object) -> tuple[tuple[int, ...], bool
         if any(type(size) is not int for size in shape):  # NumPy lets True pass for 1.
             raise ValueError
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
-        raise BrokenSource(f"{where} has no whole .npy header. Is it cut short?") from None
-    if dtype.hasobject:
-        raise BadInput(f"{where} holds pickled objects, which embtool never loads.")
+        raise BrokenSource(
+            f"{where} has no whole .npy header. Is it cut short or damaged?"
+        ) from None
     if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:
         raise BadInput(
             f"{where} holds 2-byte values of no recorded type, which is how NumPy saves bfloat16. "
@@ -63,6 +63,8 @@ def header_for(key: str, reader: RowReader) -> bytes:
 def _array(path: Path) -> StoredArray:
     with path.open("rb") as stream:
         shape, fortran, dtype, offset = read_header(stream, path)
+    if dtype.hasobject:
+        return pickled_array(shape, path)
     check_fits(shape, dtype, path.stat().st_size - offset, path)
     return array_in_file(File(path), offset, shape, dtype, fortran)
 

@@ -14,6 +14,7 @@ from embtool.formats.arrays import (
     check_fits,
     keyed_readers,
     lazy_array,
+    pickled_array,
     source_from_arrays,
 )
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
@@ -31,7 +32,7 @@ def _arrays(path: Path) -> dict[str, StoredArray]:
             if key in arrays:
                 raise BadInput(f"{path} holds {key!r} twice.")
             if key != member.filename:
-                with archive.open(member) as stream:
+                with members.open(archive, member) as stream:
                     arrays[key] = _array(members, member, stream, f"{path}: {key!r}")
     return arrays
 
@@ -40,11 +41,13 @@ def _array(
     members: zips.ZipMembers, member: zipfile.ZipInfo, stream: IO[bytes], where: str
 ) -> StoredArray:
     shape, fortran, dtype, header_bytes = read_header(stream, where)
+    if dtype.hasobject:
+        return pickled_array(shape, where)
     check_fits(shape, dtype, member.file_size - header_bytes, where)
 
     def locate() -> StoredArray:
-        file, offset = members.locate(member)
-        return array_in_file(file, offset + header_bytes, shape, dtype, fortran)
+        extent = members.locate(member)
+        return array_in_file(extent.file, extent.offset + header_bytes, shape, dtype, fortran)
 
     return lazy_array(shape, dtype, locate)
 

@@ -10,12 +10,11 @@ def unstacked(stack: RowReader, placement: Placement, row_offset: int, dim: int)
     """The table that starts at `row_offset` in each shard, and is `dim` wide."""
     shard_rows, row_type = stack.rows // placement.shards, stack.row_type
     if row_type.shape not in ((), (dim,)):
-        stack = ConvertedRows(stack, RowType(row_type.dtype, (dim,)), lambda rows: rows[:, :dim])
-    rows = ShardedRows(
+        stack = ConvertedRows(stack, RowType(row_type.dtype, (dim,)), lambda rows, _: rows[:, :dim])
+    return ShardedRows(
         placement,
         stack.row_type,
         lambda shard: (shard * 0, shard * shard_rows + row_offset),
         lambda _: stack,
+        unpacks=stack.unpacks,
     )
-    rows.unpacks = stack.unpacks
-    return rows

@@ -1,6 +1,8 @@
 """Members of a zip archive as plain ranges of a file, with their CRCs checked."""
 
+import bz2
 import contextlib
+import copy
 import lzma
 import struct
 import threading
@@ -8,15 +10,26 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from embtool.core.errors import BrokenSource
-from embtool.storage import fs
-from embtool.storage.files import CHUNK_BYTES, File, Scratch
+from embtool.storage import unpacking
+from embtool.storage.extents import Extent
+from embtool.storage.files import CHUNK_BYTES, File
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
-# zipfile raises RuntimeError for encryption, and a subclass of it for an unknown method.
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+_LZMA_HEADER = struct.Struct("<4xBI")  # Ends with lc, lp and pb in one byte, and the dictionary.
+_ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    struct.error,
+    EOFError,
+    RuntimeError,  # Encryption, or an unknown method.
+    ValueError,
+    OSError,  # bz2 raises one, without an errno, for damage.
+)
 
 
 @contextlib.contextmanager
@@ -27,6 +40,8 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
                 raise zipfile.BadZipFile("its directory points outside it")
             yield archive
     except _ZIP_ERRORS as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
         raise BrokenSource(f"{path} is cut short or damaged: {error}.") from None
 
 
@@ -34,42 +49,68 @@ class ZipMembers:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file = File(path)
-        self._scratch = Scratch()
-        self._places: dict[str, tuple[File, int]] = {}
+        self._extents: dict[str, Extent] = {}
         self._lock = threading.Lock()
 
-    def locate(self, member: zipfile.ZipInfo) -> tuple[File, int]:
-        """The file and offset of a member's bytes. A compressed one is unpacked to scratch."""
+    def open(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+        """Like `archive.open`, which would decode any amount of bzip2 or LZMA in one read."""
+        stream = archive.open(member)
+        if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+            return stream
+        stream.close()
+        stored, decoded = self._stored(member).stream(), copy.copy(member)
+        decoded.compress_type, decoded.compress_size = zipfile.ZIP_STORED, member.file_size
+        if member.compress_type == zipfile.ZIP_BZIP2:
+            return zipfile.ZipExtFile(bz2.BZ2File(stored), "r", decoded)
+        bits, dictionary = _LZMA_HEADER.unpack(stored.read(_LZMA_HEADER.size))
+        options = {"lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45, "dict_size": dictionary}
+        filters = [{"id": lzma.FILTER_LZMA1, **options}]
+        return zipfile.ZipExtFile(
+            lzma.LZMAFile(stored, format=lzma.FORMAT_RAW, filters=filters), "r", decoded
+        )
+
+    def locate(self, member: zipfile.ZipInfo) -> Extent:
+        """A member's bytes, checked. A compressed one is unpacked to scratch."""
         with self._lock:
-            if member.filename not in self._places:
+            if member.filename not in self._extents:
                 stored = member.compress_type == zipfile.ZIP_STORED
-                self._places[member.filename] = (
+                self._extents[member.filename] = (
                     self._check(member) if stored else self._unpack(member)
                 )
-            return self._places[member.filename]
+            return self._extents[member.filename]
 
-    def peek(self, member: zipfile.ZipInfo) -> tuple[File, int]:
+    def peek(self, member: zipfile.ZipInfo) -> Extent:
         """Like `locate`, but without reading a stored member through to check it."""
-        if member.compress_type != zipfile.ZIP_STORED:
-            return self.locate(member)
+        stored = member.compress_type == zipfile.ZIP_STORED
+        return self._stored(member) if stored else self.locate(member)
+
+    def _stored(self, member: zipfile.ZipInfo) -> Extent:
         lengths = _LOCAL_HEADER.unpack(self._file.read(member.header_offset, _LOCAL_HEADER.size))
-        return self._file, member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        offset = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        return Extent(self._file, offset, member.compress_size)
 
-    def _check(self, member: zipfile.ZipInfo) -> tuple[File, int]:
-        offset, crc = self.peek(member)[1], 0
-        for chunk in self._file.chunks(offset, member.file_size):
+    def _check(self, member: zipfile.ZipInfo) -> Extent:
+        extent, crc = self._stored(member), 0
+        for chunk in self._file.chunks(extent.offset, extent.size):
             crc = zlib.crc32(chunk, crc)
-        if crc != member.CRC:
+        if (crc, extent.size) != (member.CRC, member.file_size):
             raise BrokenSource(f"{self._path} is damaged: {member.filename} fails its CRC check.")
-        return self._file, offset
+        return extent
 
-    def _unpack(self, member: zipfile.ZipInfo) -> tuple[File, int]:
-        fs.check_space(self._scratch.path, member.file_size)
-        offset = position = self._scratch.allocate(member.file_size)
-        with open_zip(self._path) as archive, archive.open(member) as stream:
+    def _unpack(self, member: zipfile.ZipInfo) -> Extent:
+        what = f"{self._path}: {member.filename}"
+        extent, done = unpacking.reserve(member.file_size, what), 0
+        with open_zip(self._path) as archive, self.open(archive, member) as stream:
+            if member.compress_type == zipfile.ZIP_LZMA:
+                header = self._stored(member).part(0, _LZMA_HEADER.size).whole()
+                unpacking.check_memory(
+                    min(_LZMA_HEADER.unpack(header)[1], member.file_size),
+                    f"{what} has a large LZMA dictionary",
+                    "Unzip it first",
+                )
             while chunk := stream.read(CHUNK_BYTES):
-                self._scratch.write(position, chunk)
-                position += len(chunk)
-        if position - offset != member.file_size:
+                extent.file.write(extent.offset + done, chunk)
+                done += len(chunk)
+        if done != member.file_size:
             raise BrokenSource(f"{self._path} is damaged: {member.filename} is cut short.")
-        return self._scratch, offset
+        return extent

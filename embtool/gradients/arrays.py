@@ -12,6 +12,7 @@ from embtool.gradients.bags import StoredBags
 from embtool.gradients.steps import Addressees, Dense, Sparse, Step, check_width, checked_gradients
 
 _KEYS = ("ids", "grads", "offsets", "weights")
+_MOST_EMPTY_STEPS = 100_000  # They take no bytes, so a file's size does not bound their number.
 
 
 def array_steps(
@@ -51,6 +52,11 @@ class _Series:
         _check_shapes(table, group, where)
         ids, lead = group.get("ids"), group["grads"].shape[:-1]
         self.steps, self._count = lead if len(lead) == 2 else (1, *lead)
+        if not self._count and self.steps > _MOST_EMPTY_STEPS:
+            raise BadInput(
+                f"{where}: table {table.name!r}: grads is {group['grads']}, which claims "
+                f"{self.steps:,} steps without one gradient. Its shape must be [steps, n, dim]."
+            )
         self._grads = group["grads"].rows(len(lead))
         self._bags = StoredBags(group, self._count, table, where) if "offsets" in group else None
         self._ids = ids.rows(len(lead)) if ids and not self._bags else None

@@ -99,32 +99,16 @@ def _summary(parts: np.ndarray) -> dict[str, float]:
     }
 
 
-class _Narrowed(RowReader):
-    """Another reader's rows, through `convert(values, ids)`, which may refuse one by its id."""
+def _narrowed(
+    reader: RowReader, row_type: RowType, narrow: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> RowReader:
+    """`narrow` gets the rows in their arithmetic dtype, and looks for overflow itself."""
 
-    def __init__(
-        self,
-        inner: RowReader,
-        row_type: RowType,
-        convert: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    ) -> None:
-        super().__init__(inner.rows, row_type)
-        self.placement = inner.placement
-        self._inner = inner
-        self._convert = convert
+    def convert(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return narrow(values.astype(arithmetic_dtype(values.dtype), copy=False), ids)
 
-    def read(self, start: int, out: np.ndarray) -> None:
-        self.gather(np.arange(start, start + len(out)), out)
-
-    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
-        inner = self._inner
-        for done in range(0, len(ids), inner.chunk_rows):
-            some = ids[done : done + inner.chunk_rows]
-            first, stop = int(some[0]), int(some[-1]) + 1
-            values = inner.slice(first, stop) if stop - first == len(some) else inner.take(some)
-            with np.errstate(all="ignore"):
-                wide = values.astype(arithmetic_dtype(values.dtype), copy=False)
-                out[done : done + len(some)] = self._convert(wide, some)
+    return ConvertedRows(reader, row_type, convert)
 
 
 def _refuse(table: str, bad: np.ndarray, values: np.ndarray, ids: np.ndarray, dtype: str) -> None:
@@ -151,9 +135,9 @@ def _cast(table: SourceTable, dtype: np.dtype, error: _Error) -> SourceTable:
     def converted(array: str, reader: RowReader) -> RowReader:
         own, row_type = reader.row_type.dtype, RowType(dtype, reader.row_type.shape)
         if is_float(own) and own.itemsize < dtype.itemsize:
-            return ConvertedRows(reader, row_type, lambda rows: rows.astype(dtype))
+            return ConvertedRows(reader, row_type, lambda rows, _: rows.astype(dtype))
         narrows = array == PARAMETERS and own != dtype
-        return _Narrowed(reader, row_type, narrow) if narrows else reader
+        return _narrowed(reader, row_type, narrow) if narrows else reader
 
     return table.with_readers(
         {array: converted(array, item) for array, item in table.readers.items()}
@@ -181,8 +165,8 @@ def _quantized(table: SourceTable, error: _Error) -> SourceTable:
 
     readers = {
         **table.readers,
-        PARAMETERS: _Narrowed(parameters, RowType(dtype_named(INT8), (spec.dim,)), levels),
-        ROW_SCALES: _Narrowed(parameters, RowType(dtype_named("float32"), ()), scales),
+        PARAMETERS: _narrowed(parameters, RowType(dtype_named(INT8), (spec.dim,)), levels),
+        ROW_SCALES: _narrowed(parameters, RowType(dtype_named("float32"), ()), scales),
     }
     arrays = {name: reader.row_type for name, reader in readers.items()}
     details: dict[str, Any] = vars(spec) | {"arrays": arrays}

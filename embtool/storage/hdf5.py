@@ -6,23 +6,24 @@ h5py serializes all calls and never syncs, and a failed write leaves it unusable
 import contextlib
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from embtool.core.dtypes import dtype_named
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.sheets import Sheet
-from embtool.storage.files import File
 
 if TYPE_CHECKING:
     import h5py
+    from _typeshed import ReadableBuffer, WriteableBuffer
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _PAGE = 4096
+_MOST_DEPTH = 1024  # HDF5 walks groups by recursion, which a deep file would overflow.
 _H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, SystemError)
 
 
@@ -79,35 +80,6 @@ def text_attribute(item: "h5py.HLObject", name: str) -> str | None:
     return value if isinstance(value, str) else None
 
 
-@dataclass(frozen=True)
-class Embedded:
-    """An HDF5 file that is a range of another file, such as a member of an archive."""
-
-    name: str
-    file: File
-    start: int
-    size: int
-
-    def open(self) -> "contextlib.AbstractContextManager[h5py.File]":
-        return open_hdf5(_Window(self), self.name)
-
-
-class _Window(io.RawIOBase):
-    def __init__(self, inside: Embedded) -> None:
-        self._inside = inside
-        self._position = 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._inside.size)[whence]
-        return self._position
-
-    def readinto(self, out: Any) -> int:
-        view = memoryview(out).cast("B")[: max(0, self._inside.size - self._position)]
-        self._inside.file.read_into(self._inside.start + self._position, view)
-        self._position += len(view)
-        return len(view)
-
-
 @contextlib.contextmanager
 def open_hdf5(source: Path | io.IOBase, name: object = None) -> Iterator["h5py.File"]:
     """Open HDF5 from outside. Reach its contents through `members` only."""
@@ -123,24 +95,36 @@ def open_hdf5(source: Path | io.IOBase, name: object = None) -> Iterator["h5py.F
         raise BrokenSource(f"{name or source} is not readable HDF5: {cause}.") from None
 
 
-def members(file: "h5py.File", name: object) -> dict[str, "h5py.Group | h5py.Dataset"]:
+Members = Mapping[str, "h5py.Group | h5py.Dataset"]
+
+
+def members(file: "h5py.File", name: object) -> Members:
     """Every group and dataset by path. Anything that reads from another file is refused."""
     import h5py
 
-    links: dict[str, Any] = {}
-    file.visititems_links(links.__setitem__)
-    found = {}
-    for path, link in links.items():
-        if isinstance(link, h5py.ExternalLink):
-            raise BadInput(f"{name}: {path!r} is an external link, which embtool does not follow.")
-        if isinstance(link, h5py.HardLink):
-            item = file[path]
+    links: list[tuple[bytes, int]] = []
+
+    def note(path: bytes, link: "h5py.h5l.LinkInfo") -> bool | None:
+        """Stops the walk, by returning True, once it is too deep."""
+        links.append((path, link.type))
+        return True if path.count(b"/") > _MOST_DEPTH else None
+
+    if file.id.links.visit(note, info=True):
+        raise BadInput(f"{name} nests groups more than {_MOST_DEPTH:,} deep, which is too deep.")
+    groups, found = {b"": file}, {}
+    for path, kind in links:
+        key = path.decode(errors="backslashreplace")
+        if kind == h5py.h5l.TYPE_EXTERNAL:
+            raise BadInput(f"{name}: {key!r} is an external link, which embtool does not follow.")
+        if kind == h5py.h5l.TYPE_HARD:
+            # From its parent, since HDF5 would walk a whole path again for each member.
+            parent, _, last = path.rpartition(b"/")
+            found[key] = groups[path] = item = groups[parent][last]
             if isinstance(item, h5py.Dataset) and (item.external or item.is_virtual):
                 raise BadInput(
-                    f"{name}: {path!r} is an external or virtual dataset, kept in other files, "
+                    f"{name}: {key!r} is an external or virtual dataset, kept in other files, "
                     "which embtool does not read."
                 )
-            found[path] = item
     return found
 
 
@@ -195,13 +179,13 @@ class _SparseMemory(io.RawIOBase):
         self.size = self._position if size is None else size
         return self.size
 
-    def readinto(self, out: Any) -> int:
+    def readinto(self, out: "WriteableBuffer") -> int:
         view = memoryview(out).cast("B")
         for page, inside, outside in self._walk(len(view)):
             view[outside] = page[inside]
         return len(view)
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         view = memoryview(data).cast("B")
         self._written.append((self._position, self._position + len(view)))
         for page, inside, outside in self._walk(len(view)):

@@ -1,5 +1,6 @@
 """Keras models: `.h5`, `.weights.h5` and `.keras`, zipped or not. They are read, not written."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -29,7 +30,8 @@ def _recognises(path: Path, head: bytes) -> bool:
     with hdf5.open_hdf5(path) as file:
         if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
             return True
-        match = file.visititems(_telling_dataset)
+        matches = itertools.starmap(_telling_dataset, hdf5.members(file, path).items())
+        match = next(filter(None, matches), None)
     return bool(match and match[1])
 
 

@@ -15,7 +15,7 @@ from embtool.formats.hdf5_arrays import stored_arrays
 from embtool.formats.interface import StoredArray
 from embtool.formats.spec_file import read_json
 from embtool.storage import hdf5
-from embtool.storage.files import File
+from embtool.storage.extents import Extent
 
 WEIGHTS = "model.weights.h5"
 _CONFIG = "config.json"
@@ -35,29 +35,29 @@ def open_model(path: Path) -> Model:
     if path.is_dir():
         config = read_json(path / _CONFIG) if (path / _CONFIG).is_file() else None
         return replace(open_model(path / WEIGHTS), path=path, config=config)
-    file = File(path)
-    if not file.read(0, 4).startswith(zips.MAGICS):
-        return _weights(path, hdf5.Embedded(str(path), file, 0, path.stat().st_size))
-    with zips.open_zip(path) as archive:
-        member, config = archive.getinfo(WEIGHTS), _config(archive, path)
+    whole = Extent.of_file(path)
+    if not whole.file.read(0, 4).startswith(zips.MAGICS):
+        return _weights(path, whole)
     members = zips.ZipMembers(path)
-    model = _weights(path, hdf5.Embedded(str(path), *members.peek(member), member.file_size))
+    with zips.open_zip(path) as archive:
+        member, config = archive.getinfo(WEIGHTS), _config(members, archive, path)
+    model = _weights(path, members.peek(member))
     arrays = {key: _checked(array, members, member) for key, array in model.arrays.items()}
     return Model(path, arrays, model.names, config)
 
 
-def _weights(path: Path, source: hdf5.Embedded) -> Model:
-    with source.open() as file:
+def _weights(path: Path, extent: Extent) -> Model:
+    with hdf5.open_hdf5(extent.stream(), path) as file:
         members = hdf5.members(file, path)
         groups = (key for key in members if key.rpartition("/")[2] == "vars")
         names = {key: name for key in groups if (name := hdf5.text_attribute(members[key], "name"))}
-        return Model(path, stored_arrays(source, members), names)
+        return Model(path, stored_arrays(path, members, extent), names)
 
 
-def _config(archive: zipfile.ZipFile, path: Path) -> Any:
+def _config(members: zips.ZipMembers, archive: zipfile.ZipFile, path: Path) -> Any:
     if _CONFIG not in archive.namelist():
         return None
-    with archive.open(_CONFIG) as stream:
+    with members.open(archive, archive.getinfo(_CONFIG)) as stream:
         text = stream.read(MAX_HEADER_BYTES)
     try:
         return json.loads(text)

@@ -7,9 +7,10 @@ from typing import Any
 
 from embtool.core.errors import BrokenSource
 from embtool.formats.orbax import ocdbt
-from embtool.formats.orbax.folders import Extent, Files, below, join, parsing
+from embtool.formats.orbax.folders import Files, below, join, parsing
 from embtool.formats.orbax.steps import STEP_METADATA, TREE_METADATA, Step
 from embtool.formats.orbax.zarr import Array
+from embtool.storage.extents import Extent
 
 _OF_A_PROCESS = re.compile(r"(?:ocdbt\.|array_metadatas/)process_([0-9]+)")
 DICT_KEY, TUPLE_KEY = 2, 1

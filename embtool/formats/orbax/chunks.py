@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
 
 import numpy as np
 import zstandard
@@ -15,13 +14,13 @@ from embtool.core.placement import Index
 from embtool.core.sizes import MIB, ceil_div
 from embtool.core.tables import RowType
 from embtool.engine.rows import ConstantRows, FileRows, RowReader
-from embtool.formats.orbax.folders import Extent
 from embtool.formats.orbax.zarr import Array
+from embtool.storage import unpacking
+from embtool.storage.extents import Extent
 from embtool.storage.files import Scratch
 
 Position = tuple[int, int, int]
 _DECODE_BYTES = MIB // 2  # Written out while it is still in the CPU's cache.
-_SMALL_ARRAY = 4 * MIB  # Smaller arrays share a scratch file, to keep few files open.
 
 
 class ChunkedRows(RowReader):
@@ -31,7 +30,7 @@ class ChunkedRows(RowReader):
     following: the array that is likely to be read next.
     """
 
-    def __init__(self, array: Array, shared: Scratch) -> None:
+    def __init__(self, array: Array) -> None:
         assert array.dtype is not None
         chunk, self.unpacks = array.coding()
         self._array = array
@@ -40,7 +39,7 @@ class ChunkedRows(RowReader):
         super().__init__(self._shape[0] * self._shape[1], RowType(array.dtype, row_shape))
         self._chunk_type = RowType(array.dtype, chunk[1:][-1:])
         self._chunk_bytes = math.prod(chunk) * array.dtype.itemsize
-        self._shared = shared
+        self._size = self.rows * self.row_type.nbytes
         self.rows_per_pass = self.rows
         self.following: ChunkedRows | None = None
         self._lock = threading.Lock()
@@ -48,8 +47,7 @@ class ChunkedRows(RowReader):
         self._ever_read = False
 
     def _start_afresh(self) -> None:
-        small = self.rows * self.row_type.nbytes <= _SMALL_ARRAY
-        self._scratch = self._shared if small else Scratch()
+        self._scratch: Scratch | None = None
         self._chunks: dict[Position, Future[RowReader]] = {}
         self._unclaimed = self._positions()
         self._served = 0
@@ -96,7 +94,7 @@ class ChunkedRows(RowReader):
         with self._lock:
             self._ever_read = True
             self._served += rows
-            if self._served >= self.rows_per_pass and self._scratch is not self._shared:
+            if self._served >= self.rows_per_pass and self._size > unpacking.SMALL_BYTES:
                 self._start_afresh()
 
     def _reader(self, position: Position, all_needed: bool = False) -> RowReader:
@@ -121,7 +119,7 @@ class ChunkedRows(RowReader):
             if position in self._chunks:
                 return self._chunks[position]
             future = self._chunks[position] = Future()
-            scratch = self._scratch
+            scratch = self._scratch = self._scratch or unpacking.scratch_for(self._size)
         try:
             future.set_result(self._open(position, scratch))
         except BaseException as error:
@@ -136,7 +134,7 @@ class ChunkedRows(RowReader):
         if stored is None:
             return ConstantRows(rows, self._chunk_type, self._array.fill_value)
         try:
-            plain = _decoded(stored, self._chunk_bytes, scratch) if self.unpacks else stored
+            plain = self._decoded(stored, scratch) if self.unpacks else stored
         except zstandard.ZstdError as error:
             raise BrokenSource(f"{self._array.where} has a damaged chunk: {error}.") from None
         if plain.size != self._chunk_bytes:
@@ -146,34 +144,20 @@ class ChunkedRows(RowReader):
             )
         return FileRows(plain.file, plain.offset, rows, self._chunk_type)
 
+    def _decoded(self, stored: Extent, scratch: Scratch) -> Extent:
+        """Decode a chunk to scratch. No more than a chunk's size is ever written."""
+        size, done = self._chunk_bytes, 0
+        offset = unpacking.reserve(size, f"a chunk of {self._array.where}", scratch).offset
+        buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
+        reader = zstandard.ZstdDecompressor().stream_reader(
+            stored.stream(), _DECODE_BYTES, read_across_frames=True
+        )
+        while done <= size and (got := reader.readinto(buffer)):
+            if done + got <= size:
+                scratch.write(offset + done, buffer[:got])
+            done += got
+        return Extent(scratch, offset, done)
+
 
 def _in_three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1, math.prod(shape), 1) if len(shape) < 2 else (1, *shape)[-3:]
-
-
-class _Stream:
-    def __init__(self, extent: Extent) -> None:
-        self._rest = extent
-        self._buffer = memoryview(bytearray(min(_DECODE_BYTES, extent.size)))
-
-    def read(self, size: int) -> memoryview:
-        """Valid until the next call, which comes only once the decoder has used it all."""
-        rest, size = self._rest, min(size, self._rest.size, len(self._buffer))
-        self._rest = rest.part(size, rest.size - size)
-        rest.file.read_into(rest.offset, self._buffer[:size])
-        return self._buffer[:size]
-
-
-def _decoded(stored: Extent, size: int, scratch: Scratch) -> Extent:
-    """A chunk that should decode to `size` bytes. No more than those are ever written."""
-    offset, done = scratch.allocate(size), 0
-    buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
-    stream: Any = _Stream(stored)
-    reader = zstandard.ZstdDecompressor().stream_reader(
-        stream, _DECODE_BYTES, read_across_frames=True
-    )
-    while done <= size and (got := reader.readinto(buffer)):
-        if done + got <= size:
-            scratch.write(offset + done, buffer[:got])
-        done += got
-    return Extent(scratch, offset, done)

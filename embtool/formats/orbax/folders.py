@@ -1,57 +1,22 @@
 """The files of a checkpoint, whether they lie in a directory or in a tar archive."""
 
+import collections
 import contextlib
-import json
 import os
 import tarfile
-from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, TypeVar
 
-from embtool.core.errors import BadInput, BrokenSource
-from embtool.core.limits import MAX_HEADER_BYTES
-from embtool.storage.files import CHUNK_BYTES, File, Scratch
+from embtool.core.errors import BadInput, BrokenSource, log
+from embtool.storage import unpacking
+from embtool.storage.extents import Extent
+from embtool.storage.files import CHUNK_BYTES, Scratch
 from embtool.storage.inputs import open_input
 
 T = TypeVar("T")
 _LONGEST_FILE_NAME = 255
-
-
-@dataclass(frozen=True)
-class Extent:
-    """Some bytes of a file: a whole file, a member of an archive or a value of a database."""
-
-    file: File
-    offset: int
-    size: int
-
-    @classmethod
-    def holding(cls, data: bytes) -> "Extent":
-        return cls(_InMemory(data), 0, len(data))
-
-    def part(self, offset: int, size: int) -> "Extent":
-        if not 0 <= offset <= offset + size <= self.size:
-            raise ValueError("it is cut short")
-        return Extent(self.file, self.offset + offset, size)
-
-    def whole(self) -> bytes:
-        if self.size > MAX_HEADER_BYTES:
-            raise ValueError("it is far too large")
-        return bytes(self.file.read(self.offset, self.size))
-
-    def json(self) -> Any:
-        return json.loads(self.whole())
-
-
-class _InMemory(File):
-    def __init__(self, data: bytes) -> None:
-        super().__init__(Path())
-        self._data = data
-
-    def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
-        parts = zip(offsets, sizes, strict=True)
-        out[:] = b"".join(self._data[offset : offset + size] for offset, size in parts)
+_MOST_LINKS = 16  # To one directory. Links among links multiply the paths without bound.
 
 
 Files = Mapping[str, Extent]  # By relative path.
@@ -122,20 +87,27 @@ class Folder:
         return Folder(self.path / name)
 
     def file(self, name: str) -> Extent:
-        path = self.path / name
-        return Extent(File(path), 0, path.stat().st_size)
+        return Extent.of_file(self.path / name)
 
     def files(self) -> dict[str, Extent]:
-        def fail(error: OSError) -> None:
-            raise error
-
-        paths = (
-            Path(root, name)
-            for root, _, names in os.walk(self.path, onerror=fail, followlinks=True)
-            for name in names
-        )
-        found = sorted(str(path.relative_to(self.path)) for path in paths if path.is_file())
-        return {name: self.file(name) for name in found}
+        """Every file below, through links too, except those that lead back up."""
+        found, visits = [], collections.Counter[Path]()
+        waiting = [(self.path, [self.path.resolve()])]
+        while waiting:
+            folder, above = waiting.pop()
+            for path in folder.iterdir():
+                if path.is_file():
+                    found.append(str(path.relative_to(self.path)))
+                elif path.is_dir():
+                    target = path.resolve()
+                    visits[target] += 1
+                    if any(place.is_relative_to(target) for place in above):
+                        log.warning(f"left out {path}, a link to a directory that holds it")
+                    elif visits[target] > _MOST_LINKS:
+                        raise BadInput(f"{self}: too many links lead to {target}. Remove them.")
+                    else:
+                        waiting.append((path, [*above, target]))
+        return {name: self.file(name) for name in sorted(found)}
 
 
 class Packed(Folder):
@@ -150,7 +122,7 @@ class Packed(Folder):
         """The members go back to back into one scratch file, so no name reaches the disk."""
         scratch, files = Scratch(), {}
         for name, size, stream in _members(path):
-            files[name] = Extent(scratch, scratch.allocate(size), size)
+            files[name] = unpacking.reserve(size, f"{path}: {name}", scratch)
             for done in range(0, size, CHUNK_BYTES):
                 scratch.write(files[name].offset + done, stream.read(CHUNK_BYTES))
         return cls(path, dict(sorted(files.items())))
@@ -168,7 +140,7 @@ class Packed(Folder):
         return dict(self._files)
 
 
-def _members(path: Path) -> Iterator[tuple[str, int, Any]]:
+def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
     with (
         open_input(path) as raw,
         tarfile.open(fileobj=(stream := raw.buffered()), mode="r|") as archive,
@@ -178,8 +150,8 @@ def _members(path: Path) -> Iterator[tuple[str, int, Any]]:
             if member.isdir() or Path(name).name.startswith("._"):  # macOS adds the latter.
                 continue
             check_path(name, path)
-            if not member.isfile():
+            if not member.isfile() or not (content := archive.extractfile(member)):
                 raise BadInput(f"{path}: {name!r} is not a plain file. Unpack the archive first.")
-            yield name, member.size, archive.extractfile(member)
+            yield name, member.size, content
         while stream.read(CHUNK_BYTES):  # gzip's checksum comes last.
             pass

@@ -8,7 +8,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from embtool.core.errors import BrokenSource
-from embtool.formats.orbax.folders import Extent, Files, check_path, parsing
+from embtool.formats.orbax.folders import Files, check_path, parsing
+from embtool.storage.extents import Extent
 
 MANIFEST = "manifest.ocdbt"
 

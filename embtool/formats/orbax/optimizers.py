@@ -219,7 +219,7 @@ def _as_adagrad_momentum(table: SourceTable, settings: Mapping[str, Setting]) ->
                 f"table {spec.name!r}: converting RMSProp's momentum takes the learning rate "
                 "that it was trained with. Record it with configure --set lr=X."
             )
-        mom = ConvertedRows(mom, mom.row_type, lambda rows: rows.astype(np.float64) / lr)
+        mom = ConvertedRows(mom, mom.row_type, lambda rows, _: rows.astype(np.float64) / lr)
     mapped: dict[str, Setting] = {
         **({"lr": lr} if "lr" in settings else {}),
         "momentum": momentum,

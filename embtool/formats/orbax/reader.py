@@ -26,7 +26,6 @@ from embtool.formats.orbax.spec import (
 )
 from embtool.formats.orbax.stacks import Variables
 from embtool.formats.orbax.steps import find_step
-from embtool.storage.files import Scratch
 
 _COUNTERS = (("step",), ("step", "value"), ("global_step",), ("global_step", "value"))
 
@@ -95,7 +94,7 @@ def _find_spec(checkpoint: Checkpoint, given: Path | None) -> tuple[Spec | None,
 def _counter(checkpoint: Checkpoint) -> int | None:
     for leaf, array in checkpoint.arrays.items():
         if leaf.names in _COUNTERS and not array.shape and array.dtype and array.dtype.kind in "iu":
-            return max(0, int(ChunkedRows(array, Scratch()).slice(0, 1)[0]))
+            return max(0, int(ChunkedRows(array).slice(0, 1)[0]))
     return None
 
 
@@ -103,12 +102,12 @@ def _stacked_tables(
     checkpoint: Checkpoint, spec: Spec, found: Mapping[str, Variables], hints: Hints, note: Any
 ) -> tuple[list[SourceTable], Layout]:
     sharded = _is_sharded(checkpoint, spec, found, hints)
-    tables, scratch, ranks = [], Scratch(), feature_ranks(spec)
+    tables, ranks = [], feature_ranks(spec)
     for stack in spec.stacks:
         for members in [stack.members] if sharded else [(member,) for member in stack.members]:
             variables = found[stack.name if sharded else members[0].name]
             wanted = [member for member in members if member.name in hints.tables] or members
-            arrays = stacks.open_arrays(variables, sum(item.rows for item in wanted), scratch)
+            arrays = stacks.open_arrays(variables, sum(item.rows for item in wanted))
             for member in members:
                 table = stacks.member_table(member, stack, variables, arrays, sharded)
                 origin = {**table.spec.origin, "feature_ranks": ranks[member.name]}
@@ -153,12 +152,10 @@ def _plain_tables(
     names = {leaf: leaf.name for leaf in matrices}
     if len(set(names.values())) < len(names):
         names = {leaf: leaf.path for leaf in matrices}
-    tables, scratch = [], Scratch()
+    tables = []
     for leaf, array in matrices.items():
         origin = {"format": FORMAT_NAME, "leaf": leaf.to_json()}
-        table = SourceTable.of(
-            names[leaf], {PARAMETERS: ChunkedRows(array, scratch)}, origin=origin
-        )
+        table = SourceTable.of(names[leaf], {PARAMETERS: ChunkedRows(array)}, origin=origin)
         tables.append(replace(table, implied=len(matrices) == 1))
     return tables, [leaf for leaf in matrices if len(matrices) == 1 or names[leaf] in picked]
 

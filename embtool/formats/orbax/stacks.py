@@ -21,7 +21,6 @@ from embtool.formats.orbax.optimizers import read_optimizer
 from embtool.formats.orbax.spec import TABLES, Member, Spec, StackSpec
 from embtool.formats.orbax.zarr import Array
 from embtool.formats.stacked_rows import unstacked
-from embtool.storage.files import Scratch
 
 TABLE, SLOT = "table", "slot"
 _CONTAINERS = {"embedding_table", "sc_embedding_variables"}  # Of NNX and Linen.
@@ -95,14 +94,14 @@ def is_unstacked(spec: Spec, found: Mapping[str, Variables]) -> bool:
     return shapes == {name: variables.table.shape for name, variables in found.items()}
 
 
-def open_arrays(variables: Variables, rows_per_pass: int, scratch: Scratch) -> list[ChunkedRows]:
+def open_arrays(variables: Variables, rows_per_pass: int) -> list[ChunkedRows]:
     """Readers of the stack's table, then of its slots."""
     shape, readers = variables.table.shape, []
     one_a_row = (math.prod(shape[:-1]),)
     for array in (variables.table, *variables.slots.values()):
         if array.dtype is None or array.shape not in (shape, one_a_row):
             raise BrokenSource(f"{array.where} is not an array of numbers of shape {list(shape)}.")
-        readers.append(ChunkedRows(array, scratch))
+        readers.append(ChunkedRows(array))
         readers[-1].rows_per_pass = rows_per_pass
     for reader, following in itertools.pairwise(readers):
         reader.following = following

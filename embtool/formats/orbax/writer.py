@@ -222,7 +222,7 @@ def _widened(table: SourceTable, array: str, wide: RowType) -> RowReader:
     # Padded columns are trained too, and Adagrad divides by the root of this slot.
     filler = _ACCUMULATOR_PADDING if array == "accumulators" else 0
 
-    def widen(rows: np.ndarray) -> np.ndarray:
+    def widen(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
         out = wide.empty(len(rows))
         out[:, :dim], out[:, dim:] = rows, filler
         return out

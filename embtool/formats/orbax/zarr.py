@@ -12,7 +12,8 @@ import numpy as np
 from embtool.core.dtypes import FLOATS, INTEGERS, dtype_named
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.sizes import ceil_div
-from embtool.formats.orbax.folders import Extent, Files, parsing
+from embtool.formats.orbax.folders import Files, parsing
+from embtool.storage.extents import Extent
 
 V2_METADATA, V3_METADATA = ".zarray", "zarr.json"
 Shape = tuple[int, ...]

@@ -78,7 +78,7 @@ def _with_lr_inside_momentum(table: SourceTable, optimizer: Optimizer) -> Source
         f"table {name!r}: TensorFlow has no lr_inside_momentum=false, so mom is multiplied by "
         f"lr={lr}, which takes the same steps at a constant learning rate"
     )
-    scaled = ConvertedRows(mom, mom.row_type, lambda rows: rows.astype(np.float64) * lr)
+    scaled = ConvertedRows(mom, mom.row_type, lambda rows, _: rows.astype(np.float64) * lr)
     settings = {**optimizer.settings, "lr_inside_momentum": True}
     table = table.with_readers({**table.readers, "mom": scaled})
     return table.with_spec(optimizer=replace(optimizer, settings=settings))
