@@ -84,6 +84,26 @@ def test_a_row_gets_the_same_bits_in_any_chunk(cli):
     assert_same_bits(arrays_of("a"), arrays_of("b"))
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "dtype"),
+    [
+        pytest.param(name, dtype, marks=() if (name, dtype) == ("ftrl", "float64") else slow)
+        for name in all_rules()
+        for dtype in ("float32", "float64")
+    ],
+)
+def test_a_step_of_one_chunk_rounds_as_a_step_of_many(cli, optimizer, dtype):
+    ids, grads = np.arange(2500), np.random.default_rng(0).standard_normal((2, 2500, 12))
+    for path, rows in (("many", 2500), ("one", 1000)):
+        create(cli, path, optimizer, dtype, "2500:12")
+        embtool.update(path, ({"ids": ids[:rows], "grads": step[:rows]} for step in grads))
+    one, many = (
+        {name: values[:1000] for name, values in arrays_of(path).items()}
+        for path in ("one", "many")
+    )
+    assert_same_bits(one, many)
+
+
 def test_dense_steps_share_one_rewrite_and_equal_sparse_ones(cli, calls):
     _, grads = random_steps(40, 4, steps=4, count=40)
     ids = np.arange(40)

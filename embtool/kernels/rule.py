@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from embtool.core.errors import BadInput, listed
@@ -34,9 +35,9 @@ class Number:
         except ValueError:
             number = math.nan
         if not (self.low <= number <= self.high and abs(number) < _FLOAT32_MAX):
-            limits = [f" from {self.low:g}"] * (self.low > -math.inf)
-            limits += [f" up to {self.high:g}"] * (self.high < math.inf)
-            raise BadInput(f"{what} must be a finite number{''.join(limits)}, not {value!r}.")
+            low = f" from {self.low:g}" if self.low > -math.inf else ""
+            high = f" up to {self.high:g}" if self.high < math.inf else ""
+            raise BadInput(f"{what} must be a finite number{low}{high}, not {value!r}.")
         return number
 
 
@@ -101,7 +102,7 @@ class Rule:
     inferred: bool = True
 
 
-def math_of(values: Array) -> Any:
+def math_of(values: Array) -> ModuleType:
     """The array's own library, so that a rule needs no import of JAX."""
     return values.__array_namespace__()
 
@@ -129,5 +130,5 @@ def average(old: Array, new: Array, decay: Array) -> Array:
 
 
 def shrunk(values: Array, by: Array) -> Array:
-    """Moved towards zero, and no further."""
+    """Soft thresholding: move each value towards zero by `by`, stopping at zero."""
     return values - math_of(values).clip(values, -by, by)

@@ -8,16 +8,16 @@ they are given.
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from embtool.core.tables import PARAMETERS, Setting
 from embtool.kernels.common import full_step
 from embtool.kernels.indices import chunk_rows
-from embtool.kernels.rule import Rule
+from embtool.kernels.rule import Rule, Settings
 
 # Handing parts of so small a chunk to other threads costs a CPU more than it saves.
 _jit = functools.partial(
@@ -51,8 +51,8 @@ def step_rows(
     sums: jax.Array,
     positions: jax.Array,
     chunks: jax.Array,
-    numbers: Mapping[str, Any],
-    step: Any,
+    numbers: Mapping[str, ArrayLike],
+    step: ArrayLike,
     program: Program,
 ) -> tuple[jax.Array, jax.Array]:
     """Step the rows at the first `chunks` chunks of `positions`, and clear their `sums`.
@@ -83,7 +83,7 @@ def step_rows(
 
 
 def _stepped(
-    rows: jax.Array, gradient: jax.Array, settings: Mapping[str, Any], step: Any, program: Program
+    rows: jax.Array, gradient: jax.Array, settings: Settings, step: ArrayLike, program: Program
 ) -> jax.Array:
     dtypes = dict(program.dtypes)
     parts = jnp.split(rows[:, : len(dtypes) * program.dim], len(dtypes), axis=1)

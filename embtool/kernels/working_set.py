@@ -1,7 +1,7 @@
 """Rows with their slots on one device, and feeding steps to them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 import numpy as np
@@ -50,7 +50,7 @@ class Kernel:
             table.dim,
         )
 
-    def precision(self) -> Any:
+    def precision(self) -> AbstractContextManager[object]:
         """A context in which JAX keeps float64, if it is needed."""
         return jax.enable_x64(self.dtype == np.float64)
 
@@ -90,9 +90,12 @@ class WorkingSet:
             kernel.zeros(kernel.chunk * _CHUNKS_PER_ADD, kernel.dim) for _ in range(2)
         )
         self._were_finite = self._finite_rows(state)
+        # With a single chunk of sums, XLA would move products of the gradient out of the step's
+        # loop. They would then miss their fused multiply-add, and round differently.
+        sums = kernel.zeros(max(room[1], 2 * kernel.chunk), kernel.sums_width)
         with kernel.precision():
             self._state = jax.device_put(state, kernel.device)
-            self._sums = jax.device_put(kernel.zeros(room[1], kernel.sums_width), kernel.device)
+            self._sums = jax.device_put(sums, kernel.device)
 
     def step(self, ids: np.ndarray, gradients: Sequence[np.ndarray], step: int) -> None:
         """Step some rows. `gradients` has a row for each id, in pieces. Repeats are summed."""
