@@ -186,6 +186,19 @@ def test_the_chief_reads_gradients_from_a_process_substitution(table_set):
     assert embtool.diff("t.emb@1", "t.emb").tables[0].first_ids == [7]
 
 
+def test_all_share_the_work_when_the_chief_reads_limits_from_stdin(table_set):
+    limits = {"stack": "ads", "topology": "v5p-64", "batch_size": 1024}
+    limits |= {"max_ids_per_partition": 77, "max_unique_ids_per_partition": 33}
+    shell = ["bash", "-c", '[ $RANK = 0 ] && exec <limits.json; exec "$@"', "bash", *EMBTOOL]
+    line = "reshard t.emb --topology v5p-64 --limits -"
+    Path("limits.json").write_text("[]")
+    assert all("stdin" in message for message in Job(line, 2, program=shell).errors(code=2))
+    Path("limits.json").write_text(json.dumps({"limits": [limits]}))
+    assert_shared_evenly(Job(line, 2, program=shell).result(), 1.05)
+    (stack,) = embtool.inspect("t.emb").layout.stacks
+    assert (stack.limits.max_ids, stack.limits.max_uniques) == (77, 33)
+
+
 def test_processes_that_disagree_fail_with_the_cause(table_set):
     for message in Job(["reshard t.emb --shards 2", "reshard t.emb --shards 3"], 2).errors(code=2):
         assert "disagree on the command" in message

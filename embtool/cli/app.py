@@ -6,40 +6,23 @@ import pkgutil
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from types import ModuleType
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from embtool.cli.flags import CLUSTER_FLAGS, FLAGS, JSON_FLAG, Flags
+from embtool.cli import commands
+from embtool.cli.declarations import Declaration, Section, Sharing
+from embtool.cli.flags import CLUSTER_FLAGS, FLAGS, JSON_FLAG, ClusterFlags, Flags
 from embtool.cli.parsers import Command, CommandGroup
+from embtool.cli.progress import Progress
 from embtool.cli.replies import Reply
 from embtool.core.version import __version__
+from embtool.engine.group import ALONE, Group
 from embtool.engine.run import Run
 
-_COMMANDS = "embtool.cli.commands"
+T = TypeVar("T")
 _ALIASES = {"export": "store"}
-_PANELS = {
-    "Move tables": ("create", "load", "store", "shard", "reshard"),
-    "Look at them": ("inspect", "lookup", "diff", "verify", "report"),
-    "Change them": ("update", "axpy", "configure", "resize", "remap", "rename", "drop"),
-    "History": ("log", "rollback", "compact", "prune"),
-    "Plan a slice": ("plan", "fdo"),
-    "Other": ("demo", "env"),
-}
-_PANEL_OF = {name: panel for panel, names in _PANELS.items() for name in names}
-# What several processes can share. The chief runs any other command alone.
-_DIVISIBLE = (
-    "create",
-    "load",
-    "store",
-    "shard",
-    "reshard",
-    "compact",
-    "verify",
-    "diff",
-    "update",
-    "fdo scan",
-)
 _HELP = """Load, shard, inspect, update, reshard and store TPU embedding tables.
 
 \b
@@ -56,44 +39,62 @@ class Invocation:
 
     name: str
     function: Callable[..., Reply]
-    arguments: Mapping[str, Any]
-    groups: Mapping[str, tuple[Any, Flags]]
+    declaration: Declaration
+    arguments: Mapping[str, object]
+    option_classes: Mapping[str, tuple[type, Flags]]
     as_json: bool
-    cluster_flags: Mapping[str, Any]
+    cluster_flags: ClusterFlags
 
     @property
-    def is_divisible(self) -> bool:
-        return self.name in _DIVISIBLE
+    def sharing(self) -> Sharing:
+        declared = self.declaration.sharing
+        return self.evaluate(declared) if declared else Sharing.CHIEF_ALONE
 
-    def call(self, **run_fields: Any) -> Reply:
+    def evaluate(self, declared: Callable[..., T]) -> T:
+        """Call one of the declaration's functions with the arguments that it names."""
+        names = inspect.signature(declared).parameters
+        return declared(**{name: self.arguments[name] for name in names})
+
+    def call(self, progress: Progress | None = None, group: Group = ALONE) -> Reply:
+        """Gather the flags into their option classes, and run the command."""
         arguments = dict(self.arguments)
-        for name, (kind, flags) in self.groups.items():
+        for name, (kind, flags) in self.option_classes.items():
             given = {field: arguments.pop(field) for field in flags.fields}
             fields = {
                 key: FLAGS[key].convert(value) for key, value in given.items() if value is not None
             }
-            arguments[name] = kind(**fields, **(run_fields if kind is Run else {}))
+            if kind is Run:
+                fields |= {"progress": progress, "group": group}
+            arguments[name] = kind(**fields)
         return self.function(**arguments)
 
 
-def _expanded(title: str, function: Callable[..., Reply]) -> Callable[..., Invocation]:
+def takes_cluster(function: Callable[..., Reply]) -> bool:
+    """Whether the command only describes the cluster, which it is given and does not join."""
+    return "cluster" in inspect.signature(function).parameters
+
+
+def _expanded(
+    title: str, function: Callable[..., Reply], declaration: Declaration
+) -> Callable[..., Invocation]:
     """The function as Typer should see it: with flags in place of its option classes."""
-    own, shared, groups = [], [], {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        kind, mark = (*typing.get_args(parameter.annotation), None, None)[:2]
-        if isinstance(mark, Flags):
-            groups[name] = kind, mark
-            shared += [FLAGS[field].parameter(field) for field in mark.fields]
-        elif name not in ("as_json", "cluster"):
-            own.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
-    wants_json = "as_json" in inspect.signature(function).parameters
+    own, shared, option_classes = [], [], {}
+    signature = inspect.signature(function)
+    for name, parameter in signature.parameters.items():
+        match typing.get_args(parameter.annotation):
+            case (kind, Flags() as flags):
+                option_classes[name] = kind, flags
+                shared += [FLAGS[field].parameter(field) for field in flags.fields]
+            case _ if name not in ("as_json", "cluster"):
+                own.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
 
     def parse(as_json: bool, **arguments: Any) -> Invocation:
-        arguments |= {"as_json": as_json} if wants_json else {}
-        cluster_flags = {name: arguments.pop(name) for name in CLUSTER_FLAGS}
-        return Invocation(title, function, arguments, groups, as_json, cluster_flags)
+        if "as_json" in signature.parameters:
+            arguments["as_json"] = as_json
+        cluster = ClusterFlags(**{name: arguments.pop(name) for name in CLUSTER_FLAGS})
+        return Invocation(title, function, declaration, arguments, option_classes, as_json, cluster)
 
-    hidden = title not in (*_DIVISIBLE, "env")
+    hidden = not (declaration.sharing or takes_cluster(function))
     parameters = [*own, *shared, JSON_FLAG.parameter("as_json")]
     parameters += [flag.parameter(name, hidden) for name, flag in CLUSTER_FLAGS.items()]
     parse.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -102,20 +103,20 @@ def _expanded(title: str, function: Callable[..., Reply]) -> Callable[..., Invoc
     return parse
 
 
-def _add_commands(app: typer.Typer, package: str, words: Sequence[str]) -> None:
+def _add_commands(app: typer.Typer, package: ModuleType, words: Sequence[str]) -> None:
     """Add the command that `words` name, or all of them for help and completion."""
-    found = {
-        item.name: item for item in pkgutil.iter_modules(importlib.import_module(package).__path__)
-    }
+    names = [item.name for item in pkgutil.iter_modules(package.__path__)]
     word = words[0] if words else ""
-    named = [name for name in found if name.rstrip("_") == _ALIASES.get(word, word)]
-    order = list(_PANEL_OF)
-    for name in named or sorted(found, key=lambda name: order.index(name) if name in order else 0):
-        module, title = importlib.import_module(f"{package}.{name}"), name.rstrip("_")
-        panel = _PANEL_OF.get(title) if package == _COMMANDS else None
-        if found[name].ispkg:
+    named = [name for name in names if name.rstrip("_") == _ALIASES.get(word, word)]
+    modules = [importlib.import_module(f"{package.__name__}.{name}") for name in named or names]
+    sections = [None, *Section]
+    for module in sorted(modules, key=lambda module: sections.index(module.DECLARATION.section)):
+        declaration: Declaration = module.DECLARATION
+        path = module.__name__.removeprefix(f"{commands.__name__}.").rstrip("_").split(".")
+        title, panel = path[-1], declaration.section.value if declaration.section else None
+        if hasattr(module, "__path__"):
             group = typer.Typer(cls=CommandGroup, help=module.__doc__)
-            _add_commands(group, module.__name__, words[1:] if named else ())
+            _add_commands(group, module, words[1:] if named else ())
             app.add_typer(group, name=title, rich_help_panel=panel)
             continue
         aliases = [alias for alias, meant in _ALIASES.items() if meant == title]
@@ -126,7 +127,7 @@ def _add_commands(app: typer.Typer, package: str, words: Sequence[str]) -> None:
                 hidden=spelling != title,
                 rich_help_panel=panel,
                 context_settings=getattr(module, "CONTEXT", None),
-            )(_expanded(" ".join([*package.split(".")[3:], title]), module.command))
+            )(_expanded(" ".join(path), module.command, declaration))
 
 
 def _print_version(wanted: bool) -> None:
@@ -157,5 +158,5 @@ def build_app(words: Sequence[str] = ()) -> typer.Typer:
     ) -> None:
         pass
 
-    _add_commands(app, _COMMANDS, words)
+    _add_commands(app, commands, words)
     return app

@@ -1,105 +1,105 @@
 """What a command does in each role of a cluster."""
 
+import base64
+import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 from embtool.cli import supervisor
-from embtool.cli.app import Invocation
+from embtool.cli.app import Invocation, takes_cluster
 from embtool.cli.commands.verify import one_line_reply
+from embtool.cli.declarations import Sharing
+from embtool.cli.flags import ClusterFlags
+from embtool.cli.progress import Progress
 from embtool.cli.replies import Reply, to_json
 from embtool.cluster.processes import join_cluster
 from embtool.cluster.roles import Cluster
 from embtool.core.errors import BadInput, log, unknown
-from embtool.core.sizes import counted
-from embtool.engine.group import ALONE, Group
-from embtool.ops.sources import split_version
+from embtool.core.limits import MAX_HEADER_BYTES
+from embtool.core.sizes import counted, format_size
+from embtool.engine.group import Group
 from embtool.ops.verify import follow
+from embtool.storage.inputs import open_input
+from embtool.storage.outputs import STANDARD_STREAM
 from embtool.storage.traffic import TRAFFIC
-from embtool.tableset.versions import is_set
 
-_SILENCE = Reply({}, (), write_json=lambda out, warnings: None)
-Call = Callable[..., Reply]
+_NO_REPLY = Reply({}, (), write_json=lambda out, warnings: None)
 
 
-def cluster_from_flags(flags: Mapping[str, Any]) -> Cluster:
-    timeout = {} if flags["cluster_timeout"] is None else {"timeout": flags["cluster_timeout"]}
-    coordinator, size, rank = flags["coordinator"], flags["num_processes"], flags["process_id"]
-    if flags["cluster"] is None:
-        if None in (coordinator, size, rank):
+def cluster_from_flags(flags: ClusterFlags) -> Cluster:
+    timeout = Cluster.timeout if flags.cluster_timeout is None else flags.cluster_timeout
+    coordinator, size, rank = flags.coordinator, flags.num_processes, flags.process_id
+    if flags.cluster is None:
+        if coordinator is None or size is None or rank is None:
             raise BadInput(
                 "a cluster needs --coordinator, --num-processes and --process-id, or --cluster."
             )
-        return Cluster(coordinator=coordinator, size=size, rank=rank, **timeout)
-    if flags["cluster"] not in ("tf-config", "auto"):
-        raise unknown("--cluster", flags["cluster"], ("tf-config", "auto"))
-    if size is not None or rank is not None or (coordinator and flags["cluster"] != "auto"):
+        return Cluster(coordinator=coordinator, size=size, rank=rank, timeout=timeout)
+    if flags.cluster not in ("tf-config", "auto"):
+        raise unknown("--cluster", flags.cluster, ("tf-config", "auto"))
+    if size is not None or rank is not None or (coordinator and flags.cluster != "auto"):
         raise BadInput(
-            f"--cluster {flags['cluster']} finds the processes itself: leave those flags out."
+            f"--cluster {flags.cluster} finds the processes itself: leave those flags out."
         )
-    if flags["cluster"] == "auto":
-        return Cluster(coordinator=coordinator, detect=True, **timeout)
-    return Cluster.from_tf_config(os.environ.get("TF_CONFIG"), **timeout)
+    if flags.cluster == "auto":
+        return Cluster(coordinator=coordinator, detect=True, timeout=timeout)
+    return Cluster.from_tf_config(os.environ.get("TF_CONFIG"), timeout)
 
 
 def run_in_cluster(
-    invocation: Invocation,
-    arguments: Sequence[str],
-    progress: Callable[[str, int, int], None] | None,
+    invocation: Invocation, arguments: Sequence[str], progress: Progress | None
 ) -> Reply | int:
     """The reply to show, or the exit code of the child that has shown its own."""
-
-    def call(group: Group = ALONE) -> Reply:
-        log.disabled = not group.is_chief  # The chief gives the same warnings.
-        return invocation.call(progress=progress if group.is_chief else None, group=group)
-
-    cluster = cluster_from_flags(invocation.cluster_flags)
-    if invocation.name == "env":
-        return replace(invocation, arguments={"cluster": cluster}).call()
+    cluster, declaration = cluster_from_flags(invocation.cluster_flags), invocation.declaration
+    if takes_cluster(invocation.function):
+        return invocation.function(cluster=cluster)
     if cluster.rank is None:
-        return _evaluate(invocation, cluster, call)
-    if not cluster.detect and (cluster.size == 1 or not _is_shared(invocation)):
-        return call() if cluster.rank == 0 else _SILENCE
+        if declaration.evaluator_runs_it:
+            return invocation.call(progress)
+        return _verify_new_versions(invocation, cluster)
+    if not cluster.detect and (cluster.size == 1 or invocation.sharing is Sharing.CHIEF_ALONE):
+        return invocation.call(progress) if cluster.rank == 0 else _NO_REPLY
     if not supervisor.is_supervised():
         return supervisor.supervise(arguments, cluster)
-    if invocation.arguments.get("device", "cpu") == "cpu" and not cluster.detect:
-        os.environ["JAX_PLATFORMS"] = "cpu"  # Moving rows needs no accelerator.
+    if not (cluster.detect or invocation.evaluate(declaration.uses_accelerator)):
+        os.environ["JAX_PLATFORMS"] = "cpu"
     with join_cluster(cluster, f"{invocation.name} {to_json(invocation.arguments)}") as group:
-        if _is_shared(invocation):
-            reply = call(group=group)
-        else:  # Only now is it known who the chief is.
-            replies: list[Reply] = []
-            group.from_chief(lambda: replies.append(call()))
-            reply = replies[0] if replies else _SILENCE
+        reply = _run_as_member(invocation, group, progress)
         traffic = group.collect({"rank": group.rank, **TRAFFIC.totals()})
     if not group.is_chief:
-        return replace(_SILENCE, exit_code=reply.exit_code)
+        return replace(_NO_REPLY, exit_code=reply.exit_code)
     return replace(reply, data={**reply.data, "processes": traffic})
 
 
-def _is_shared(invocation: Invocation) -> bool:
-    """Whether all processes take part. Only the chief has the user's stdin and stdout."""
-    arguments = invocation.arguments
-    values = [
-        item
-        for value in arguments.values()
-        for item in (value if isinstance(value, list) else [value])
-    ]
-    streams = "-" in values and invocation.name != "update"
-    return invocation.is_divisible and not (
-        streams or arguments.get("follow") or arguments.get("since") is not None
-    )
+def _run_as_member(invocation: Invocation, group: Group, progress: Progress | None) -> Reply:
+    if invocation.sharing is Sharing.CHIEF_ALONE:  # JAX has only now detected who the chief is.
+        replies: list[Reply] = []
+        group.from_chief(lambda: replies.append(invocation.call(progress)))
+        return replies[0] if replies else _NO_REPLY
+    if invocation.sharing is Sharing.TOGETHER_WITH_CHIEFS_STDIN:
+        data = base64.b64decode(group.from_chief(lambda: base64.b64encode(_read_stdin()).decode()))
+        sys.stdin = io.TextIOWrapper(io.BytesIO(data))
+    log.disabled = not group.is_chief  # The chief gives the same warnings.
+    return invocation.call(progress if group.is_chief else None, group)
 
 
-def _evaluate(invocation: Invocation, cluster: Cluster, call: Call) -> Reply:
-    """Verify the versions of the set that the command is about, and write nothing."""
-    if invocation.name == "verify":
-        return call()
-    verified, arguments = [], invocation.arguments
-    source, _ = split_version(arguments.get("source") or ".")
-    copy = arguments.get("dest") if invocation.name == "reshard" else None
-    if watched := (copy or source) if is_set(source) else arguments.get("path"):
+def _read_stdin() -> bytes:
+    with open_input(Path(STANDARD_STREAM)) as stream:
+        data = stream.buffered().read(MAX_HEADER_BYTES + 1)
+    if len(data) > MAX_HEADER_BYTES:
+        raise BadInput(
+            f"stdin holds over {format_size(MAX_HEADER_BYTES)}, too much for limits or a spec."
+        )
+    return data
+
+
+def _verify_new_versions(invocation: Invocation, cluster: Cluster) -> Reply:
+    """The evaluator's work: verify the versions of the command's set, and write nothing."""
+    verified = []
+    if watched := invocation.evaluate(invocation.declaration.watched_set):
         for found in follow(watched, patience=cluster.timeout):
             verified.append(one_line_reply(str(watched), found))
             if not invocation.as_json:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -32,10 +32,10 @@ class Flag:
     """A flag that fills the field of the same name in one of the API's option classes."""
 
     name: str
-    type: Any
+    type: type
     metavar: str | None
     help: str
-    convert: Callable[[Any], Any] = lambda value: value
+    convert: Callable[..., object] = lambda value: value
 
     def parameter(self, field: str, hidden: bool = False) -> inspect.Parameter:
         option = typer.Option(self.name, metavar=self.metavar, help=self.help, hidden=hidden)
@@ -89,6 +89,21 @@ CLUSTER_FLAGS: Mapping[str, Flag] = {
     ),
 }
 JSON_FLAG = Flag("--json", bool, None, "Print one JSON object.")
+
+
+@dataclass(frozen=True)
+class ClusterFlags:
+    """The values of `CLUSTER_FLAGS`."""
+
+    coordinator: str | None
+    num_processes: int | None
+    process_id: int | None
+    cluster: str | None
+    cluster_timeout: float | None
+
+    @property
+    def is_given(self) -> bool:
+        return any(value is not None for value in vars(self).values())
 
 
 class Flags:

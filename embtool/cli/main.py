@@ -9,12 +9,12 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from embtool.cli import interrupts, supervisor
-from embtool.cli.progress import progress_bar
+from embtool.cli.progress import Progress, progress_bar
 from embtool.core.errors import BadInput, EmbtoolError, SystemFailure, log
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _prepare_streams() -> None:
     if sys.stderr is None:
         sys.stderr = os.fdopen(2, "w", closefd=False)
     for stream in filter(None, (sys.stdout, sys.stderr)):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[attr-defined]
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
 def _drop_unwritable_output() -> None:
@@ -93,11 +93,9 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _perform(
-    invocation: "Invocation",
-    arguments: Sequence[str],
-    progress: Callable[[str, int, int], None] | None,
+    invocation: "Invocation", arguments: Sequence[str], progress: Progress | None
 ) -> "Reply | int":
-    if all(value is None for value in invocation.cluster_flags.values()):
+    if not invocation.cluster_flags.is_given:
         return invocation.call(progress=progress)
     from embtool.cli.cluster import run_in_cluster
 

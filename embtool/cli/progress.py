@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rich.progress import Progress, TaskID
+    import rich.progress
 
+Progress = Callable[[str, int, int], None]
 _QUIET_SECONDS = 0.5
 
 
 class _Bar:
     def __init__(self) -> None:
         self._start = time.monotonic()
-        self._shown: tuple[Progress, TaskID] | None = None
+        self._shown: tuple[rich.progress.Progress, rich.progress.TaskID] | None = None
 
     def report(self, work: str, done: int, total: int) -> None:
         if self._shown is None:
@@ -34,7 +35,7 @@ class _Bar:
             self._shown[0].stop()
 
 
-def _new_progress() -> "Progress":
+def _new_progress() -> "rich.progress.Progress":
     from rich import progress
     from rich.console import Console
 
@@ -51,7 +52,7 @@ def _new_progress() -> "Progress":
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
+def progress_bar() -> Iterator[Progress | None]:
     bar = _Bar()
     with contextlib.closing(bar):
         yield bar.report if sys.stderr.isatty() else None

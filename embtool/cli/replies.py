@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from embtool.core.layout import Layout, layout_to_json
 from embtool.core.sizes import counted, format_size
@@ -95,7 +95,7 @@ def _plan_line(plan: Plan) -> str:
 
 
 def commit_reply(result: "Commit", path: str, dry_run: bool, summary: Callable[[], str]) -> Reply:
-    """`summary` says what was done, from `result.details`. It is not asked after a repeat."""
+    """`summary` says what was done, from `result.details`. A repeated key has none."""
     data = {"version": result.version, "committed": result.committed, **result.details}
     if "already_committed_as" in result.details:
         earlier = result.details["already_committed_as"]
@@ -110,7 +110,8 @@ def commit_reply(result: "Commit", path: str, dry_run: bool, summary: Callable[[
     return Reply(data, [f"{path}@{result.version}: {summary()}"])
 
 
-def tables_in_layout(details: Mapping[str, Any]) -> str:
+def tables_in_layout(result: "Commit") -> str:
+    details = result.details
     return f"{named_tables(details['tables'])} in {Layout(**details['layout'])}"
 
 
@@ -135,12 +136,12 @@ def written_reply(result: "Written") -> Reply:
         lines = [f"{result.path}: {what}", _plan_line(plan)]
         return Reply({**data, "dry_run": True, "plan": vars(plan)}, lines)
     line = f"{result.path}: wrote {what}, {format_size(plan.bytes)}"
-    lines = [line, *_conversion_lines(result.details.get("conversion"))]
+    lines = [line, *_conversion_lines(result)]
     return Reply(data, lines, stdout_is_taken=str(result.path) == "-")
 
 
-def _conversion_lines(conversion: Mapping[str, Any] | None) -> list[str]:
-    if conversion is None:
+def _conversion_lines(result: "Written") -> list[str]:
+    if (conversion := result.details.get("conversion")) is None:
         return []
     return [
         f"{item['name']}: error of {conversion['dtype']}: at most {item['max_abs_error']:.3g}, "

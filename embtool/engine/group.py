@@ -30,7 +30,7 @@ class Group:
         """Send `parcels[i]`, an array of bytes, to process i. Returns what each sent here."""
         return list(parcels)
 
-    def collect(self, value: Any) -> list[Any]:
+    def collect(self, value: object) -> list[Any]:
         """Every process's JSON value, by rank."""
         parcel = np.frombuffer(json.dumps(value).encode(), np.uint8)
         return [json.loads(got.tobytes()) for got in self.exchange([parcel] * self.size)]
@@ -42,7 +42,7 @@ class Group:
         """Run `compute` on the chief alone, and give everyone its JSON result."""
         return self.collect(compute() if self.is_chief else None)[0]
 
-    def agree(self, what: str, value: Any) -> None:
+    def agree(self, what: str, value: object) -> None:
         """Refuse to go on unless every process has the same JSON value."""
         values = self.collect(value)
         for rank, other in enumerate(values):

@@ -13,14 +13,15 @@ from embtool.engine.pieces import Ledger, Piece, buffer_bytes, bundled, carve, r
 from embtool.engine.plan import Transfer, block_bytes, tile
 from embtool.engine.run import Run
 
-_MEETING_SECONDS = 1.0
+_SYNC_SECONDS = 1.0
 _BLOCKS_PER_PROCESS = 4  # So that processes finish at about the same time.
 
 
-def everyones(moved: Iterator[int], group: Group) -> Iterator[int]:
-    """The bytes that all processes move. Meeting now and then also spreads a failure soon."""
+def group_progress(moved: Iterator[int], group: Group) -> Iterator[int]:
+    """Yield the bytes that all processes move. They sync each second, so a failure spreads soon."""
+    interval = _SYNC_SECONDS if group.size > 1 else 0
     while True:
-        mine, deadline = 0, time.monotonic() + _MEETING_SECONDS * (group.size > 1)
+        mine, deadline = 0, time.monotonic() + interval
         while (size := next(moved, None)) is not None:
             mine += size
             if time.monotonic() >= deadline:
@@ -29,6 +30,9 @@ def everyones(moved: Iterator[int], group: Group) -> Iterator[int]:
         yield sum(theirs for theirs, _ in reports)
         if all(finished for _, finished in reports):
             return
+
+
+everyones = group_progress  # The name that engine/move.py imports.
 
 
 def _owned_shards(transfer: Transfer, group: Group, rank: int) -> range:
@@ -87,8 +91,12 @@ def move_between(transfers: Sequence[Transfer], run: Run, ledger: Ledger) -> Ite
     while turn := list(itertools.islice(bundles, group.size)):
         mine = [_parts_for(bundle, group, group.rank) for bundle in turn]
         wanted = [not all(ledger.is_written(*part) for part in parts) for parts in mine]
-        everyone = group.collect(wanted)
-        ranks = [rank for rank, theirs in enumerate(everyone) if any(theirs[group.rank :][:1])]
+        # The last round may have no bundle for this process to read.
+        ranks = [
+            rank
+            for rank, wants in enumerate(group.collect(wanted))
+            if group.rank < len(wants) and wants[group.rank]
+        ]
         received = group.exchange(_parcels(turn[group.rank] if ranks else [], group, ranks))
         for parts, parcel in itertools.compress(zip(mine, received, strict=False), wanted):
             for part in parts:

@@ -2,12 +2,15 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, PickAndRename, SetArgument
 from embtool.cli.replies import Reply, commit_reply, named_tables
 from embtool.core.errors import BadInput
 from embtool.core.sizes import counted
 from embtool.core.tables import PARAMETERS
 from embtool.ops.axpy import axpy
+
+DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
 
 def command(
@@ -32,8 +35,9 @@ def command(
       embtool axpy ads.emb --scale 1/3 --add 1/3:ads.emb@7 --add 1/3:ckpt@900
 
     Each X is a source in any layout, or a file with the arrays ids and values
-    (or grads). Tables pair by name, or lone with lone. --table picks tables of
-    the set; --rename gives those of an X the set's names.
+    (or grads). Tables match by name, or whatever their names if each side has
+    just one. --table picks tables of the set; --rename gives those of an X the
+    set's names.
     """
     if not terms and scale is None:
         raise BadInput("axpy needs something to do: --add ALPHA:X or --scale B.")
@@ -48,8 +52,11 @@ def command(
 
     def summary() -> str:
         details = result.details
-        done = [f"scaled by {details['scale']:g}"] * (details["scale"] != 1)
-        done += [f"added {counted(details['terms'], 'term')}"] * bool(terms)
+        done = []
+        if details["scale"] != 1:
+            done.append(f"scaled by {details['scale']:g}")
+        if terms:
+            done.append(f"added {counted(details['terms'], 'term')}")
         rows, tables = counted(details["rows_changed"], "row"), named_tables(details["tables"])
         return f"{', '.join(done) or 'no change'}: {array} of {tables}, {rows}"
 

@@ -1,7 +1,10 @@
+from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
 from embtool.cli.flags import Committing, PickTables, SetArgument
 from embtool.cli.replies import Reply, commit_reply, named_tables
 from embtool.core.sizes import counted
 from embtool.ops.history import compact
+
+DECLARATION = Declaration(Section.HISTORY, lambda: Sharing.TOGETHER, watched_set=set_argument)
 
 
 def command(path: SetArgument, pick: PickTables, run: Committing) -> Reply:

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import (
     Committing,
     OptimizerOption,
@@ -15,6 +16,8 @@ from embtool.cli.flags import (
 from embtool.cli.replies import Reply, commit_reply, named_tables
 from embtool.core.sizes import counted
 from embtool.ops.configure import configure
+
+DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
 
 def command(

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
 from embtool.cli.flags import (
     Committing,
     LayoutFlags,
@@ -12,6 +13,8 @@ from embtool.cli.flags import (
 )
 from embtool.cli.replies import Reply, commit_reply, tables_in_layout
 from embtool.ops.create import create
+
+DECLARATION = Declaration(Section.MOVE, lambda: Sharing.TOGETHER, watched_set=set_argument)
 
 
 def command(
@@ -45,6 +48,4 @@ def command(
         target=target,
         run=run,
     )
-    return commit_reply(
-        result, path, run.dry_run, lambda: f"created {tables_in_layout(result.details)}"
-    )
+    return commit_reply(result, path, run.dry_run, lambda: f"created {tables_in_layout(result)}")

@@ -6,10 +6,13 @@ from typing import Annotated
 import typer
 
 from embtool.cli.app import Invocation
+from embtool.cli.declarations import Declaration, Section
 from embtool.cli.main import parse
 from embtool.cli.replies import Reply
 from embtool.core.errors import SystemFailure
 from embtool.ops.demo import prepare_demo
+
+DECLARATION = Declaration(Section.OTHER)
 
 
 def command(

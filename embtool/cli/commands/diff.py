@@ -3,11 +3,14 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, together
 from embtool.cli.flags import PickFromSource, Reading
 from embtool.cli.replies import Reply
 from embtool.core.errors import listed
 from embtool.core.sizes import counted
 from embtool.ops.diff import Difference, diff
+
+DECLARATION = Declaration(Section.READ, lambda a, b, spec: together([a, b], small_files=[spec]))
 
 
 def command(

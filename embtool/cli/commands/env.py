@@ -1,6 +1,9 @@
+from embtool.cli.declarations import Declaration, Section
 from embtool.cli.replies import Reply, table
 from embtool.cluster.roles import Cluster
 from embtool.ops.env import env
+
+DECLARATION = Declaration(Section.OTHER)
 
 
 def command(cluster: Cluster | None = None) -> Reply:

@@ -1,16 +1,19 @@
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, TypedDict
 
 import typer
 
 from embtool.cli.bars import bar
+from embtool.cli.declarations import Declaration, Section, source_if_set
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.replies import Reply, table
 from embtool.core.layout import layout_to_json
 from embtool.core.sizes import counted, format_size
 from embtool.core.tables import Table
 from embtool.ops.inspect import Inspection, inspect
+
+DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 
 
 def command(
@@ -30,22 +33,24 @@ def command(
       embtool inspect ads.emb --per-shard
     """
     found = inspect(source, pick=pick, stats=stats, run=run)
-    data: dict[str, Any] = {
+    size = sum(spec.nbytes for spec in found.tables.values())
+    shards = _shards_json(found) if per_shard else []
+    data: dict[str, object] = {
         "format": found.format,
         "version": found.version,
         "layout": layout_to_json(found.layout),
-        "bytes": sum(spec.nbytes for spec in found.tables.values()),
+        "bytes": size,
         "tables": [_table_json(found, spec) for spec in found.tables.values()],
     }
     if found.disk:
         data["disk"] = vars(found.disk)
     if per_shard:
-        data["shards"] = _shards_json(found)
-    return Reply(data, _lines(found, data))
+        data["shards"] = shards
+    return Reply(data, _lines(found, size, shards))
 
 
-def _table_json(found: Inspection, spec: Table) -> dict[str, Any]:
-    data = {
+def _table_json(found: Inspection, spec: Table) -> dict[str, object]:
+    data: dict[str, object] = {
         "name": spec.name,
         "rows": spec.rows,
         "dim": spec.dim,
@@ -63,7 +68,15 @@ def _table_json(found: Inspection, spec: Table) -> dict[str, Any]:
     return data
 
 
-def _shards_json(found: Inspection) -> list[dict[str, Any]]:
+class _Shard(TypedDict):
+    shard: int
+    host: int
+    rows: int
+    bytes: int
+    tables: dict[str, int]
+
+
+def _shards_json(found: Inspection) -> list[_Shard]:
     rows = {name: found.shard_rows(name) for name in found.tables}
     return [
         {
@@ -79,40 +92,39 @@ def _shards_json(found: Inspection) -> list[dict[str, Any]]:
     ]
 
 
-def _lines(found: Inspection, data: dict[str, Any]) -> Iterator[str]:
+def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
     version = "" if found.version is None else f", version {found.version}"
-    yield f"{found.name}: {found.format}{version}, {format_size(data['bytes'])} in {found.layout}"
+    yield f"{found.name}: {found.format}{version}, {format_size(size)} in {found.layout}"
     yield ""
     yield from table(
         ("table", "rows", "dim", "dtype", "step", "optimizer", "slots", "size"),
         (
             (
-                *(item[key] for key in ("name", "rows", "dim", "dtype", "step")),
-                item["optimizer"] and item["optimizer"]["name"],
-                ",".join(item["slots"]),
-                format_size(item["bytes"]),
+                *(spec.name, spec.rows, spec.dim, spec.dtype.name, spec.step),
+                spec.optimizer and spec.optimizer.name,
+                ",".join(spec.slots),
+                format_size(spec.nbytes),
             )
-            for item in data["tables"]
+            for spec in found.tables.values()
         ),
     )
     if notes := list(_notes(found)):
         yield from ("", *notes)
-    if "shards" in data:
-        columns = ("shard", "host", "rows", "bytes")
-        largest = max(item["bytes"] for item in data["shards"])
-        shards = (
-            (*(item[key] for key in columns), bar(item["bytes"], largest))
-            for item in data["shards"]
+    if shards:
+        largest = max(item["bytes"] for item in shards)
+        loads = (
+            (item["shard"], item["host"], item["rows"], item["bytes"], bar(item["bytes"], largest))
+            for item in shards
         )
-        yield from ("", *table((*columns, "load"), shards))
+        yield from ("", *table(("shard", "host", "rows", "bytes", "load"), loads))
     if found.statistics:
-        columns_of_values = ("min", "max", "mean", "std", "zeros", "not_finite")
+        columns = ("min", "max", "mean", "std", "zeros", "not_finite")
         rows = (
-            (name, array, *(getattr(item, key) for key in columns_of_values))
+            (name, array, *(getattr(item, key) for key in columns))
             for name, arrays in found.statistics.items()
             for array, item in arrays.items()
         )
-        yield from ("", *table(("table", "array", *columns_of_values), rows))
+        yield from ("", *table(("table", "array", *columns), rows))
 
 
 def _notes(found: Inspection) -> Iterator[str]:

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, Sharing, set_argument, together
 from embtool.cli.flags import (
     Committing,
     LayoutFlags,
@@ -14,6 +15,13 @@ from embtool.cli.flags import (
 from embtool.cli.replies import Reply, commit_reply, named_tables, tables_in_layout
 from embtool.core.sizes import counted
 from embtool.ops.load import load
+
+
+def _sharing(sources: list[str], slots: list[str] | None, spec: str | None) -> Sharing:
+    return together([*sources, *pairs(slots, "--slot").values()], small_files=[spec])
+
+
+DECLARATION = Declaration(Section.MOVE, _sharing, watched_set=set_argument)
 
 
 def command(
@@ -59,7 +67,7 @@ def command(
     def summary() -> str:
         details = result.details
         if "layout" in details:
-            return f"loaded {tables_in_layout(details)}"
+            return f"loaded {tables_in_layout(result)}"
         rows = counted(details["rows_changed"], "row")
         return f"replaced {rows} of {named_tables(details['tables'])}"
 

@@ -1,13 +1,16 @@
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import SetArgument
 from embtool.cli.replies import Reply, table
 from embtool.core.errors import listed
 from embtool.core.layout import Layout
 from embtool.ops.history import LogEntry, log
+
+DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 
 
 def command(
@@ -37,8 +40,8 @@ def _notes(entry: LogEntry) -> Iterator[str]:
         yield f"once={entry.once!r}"
 
 
-def _brief(key: str, value: Any) -> str:
-    if key == "layout":
+def _brief(key: str, value: object) -> str:
+    if key == "layout" and isinstance(value, dict):
         layout = Layout(**value)
         return layout.topology or f"{layout.strategy}:{layout.shards}"
     if isinstance(value, list | dict):

@@ -9,6 +9,7 @@ from typing import Annotated, TextIO
 import numpy as np
 import typer
 
+from embtool.cli.declarations import Declaration, Section, source_if_set
 from embtool.cli.flags import Flags, PickFromSource, SourceArgument
 from embtool.cli.replies import Reply, to_json
 from embtool.core.errors import BadInput
@@ -22,6 +23,8 @@ from embtool.storage.files import Scratch
 
 CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
 _PIECE_VALUES = 1 << 16
+
+DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 
 
 def command(

@@ -1,10 +1,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from embtool.cli.bars import bar
+from embtool.cli.declarations import Declaration, Section
 from embtool.cli.flags import OptimizerOption, PickFromSource
 from embtool.cli.replies import Reply, named_tables, table
 from embtool.core.sizes import counted, format_size, parse_size
@@ -12,6 +13,8 @@ from embtool.ops.plan import Planning, SlicePlan, plan
 
 _PARTS = ("parameters", "slots", "padding", "reserve", "total")
 _MOST_STACK_LINES = 8
+
+DECLARATION = Declaration(Section.PLAN)
 
 
 def command(
@@ -63,7 +66,7 @@ def command(
     return Reply(data, _lines(found))
 
 
-def _slice_json(item: SlicePlan) -> dict[str, Any]:
+def _slice_json(item: SlicePlan) -> dict[str, object]:
     return {
         **{key: getattr(item, key) for key in ("topology", "chips", "hosts", "devices", "shards")},
         "bytes_per_device": {part: getattr(item, part) for part in _PARTS},

@@ -2,10 +2,13 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.replies import Reply, commit_reply
 from embtool.core.sizes import counted, format_size
 from embtool.ops.history import prune
+
+DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 
 
 def command(

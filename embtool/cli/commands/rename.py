@@ -2,10 +2,13 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, SetArgument, pairs
 from embtool.cli.replies import Reply, commit_reply
 from embtool.core.errors import listed
 from embtool.ops.table_names import rename
+
+DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
 
 def command(

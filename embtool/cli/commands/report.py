@@ -2,10 +2,13 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, source_if_set
 from embtool.cli.flags import PickFromSource, SourceArgument, Writing
 from embtool.cli.replies import Reply, written_reply
 from embtool.core.errors import BadInput
 from embtool.ops.report import report
+
+DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 
 
 def command(

@@ -1,7 +1,9 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together
 from embtool.cli.flags import (
     CommittingOrWriting,
     LayoutFlags,
@@ -12,6 +14,18 @@ from embtool.cli.flags import (
 from embtool.cli.replies import Reply, commit_reply, tables_in_layout, written_reply
 from embtool.ops.store import reshard
 from embtool.ops.writing import Written
+
+
+def _sharing(source: str, dest: str | None, limits: str | None, spec: str | None) -> Sharing:
+    return together([source, dest or source], small_files=[limits, spec])
+
+
+def _written_set(source: str, dest: str | None) -> str | Path | None:
+    root = source_if_set(source)
+    return dest if root and dest else root
+
+
+DECLARATION = Declaration(Section.MOVE, _sharing, watched_set=_written_set)
 
 
 def command(
@@ -33,6 +47,4 @@ def command(
     result = reshard(source, dest, target=target, pick=pick, limits=limits, run=run)
     if isinstance(result, Written):
         return written_reply(result)
-    return commit_reply(
-        result, dest or source, run.dry_run, lambda: tables_in_layout(result.details)
-    )
+    return commit_reply(result, dest or source, run.dry_run, lambda: tables_in_layout(result))

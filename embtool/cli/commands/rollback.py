@@ -2,10 +2,13 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.replies import Reply, commit_reply
 from embtool.core.sizes import counted
 from embtool.ops.history import rollback
+
+DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 
 
 def command(
@@ -22,8 +25,7 @@ def command(
 
     def summary() -> str:
         keys = result.details["keys_forgotten"]
-        return f"restored version {version}" + f"; forgot {counted(keys, '--once key')}" * (
-            keys > 0
-        )
+        forgotten = f"; forgot {counted(keys, '--once key')}" if keys else ""
+        return f"restored version {version}{forgotten}"
 
     return commit_reply(result, path, run.dry_run, summary)

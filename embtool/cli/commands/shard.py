@@ -2,9 +2,17 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together
 from embtool.cli.flags import LayoutFlags, PickAndRename, SourceArgument, Writing
 from embtool.cli.replies import Reply, written_reply
 from embtool.ops.store import shard
+
+
+def _sharing(source: str, directory: str, spec: str | None) -> Sharing:
+    return together([source, directory], small_files=[spec])
+
+
+DECLARATION = Declaration(Section.MOVE, _sharing, watched_set=source_if_set)
 
 
 def command(

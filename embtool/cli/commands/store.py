@@ -2,10 +2,22 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together
 from embtool.cli.flags import LayoutFlags, LimitsOption, PickAndRename, SourceArgument, Writing
 from embtool.cli.replies import Reply, written_reply
 from embtool.core.errors import BadInput
 from embtool.ops.store import store
+
+
+def _sharing(
+    source: str, dest: str, since: int | None, limits: str | None, spec: str | None
+) -> Sharing:
+    if since is not None:
+        return Sharing.CHIEF_ALONE
+    return together([source, dest], small_files=[limits, spec])
+
+
+DECLARATION = Declaration(Section.MOVE, _sharing, watched_set=source_if_set)
 
 
 def command(

@@ -4,10 +4,18 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
 from embtool.cli.flags import Committing, PickTables, SetArgument, SettingsOption, pairs
 from embtool.cli.replies import Reply, commit_reply, named_tables
 from embtool.core.sizes import counted
 from embtool.ops.update import update
+
+DECLARATION = Declaration(
+    Section.CHANGE,
+    lambda: Sharing.TOGETHER,  # Of gradients on stdin, the chief sends each row to its owner.
+    watched_set=set_argument,
+    uses_accelerator=lambda device: device != "cpu",
+)
 
 
 def command(

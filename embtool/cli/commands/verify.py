@@ -3,11 +3,19 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, Sharing, together
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.replies import Reply
 from embtool.core.sizes import counted
 from embtool.ops.sources import split_version
 from embtool.ops.verify import Verification, follow, verify
+
+
+def _sharing(source: str, following: bool, spec: str | None) -> Sharing:
+    return Sharing.CHIEF_ALONE if following else together([source], small_files=[spec])
+
+
+DECLARATION = Declaration(Section.READ, _sharing, evaluator_runs_it=True)
 
 
 def command(
