@@ -8,6 +8,7 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 if TYPE_CHECKING:
     from typer._click import Context, HelpFormatter, Parameter
+    from typer.core import _TyperParameter
 
 
 class _Coercion:
@@ -16,19 +17,18 @@ class _Coercion:
     def __init__(self, kind: type) -> None:
         self._kind = kind
 
-    def coerce(self, value: object, param: "Parameter", ctx: "Context") -> object:
+    def coerce(self, value: object, param: "_TyperParameter", ctx: "Context") -> object:
         if param.multiple or param.nargs == -1:
             items = value if isinstance(value, list | tuple) else ()
             return [self._convert(item, param, ctx) for item in items]
         return None if value is None else self._convert(value, param, ctx)
 
-    def _convert(self, value: object, param: "Parameter", ctx: "Context") -> object:
+    def _convert(self, value: object, param: "_TyperParameter", ctx: "Context") -> object:
         try:
             return self._kind(value)
         except ValueError:
             kind = "a whole number" if self._kind is int else "a number"
-            hint = param.get_error_hint(ctx)
-            raise typer.BadParameter(f"{value!r} is not {kind}.", ctx, param_hint=hint) from None
+            raise typer.BadParameter(f"{value!r} is not {kind}.", ctx, param) from None
 
 
 def _with_plain_coercion(params: list["Parameter"]) -> list["Parameter"]:

@@ -92,6 +92,6 @@ def take_over_streams() -> None:
 
 
 def report_and_exit(code: int) -> NoReturn:
-    """In the child. JAX's own exit handler would wait for peers that may be gone."""
+    """In the child: send the exit code, and skip JAX's exit handler, which waits for its peers."""
     os.write(int(os.environ[_CHANNELS].split(",")[2]), b"%d" % code)
     os._exit(code)

@@ -24,6 +24,8 @@ _NOTHING = np.empty(0, np.uint8)
 
 
 class Processes(Group):
+    """Each exchange carries a signal: data, a busy chief's keepalive, or a failure."""
+
     def __init__(self, transport: "Transport", servers: int) -> None:
         self.rank, self.size, self.servers = transport.rank, transport.size, servers
         self._transport = transport
@@ -61,7 +63,7 @@ class Processes(Group):
         return received, signals
 
     def from_chief(self, compute: Callable[[], T]) -> T:
-        # A collective gives up after a while, so a chief with long work says that it is alive.
+        # A collective times out, so a chief with long work sends keepalives from a thread.
         if not self.is_chief:
             return super().from_chief(compute)
         done, heard = threading.Event(), list[EmbtoolError]()

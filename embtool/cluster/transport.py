@@ -17,7 +17,7 @@ from embtool.core.sizes import KIB, MIB, ceil_div
 _AXIS = "processes"
 _HEADER_WORDS = 3  # The parcel's size, the sender's largest, and its signal.
 _HEADER_BYTES = 8 * _HEADER_WORDS
-_FIRST_ROUND_BYTES = KIB  # Small messages ride along with the header.
+_FIRST_ROUND_BYTES = KIB  # Small messages fit in the same round as the header.
 _ROUND_BYTES = 16 * MIB  # What one process sends in one later round, at most.
 
 
@@ -40,10 +40,10 @@ def connect(cluster: Cluster) -> None:
     except (RuntimeError, ValueError) as error:
         raise SystemFailure(f"cannot join the cluster: {_first_line(error)}") from None
     if cluster.coordinator:
-        _listen_towards(cluster.coordinator)
+        _bind_collectives(cluster.coordinator)
 
 
-def _listen_towards(coordinator: str) -> None:
+def _bind_collectives(coordinator: str) -> None:
     """Put the collectives on the interface that leads to the coordinator.
 
     JAX would use whatever the host name resolves to, and has no public way to choose.
@@ -117,13 +117,13 @@ class Transport:
         largest = max(map(len, outgoing))
         header = np.array([(len(parcel), largest, signal) for parcel in outgoing], np.int64)
         inline = _FIRST_ROUND_BYTES - _HEADER_BYTES
-        first = self._round(np.hstack([header.view(np.uint8), _cut(outgoing, 0, inline)]))
+        first = self._round(np.hstack([header.view(np.uint8), _pack(outgoing, 0, inline)]))
         sizes, largests, signals = first[:, :_HEADER_BYTES].copy().view(np.int64).T.tolist()
         incoming = [np.empty(size, np.uint8) for size in sizes]
-        _paste(incoming, 0, first[:, _HEADER_BYTES:])
+        _unpack(incoming, 0, first[:, _HEADER_BYTES:])
         width = self._width(max(largests) - inline)
         for start in range(inline, max(largests), width):
-            _paste(incoming, start, self._round(_cut(outgoing, start, width)))
+            _unpack(incoming, start, self._round(_pack(outgoing, start, width)))
         incoming[self.rank] = parcels[self.rank]
         return incoming, signals
 
@@ -155,7 +155,7 @@ class LostProcess(SystemFailure):
         super().__init__("another process of the cluster was lost. Run the command again on all.")
 
 
-def _cut(parcels: Sequence[np.ndarray], start: int, width: int) -> np.ndarray:
+def _pack(parcels: Sequence[np.ndarray], start: int, width: int) -> np.ndarray:
     rows = np.zeros((len(parcels), width), np.uint8)
     for row, parcel in zip(rows, parcels, strict=True):
         part = parcel[start : start + width]
@@ -163,7 +163,7 @@ def _cut(parcels: Sequence[np.ndarray], start: int, width: int) -> np.ndarray:
     return rows
 
 
-def _paste(parcels: Sequence[np.ndarray], start: int, rows: np.ndarray) -> None:
+def _unpack(parcels: Sequence[np.ndarray], start: int, rows: np.ndarray) -> None:
     for row, parcel in zip(rows, parcels, strict=True):
         part = parcel[start : start + len(row)]
         part[:] = row[: len(part)]

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Group:
-    """A process alone. `embtool.cluster` has the group of several.
+    """A group of one process. `embtool.cluster` has the subclass for several.
 
     Every process must make the same calls in the same order. The last `servers` are `ps`.
     """

@@ -56,7 +56,7 @@ def own_pieces(transfers: Sequence[Transfer], run: Run) -> Iterator[Piece]:
 
 def _shared_blocks(transfer: Transfer, run: Run) -> Iterator[Block]:
     least = _BLOCKS_PER_PROCESS * run.group.size if run.group.size > 1 else 1
-    # Across, so that a round's blocks go to all owners and not to a few.
+    # Take blocks across the shards, so that each round has some for every owner.
     return tile(transfer, _fair_memory(transfer, run), least=least).blocks(
         transfer.wanted_shards, across=True
     )
@@ -72,7 +72,7 @@ def needs_exchange(transfer: Transfer, group: Group) -> bool:
     placement = transfer.placement
     if group.size == 1 or transfer.files < 2 or not placement.interleaved:
         return False
-    if any(reader.unpacks for reader in transfer.readers):  # A run of ids would touch every part.
+    if any(reader.unpacks for reader in transfer.readers):  # A range of ids decodes every chunk.
         return False
     sources = [reader.placement for reader in transfer.readers]
     return not all(

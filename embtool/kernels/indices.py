@@ -16,7 +16,7 @@ def chunk_rows(dim: int) -> int:
 
 
 def padded_size(count: int, chunk: int) -> int:
-    """Whole chunks: a power of two of them, or three quarters of one."""
+    """Round up to whole chunks, whose number is a power of two or three quarters of one."""
     chunks = max(1, ceil_div(count, chunk))
     size = 1 << (chunks - 1).bit_length()
     return chunk * (size // 4 * 3 if chunks <= size // 4 * 3 else size)

@@ -43,7 +43,7 @@ def knobs_of(rule: Rule) -> dict[str, Knob]:
 
 
 def defaults_of(rule: Rule) -> dict[str, Setting]:
-    """What a new table records."""
+    """The settings that a new table records."""
     return _defaults(rule.settings)
 
 

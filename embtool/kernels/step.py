@@ -19,7 +19,7 @@ from embtool.kernels.common import full_step
 from embtool.kernels.indices import chunk_rows
 from embtool.kernels.rule import Rule, Settings
 
-# Handing parts of so small a chunk to other threads costs a CPU more than it saves.
+# A chunk is so small that splitting it among threads costs a CPU more than it saves.
 _jit = functools.partial(
     jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 )
@@ -100,7 +100,7 @@ def _widened(rows: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _rounded(values: jax.Array, dtype: str) -> jax.Array:
-    """As if stored and read back. By way of integers, since XLA may skip a plain round trip."""
+    """Round to the stored dtype. It goes through integers, since XLA may skip a plain cast."""
     if values.dtype == dtype:
         return values
     narrow = values.astype(dtype)

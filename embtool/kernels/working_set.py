@@ -55,7 +55,7 @@ class Kernel:
         return jax.enable_x64(self.dtype == np.float64)
 
     def zeros(self, rows: int, width: int) -> np.ndarray:
-        """At least so many rows, in one of a few shapes. Pages cost nothing until written."""
+        """An aligned array of at least `rows` rows, padded to one of a few shapes."""
         size = padded_size(rows, self.chunk) * width * self.dtype.itemsize
         memory = np.zeros(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
@@ -148,7 +148,7 @@ class WorkingSet:
         self._state.block_until_ready()
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """In the kernel's dtype, but with values that the stored dtypes hold exactly."""
+        """The rows in the kernel's dtype, already rounded to their stored dtypes."""
         return self._kernel.split(np.asarray(self._state)[: len(self._ids)])
 
     def spoiled(self) -> tuple[int, str] | None:
