@@ -3,10 +3,13 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, PickTables, SetArgument
 from embtool.cli.replies import Reply, commit_reply
 from embtool.cli.vocabulary import InitOption, SeedOption, row_counts
 from embtool.ops.vocabulary import remap
+
+DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
 
 def command(

@@ -1,7 +1,10 @@
 from embtool.cli import fdo_replies as shared
+from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import SetArgument
 from embtool.cli.replies import Reply
 from embtool.ops.fdo_stored import fdo_limits
+
+DECLARATION = Declaration(watched_set=set_argument)
 
 
 def command(

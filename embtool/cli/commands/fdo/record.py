@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.replies import Reply, commit_reply
 from embtool.core.errors import BadInput, listed
@@ -9,6 +10,8 @@ from embtool.core.sizes import counted
 from embtool.fdo.records import FIELDS, FdoRecord, record_from_json
 from embtool.ops.fdo_records import fdo_record
 from embtool.ops.sources import Pick, only_table, open_source
+
+DECLARATION = Declaration(watched_set=set_argument)
 
 
 def _number(help: str) -> object:

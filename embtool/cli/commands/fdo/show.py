@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from embtool.cli import fdo_replies as shared
+from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import SetArgument
 from embtool.cli.replies import Reply, table, to_json
 from embtool.fdo.records import FIELDS
@@ -28,6 +29,8 @@ _SUMMARY = {
     "dropped": "dropped_ids",
 }
 _MOST_RECORDS = 20
+
+DECLARATION = Declaration(watched_set=set_argument)
 
 
 def command(
