@@ -24,7 +24,7 @@ def _rows_from(name: str, start: int) -> Where:
     return lambda sample: f"{name}, row {start + sample + 1}"
 
 
-def _tokens(values: list[Any]) -> list[str]:
+def _tokens(values: list[str | bytes | None]) -> list[str]:
     """Strings, or bytes, which keep their value as escapes where they are not UTF-8."""
     return [
         value.decode(errors="surrogateescape") if isinstance(value, bytes) else value or ""

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -73,7 +72,7 @@ class Column:
         offsets = np.append(0, np.searchsorted(starts, np.flatnonzero(codes == ord("\n"))))
         return Bags(ids, offsets) if ids.max() < self.table.rows else None
 
-    def from_json(self, cells: Sequence[Any], where: Where) -> Bags:
+    def from_json(self, cells: Sequence[object], where: Where) -> Bags:
         """Each cell is null, a number, text as in a CSV file, or a list of numbers or texts."""
         lists = [self._json_cell(cell, index, where) for index, cell in enumerate(cells)]
         return self._from_lists(lists, where)
@@ -163,7 +162,7 @@ class Column:
             items = [] if is_empty else cell.split(self.separator or "|")
         return [item.strip() for item in items] if self.is_numeric else items
 
-    def _json_cell(self, cell: Any, index: int, where: Where) -> list[str]:
+    def _json_cell(self, cell: object, index: int, where: Where) -> list[str]:
         if isinstance(cell, str):
             return self._split([cell])[0]
         if cell is None or cell != cell:

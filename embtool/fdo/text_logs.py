@@ -4,10 +4,10 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from embtool.core.errors import BadInput, unknown
-from embtool.fdo.batches import Samples
+from embtool.fdo.batches import Bags, Samples
 from embtool.fdo.cells import Column
 from embtool.storage.delimited import Delimited
 from embtool.storage.inputs import Input
@@ -76,7 +76,7 @@ class JsonLog:
         keys = [column_name(column.name) for column in columns]
         unseen = set(keys).difference(self.names)
 
-        def rows() -> Iterator[tuple[int, list[Any]]]:
+        def rows() -> Iterator[tuple[int, list[object]]]:
             for number, record in self._records:
                 if unseen:
                     unseen.difference_update(record)
@@ -90,7 +90,7 @@ class JsonLog:
 def _in_chunks(
     rows: Iterable[tuple[int, Sequence[T]]],
     columns: Sequence[Column],
-    convert: Callable[[Column, Sequence[T], Callable[[int], str]], Any],
+    convert: Callable[[Column, Sequence[T], Callable[[int], str]], Bags],
     name: str,
 ) -> Iterator[Samples]:
     """Each chunk's size follows from the last one's ids, since a cell may hold thousands."""
