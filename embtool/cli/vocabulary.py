@@ -1,16 +1,21 @@
-"""What `resize` and `remap` share."""
+"""The flags and the summary that `resize` and `remap` share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, cast
 
 import typer
 
 from embtool.core.sizes import counted
+from embtool.ops.vocabulary import RowCounts
 
 InitOption = Annotated[str, typer.Option(metavar="HOW", help="New rows: normal, uniform or zeros.")]
 SeedOption = Annotated[int, typer.Option(metavar="N", help="The same new rows in any layout.")]
 
 
-def row_counts(details: Mapping[str, Any]) -> str:
-    counts = ", ".join(f"{details[kind]:,} {kind}" for kind in ("kept", "new", "dropped"))
-    return f"{details['tables'][0]} has {counted(details['rows'], 'row')}: {counts}"
+def row_counts(details: Mapping[str, object]) -> str:
+    """Say how many rows the table now has, and how many were kept, added and dropped."""
+    counts = cast(RowCounts, details)
+    return (
+        f"{counts['tables'][0]} has {counted(counts['rows'], 'row')}: "
+        f"{counts['kept']:,} kept, {counts['new']:,} new, {counts['dropped']:,} dropped"
+    )

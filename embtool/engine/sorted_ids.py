@@ -11,7 +11,7 @@ FENCE_ROWS = 512
 
 
 class SortedIds:
-    """Ascending ids in storage. Only `fences`, every 512th of them, are held in memory."""
+    """Ascending ids in storage. Memory holds only `fences`, the first id of each page of 512."""
 
     def __init__(self, reader: RowReader, fences: np.ndarray) -> None:
         self.reader = reader
@@ -30,7 +30,7 @@ class SortedIds:
         return start + int(np.searchsorted(ids, value))
 
     def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of the sorted `ids` are here, as indices into `ids` and as positions here."""
+        """Search for sorted `ids`. Returns the hits' indices in `ids`, and their positions here."""
         pages = np.searchsorted(self._fences, ids, side="right") - 1
         found, positions = [ids[:0]], [ids[:0]]
         wanted = distinct(pages[pages >= 0])

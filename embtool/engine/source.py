@@ -1,19 +1,37 @@
-"""What every reader offers, whatever the format: tables, and what travels with them."""
+"""An opened source of any format: its tables, their keys, and the rest of a checkpoint."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
 from embtool.core.layout import Layout
 from embtool.core.placement import Block
 from embtool.core.sheets import Sheet
-from embtool.core.tables import Table
+from embtool.core.tables import Feature, Optimizer, RowType, Table
 from embtool.engine.rows import RowReader
 
 Keys = Callable[[], Iterator[list[str]]]
+
+
+class _Settings(TypedDict, total=False):
+    """The fields of `Table` that have defaults."""
+
+    optimizer: Optimizer | None
+    step: int
+    table_id: int
+    config: bytes
+    combiner: str | None
+    features: tuple[Feature, ...]
+    origin: Mapping[str, object]
+
+
+class _Changes(_Settings, total=False):
+    name: str
+    rows: int
+    arrays: Mapping[str, RowType]
 
 
 @dataclass(frozen=True)
@@ -29,8 +47,8 @@ class Recipe:
 class SourceTable:
     """A table with a reader for each of its arrays.
 
-    keys: each call streams the rows' keys in id order, in batches.
-    implied: false for an array of a larger model, which is taken only if it is asked for.
+    keys: each call streams the rows' keys in id order, in batches of bounded size.
+    implied: whether it is taken without being picked. False for a matrix of a larger model.
     """
 
     spec: Table
@@ -39,15 +57,18 @@ class SourceTable:
     implied: bool = True
 
     @classmethod
-    def of(cls, name: str, readers: Mapping[str, RowReader], **details: Any) -> "SourceTable":
-        """A table whose shapes are those of its readers. `details` are fields of `Table`."""
+    def of(
+        cls, name: str, readers: Mapping[str, RowReader], **settings: Unpack[_Settings]
+    ) -> "SourceTable":
+        """Make a table whose shapes are those of its readers."""
         arrays = {array: reader.row_type for array, reader in readers.items()}
-        return cls(Table(name, next(iter(readers.values())).rows, arrays, **details), readers)
+        return cls(Table(name, next(iter(readers.values())).rows, arrays, **settings), readers)
 
     def copies(self) -> list[Recipe]:
+        """A recipe for each array, which copies it unchanged."""
         return [Recipe([array], [reader]) for array, reader in self.readers.items()]
 
-    def with_spec(self, **changes: Any) -> "SourceTable":
+    def with_spec(self, **changes: Unpack[_Changes]) -> "SourceTable":
         return replace(self, spec=replace(self.spec, **changes))
 
     def with_readers(self, readers: Mapping[str, RowReader]) -> "SourceTable":
@@ -73,10 +94,10 @@ class Source:
 
     name: what the user called it, for messages.
     paths: the files and directories that it is read from; no output may overlap them.
-    layout: none if its rows lie in id order.
+    layout: None if its rows lie in id order.
     version: a set's version or a checkpoint's step.
-    identity: the same wherever these very rows are opened, and else different.
-    unnamed: its one table has no name but the file's.
+    identity: equal for two sources only if they are the same rows, even in different processes.
+    unnamed: it has one table, which is named after the file for lack of a name of its own.
     """
 
     name: str

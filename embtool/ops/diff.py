@@ -37,7 +37,7 @@ class TableDifference:
     arrays: list[str] = field(default_factory=list)
     mismatches: list[str] = field(default_factory=list)
 
-    def _absorb(self, other: "TableDifference") -> None:
+    def _merge(self, other: "TableDifference") -> None:
         self.rows_changed += other.rows_changed
         self.largest_difference = max(self.largest_difference, other.largest_difference)
         self.first_ids = sorted(self.first_ids + other.first_ids)[:_FIRST_IDS]
@@ -46,6 +46,8 @@ class TableDifference:
 
 @dataclass(frozen=True)
 class Difference:
+    """The result of `diff`, with an entry for each table of either source."""
+
     tables: Sequence[TableDifference]
 
     @property
@@ -67,7 +69,7 @@ def diff(
     slots: bool = True,
     run: Run = DEFAULT_RUN,
 ) -> Difference:
-    """Compare tables of the same name, or one lone table with the other.
+    """Compare tables of the same name. If each source has one table, names do not matter.
 
     Without a tolerance, values must match bit for bit. With one, `|a - b| <= atol + rtol * |b|`,
     NaN equals NaN, and dtypes may differ. Steps and optimizer settings are not compared.
@@ -85,16 +87,16 @@ def diff(
     results = [TableDifference(item.found.name, mismatches=item.mismatches) for item in comparisons]
     for theirs in run.group.collect([vars(item.found) for item in comparisons]):
         for result, part in zip(results, theirs, strict=True):
-            result._absorb(TableDifference(**part))
+            result._merge(TableDifference(**part))
     return Difference(results + _unpaired(left, right) + _unpaired(right, left))
 
 
-def _both_lone(left: Source, right: Source) -> bool:
+def _each_has_one_table(left: Source, right: Source) -> bool:
     return len(left.tables) == len(right.tables) == 1
 
 
 def _pairs(left: Source, right: Source) -> list[tuple[SourceTable, SourceTable]]:
-    if _both_lone(left, right):
+    if _each_has_one_table(left, right):
         return list(zip(left.tables.values(), right.tables.values(), strict=True))
     return [
         (table, right.tables[name]) for name, table in left.tables.items() if name in right.tables
@@ -102,15 +104,15 @@ def _pairs(left: Source, right: Source) -> list[tuple[SourceTable, SourceTable]]
 
 
 def _unpaired(source: Source, other: Source) -> list[TableDifference]:
-    names = (
-        []
-        if _both_lone(source, other)
-        else [name for name in source.tables if name not in other.tables]
-    )
+    if _each_has_one_table(source, other):
+        return []
+    names = [name for name in source.tables if name not in other.tables]
     return [TableDifference(name, mismatches=[f"only in {source.name}"]) for name in names]
 
 
 class _Comparison:
+    """Compares the rows that two tables both have. Blocks may arrive from several threads."""
+
     def __init__(self, left: SourceTable, right: SourceTable, atol: float, rtol: float) -> None:
         self.found = TableDifference(left.spec.name)
         self._atol, self._rtol = atol, rtol
@@ -121,9 +123,8 @@ class _Comparison:
             for name, row in one.arrays.items()
             if name in other.arrays and other.arrays[name].shape == row.shape
         ]
-        self.mismatches = _mismatches(one, other, exact=not (atol or rtol)) + _key_mismatch(
-            left, right
-        )
+        self.mismatches = _mismatches(one, other, exact=not (atol or rtol))
+        self.mismatches += _key_mismatch(left, right)
         readers = [side.readers[name] for name in self._arrays for side in (left, right)]
         common = Placement(min(one.rows, other.rows))
         self.transfer = Transfer(readers, self._compare_block, common) if readers else None
@@ -135,7 +136,7 @@ class _Comparison:
                 block.start + start, [item[start : start + step] for item in values]
             )
             with self._lock:
-                self.found._absorb(found)
+                self.found._merge(found)
 
     def _compare(self, first_id: int, values: list[np.ndarray]) -> TableDifference:
         found, changed = TableDifference(self.found.name), np.zeros(len(values[0]), bool)
@@ -151,7 +152,8 @@ class _Comparison:
             if same_dtype and not (self._atol or self._rtol):
                 differs = bits(left) != bits(right)
             found.largest_difference = max(found.largest_difference, float(gaps.max()))
-            found.arrays += [name] * bool(differs.any())
+            if differs.any():
+                found.arrays.append(name)
             changed |= per_row(differs)
         ids = np.flatnonzero(changed)
         return replace(
@@ -179,11 +181,9 @@ def _mismatches(one: Table, other: Table, exact: bool) -> list[str]:
 def _key_mismatch(left: SourceTable, right: SourceTable) -> list[str]:
     if not (left.keys and right.keys):
         return []
-    pairs = zip(
-        *(itertools.chain.from_iterable(keys()) for keys in (left.keys, right.keys)), strict=False
-    )
-    different = ((row, one, other) for row, (one, other) in enumerate(pairs) if one != other)
-    return [
-        f"keys differ, first at id {row}: {one!r} and {other!r}"
-        for row, one, other in itertools.islice(different, 1)
-    ]
+    left_keys = itertools.chain.from_iterable(left.keys())
+    right_keys = itertools.chain.from_iterable(right.keys())
+    for row, (one, other) in enumerate(zip(left_keys, right_keys, strict=False)):
+        if one != other:
+            return [f"keys differ, first at id {row}: {one!r} and {other!r}"]
+    return []

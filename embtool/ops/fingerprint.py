@@ -16,7 +16,7 @@ _MODULUS = 1 << 128
 
 
 class Fingerprint:
-    """Of one table: for each array, the sum of the hashes of its segments of rows."""
+    """The hash of one table. It sums the hashes of fixed segments of rows, so order is free."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -27,7 +27,7 @@ class Fingerprint:
         return max(1, _SEGMENT_BYTES // self._table.arrays[array].nbytes)
 
     def add(self, array: str, first_id: int, values: np.ndarray) -> None:
-        """Take in whole segments, each exactly once."""
+        """Hash these rows. They must be whole segments, and each segment must come exactly once."""
         step = self.segment_rows(array)
         total = sum(
             xxhash.xxh3_128_intdigest(raw_bytes(values[start : start + step]), first_id + start)
@@ -37,6 +37,7 @@ class Fingerprint:
             self._sums[array] += total
 
     def result(self, group: Group) -> str:
+        """The fingerprint of the rows that all processes have added."""
         parts = group.collect(self._sums)
         sums = {name: sum(part[name] for part in parts) % _MODULUS for name in self._sums}
         arrays = [
@@ -47,7 +48,7 @@ class Fingerprint:
 
 
 def combined(fingerprints: Mapping[str, str]) -> str:
-    """Names count only where they tell tables apart."""
+    """Combine tables' fingerprints. Their names count only if there are several tables."""
     if len(fingerprints) == 1:
         return next(iter(fingerprints.values()))
     return _digest([f"{name}/{value}" for name, value in sorted(fingerprints.items())])

@@ -11,11 +11,12 @@ from embtool.storage.inputs import open_input
 from embtool.storage.text import column_name, line_batches
 
 _HEADINGS = ("key", "keys", "word", "token", "id")
-_MARK = "\ufeff"  # Joining files leaves one in front of a key, which then matches no old key.
+# Joining files leaves one in front of a key, which then matches no old key.
+_BYTE_ORDER_MARK = "\ufeff"
 
 
-class KeyFile:
-    """A file's lines, without the blank ones at its end. Any other may be the empty key."""
+class VocabularyFile:
+    """A key file's lines. Blank ones at its end are ignored; another may be the empty key."""
 
     def __init__(self, path: PathLike) -> None:
         self._blanks = 0
@@ -44,30 +45,31 @@ class KeyFile:
             done += len(batch)
 
     def _warn_if_padded(self, keys: list[str], done: int) -> bool:
-        if list(map(str.strip, keys)) == keys and _MARK not in "".join(keys):
+        """Warn of the first key that may hold more than was meant, and say whether there is one."""
+        if list(map(str.strip, keys)) == keys and _BYTE_ORDER_MARK not in "".join(keys):
             return False
         number, key = next(
-            item
-            for item in enumerate(keys, done + 1)
-            if _MARK in item[1] or item[1] != item[1].strip()
+            (number, key)
+            for number, key in enumerate(keys, done + 1)
+            if _BYTE_ORDER_MARK in key or key != key.strip()
         )
-        what = "byte-order mark in" if _MARK in key else "space around"
+        what = "byte-order mark in" if _BYTE_ORDER_MARK in key else "space around"
         log.warning(f"{self.name}, line {number}: the {what} {quoted_key(key)} is kept")
         return True
 
-    def naming(self, rows: int, table: str) -> KeyList:
-        """The keys of a table's present rows, whose count tells what a blank line means."""
+    def as_old_keys(self, rows: int, table: str) -> KeyList:
+        """The keys of a table's present rows. The row count decides whether blank lines count."""
         if len(self._lines) == rows:
-            return self._checked(self._lines, "lines")
+            return self._without_repeats(self._lines, "lines")
         if (filled := len(self._lines) - self._blanks) != rows:
             raise BadInput(
                 f"{self.name} has {filled:,} keys, but table {table!r} has {rows:,} rows. "
                 "Give one key for each row, with no header."
             )
         keys = filter(None, self._lines)
-        return self._checked(KeyList(in_batches(keys)), "keys")
+        return self._without_repeats(KeyList(in_batches(keys)), "keys")
 
-    def following(self, old: KeyList) -> KeyList:
+    def as_new_keys(self, old: KeyList) -> KeyList:
         """The keys of the next vocabulary. A blank line is a key only if it was one in `old`."""
         if self._blanks > 1 or (self._blanks and "" not in old):
             raise BadInput(
@@ -80,9 +82,9 @@ class KeyFile:
             log.warning(
                 f"{self.name}, line 1: {quoted_key(first)} is taken as a new key, not as a header"
             )
-        return self._checked(self._lines, "lines")
+        return self._without_repeats(self._lines, "lines")
 
-    def _checked(self, keys: KeyList, unit: str) -> KeyList:
+    def _without_repeats(self, keys: KeyList, unit: str) -> KeyList:
         if repeat := keys.first_repeat():
             key, first, second = repeat
             raise BadInput(

@@ -24,7 +24,7 @@ from embtool.ops.sources import ALL, PathLike, Pick, only_table, open_whole, pic
 from embtool.storage.outputs import Output
 
 _SUM_BYTES = 8  # Bags are summed in float64.
-_COPIES = 4  # Gathered, reordered, the reader's temporaries, and the caller's.
+_COPIES = 4  # Of a batch: as read, in the order asked, the reader's temporaries and the caller's.
 _INDEX_BYTES_PER_ROW = 80
 
 
@@ -106,7 +106,7 @@ def lookup_batches(
     run: Run = DEFAULT_RUN,
 ) -> Iterator[Rows]:
     """Like `lookup`, in batches that fit `run.memory`. There is at least one, perhaps empty."""
-    if (ids is not None) + bool(keys) + (shard_id is not None) != 1:
+    if [ids is not None, bool(keys), shard_id is not None].count(True) != 1:
         raise BadInput("lookup needs one of: ids, --ids FILE, --key, --shard-id.")
     (opened,) = pick_tables(open_whole([source], pick, shard_id), pick)
     table, layout = only_table(opened), opened.layout or Layout()
@@ -135,10 +135,9 @@ def _plain_batches(
         if ids is None
         else id_batches(ids, table.spec, most)
     )
-    batch: np.ndarray | None = next(batches, np.empty(0, np.int64))
-    while batch is not None:
+    no_ids = np.empty(0, np.int64)
+    for batch in itertools.chain([next(batches, no_ids)], batches):
         yield Rows(table.spec, layout, batch, rows_in_order(readers, batch))
-        batch = next(batches, None)
 
 
 def save_rows(
@@ -163,10 +162,11 @@ def save_rows(
                 raise BadInput("an .npy holds parameters alone. For more, write an .npz.")
             arrays = {"ids": rows.ids, **(rows.where() if where else {})}
             if rows.offsets is not None:
-                arrays["offsets"] = done + rows.offsets[bool(number) :]
-            for slot in arrays.keys() & rows.arrays.keys():
+                # A later batch's first offset repeats the last one of the batch before it.
+                arrays["offsets"] = done + (rows.offsets[1:] if number else rows.offsets)
+            if clashes := sorted(arrays.keys() & rows.arrays.keys()):
                 raise BadInput(
-                    f"table {rows.table.name!r}: the slot {slot!r} would clash in {path}."
+                    f"table {rows.table.name!r}: the slot {clashes[0]!r} would clash in {path}."
                 )
             done += len(rows.ids)
             yield {**arrays, **rows.arrays}
@@ -184,8 +184,8 @@ def _pooled_batches(
     spec, readers = table.spec, {PARAMETERS: table.readers[PARAMETERS]}
     combiner, most = combiner_for(spec, combiner), _batch_rows(spec.dim * _SUM_BYTES, memory)
     batches = bag_batches(ids, spec, most)
-    none = Bags(np.empty(0, np.int64), np.zeros(1, np.int64))
-    for bags in itertools.chain([next(batches, none)], batches):
+    no_bags = Bags(np.empty(0, np.int64), np.zeros(1, np.int64))
+    for bags in itertools.chain([next(batches, no_bags)], batches):
         values = pooled(
             bags, combiner, lambda some: rows_in_order(readers, some)[PARAMETERS], spec, most
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from embtool.core.dtypes import arithmetic_dtype
 from embtool.core.errors import BadInput, listed, log, unknown
 from embtool.core.sizes import MIB, format_size
-from embtool.core.tables import Optimizer, RowType, Table
+from embtool.core.tables import PARAMETERS, Optimizer, RowType, Table
 from embtool.engine.rows import ConstantRows
 from embtool.engine.source import SourceTable
 from embtool.kernels import optimizers
@@ -24,16 +24,17 @@ _MAX_CONFIG_BYTES = 16 * MIB  # Every version's manifest holds a copy.
 def configured(
     table: SourceTable, optimizer: str | None, settings: Mapping[str, object], fill: bool = False
 ) -> SourceTable:
-    """The table with this optimizer, or its own, and initial slots if it has none of them.
+    """Apply an optimizer, or else the table's own, and the settings of `--set`.
 
+    A table with none of the optimizer's slots gets them at their initial values.
     With `fill`, a table that has only some of the slots gets the rest.
     """
     table = with_table_settings(table, settings)
     spec, given = table.spec, {k: v for k, v in settings.items() if k not in TABLE_SETTINGS}
     rule, recorded = _choose_rule(spec, optimizer)
     if rule is None:
-        for name in given:
-            _refuse_setting(name, spec)
+        if given:
+            _refuse_setting(next(iter(given)), spec)
         return table
     chosen = Optimizer(rule.name, {**recorded, **optimizers.parse_settings(rule, given, spec.name)})
     check_bounds(chosen.settings, spec.name)
@@ -42,7 +43,10 @@ def configured(
     return _with_slots(table.with_spec(optimizer=chosen), rule, chosen, fill)
 
 
-def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping]:
+def _choose_rule(
+    spec: Table, name: str | None
+) -> tuple[Rule | None, Mapping[str, float | bool | str]]:
+    """The named optimizer, else the recorded one, else one that fits the slots."""
     own = spec.optimizer
     if name is not None:
         rule = optimizers.rule_named(name)
@@ -61,12 +65,15 @@ def _warn_of_inference(spec: Table, rule: Rule, chosen: Optimizer) -> None:
         for other in optimizers.all_rules().values()
         if other is not rule and other.slots.keys() == rule.slots.keys()
     ]
-    log.warning(
+    message = (
         f"table {spec.name!r} records no optimizer, so it gets {rule.name} from its slots, "
         "with defaults for the settings not given"
-        + ("" if "lr" in chosen.settings else ", and no learning rate")
-        + (f". The slots fit {listed(alike)} too: choose with --optimizer" if alike else "")
     )
+    if "lr" not in chosen.settings:
+        message += ", and no learning rate"
+    if alike:
+        message += f". The slots fit {listed(alike)} too: choose with --optimizer"
+    log.warning(message)
 
 
 def _refuse_setting(name: str, spec: Table) -> None:
@@ -91,7 +98,7 @@ def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer, fill: bool
         for slot in missing
     }
     readers = {**table.readers, **initial}
-    in_order = [*list(readers)[:1], *rule.slots, *readers]
+    in_order = [PARAMETERS, *rule.slots, *readers]
     return table.with_readers({name: readers[name] for name in in_order})
 
 
@@ -102,6 +109,7 @@ def _integer(name: str, value: object, low: int, high: int) -> int:
 
 
 def with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> SourceTable:
+    """Apply those of the settings that belong to the table and not to its optimizer."""
     if (value := settings.get("table_id")) is not None:
         table = table.with_spec(table_id=_integer("table_id", value, -1, _INT32_MAX))
     if (value := settings.get("step")) is not None:
@@ -131,6 +139,7 @@ def _checked_config(config: bytes, name: str) -> bytes:
 
 
 def check_table_ids(tables: Iterable[Table], where: object) -> None:
+    """Refuse two tables with the same `table_id`. Any number of them may have none, which is -1."""
     owners: dict[int, str] = {}
     for table in tables:
         if table.table_id >= 0 and owners.setdefault(table.table_id, table.name) != table.name:

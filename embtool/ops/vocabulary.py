@@ -1,8 +1,8 @@
-"""`resize` and `remap`: another vocabulary for a table, whose kept rows keep their slots."""
+"""`resize` and `remap`: changing which rows a table has. The rows that stay keep their slots."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 from embtool.core.errors import BadInput, listed, log
 from embtool.core.tables import PARAMETERS, Table
@@ -13,11 +13,21 @@ from embtool.engine.rows import ConstantRows, RowReader
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Keys, SourceTable
 from embtool.kernels import optimizers
-from embtool.ops.key_files import KeyFile, quoted_key
+from embtool.ops.key_files import VocabularyFile, quoted_key
 from embtool.ops.sets import set_root
 from embtool.ops.sources import ALL, PathLike, Pick, picked_names
 from embtool.tableset.commit import Commit, commit
 from embtool.tableset.draft import Draft
+
+
+class RowCounts(TypedDict):
+    """The `details` of a resize or a remap. `tables` names its one table."""
+
+    tables: list[str]
+    rows: int
+    kept: int
+    new: int
+    dropped: int
 
 
 def resize(
@@ -35,7 +45,7 @@ def resize(
     keys loses those of its dropped rows, and grows only through `remap`.
     """
 
-    def edit(draft: Draft) -> Mapping[str, Any]:
+    def edit(draft: Draft) -> RowCounts:
         table = _only_table(draft, pick)
         old, where = table.spec, f"{draft.root}: table {table.spec.name!r}"
         new = replace(old, rows=rows)
@@ -50,7 +60,7 @@ def resize(
         fresh = _fresh_rows(new, initial_rows(new, init, seed), needed=rows > old.rows)
         if rows != old.rows:
             readers = {key: ExtendedRows(item, fresh[key]) for key, item in table.readers.items()}
-            keys = table.keys and _first(table.keys, rows)
+            keys = _first_keys(table.keys, rows) if table.keys else None
             draft.write_tables([replace(table.with_readers(readers), keys=keys)])
             if not table.keys:
                 log.warning(
@@ -83,13 +93,13 @@ def remap(
     if str(new_keys) == str(old_keys) == "-":
         raise BadInput("stdin can hold only one of --new-keys and --old-keys.")
 
-    def edit(draft: Draft) -> Mapping[str, Any]:
+    def edit(draft: Draft) -> RowCounts:
         table = _only_table(draft, pick)
         stored = KeyList(table.keys()) if table.keys else None
         old = _present_keys(draft, table.spec, stored, old_keys)
-        new = old if new_keys is None else KeyFile(new_keys).following(old)
+        new = old if new_keys is None else VocabularyFile(new_keys).as_new_keys(old)
         spec = replace(table.spec, rows=len(new))
-        # Ids pass from key to key, so rows seeded by id alone would repeat an earlier day's.
+        # The key list seeds new rows too. By id alone, one could equal a row that has moved away.
         parameters = initial_rows(replace(spec, name=new.digest), init, seed)
         if new.digest == old.digest:
             if run.group.is_chief and (stored is None or stored.digest != new.digest):
@@ -123,7 +133,7 @@ def _present_keys(
         if stored is None:
             raise BadInput(f"{where} has no keys. Name its present rows with --old-keys FILE.")
         return stored
-    given = KeyFile(file).naming(table.rows, table.name)
+    given = VocabularyFile(file).as_old_keys(table.rows, table.name)
     if stored is not None and stored.digest != given.digest and not draft.run.force:
         raise BadInput(
             f"{where} has other keys than {file}. Leave out --old-keys, "
@@ -143,7 +153,7 @@ def _refuse_respaced_keys(old: KeyList, new: KeyList, where: str) -> None:
 
 
 def _fresh_rows(table: Table, parameters: RowReader, needed: bool) -> dict[str, RowReader]:
-    """Every array as it is before any training."""
+    """Readers of every array's values before any training. `needed` is whether any row is new."""
     optimizer, values = table.optimizer, {}
     if optimizer and (rule := optimizers.all_rules().get(optimizer.name)):
         values = {slot: optimizers.initial_value(rule, optimizer, slot) for slot in rule.slots}
@@ -159,7 +169,7 @@ def _fresh_rows(table: Table, parameters: RowReader, needed: bool) -> dict[str, 
     return {PARAMETERS: parameters, **slots}
 
 
-def _first(keys: Keys, count: int) -> Keys:
+def _first_keys(keys: Keys, count: int) -> Keys:
     def batches() -> Iterator[list[str]]:
         left = count
         for batch in keys():
@@ -170,6 +180,7 @@ def _first(keys: Keys, count: int) -> Keys:
     return batches
 
 
-def _counts(old: Table, rows: int, kept: int) -> dict[str, Any]:
-    counts = {"rows": rows, "kept": kept, "new": rows - kept, "dropped": old.rows - kept}
-    return {"tables": [old.name], **counts}
+def _counts(old: Table, rows: int, kept: int) -> RowCounts:
+    return RowCounts(
+        tables=[old.name], rows=rows, kept=kept, new=rows - kept, dropped=old.rows - kept
+    )

@@ -25,9 +25,9 @@ class Writer(RowWriter):
     def __init__(self, source: Source, destination: Destination) -> None:
         super().__init__(source, destination)
         self.nbytes = self.spec.nbytes
-        for slot in {ID, KEY}.intersection(self.spec.slots):
+        if clashes := [slot for slot in self.spec.slots if slot in (ID, KEY)]:
             raise BadInput(
-                f"table {self.spec.name!r} has a slot named {slot!r}, which collides with "
+                f"table {self.spec.name!r} has a slot named {clashes[0]!r}, which collides with "
                 "a column of Parquet's. Pass --no-slots."
             )
 

@@ -21,14 +21,16 @@ from embtool.engine.source import Source
 from embtool.formats.interface import Destination
 
 _GZIP_LEVEL = 1  # Higher levels take several times as long for a few percent, on digits.
-_TEXT_BYTES = 12  # Of a value, roughly.
+_TEXT_BYTES = 12  # About what one value takes as text.
 
 
 def with_gzip(*suffixes: str) -> tuple[str, ...]:
+    """The suffixes, and each of them followed by `.gz`."""
     return (*suffixes, *(f"{suffix}.gz" for suffix in suffixes))
 
 
 def is_named(destination: Destination, suffix: str) -> bool:
+    """Whether the output's name has this suffix, gzipped or not."""
     return destination.path.name.lower().endswith(with_gzip(suffix))
 
 
@@ -60,7 +62,7 @@ class RowWriter(Sink, ABC):
         self.nbytes = spec.rows * (spec.dim + 1) * _TEXT_BYTES // (2 if self._gzip else 1)
 
     def write_header(self) -> None:
-        """Start `self.stream`."""
+        """Write whatever comes before the first row to `self.stream`."""
 
     @abstractmethod
     def write_rows(
@@ -125,11 +127,11 @@ def text_lines(labels: Iterator[str] | Sequence[str], values: np.ndarray, separa
         texts = pa.array(flat).cast(pa.string())
         # Readers round to float64 first, which now and then lands on a neighbour. And a value
         # written like a whole number could pass for an id, or for the end of a key.
-        again = texts.cast(pa.float64()).to_numpy().astype(flat.dtype) != flat
-        again |= flat == np.trunc(flat)
-        if again.any():
-            exact = pa.array(map(repr, flat[again].tolist()), pa.string())
-            texts = pc.replace_with_mask(texts, again, exact)
+        needs_repr = texts.cast(pa.float64()).to_numpy().astype(flat.dtype) != flat
+        needs_repr |= flat == np.trunc(flat)
+        if needs_repr.any():
+            exact = pa.array(map(repr, flat[needs_repr].tolist()), pa.string())
+            texts = pc.replace_with_mask(texts, needs_repr, exact)
     edges = np.arange(0, len(flat) + 1, values.shape[1], dtype=np.int32)
     rows = pc.binary_join(pa.ListArray.from_arrays(edges, texts), separator).to_pylist()
     lines = (f"{label}{separator}{row}\n" for label, row in zip(labels, rows, strict=True))
