@@ -220,6 +220,13 @@ def test_hdf5_may_follow_a_user_block_of_any_size(size, chunks):
         assert_same_bits(arrays_of(path), {"parameters": values})
 
 
+def test_a_filter_that_needs_a_plugin_is_named(cli):
+    with h5py.File("w.h5", "w") as file:
+        options = {"chunks": (3, 4), "compression": 65000, "allow_unknown_filter": True}
+        file.create_dataset("w", (3, 4), "f4", **options).id.write_direct_chunk((0, 0), b"packed")
+    cli.fails("load t.emb w.h5", "'w'", "filter 65000", "HDF5_PLUGIN_PATH")
+
+
 def test_deep_groups_are_read_up_to_a_limit(cli):
     values = random_rows(3, 4)
     for depth in (400, 3000):

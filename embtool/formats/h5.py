@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,10 +15,11 @@ from embtool.core.errors import BadInput
 from embtool.core.layout import Layout, layout_from_json, layout_to_json
 from embtool.core.placement import Block
 from embtool.core.sheets import Sheet
-from embtool.core.tables import PARAMETERS
+from embtool.core.tables import PARAMETERS, RowType
 from embtool.engine.group import Group
 from embtool.engine.key_lists import KEY_BATCH, KeyList
 from embtool.engine.plan import Transfer
+from embtool.engine.rows import RowReader
 from embtool.engine.sink import Sink
 from embtool.engine.source import Keys, Source, SourceTable
 from embtool.formats.arrays import source_from_arrays
@@ -26,7 +27,7 @@ from embtool.formats.details import details_text, with_details
 from embtool.formats.hdf5_arrays import group_paths, is_hdf5, stored_arrays, tiles
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.storage import hdf5
-from embtool.storage.files import CHUNK_BYTES, File
+from embtool.storage.files import CHUNK_BYTES
 
 if TYPE_CHECKING:
     import h5py
@@ -109,60 +110,73 @@ def _sheets(path: Path) -> list[Sheet]:
         return [hdf5.read_sheet(group) for group in file.get(_STATISTICS, {}).values()]
 
 
-class _Writer(Sink):
+class ArraysWriter(Sink):
+    """Writes each reader as the dataset at its path. `describe` adds the attributes."""
+
+    def __init__(
+        self,
+        readers: Mapping[str, RowReader],
+        destination: Destination,
+        describe: Callable[["h5py.File"], None],
+    ) -> None:
+        self._file = hdf5.FlatFile(destination.output().staging)
+        self._datasets = {key: (reader.rows, reader.row_type) for key, reader in readers.items()}
+        self._describe = describe
+        self.transfers = [
+            Transfer.in_id_order([reader], functools.partial(self._write, key))
+            for key, reader in readers.items()
+        ]
+        self.nbytes = sum(transfer.nbytes for transfer in self.transfers)
+
+    def begin(self, group: Group) -> None:
+        self._file.create(self._datasets, self._describe)
+
+    def _write(self, key: str, block: Block, values: list[np.ndarray]) -> None:
+        self._file.write(key, block.start, raw_bytes(values[0]))
+
+
+class _Writer(ArraysWriter):
     def __init__(self, source: Source, destination: Destination) -> None:
         self._source = source
         self._groups = group_paths(source.specs, reserved=(_STATISTICS,))
-        self._file = File(destination.output().staging, writable=True)
-        self._offsets: dict[tuple[str, str], int] = {}
-        self._key_types: dict[str, np.dtype] = {}
-        self.transfers = [
-            Transfer.in_id_order([reader], functools.partial(self._write, name, array))
-            for name, table in source.tables.items()
-            for array, reader in table.readers.items()
-        ]
-        self.nbytes = sum(transfer.nbytes for transfer in self.transfers)
+        readers: dict[str, RowReader] = {}
         for name, table in source.tables.items():
+            readers |= {f"{self._groups[name]}/{key}": item for key, item in table.readers.items()}
             if table.keys and _KEYS in table.readers:
                 raise BadInput(
                     f"table {name!r} has keys and a slot named {_KEYS!r}, which collide."
                 )
+        super().__init__(readers, destination, self._add_details)
 
     def begin(self, group: Group) -> None:
-        skeleton = hdf5.build_skeleton(self._lay_out)
-        self._file.create(skeleton.size, skeleton.pieces)
-
-    def _lay_out(self, file: "h5py.File") -> None:
         for name, table in self._source.tables.items():
-            group, spec = file.require_group(self._groups[name]), table.spec
-            group.attrs.update(
-                {"table_name": name, "step": spec.step, _DETAILS: details_text(spec)}
-            )
-            for array, row in spec.arrays.items():
-                shape = (spec.rows, *row.shape)
-                self._offsets[name, array] = hdf5.reserve(group, array, shape, row.dtype)
             if table.keys:
-                self._key_types[name] = dtype = _key_type(table.keys, name)
-                self._offsets[name, _KEYS] = hdf5.reserve(group, _KEYS, (spec.rows,), dtype)
+                row_type = RowType(_key_type(table.keys, name), ())
+                self._datasets[f"{self._groups[name]}/{_KEYS}"] = table.spec.rows, row_type
+        super().begin(group)
+
+    def _add_details(self, file: "h5py.File") -> None:
+        for name, spec in self._source.specs.items():
+            attributes = {"table_name": name, "step": spec.step, _DETAILS: details_text(spec)}
+            file.require_group(self._groups[name]).attrs.update(attributes)
         for number, sheet in enumerate(self._source.sheets()):
             hdf5.write_sheet(file.create_group(f"{_STATISTICS}/{number:08d}"), sheet)
         if (layout := self._source.layout) and layout.stacks:
             unsharded = Layout(batch_size=layout.batch_size, stacks=layout.stacks)
             file.attrs[_STACKS] = json.dumps(layout_to_json(unsharded))
 
-    def _write(self, name: str, array: str, block: Block, values: list[np.ndarray]) -> None:
-        offset = self._offsets[name, array] + block.start * values[0][:1].nbytes
-        self._file.write(offset, raw_bytes(values[0]))
-
     def finish(self, group: Group) -> None:
         for name, table in self._source.tables.items():
             if table.keys:
-                dtype, offset = self._key_types[name], self._offsets[name, _KEYS]
-                keys = itertools.chain.from_iterable(table.keys())
-                while batch := list(itertools.islice(keys, max(1, CHUNK_BYTES // dtype.itemsize))):
-                    data = np.array([key.encode() for key in batch], dtype).tobytes()
-                    self._file.write(offset, data)
-                    offset += len(data)
+                path, keys = (
+                    f"{self._groups[name]}/{_KEYS}",
+                    itertools.chain.from_iterable(table.keys()),
+                )
+                dtype = self._datasets[path][1].dtype
+                count = max(1, CHUNK_BYTES // dtype.itemsize)
+                for row in range(0, table.spec.rows, count):
+                    batch = [key.encode() for key in itertools.islice(keys, count)]
+                    self._file.write(path, row, np.array(batch, dtype).tobytes())
 
 
 def _key_type(keys: Keys, table: str) -> np.dtype:

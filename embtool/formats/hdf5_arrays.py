@@ -82,8 +82,27 @@ def _unpack(path: Path, extent: Extent, key: str, dtype: np.dtype) -> StoredArra
         _warn_of_unwritten_rows(dataset, where)
         copy.file.write(copy.offset + max(0, copy.size - 1), b"\0"[: copy.size])
         for tile in tiles(dataset, where):
-            _place_tile(copy, shape, tile, np.ascontiguousarray(dataset[tile], stored))
+            _place_tile(
+                copy, shape, tile, np.ascontiguousarray(_read(dataset, tile, where), stored)
+            )
         return array_in_file(copy.file, copy.offset, shape, dtype)
+
+
+def _read(dataset: "h5py.Dataset", tile: tuple[slice, ...], where: str) -> np.ndarray:
+    """Read a tile. HDF5's own error for a filter that it lacks would not name the filter."""
+    import h5py
+
+    try:
+        return dataset[tile]
+    except OSError:
+        properties = dataset.id.get_create_plist()
+        filters = (properties.get_filter(index)[0] for index in range(properties.get_nfilters()))
+        if lacking := [number for number in filters if not h5py.h5z.filter_avail(number)]:
+            raise BadInput(
+                f"{where} is compressed with HDF5 filter {listed(lacking)}, which needs a plugin. "
+                "Set HDF5_PLUGIN_PATH to its directory, or save the file with gzip."
+            ) from None
+        raise
 
 
 def _refuse_if_unwritten(dataset: "h5py.Dataset", where: str) -> None:

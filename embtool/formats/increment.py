@@ -3,33 +3,22 @@
 No key is named as a table's would be, and opening one as a source is refused.
 """
 
-import functools
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from embtool.core.dtypes import raw_bytes
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.limits import MAX_HEADER_BYTES
-from embtool.core.placement import Block
 from embtool.core.tables import PARAMETERS, RowType, Table
-from embtool.engine.group import Group
-from embtool.engine.plan import Transfer
 from embtool.engine.rows import MemoryRows, RowReader
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable
 from embtool.formats import h5, npz, safetensors
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
-from embtool.storage import hdf5
-from embtool.storage.files import File
 from embtool.storage.inputs import HEAD_BYTES
-
-if TYPE_CHECKING:
-    import h5py
 
 CONTAINERS = {item.name: item for item in (h5.FORMAT, npz.FORMAT, safetensors.FORMAT)}
 ID = RowType(np.dtype(np.int64), ())
@@ -85,7 +74,7 @@ def writer(increment: Increment, container: Format, destination: Destination) ->
         new = {_NEW + array: reader for array, reader in table.values.items()}
         groups[name] = {**groups.get(name, {}), _IDS: table.ids, **new}
     if container is h5.FORMAT:
-        return _Hdf5Writer(groups, destination)
+        return _hdf5_writer(groups, destination)
     # The other two write whatever readers a table has, and need no more of it than a name.
     shape = {PARAMETERS: RowType(np.dtype(np.float32), (1,))}
     tables = {name: SourceTable(Table(name, 0, shape), group) for name, group in groups.items()}
@@ -93,35 +82,13 @@ def writer(increment: Increment, container: Format, destination: Destination) ->
     return container.write(Source(_MARK, FORMAT.name, (), tables), destination)
 
 
-class _Hdf5Writer(Sink):
-    def __init__(self, groups: Mapping[str, Mapping[str, RowReader]], to: Destination) -> None:
-        for name in groups:
-            if {"", "."} & set(name.split("/")):
-                raise BadInput(f"HDF5 cannot hold the name {name!r}. Write .npz or .safetensors.")
-        self._file = File(to.output().staging, writable=True)
-        self._readers = {
-            f"{name}/{key}": item for name, group in groups.items() for key, item in group.items()
-        }
-        self._offsets: dict[str, int] = {}
-        self.transfers = [
-            Transfer.in_id_order([reader], functools.partial(self._write, key))
-            for key, reader in self._readers.items()
-        ]
-        self.nbytes = sum(transfer.nbytes for transfer in self.transfers)
-
-    def begin(self, group: Group) -> None:
-        skeleton = hdf5.build_skeleton(self._lay_out)
-        self._file.create(skeleton.size, skeleton.pieces)
-
-    def _lay_out(self, file: "h5py.File") -> None:
-        file.attrs[_MARK] = 1
-        for key, reader in self._readers.items():
-            row = reader.row_type
-            self._offsets[key] = hdf5.reserve(file, key, (reader.rows, *row.shape), row.dtype)
-
-    def _write(self, key: str, block: Block, values: list[np.ndarray]) -> None:
-        offset = self._offsets[key] + block.start * values[0][:1].nbytes
-        self._file.write(offset, raw_bytes(values[0]))
+def _hdf5_writer(groups: Mapping[str, Mapping[str, RowReader]], destination: Destination) -> Sink:
+    readers: dict[str, RowReader] = {}
+    for name, group in groups.items():
+        if {"", "."} & set(name.split("/")):
+            raise BadInput(f"HDF5 cannot hold the name {name!r}. Write .npz or .safetensors.")
+        readers |= {f"{name}/{key}": reader for key, reader in group.items()}
+    return h5.ArraysWriter(readers, destination, lambda file: file.attrs.create(_MARK, 1))
 
 
 def _arrays(path: Path, head: bytes) -> Mapping[str, StoredArray]:

@@ -6,7 +6,7 @@ Its library maps whole files and writes from memory, so the rows are streamed he
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -33,11 +33,17 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
+class _Entry(TypedDict):
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
+
+
 def _recognises(path: Path, head: bytes) -> bool:
     return head[_LENGTH_BYTES : _LENGTH_BYTES + 1] == b"{" and b"\0" in head[:_LENGTH_BYTES]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(record := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
     return record
@@ -70,7 +76,7 @@ def _open(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]]:
     return arrays, metadata
 
 
-def _array(file: File, start: int, key: str, entry: dict[str, Any]) -> StoredArray:
+def _array(file: File, start: int, key: str, entry: _Entry) -> StoredArray:
     shape, (low, high) = tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, low, high)):
         raise ValueError(f"{key!r} has a bad shape or offset")
@@ -97,7 +103,7 @@ def _write(source: Source, destination: Destination) -> Sink:
         keyed_readers(source).items(), key=lambda item: -item[1].row_type.dtype.itemsize
     )
     details = {f"embtool/{name}": details_text(spec) for name, spec in source.specs.items()}
-    header: dict[str, Any] = {_METADATA: details}
+    header: dict[str, object] = {_METADATA: details}
     end = 0
     for key, reader in by_width:
         start, end = end, end + reader.rows * reader.row_type.nbytes

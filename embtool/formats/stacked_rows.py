@@ -1,4 +1,6 @@
-"""One table's rows, out of the padded array of its SparseCore stack."""
+"""One table's rows, out of and into the padded array of its SparseCore stack."""
+
+import numpy as np
 
 from embtool.core.placement import Placement
 from embtool.core.tables import RowType
@@ -18,3 +20,14 @@ def unstacked(stack: RowReader, placement: Placement, row_offset: int, dim: int)
         lambda _: stack,
         unpacks=stack.unpacks,
     )
+
+
+def widened(table: RowReader, wide: RowType, fill: float) -> RowReader:
+    """A table's rows, padded with columns of `fill` to the width of its stack."""
+
+    def pad(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        out, dim = wide.empty(len(rows)), rows.shape[1]
+        out[:, :dim], out[:, dim:] = rows, fill
+        return out
+
+    return table if table.row_type == wide else ConvertedRows(table, wide, pad)

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from embtool.core.errors import BrokenSource
 from embtool.storage import unpacking
@@ -45,6 +45,13 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
         raise BrokenSource(f"{path} is cut short or damaged: {error}.") from None
 
 
+def _checked(decoder: bz2.BZ2File | lzma.LZMAFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    """Have zipfile end the decoded bytes at the member's size, and check their CRC."""
+    decoded = copy.copy(member)
+    decoded.compress_type, decoded.compress_size = zipfile.ZIP_STORED, member.file_size
+    return cast(IO[bytes], zipfile.ZipExtFile(decoder, "r", decoded))
+
+
 class ZipMembers:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -58,16 +65,13 @@ class ZipMembers:
         if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
             return stream
         stream.close()
-        stored, decoded = self._stored(member).stream(), copy.copy(member)
-        decoded.compress_type, decoded.compress_size = zipfile.ZIP_STORED, member.file_size
+        stored = self._stored(member).stream()
         if member.compress_type == zipfile.ZIP_BZIP2:
-            return zipfile.ZipExtFile(bz2.BZ2File(stored), "r", decoded)
+            return _checked(bz2.BZ2File(stored), member)
         bits, dictionary = _LZMA_HEADER.unpack(stored.read(_LZMA_HEADER.size))
         options = {"lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45, "dict_size": dictionary}
         filters = [{"id": lzma.FILTER_LZMA1, **options}]
-        return zipfile.ZipExtFile(
-            lzma.LZMAFile(stored, format=lzma.FORMAT_RAW, filters=filters), "r", decoded
-        )
+        return _checked(lzma.LZMAFile(stored, format=lzma.FORMAT_RAW, filters=filters), member)
 
     def locate(self, member: zipfile.ZipInfo) -> Extent:
         """A member's bytes, checked. A compressed one is unpacked to scratch."""

@@ -16,6 +16,9 @@ import numpy as np
 from embtool.core.dtypes import dtype_named
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.sheets import Sheet
+from embtool.core.tables import RowType
+from embtool.storage import fs
+from embtool.storage.files import File
 
 if TYPE_CHECKING:
     import h5py
@@ -65,6 +68,31 @@ def reserve(group: "h5py.Group", name: str, shape: tuple[int, ...], dtype: np.dt
     if is_bfloat16:
         dataset.attrs["dtype"] = dtype.name
     return dataset.id.get_offset() or 0
+
+
+class FlatFile:
+    """An HDF5 file of contiguous datasets, whose rows are then written in any order."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = File(path, writable=True)
+        self._places: dict[str, tuple[int, int]] = {}  # Each dataset's offset, and bytes a row.
+
+    def create(
+        self, datasets: Mapping[str, tuple[int, RowType]], describe: Callable[["h5py.File"], None]
+    ) -> None:
+        """Reserve so many rows under each path. `describe` first adds all that is small."""
+
+        def fill(file: "h5py.File") -> None:
+            describe(file)
+            for key, (rows, row) in datasets.items():
+                self._places[key] = reserve(file, key, (rows, *row.shape), row.dtype), row.nbytes
+
+        skeleton = build_skeleton(fill)
+        self.file.create(skeleton.size, skeleton.pieces)
+
+    def write(self, key: str, row: int, data: fs.Bytes) -> None:
+        offset, row_bytes = self._places[key]
+        self.file.write(offset + row * row_bytes, data)
 
 
 def dataset_dtype(dataset: "h5py.Dataset") -> np.dtype:

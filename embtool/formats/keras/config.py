@@ -44,7 +44,7 @@ _FAMILIES = {
 }
 
 
-def is_layer_config(item: Mapping[str, Any]) -> bool:
+def is_layer_config(item: Mapping[str, object]) -> bool:
     tables = item.get("tables")
     return isinstance(tables, list) and all(isinstance(table, dict) for table in tables)
 
@@ -53,7 +53,7 @@ def slots_of(optimizer: Optimizer) -> tuple[str, ...]:
     return _FAMILIES[optimizer.name].slots
 
 
-def stacks_of(config: Mapping[str, Any], shards: int, where: str) -> list[list[Table]]:
+def stacks_of(config: Mapping[str, object], shards: int, where: str) -> list[list[Table]]:
     """The tables on SparseCores, stack by stack in the order saved, each in physical order."""
     try:
         tables = _tables(config, where)
@@ -81,21 +81,23 @@ def _tables(config: Mapping[str, Any], where: str) -> dict[str, Table]:
     }
 
 
-def _plain(item: Any) -> Any:
-    is_tuple = isinstance(item, dict) and item.get("class_name") == "__tuple__"
-    return item["config"]["value"] if is_tuple else item
+def _plain(item: object) -> Any:
+    """Keras saves a tuple as an object, which this unwraps."""
+    if isinstance(item, dict) and item.get("class_name") == "__tuple__":
+        return item["config"]["value"]
+    return item
 
 
-def _shape(item: Any) -> tuple[int, ...]:
+def _shape(item: object) -> tuple[int, ...]:
     return tuple(int(size or 1) for size in _plain(item))
 
 
-def _features(nest: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    nest = _plain(nest)
-    if isinstance(nest, dict) and isinstance(nest.get("name"), str):
-        yield ".".join(map(str, path)), nest
+def _features(nest: object, path: tuple[object, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    item = _plain(nest)
+    if isinstance(item, dict) and isinstance(item.get("name"), str):
+        yield ".".join(map(str, path)), item
         return
-    for step, inner in nest.items() if isinstance(nest, dict) else enumerate(list.copy(nest)):
+    for step, inner in item.items() if isinstance(item, dict) else enumerate(list.copy(item)):
         yield from _features(inner, (*path, step))
 
 
@@ -125,7 +127,7 @@ def _optimizer(item: Any, where: str) -> Optimizer:
 
 
 def _groups(
-    config: Mapping[str, Any], tables: Mapping[str, Table], shards: int, where: str
+    config: Mapping[str, object], tables: Mapping[str, Table], shards: int, where: str
 ) -> list[list[str]]:
     stacking = _plain(config.get("table_stacking", "auto"))
     if stacking == "auto":

@@ -5,7 +5,6 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from embtool.core.errors import BrokenSource
 from embtool.core.limits import MAX_HEADER_BYTES
@@ -28,7 +27,7 @@ class Model:
     path: Path
     arrays: Mapping[str, StoredArray]
     names: Mapping[str, str]
-    config: Any = None
+    config: object = None
 
 
 def open_model(path: Path) -> Model:
@@ -54,7 +53,7 @@ def _weights(path: Path, extent: Extent) -> Model:
         return Model(path, stored_arrays(path, members, extent), names)
 
 
-def _config(members: zips.ZipMembers, archive: zipfile.ZipFile, path: Path) -> Any:
+def _config(members: zips.ZipMembers, archive: zipfile.ZipFile, path: Path) -> object:
     if _CONFIG not in archive.namelist():
         return None
     with members.open(archive, archive.getinfo(_CONFIG)) as stream:
@@ -75,7 +74,7 @@ def _checked(array: StoredArray, members: zips.ZipMembers, member: zipfile.ZipIn
     return lazy_array(array.shape, array.dtype, check)
 
 
-def objects_in(config: Any) -> Iterator[dict[str, Any]]:
+def objects_in(config: object) -> Iterator[dict[str, object]]:
     """Every JSON object in a config, at any depth."""
     waiting = [config]
     while waiting:

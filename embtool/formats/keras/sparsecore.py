@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -48,7 +47,7 @@ def unstack(
     return tables, replace(layout, stacks=tuple(stacks), batch_size=batch_size)
 
 
-def _config_of(model: Model, group: str, config: Any, alone: bool) -> Mapping[str, Any]:
+def _config_of(model: Model, group: str, config: object, alone: bool) -> Mapping[str, object]:
     found = [item for item in objects_in(config) if is_layer_config(item)]
     name = model.names.get(group)
     if not (alone and len(found) == 1):

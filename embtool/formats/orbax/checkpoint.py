@@ -1,9 +1,9 @@
 """One saved step as plain files, and the trees of arrays in its items."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 from embtool.core.errors import BrokenSource
 from embtool.formats.orbax import ocdbt
@@ -17,6 +17,11 @@ DICT_KEY, TUPLE_KEY = 2, 1
 Key = tuple[str, int]  # A name, and one of the two types above.
 
 
+class LeafJson(TypedDict):
+    item: str
+    keys: list[list[str | int]]
+
+
 @dataclass(frozen=True)
 class Leaf:
     """A leaf of an item's tree. An item is a directory of the step, or `""` for the step itself."""
@@ -25,16 +30,16 @@ class Leaf:
     keys: tuple[Key, ...]
 
     @classmethod
-    def from_entry(cls, item: str, entry: Any) -> "Leaf":
+    def from_entry(cls, item: str, entry: Mapping[str, list[Mapping[str, str | int]]]) -> "Leaf":
         return cls(
             item, tuple((str(key["key"]), int(key["key_type"])) for key in entry["key_metadata"])
         )
 
     @classmethod
-    def from_json(cls, record: Any) -> "Leaf":
-        return cls(record["item"], tuple((name, kind) for name, kind in record["keys"]))
+    def from_json(cls, record: LeafJson) -> "Leaf":
+        return cls(record["item"], tuple((str(name), int(kind)) for name, kind in record["keys"]))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> LeafJson:
         return {"item": self.item, "keys": [list(key) for key in self.keys]}
 
     @property

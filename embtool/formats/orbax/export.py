@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from embtool.core.errors import BadInput, listed, log
 from embtool.core.layout import Layout, Limits, Stack
@@ -12,15 +11,11 @@ from embtool.core.tables import Feature, Table
 from embtool.engine.source import SourceTable
 from embtool.formats.orbax import optimizers
 from embtool.formats.orbax.checkpoint import DICT_KEY, TUPLE_KEY, Key
-from embtool.formats.orbax.extras import FORMAT_NAME
+from embtool.formats.orbax.origin import Origin
 from embtool.formats.orbax.spec import FEATURES
 from embtool.formats.orbax.textproto import Message, integer, string, updated
 
 _DEFAULT_LIMIT = 256  # The library's, for both limits.
-
-
-def origin_of(table: Table) -> Mapping[str, Any]:
-    return table.origin if table.origin.get("format") == FORMAT_NAME else {}
 
 
 @dataclass(frozen=True)
@@ -39,9 +34,9 @@ class Exported:
     def slot_names(self) -> list[str]:
         return [".".join(name for name, _ in keys) for keys in self.slot_keys.values()]
 
-    def note(self) -> dict[str, Any]:
+    def note(self) -> dict[str, object]:
         """What reading the checkpoint would not tell."""
-        note: dict[str, Any] = {"step": self.spec.step}
+        note: dict[str, object] = {"step": self.spec.step}
         read, slots = optimizers.read_optimizer(self.optimizer, self.slot_names)
         custom = self.optimizer and self.optimizer.get("type") == [optimizers.CUSTOM]
         if custom and self.spec.optimizer and self.spec.optimizer != read:
@@ -51,17 +46,17 @@ class Exported:
 
 
 def exported(table: SourceTable) -> Exported:
-    spec, origin = table.spec, origin_of(table.spec)
-    recorded = origin.get("spec", {}).get("optimizer", [None])[-1]
-    old_keys = {own: tuple(map(tuple, keys)) for own, keys in origin.get("slots", {}).items()}
+    spec, origin = table.spec, Origin.of(table.spec)
+    recorded, old_keys = origin.spec.get("optimizer", [None])[-1], origin.slots
     old = Exported(table, old_keys, recorded)
     as_read = optimizers.read_optimizer(recorded, old.slot_names)[0]
-    same_slots = bool(origin) and {*old_keys} == {*spec.slots}
+    same_slots = origin != Origin() and {*old_keys} == {*spec.slots}
     if same_slots and spec.optimizer == as_read:
         return old
-    if not (
-        spec.optimizer and as_read and spec.optimizer.name == as_read.name not in optimizers.KINDS
-    ):
+    same_rule = (
+        as_read if spec.optimizer and as_read and spec.optimizer.name == as_read.name else None
+    )
+    if same_rule is None or same_rule.name in optimizers.KINDS:
         table = optimizers.for_library(table)
     spec = table.spec
     keys = {
@@ -74,8 +69,8 @@ def exported(table: SourceTable) -> Exported:
     return Exported(table, old_keys if same_slots and {*keys} == {*old_keys} else keys, message)
 
 
-def stack_note(stack: Stack) -> dict[str, Any]:
-    note = {"estimated": bool(stack.limits and stack.limits.estimated)}
+def stack_note(stack: Stack) -> dict[str, object]:
+    note: dict[str, object] = {"estimated": bool(stack.limits and stack.limits.estimated)}
     return note if stack.stride is None else {**note, "stride": stack.stride}
 
 
@@ -128,7 +123,7 @@ def stack_message(stack: Stack, tables: Mapping[str, Exported], layout: Layout) 
     members = [item for name, item in tables.items() if name in stack.tables]
     padded = pad_stack(stack, {item.spec.name: item.spec for item in members}, layout.shards)
     starts, samples = _sample_offsets([item.spec for item in members], layout.batch_size)
-    old = origin_of(members[0].spec).get("stack_spec", {})
+    old = Origin.of(members[0].spec).stack_spec
     limits = stack.limits or Limits(_DEFAULT_LIMIT, _DEFAULT_LIMIT, layout.shards)
     budget = integer(old, "activation_mem_bytes_limit")
     return updated(
@@ -160,7 +155,7 @@ def _sample_offsets(
     """Where the samples of each table's nth feature start in the stack's, and their total."""
     visits = []
     for table in tables:
-        ranks = origin_of(table).get("feature_ranks", ())
+        ranks = Origin.of(table).feature_ranks
         for index, feature in enumerate(_features(table, batch_size)):
             rank = ranks[index] if index < len(ranks) else float("inf")
             visits.append((rank, (table.name, index), feature.samples))
@@ -172,7 +167,7 @@ def _sample_offsets(
 def _table_message(
     item: Exported, padded: PaddedStack, layout: Layout, starts: Mapping[tuple[str, int], int]
 ) -> Message:
-    table, old = item.spec, origin_of(item.spec).get("spec", {})
+    table, old = item.spec, Origin.of(item.spec).spec
     offset, rotation = padded.row_offsets[table.name], layout.placement(table).rotation
     old_features = {string(record, "feature_name"): record for record in old.get(FEATURES, ())}
     features = [

@@ -6,7 +6,6 @@ There may be very many small files, so they travel as one blob and an index.
 import bisect
 import itertools
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,7 +14,9 @@ import numpy as np
 from embtool.core.tables import RowType
 from embtool.engine.rows import FileRows, MemoryRows, OffsetRows, RowReader
 from embtool.engine.source import Extras
+from embtool.formats.orbax.checkpoint import LeafJson
 from embtool.formats.orbax.folders import Files, check_path
+from embtool.formats.orbax.textproto import Message
 
 FORMAT_NAME = "orbax"
 NOTE_FILE = "_embtool.json"  # What Orbax and the spec have no place for. Trainers ignore it.
@@ -36,10 +37,10 @@ class About:
     steps: int = 0
     prefix: str = ""
     digits: int = 1
-    home: Mapping[str, Any] | None = None
+    home: LeafJson | None = None
     taken: list[str] = field(default_factory=list)
     spec_path: str | None = None
-    spec: Mapping[str, list[Any]] = field(default_factory=dict)
+    spec: Message = field(default_factory=dict)
 
     def step_at(self, steps: int) -> int:
         return max(0, self.number + steps - self.steps)

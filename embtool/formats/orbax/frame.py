@@ -4,7 +4,6 @@ import base64
 import json
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -74,12 +73,13 @@ class Frame:
     def first_item(self) -> str:
         return next(iter(self._trees))
 
-    def place_for(self, record: Any) -> Leaf:
+    def place_for(self, recorded: Leaf | None) -> Leaf:
         """The node that a table's origin records, if this step has its item, or the usual one."""
-        for candidate in (record, self.about.home):
-            if candidate and candidate["item"] in self._trees:
-                return Leaf.from_json(candidate)
-        return Leaf(self.first_item, Leaf.from_json(record).keys if record else _NNX_HOME.keys)
+        home = Leaf.from_json(self.about.home) if self.about.home else None
+        for candidate in (recorded, home):
+            if candidate and candidate.item in self._trees:
+                return candidate
+        return Leaf(self.first_item, (recorded or _NNX_HOME).keys)
 
     def add_array(
         self, leaf: Leaf, shape: zarr.Shape, chunk: zarr.Shape, dtype: np.dtype
@@ -104,9 +104,12 @@ class Frame:
             "value_metadata": value,
         }
 
-    def _leaves(self, item: str) -> dict[Leaf, Any]:
+    def _leaves(self, item: str) -> dict[Leaf, str]:
+        """The type of each leaf of an item."""
         entries = self._trees[item]["tree_metadata"].values()
-        return {Leaf.from_entry(item, entry): entry["value_metadata"] for entry in entries}
+        return {
+            Leaf.from_entry(item, entry): entry["value_metadata"]["value_type"] for entry in entries
+        }
 
     def files(self) -> dict[str, RowReader]:
         files = {path: item for path, item in self._files.items() if _WRITE_SHAPES not in path}
@@ -115,17 +118,18 @@ class Frame:
             current = {key: value for key, value in tree.items() if key != "value_metadata_tree"}
             files[join(item, TREE_METADATA)] = json_reader(current | {"use_ocdbt": False})
             leaves = self._leaves(item).items()
-            names = (leaf.name for leaf, value in leaves if value["value_type"] == "jax.Array")
+            names = (leaf.name for leaf, kind in leaves if kind == "jax.Array")
             shardings = {base64.urlsafe_b64encode(n.encode()).decode(): _ON_ONE_CPU for n in names}
             files[join(item, "_sharding")] = json_reader(shardings)
             if (path := join(item, f"{_WRITE_SHAPES}0")) in self._files:
-                files[path] = json_reader(self._write_shapes(item, json_of(self._files[path])))
+                files[path] = json_reader(self._write_shapes(item, self._files[path]))
         for item in ("", *self._trees):
             files.setdefault(join(item, _COMMIT_MARK), bytes_reader(b""))
         return files
 
-    def _write_shapes(self, item: str, old: Any) -> dict[str, Any]:
+    def _write_shapes(self, item: str, file: RowReader) -> dict[str, object]:
         """The first process's records, which also say which arrays are random keys."""
+        old = json_of(file)
         records = [
             record
             for record in old["array_metadatas"]

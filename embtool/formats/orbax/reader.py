@@ -16,6 +16,7 @@ from embtool.formats.orbax.checkpoint import Checkpoint, Leaf, open_step
 from embtool.formats.orbax.chunks import ChunkedRows
 from embtool.formats.orbax.extras import FORMAT_NAME, NOTE_FILE, About, pack
 from embtool.formats.orbax.folders import outside, parsing
+from embtool.formats.orbax.origin import Origin
 from embtool.formats.orbax.spec import (
     STACKS,
     Spec,
@@ -64,7 +65,7 @@ def read(path: Path, hints: Hints) -> Source:
     )
     others = outside(checkpoint.files, set(about.taken))
     rest = {name: item for name, item in others.items() if name not in (note_path, spec_path)}
-    paths = (path, *[step.folder.path] * path.is_dir())
+    paths = (path, step.folder.path) if path.is_dir() else (path,)
     return Source(
         str(path),
         FORMAT_NAME,
@@ -109,9 +110,11 @@ def _stacked_tables(
             wanted = [member for member in members if member.name in hints.tables] or members
             arrays = stacks.open_arrays(variables, sum(item.rows for item in wanted))
             for member in members:
-                table = stacks.member_table(member, stack, variables, arrays, sharded)
-                origin = {**table.spec.origin, "feature_ranks": ranks[member.name]}
-                tables.append(table.with_spec(origin=origin))
+                tables.append(
+                    stacks.member_table(
+                        member, stack, variables, arrays, sharded, ranks[member.name]
+                    )
+                )
     tables.sort(key=lambda table: min(ranks[table.spec.name]))  # Auto stacking depends on it.
     layout = stacks.revealed_layout(checkpoint, spec, found)
     if note.get("layout", {}).get("shards") == spec.shards:
@@ -154,7 +157,7 @@ def _plain_tables(
         names = {leaf: leaf.path for leaf in matrices}
     tables = []
     for leaf, array in matrices.items():
-        origin = {"format": FORMAT_NAME, "leaf": leaf.to_json()}
+        origin = Origin(leaf=leaf).to_json()
         table = SourceTable.of(names[leaf], {PARAMETERS: ChunkedRows(array)}, origin=origin)
         tables.append(replace(table, implied=len(matrices) == 1))
     return tables, [leaf for leaf in matrices if len(matrices) == 1 or names[leaf] in picked]
@@ -166,10 +169,10 @@ def _as_noted(table: SourceTable, notes: Mapping[str, Any], steps: int) -> Sourc
     table = table.with_spec(step=int(note.get("step", steps)))
     if "optimizer" not in note:
         return table
-    origin, names = table.spec.origin, note["slots"]
+    origin, names = Origin.of(table.spec), note["slots"]
     optimizer = Optimizer(str(note["optimizer"]["name"]), dict(note["optimizer"]["settings"]))
-    slots = {names.get(slot, slot): keys for slot, keys in origin["slots"].items()}
+    slots = {names.get(slot, slot): keys for slot, keys in origin.slots.items()}
     readers = {names.get(array, array): reader for array, reader in table.readers.items()}
     return table.with_readers(readers).with_spec(
-        optimizer=optimizer, origin={**origin, "slots": slots}
+        optimizer=optimizer, origin=replace(origin, slots=slots).to_json()
     )

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from embtool.core.errors import BadInput, BrokenSource, listed
 from embtool.core.layout import SPARSECORE, Layout, Limits, Stack
@@ -16,8 +15,8 @@ from embtool.engine.source import SourceTable
 from embtool.formats.orbax import textproto
 from embtool.formats.orbax.checkpoint import Checkpoint, Leaf
 from embtool.formats.orbax.chunks import ChunkedRows
-from embtool.formats.orbax.extras import FORMAT_NAME
 from embtool.formats.orbax.optimizers import read_optimizer
+from embtool.formats.orbax.origin import Origin
 from embtool.formats.orbax.spec import TABLES, Member, Spec, StackSpec
 from embtool.formats.orbax.zarr import Array
 from embtool.formats.stacked_rows import unstacked
@@ -114,6 +113,7 @@ def member_table(
     variables: Variables,
     arrays: Sequence[RowReader],
     sharded: bool,
+    feature_ranks: Sequence[int],
 ) -> SourceTable:
     optimizer, slots = read_optimizer(
         member.message.get("optimizer", [None])[-1], variables.slot_names
@@ -121,18 +121,15 @@ def member_table(
     readers = [_member_rows(member, stack, array) if sharded else array for array in arrays]
     depth, shape = len(variables.node.keys) + 1, variables.table.shape
     leading_axis = "shard" if shape[0] == stack.shards else "device"
-    origin: dict[str, Any] = {
-        "format": FORMAT_NAME,
-        "home": variables.node.up(1).to_json(),
-        "slots": {
-            own: leaf.to_json()["keys"][depth:]
-            for own, leaf in zip(slots, variables.slots, strict=True)
-        },
-        "no_slots": variables.no_slots,
-        "leading_axis": leading_axis if len(shape) == 3 else None,
-        "spec": member.message,
-        "stack_spec": textproto.without(stack.message, TABLES),
-    }
+    origin = Origin(
+        home=variables.node.up(1),
+        slots={own: leaf.keys[depth:] for own, leaf in zip(slots, variables.slots, strict=True)},
+        no_slots=variables.no_slots,
+        leading_axis=leading_axis if len(shape) == 3 else None,
+        spec=member.message,
+        stack_spec=textproto.without(stack.message, TABLES),
+        feature_ranks=feature_ranks,
+    )
     if len({PARAMETERS, *slots}) != len(readers):
         raise BadInput(f"{variables.table.where}: its slots' names collide: {listed(slots)}.")
     return SourceTable.of(
@@ -141,7 +138,7 @@ def member_table(
         optimizer=optimizer,
         combiner=member.combiner,
         features=member.features,
-        origin=origin,
+        origin=origin.to_json(),
     )
 
 
@@ -169,7 +166,7 @@ def revealed_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, Vari
 
 
 def with_stacks(
-    layout: Layout, spec: Spec, tables: Sequence[Table], notes: Mapping[str, Any]
+    layout: Layout, spec: Spec, tables: Sequence[Table], notes: Mapping[str, Mapping[str, int]]
 ) -> Layout:
     stacks = [_stack(stack, layout, notes.get(stack.name, {})) for stack in spec.stacks]
     budget = next((stack.budget for stack in spec.stacks if stack.budget), ACTIVATION_BYTES_LIMIT)
@@ -178,7 +175,7 @@ def with_stacks(
     return replace(layout, stacks=tuple(stacks))
 
 
-def _stack(stack: StackSpec, layout: Layout, note: Mapping[str, Any]) -> Stack:
+def _stack(stack: StackSpec, layout: Layout, note: Mapping[str, int]) -> Stack:
     shards, per_device = layout.shards, layout.sparsecores_per_device
     rotations = tuple(member.rotation % shards for member in stack.physical)
     stride = (rotations[1] - rotations[0]) % shards if rotations[1:] else None

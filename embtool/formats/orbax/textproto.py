@@ -3,7 +3,7 @@
 A message is JSON: for each field, a list of messages or of values as they were spelled.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from google.protobuf import text_encoding, text_format
@@ -19,7 +19,7 @@ def parse(lines: Iterable[str]) -> Message:
         raise ValueError(f"line {error.GetLine()} is not part of a text protocol buffer") from None
 
 
-def _message(tokens: Any, closer: str) -> Message:
+def _message(tokens: text_format.Tokenizer, closer: str) -> Message:
     message: Message = {}
     while not (tokens.TryConsume(closer) if closer else tokens.AtEnd()):
         values = message.setdefault(tokens.ConsumeIdentifier(), [])
@@ -35,12 +35,12 @@ def _message(tokens: Any, closer: str) -> Message:
     return message
 
 
-def _value(tokens: Any) -> Any:
+def _value(tokens: text_format.Tokenizer) -> str | Message:
     token = tokens.token
     if token.startswith(("'", '"')):
         return f'"{text_encoding.CEscape(tokens.ConsumeByteString(), False)}"'
     if not (token in _CLOSERS or token[-1:].isalnum() or token.endswith((".", "_"))):
-        raise tokens.ParseError("Expected a value.")
+        raise tokens.ParseError("Expected a value.")  # type: ignore[arg-type]  # Its stub is wrong.
     tokens.NextToken()
     return _message(tokens, _CLOSERS[token]) if token in _CLOSERS else token
 
@@ -81,13 +81,13 @@ def string(message: Message, name: str) -> str:
     return text_encoding.CUnescape(value[1:-1]).decode()
 
 
-def spelled(value: Any) -> Any:
+def spelled(value: object) -> str | Message:
     if isinstance(value, str):
         return f'"{text_encoding.CEscape(value.encode(), False)}"'
     return value if isinstance(value, dict) else str(value).lower()
 
 
-def updated(old: Mapping[str, list[Any]], **fields: Any) -> Message:
+def updated(old: Message, **fields: object) -> Message:
     """`fields` in their order, then the other fields of `old`. Zeros are left out, as in proto3."""
     new = {
         name: [spelled(item) for item in (value if isinstance(value, list | tuple) else [value])]
@@ -97,5 +97,5 @@ def updated(old: Mapping[str, list[Any]], **fields: Any) -> Message:
     return new | without(old, *fields)
 
 
-def without(message: Mapping[str, list[Any]], *names: str) -> Message:
+def without(message: Message, *names: str) -> Message:
     return {name: values for name, values in message.items() if name not in names}

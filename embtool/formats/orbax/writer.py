@@ -15,20 +15,22 @@ from embtool.core.stacking import PaddedStack, pad_stack
 from embtool.core.tables import PARAMETERS, RowType
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
-from embtool.engine.rows import ConvertedRows, OffsetRows, RowReader
+from embtool.engine.rows import OffsetRows, RowReader
 from embtool.engine.sharded import write_slabs
 from embtool.engine.sink import Sink
-from embtool.engine.source import Source, SourceTable
+from embtool.engine.source import Source
 from embtool.formats.interface import Destination
 from embtool.formats.orbax import export, textproto
 from embtool.formats.orbax.checkpoint import Leaf
-from embtool.formats.orbax.export import Exported, origin_of
+from embtool.formats.orbax.export import Exported
 from embtool.formats.orbax.extras import FORMAT_NAME, NOTE_FILE, bytes_reader, json_reader
 from embtool.formats.orbax.folders import Folder, join
 from embtool.formats.orbax.frame import Frame
+from embtool.formats.orbax.origin import Origin
 from embtool.formats.orbax.stacks import SLOT, TABLE
 from embtool.formats.orbax.steps import steps_in
 from embtool.formats.orbax.zarr import Grid, Shape
+from embtool.formats.stacked_rows import widened
 from embtool.formats.trainers import warn_of_foreign_extras
 from embtool.storage import fs
 from embtool.storage.files import File
@@ -61,9 +63,10 @@ class CheckpointWriter(Sink):
 
     def __init__(self, source: Source, destination: Destination) -> None:
         steps = max(spec.step for spec in source.specs.values())
-        origins = map(origin_of, source.specs.values())
-        plain = [Leaf.from_json(origin["leaf"]) for origin in origins if "leaf" in origin]
-        self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps, plain)
+        leaves = {
+            name: leaf for name, spec in source.specs.items() if (leaf := Origin.of(spec).leaf)
+        }
+        self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps, leaves.values())
         self._layout = destination.layout
         self._root = _claim_step(destination, frame, steps)
         self._arrays: list[_ChunkFiles] = []
@@ -72,7 +75,7 @@ class CheckpointWriter(Sink):
         if self._layout.strategy == SPARSECORE:
             own = self._add_stacks(source, chosen=destination.target.stack is not None)
         else:
-            own = self._add_plain(source)
+            own = self._add_plain(source, leaves)
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._small_files = frame.files() | own
         self.transfers = self._transfers
@@ -103,23 +106,23 @@ class CheckpointWriter(Sink):
     def _add_stack(self, stack: Stack, tables: Mapping[str, Exported]) -> Leaf:
         members, layout = [tables[name] for name in stack.tables], self._layout
         padded = pad_stack(stack, {item.spec.name: item.spec for item in members}, layout.shards)
-        first, origin = members[0], origin_of(members[0].spec)
-        node = self._frame.place_for(origin.get("home")).down(stack.name)
+        first, origin = members[0], Origin.of(members[0].spec)
+        node = self._frame.place_for(origin.home).down(stack.name)
         if not first.slot_keys:
-            self._frame.add_empty(node.down(SLOT), origin.get("no_slots") or "None")
+            self._frame.add_empty(node.down(SLOT), origin.no_slots or "None")
         for array, row in first.spec.arrays.items():
             keys = first.slot_keys.get(array)
             leaf = Leaf(node.item, node.down(SLOT).keys + keys) if keys else node.down(TABLE)
             wide = RowType(row.dtype, (padded.width,) if row.shape else ())
-            files = self._add_array(
-                leaf, *_shapes(padded, wide, layout, origin.get("leading_axis")), wide
-            )
+            files = self._add_array(leaf, *_shapes(padded, wide, layout, origin.leading_axis), wide)
             for item in members:
                 own = next(
                     (name for name, its in item.slot_keys.items() if its == keys), PARAMETERS
                 )
+                # Padded columns are trained too, and Adagrad divides by the root of this slot.
+                fill = _ACCUMULATOR_PADDING if own == "accumulators" else 0
                 self._add_rows(
-                    _widened(item.table, own, wide),
+                    widened(item.table.readers[own], wide, fill),
                     layout.placement(item.spec),
                     (files, range(files.count)),
                     padded.shard_rows,
@@ -127,9 +130,9 @@ class CheckpointWriter(Sink):
                 )
         return node
 
-    def _add_plain(self, source: Source) -> dict[str, RowReader]:
+    def _add_plain(self, source: Source, leaves: Mapping[str, Leaf]) -> dict[str, RowReader]:
         """Put arrays that came from an ordinary checkpoint back in their places."""
-        if others := [name for name, spec in source.specs.items() if "leaf" not in origin_of(spec)]:
+        if others := [name for name in source.tables if name not in leaves]:
             raise BadInput(
                 f"an Orbax checkpoint of {listed(others)} needs a sparsecore layout, not "
                 f"{self._layout}. Pass a --topology with SparseCores, such as v5p-8 or v6e-8, "
@@ -139,8 +142,7 @@ class CheckpointWriter(Sink):
             spec, reader = table.spec, table.readers[PARAMETERS]
             if spec.slots:
                 log.warning(f"table {name!r}: its checkpoint has no place for {listed(spec.slots)}")
-            leaf = Leaf.from_json(spec.origin["leaf"])
-            leaf = Leaf(self._frame.place_for(spec.origin["leaf"]).item, leaf.keys)
+            leaf = Leaf(self._frame.place_for(leaves[name]).item, leaves[name].keys)
             rows = ceil_div(
                 spec.rows, ceil_div(spec.rows * reader.row_type.nbytes, _PLAIN_CHUNK_BYTES)
             )
@@ -213,21 +215,6 @@ def _shapes(
     if leading_axis and row.shape:
         return (layout.shards // per_device, *part), (1, *part)
     return (padded.rows, *row.shape), part
-
-
-def _widened(table: SourceTable, array: str, wide: RowType) -> RowReader:
-    reader, dim = table.readers[array], table.spec.dim
-    if reader.row_type == wide:
-        return reader
-    # Padded columns are trained too, and Adagrad divides by the root of this slot.
-    filler = _ACCUMULATOR_PADDING if array == "accumulators" else 0
-
-    def widen(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        out = wide.empty(len(rows))
-        out[:, :dim], out[:, dim:] = rows, filler
-        return out
-
-    return ConvertedRows(reader, wide, widen)
 
 
 def _copy(reader: RowReader, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,7 @@ class Grid:
         return tuple(map(ceil_div, self.shape, self.file_shape))
 
     def path(self, position: Shape) -> str:
-        parts = ["c"] * self.v3 + [str(index) for index in position]
+        parts = [*(["c"] if self.v3 else []), *map(str, position)]
         return f"{self.key}/{self.separator.join(parts) or 0}"
 
     def paths(self) -> Iterator[str]:
@@ -154,19 +154,18 @@ class Array:
         checked = any(item["name"] == "crc32c" for item in self._sharding["index_codecs"])
         size = 16 * math.prod(counts)
         at_start = self._sharding.get("index_location") == "start"
-        data = file.part(
-            0 if at_start else file.size - size - 4 * checked, size + 4 * checked
-        ).whole()
+        stored = size + 4 if checked else size
+        data = file.part(0 if at_start else file.size - stored, stored).whole()
         if checked and google_crc32c.value(data[:size]) != int.from_bytes(data[size:], "little"):
             raise ValueError("a chunk index fails its checksum")
         return np.frombuffer(data[:size], "<u8").reshape(*counts, 2)
 
 
-def _is_big(codec: dict[str, Any]) -> bool:
+def _is_big(codec: Mapping[str, Mapping[str, object]]) -> bool:
     return codec.get("configuration", {}).get("endian") == "big"
 
 
-def _shape(sizes: list[Any], least: int) -> Shape:
+def _shape(sizes: Sequence[int], least: int) -> Shape:
     if not all(type(size) is int and least <= size < 2**63 for size in sizes):
         raise ValueError(f"{sizes} is not a shape")
     return tuple(sizes)
@@ -193,7 +192,7 @@ def new_grid(key: str, shape: Shape, file_shape: Shape, v3: bool) -> Grid:
 
 def metadata_text(grid: Grid, dtype: np.dtype) -> bytes:
     """The metadata of an uncompressed array, whose rows can be written in place."""
-    metadata: dict[str, Any] = {"zarr_format": 3 if grid.v3 else 2, "shape": grid.shape}
+    metadata: dict[str, object] = {"zarr_format": 3 if grid.v3 else 2, "shape": grid.shape}
     if grid.v3:
         metadata |= {
             "node_type": "array",

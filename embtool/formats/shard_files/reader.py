@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from embtool.formats.hdf5_arrays import is_hdf5, stored_arrays
 from embtool.formats.interface import Hints
 from embtool.formats.shard_files.writer import DETAILS, IDENTITY, LAYOUT
 from embtool.storage import hdf5
+
+if TYPE_CHECKING:
+    import h5py
 
 _PATTERN = "shard-*-of-*.h5"
 
@@ -58,7 +61,7 @@ def recognises(path: Path, head: bytes) -> bool:
         return LAYOUT in file.attrs or bool(_table_groups(hdf5.members(file, path)))
 
 
-def _table_groups(members: Mapping[str, Any]) -> list[str]:
+def _table_groups(members: hdf5.Members) -> list[str]:
     return [
         key
         for key, item in members.items()
@@ -114,7 +117,7 @@ def _open(path: Path) -> _ShardFile:
         )
 
 
-def _header(group: Any, readers: Mapping[str, RowReader], path: Path) -> _Header:
+def _header(group: "h5py.Group", readers: Mapping[str, RowReader], path: Path) -> _Header:
     attributes = group.attrs
     if absent := [name for name in ("strategy", "rows") if name not in attributes]:
         raise BadInput(

@@ -19,7 +19,6 @@ from embtool.formats.details import details_text
 from embtool.formats.hdf5_arrays import group_paths
 from embtool.formats.interface import Destination
 from embtool.storage import fs, hdf5
-from embtool.storage.files import File
 
 if TYPE_CHECKING:
     import h5py
@@ -39,7 +38,6 @@ class ShardWriter(Sink):
         self._source = source
         self._layout = layout = destination.layout
         self._groups = group_paths(source.specs)
-        self._offsets: dict[tuple[int, str, str], int] = {}
         shards = sorted(set(destination.shards)) or range(layout.shards)
         for shard in shards:
             layout.check_shard(shard)
@@ -51,12 +49,12 @@ class ShardWriter(Sink):
         else:
             folder = destination.output().staging
             paths = {shard: folder / name for shard, name in names.items()}
-        self._files = {shard: File(path, writable=True) for shard, path in paths.items()}
+        self._files = {shard: hdf5.FlatFile(path) for shard, path in paths.items()}
         runs = spans(np.diff(shards, prepend=-2) != 1)
         self.transfers = [
             Transfer(
                 [reader],
-                functools.partial(self._write, name, array),
+                functools.partial(self._write, f"{self._groups[name]}/{array}"),
                 layout.placement(table.spec),
                 files=layout.shards,
                 shards=range(shards[start], shards[stop - 1] + 1),
@@ -72,23 +70,22 @@ class ShardWriter(Sink):
     def begin(self, group: Group) -> None:
         mine = group.share(self._layout.shards)
         files = {shard: file for shard, file in self._files.items() if shard in mine}
-        for shard, file in files.items():
-            skeleton = hdf5.build_skeleton(functools.partial(self._lay_out, shard))
-            fs.make_directories(file.path.parent)
-            file.create(skeleton.size, skeleton.pieces)
-        self.written_here = [file.path for file in files.values()]
+        for shard, flat in files.items():
+            datasets = {}
+            for name, spec in self._source.specs.items():
+                # The ops refuse an empty shard, so it gets one row of zeros.
+                rows = max(1, self._layout.placement(spec).shard_rows(shard))
+                for array, row_type in spec.arrays.items():
+                    datasets[f"{self._groups[name]}/{array}"] = rows, row_type
+            fs.make_directories(flat.file.path.parent)
+            flat.create(datasets, functools.partial(self._describe, shard))
+        self.written_here = [flat.file.path for flat in files.values()]
 
-    def _lay_out(self, shard: int, file: "h5py.File") -> None:
+    def _describe(self, shard: int, file: "h5py.File") -> None:
         file.attrs[LAYOUT] = json.dumps(layout_to_json(self._layout))
         file.attrs[IDENTITY] = self._source.identity
         for name, spec in self._source.specs.items():
-            group = file.require_group(self._groups[name])
-            group.attrs.update(self._attributes(spec, shard))
-            # The ops refuse an empty shard, so it gets one row of zeros.
-            rows = max(1, self._layout.placement(spec).shard_rows(shard))
-            for array, row in spec.arrays.items():
-                offset = hdf5.reserve(group, array, (rows, *row.shape), row.dtype)
-                self._offsets[shard, name, array] = offset
+            file.require_group(self._groups[name]).attrs.update(self._attributes(spec, shard))
 
     def _attributes(self, table: Table, shard: int) -> dict[str, object]:
         return {
@@ -104,10 +101,7 @@ class ShardWriter(Sink):
             DETAILS: details_text(table),
         }
 
-    def _write(self, name: str, array: str, block: Block, values: list[np.ndarray]) -> None:
-        row_bytes = values[0][:1].nbytes
-
-        def write(shard: int, row: int, data: memoryview) -> None:
-            self._files[shard].write(self._offsets[shard, name, array] + row * row_bytes, data)
-
-        write_slabs(block, values[0], write)
+    def _write(self, key: str, block: Block, values: list[np.ndarray]) -> None:
+        write_slabs(
+            block, values[0], lambda shard, row, data: self._files[shard].write(key, row, data)
+        )

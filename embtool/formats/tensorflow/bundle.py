@@ -91,7 +91,7 @@ def _variable(key: bytes, entries: dict[bytes, bytes]) -> Variable:
         stored = entry if own_key == key else protos.parse("Entry", entries[own_key])
         bounds = None if own_key == key else extents
         pieces.append(Piece(bounds, stored.shard_id, stored.offset, stored.size, stored.crc32c))
-        _check_piece(variable, pieces[-1], stored)
+        _check_piece(variable, pieces[-1], (stored.dtype, _shape(stored)))
     variable = replace(variable, pieces=tuple(pieces))
     if len(variable.shape) in (1, 2) and not variable.is_covered():
         raise Malformed(f"the slices of {name!r} overlap or leave gaps")
@@ -119,10 +119,11 @@ def _extents(stored: Any, variable: Variable) -> Extents:
     return extents
 
 
-def _check_piece(variable: Variable, piece: Piece, entry: Any) -> None:
+def _check_piece(variable: Variable, piece: Piece, stored: tuple[int, tuple[int, ...]]) -> None:
+    """`stored` is the dtype and the shape in the piece's own entry."""
     shape, dtype = variable.piece_shape(piece), number_type(variable.dtype)
     if (
-        (entry.dtype, _shape(entry)) != (variable.dtype, shape)
+        stored != (variable.dtype, shape)
         or min(piece.offset, piece.size) < 0
         or (dtype is not None and piece.size != math.prod(shape) * dtype.itemsize)
     ):

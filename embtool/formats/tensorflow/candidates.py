@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from embtool.core.dtypes import is_float
 from embtool.core.errors import BadInput, unknown
@@ -164,7 +163,7 @@ def specified(
 
 def _specified(
     name: str,
-    fields: Any,
+    fields: object,
     usual_key: str,
     variables: Mapping[str, Variable],
     found: Mapping[str, Candidate],
@@ -178,8 +177,8 @@ def _specified(
 
     if not isinstance(fields, dict) or not isinstance(fields.get("slots", {}), dict):
         raise BadInput(f"{where} must be a JSON object, and so must its slots.")
-    for field in set(fields).difference(_SPEC_FIELDS):
-        raise unknown("field", field, _SPEC_FIELDS, where)
+    if strange := sorted(set(fields).difference(_SPEC_FIELDS)):
+        raise unknown("field", strange[0], _SPEC_FIELDS, where)
     if (order := fields.get("layout")) not in (None, DIV, MOD):
         raise unknown("layout", str(order), (DIV, MOD), where)
     table = variable_at(fields.get("key", usual_key))

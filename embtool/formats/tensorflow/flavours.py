@@ -12,25 +12,23 @@ from embtool.core.tables import PARAMETERS, Table
 from embtool.engine.source import Source
 from embtool.formats.interface import Destination
 from embtool.formats.tensorflow import names
-from embtool.formats.tensorflow.names import FORMAT_NAME, V1, V2, V3
+from embtool.formats.tensorflow.names import V1, V2, V3
+from embtool.formats.tensorflow.origin import Origin
 from embtool.formats.tensorflow.stacks import cores_per_chip
 
 _CHIP_BYTES_LIMIT = 2 * GIB
-
-
-def origin_of(table: Table) -> Mapping:
-    return table.origin if table.origin.get("format") == FORMAT_NAME else {}
+_WHOLE = (DIV, 1)
 
 
 def flavour_of(table: Table, layout: Layout) -> str:
     """A table stays in its flavour, but v3 needs SparseCores."""
-    own = origin_of(table).get("flavour", V1)
+    own = Origin.of(table).flavour
     return V2 if own == V3 and layout.strategy != SPARSECORE else own
 
 
 def fit_layout(source: Source, destination: Destination) -> Layout:
     layout, target = destination.layout, destination.target
-    flavours = {origin_of(spec).get("flavour", V1) for spec in source.specs.values()}
+    flavours = {Origin.of(spec).flavour for spec in source.specs.values()}
     if V3 in flavours:
         if layout.strategy == SPARSECORE or (layout.sparsecores_per_device and not target.strategy):
             return _for_sparsecores(source, layout, target.stack == "auto")
@@ -58,7 +56,9 @@ def _for_sparsecores(source: Source, layout: Layout, regroup: bool) -> Layout:
             f"{layout.shards} shards do not fill chips of {layout.sparsecores_per_device} "
             f"SparseCores, so the checkpoint is laid out for chips of {per_chip}"
         )
-    specs = {name: spec for name, spec in source.specs.items() if "member" in origin_of(spec)}
+    specs = {
+        name: spec for name, spec in source.specs.items() if Origin.of(spec).member is not None
+    }
     fitted = replace(layout, strategy=SPARSECORE, sparsecores_per_device=per_chip)
     if regroup:
         groups = _auto_groups(list(specs.values()), fitted)
@@ -100,43 +100,44 @@ def _auto_groups(tables: Sequence[Table], layout: Layout) -> list[list[Table]]:
 
 def placement_of(table: Table, destination: Destination) -> Placement:
     """Where a v1 or v2 table's rows go. Unless asked, each stays partitioned as it was."""
-    layout, origin = destination.layout, origin_of(table)
+    layout, origin = destination.layout, Origin.of(table)
     if layout.strategy == SPARSECORE:  # It lies beside stacks, as a dense model's table does.
-        strategy, shards = origin.get("order", (DIV, 1))
-    elif origin.get("layout") and not origin["sliced"] and origin.get("order") == [DIV, 1]:
-        strategy, shards = DIV, 1  # Its trainer partitions other tables, but not this one.
-    elif destination.target or [layout.strategy, layout.shards] != (origin.get("layout") or 0):
-        strategy, shards = layout.strategy, layout.shards
+        strategy, shards = origin.order or _WHOLE
+    elif origin.layout and not origin.sliced and origin.order == _WHOLE:
+        strategy, shards = _WHOLE  # Its trainer partitions other tables, but not this one.
+    elif origin.order and origin.was_saved_in(layout) and not destination.target:
+        strategy, shards = origin.order
     else:
-        strategy, shards = origin["order"]
+        strategy, shards = layout.strategy, layout.shards
     return Placement(table.rows, shards, strategy == MOD)
 
 
 def warn_of_orders(placements: Mapping[str, Placement], source: Source, asked: bool) -> None:
-    dealt, undealt = [], []
+    in_mod, reordered = [], []
     for name, placement in placements.items():
-        strategy, shards = origin_of(source.tables[name].spec).get("order", (DIV, 1))
+        strategy, shards = Origin.of(source.tables[name].spec).order or _WHOLE
         if placement.interleaved and placement.shards > 1:
-            dealt.append(f"{name} (mod:{placement.shards})")
+            in_mod.append(f"{name} (mod:{placement.shards})")
         elif strategy == MOD and shards > 1 and placement.shards > 1 and not asked:
-            undealt.append(name)
-    if dealt:
+            reordered.append(name)
+    if in_mod:
         log.warning(
-            f"a v1 checkpoint does not record that rows are in mod order: {listed(dealt)}. Restore "
-            "it with as many partitions, and read it with --source-layout mod"
+            f"a v1 checkpoint does not record that rows are in mod order: {listed(in_mod)}. "
+            "Restore it with as many partitions, and read it with --source-layout mod"
         )
-    if undealt:
-        log.warning(f"{listed(undealt)} came in mod order but is written in div: see --strategy")
+    if reordered:
+        log.warning(f"{listed(reordered)} came in mod order but is written in div: see --strategy")
 
 
 def owner_of(table: Table) -> str:
     """The path of the object that holds a v2 or v3 table."""
-    return names.split_object_key(table.origin["keys"][PARAMETERS])[0]
+    return names.split_object_key(Origin.of(table).keys[PARAMETERS])[0]
 
 
 def member_name(table: Table) -> str:
     """What the trainer calls a v3 table."""
-    return table.origin["member"] if table.name == table.origin["name"] else table.name
+    origin = Origin.of(table)
+    return origin.member if origin.member and table.name == origin.name else table.name
 
 
 def object_keys(table: Table, name: str) -> dict[str, str]:
@@ -148,11 +149,11 @@ def object_keys(table: Table, name: str) -> dict[str, str]:
 
 def keys_of(table: Table) -> dict[str, str]:
     """The key of each array of a table that is written by itself."""
-    origin = origin_of(table)
-    flavour, old = origin.get("flavour", V1), origin.get("keys", {})
+    origin = Origin.of(table)
+    flavour, old = origin.flavour, origin.keys
     if flavour == V3:
         return object_keys(table, member_name(table))
-    renamed = origin.get("name") != table.name
+    renamed = origin.name != table.name
     if flavour == V2:
         name = table.name if renamed else names.split_object_key(old[PARAMETERS])[1]
         keys = object_keys(table, name)
@@ -160,7 +161,7 @@ def keys_of(table: Table) -> dict[str, str]:
     base = table.name if renamed else old[PARAMETERS]
     keys = {slot: f"{base}/{suffix}" for slot, suffix in names.estimator_suffixes(table).items()}
     # A v1 key names its optimizer, so it holds only while the table keeps that one.
-    if origin.get("optimizer") in (None, table.optimizer and table.optimizer.name):
+    if origin.optimizer in (None, table.optimizer and table.optimizer.name):
         for slot in keys.keys() & old.keys():
             suffix = old[slot].removeprefix(f"{old[PARAMETERS]}/")
             keys[slot] = old[slot] if suffix == old[slot] else f"{base}/{suffix}"

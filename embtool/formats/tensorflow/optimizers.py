@@ -11,6 +11,7 @@ from embtool.engine.rows import ConvertedRows
 from embtool.engine.source import SourceTable
 from embtool.formats.tensorflow import flavours
 from embtool.formats.tensorflow.names import SPELLINGS, V1, V3
+from embtool.formats.tensorflow.origin import Origin
 from embtool.formats.trainers import PLAIN, UNCLIPPED, in_force, unlike
 
 _IN_V1 = {"sgd", *(item.optimizer for item in SPELLINGS)}
@@ -39,7 +40,7 @@ def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
         return table
     what, settings = f"table {spec.name!r}", in_force(optimizer)
     offered = _IN_V1 if flavour == V1 else _IN_TPU_EMBEDDING
-    if optimizer.name not in {*offered, flavours.origin_of(spec).get("optimizer")}:
+    if optimizer.name not in {*offered, Origin.of(spec).optimizer}:
         log.warning(
             f"{what}: TensorFlow has no {optimizer.name} for {flavour} tables, so its slots go "
             f"under their own names: {listed(spec.slots) or 'none'}"

@@ -1,6 +1,7 @@
 """The parts of TensorFlow's protos that embtool uses. Other fields pass through unchanged."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
@@ -50,7 +51,22 @@ _MESSAGES = {
 }
 
 
-def _build() -> dict[str, Any]:
+class TableLayout(Protocol):
+    """Where a v3 table lies in its stack."""
+
+    table_name: str
+    stacked_table_name: str
+    num_sparse_cores: int
+    num_partitions: int
+    total_rows_per_sparse_core_shard: int
+    unsharded_shape: Sequence[int]
+    sparse_core_shard_row_offset: int
+    sparse_core_shard_rotation: int
+
+    def SerializeToString(self) -> bytes: ...
+
+
+def _build() -> dict[str, type[message.Message]]:
     file = descriptor_pb2.FileDescriptorProto(name="bundle.proto", package="tf", syntax="proto3")
     for name, fields in _MESSAGES.items():
         described = file.message_type.add(name=name)
@@ -76,7 +92,7 @@ def _build() -> dict[str, Any]:
 _CLASSES = _build()
 
 
-def new(kind: str, **fields: Any) -> Any:
+def new(kind: str, **fields: object) -> Any:
     return _CLASSES[kind](**fields)
 
 

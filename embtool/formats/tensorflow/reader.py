@@ -1,10 +1,9 @@
 """A checkpoint as a source: its tables in id order, and its other variables as extras."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.layout import DIV, MOD, SPARSECORE, Layout, Stack
@@ -24,7 +23,9 @@ from embtool.formats.tensorflow.candidates import (
 )
 from embtool.formats.tensorflow.index import Malformed
 from embtool.formats.tensorflow.names import FORMAT_NAME, V1, V3, VALUE
+from embtool.formats.tensorflow.origin import Origin
 from embtool.formats.tensorflow.prefixes import find_prefix, split_number
+from embtool.formats.tensorflow.protos import TableLayout
 from embtool.formats.tensorflow.variables import STRING, read_string
 
 
@@ -32,7 +33,7 @@ from embtool.formats.tensorflow.variables import STRING, read_string
 class _Member(Candidate):
     """A table inside a stack. Its `arrays` are the stack's, and `record` is its layout."""
 
-    record: Any = None
+    record: TableLayout = field(kw_only=True)
 
 
 def read(path: Path, hints: Hints) -> Source:
@@ -49,8 +50,7 @@ def read(path: Path, hints: Hints) -> Source:
     orders = _orders(chosen, hints.layout, path)
     layout = _layout(chosen, orders, hints.layout, bundle.file_count)
     counter, step = extras.find_step(bundle)
-    common = {"layout": layout and [layout.strategy, layout.shards]}
-    tables = [_table(bundle, item, orders.get(item.name), step, common) for item in found]
+    tables = [_table(bundle, item, orders.get(item.name), step, layout) for item in found]
     # A table that was not picked is left behind, but any other matrix travels.
     taken = [item for item in found if item.implied or item.name in wanted]
     used = {*records, *(variable.key for item in taken for variable in item.arrays.values())}
@@ -77,8 +77,10 @@ def _candidates(bundle: Bundle, hints: Hints) -> tuple[list[Candidate], list[str
     found = find_candidates(bundle.variables, marked)
     if hints.spec:
         found = _overridden(found, specified(hints.spec, bundle.variables, found), members)
-    for key in set(members).difference(item.key for item in found):
-        raise Malformed(f"its SparseCore layouts name the stack {key!r}, which it does not hold")
+    if absent := sorted(members.keys() - {item.key for item in found}):
+        raise Malformed(
+            f"its SparseCore layouts name the stack {absent[0]!r}, which it does not hold"
+        )
     found = _distinct([table for item in found for table in _unstack(item, members.get(item.key))])
     if len(found) == 1:
         found = [replace(found[0], implied=True)]
@@ -86,7 +88,7 @@ def _candidates(bundle: Bundle, hints: Hints) -> tuple[list[Candidate], list[str
 
 
 def _overridden(
-    found: list[Candidate], listed_tables: list[Candidate], stacked: Mapping[str, Any]
+    found: list[Candidate], listed_tables: list[Candidate], stacked: Container[str]
 ) -> list[Candidate]:
     """The tables of a spec are the only ones, so that a dense matrix can be left alone."""
     keys = Counter(variable.key for item in listed_tables for variable in item.arrays.values())
@@ -104,7 +106,7 @@ def _overridden(
     return listed_tables + rest
 
 
-def _unstack(item: Candidate, members: Sequence[Any] | None) -> list[Candidate]:
+def _unstack(item: Candidate, members: Sequence[TableLayout] | None) -> list[Candidate]:
     if members is None:
         return [item]
     stacks.check_members(members, item)
@@ -215,23 +217,22 @@ def _stacks(members: Sequence[_Member]) -> list[Stack]:
 
 
 def _table(
-    bundle: Bundle, item: Candidate, order: Placement | None, step: int, common: Mapping[str, Any]
+    bundle: Bundle, item: Candidate, order: Placement | None, step: int, layout: Layout | None
 ) -> SourceTable:
     readers = {array: bundle.rows(variable) for array, variable in item.arrays.items()}
-    origin = {
-        "format": FORMAT_NAME,
-        "flavour": item.flavour,
-        "name": item.name,
-        "keys": {array: variable.key for array, variable in item.arrays.items()},
-        "optimizer": item.optimizer and item.optimizer.name,
-        "sliced": item.arrays[PARAMETERS].is_sliced,
-        **common,
-    }
+    origin = Origin(
+        flavour=item.flavour,
+        name=item.name,
+        keys={array: variable.key for array, variable in item.arrays.items()},
+        optimizer=item.optimizer.name if item.optimizer else None,
+        sliced=item.arrays[PARAMETERS].is_sliced,
+        layout=(layout.strategy, layout.shards) if layout else None,
+    )
     if isinstance(item, _Member):
-        readers = stacks.member_rows(item.record, readers)
-        origin |= {"member": item.record.table_name, "sparsecore": stacks.member_text(item.record)}
+        readers, text = stacks.member_rows(item.record, readers), stacks.member_text(item.record)
+        origin = replace(origin, member=item.record.table_name, sparsecore=text)
     elif order:
-        origin["order"] = [MOD if order.interleaved else DIV, order.shards]
+        origin = replace(origin, order=(MOD if order.interleaved else DIV, order.shards))
     if order and order.interleaved:
         readers = {
             array: ShardedRows(
@@ -242,5 +243,7 @@ def _table(
             )
             for array, reader in readers.items()
         }
-    table = SourceTable.of(item.name, readers, optimizer=item.optimizer, step=step, origin=origin)
+    table = SourceTable.of(
+        item.name, readers, optimizer=item.optimizer, step=step, origin=origin.to_json()
+    )
     return replace(table, implied=item.implied)

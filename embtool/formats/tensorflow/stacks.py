@@ -3,7 +3,6 @@
 import base64
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from embtool.core.layout import SPARSECORE, Layout, Stack
 from embtool.core.limits import MAX_SHARDS
@@ -17,17 +16,19 @@ from embtool.formats.tensorflow import names, protos
 from embtool.formats.tensorflow.bundle import Bundle
 from embtool.formats.tensorflow.candidates import Candidate
 from embtool.formats.tensorflow.index import Malformed
+from embtool.formats.tensorflow.origin import Origin
+from embtool.formats.tensorflow.protos import TableLayout
 from embtool.formats.tensorflow.variables import STRING, read_string
 
 USUAL_CORES_PER_CHIP = 4
 
 
-def read_layouts(bundle: Bundle) -> Iterator[tuple[str, dict[str, list[Any]]]]:
+def read_layouts(bundle: Bundle) -> Iterator[tuple[str, dict[str, list[TableLayout]]]]:
     """The key of each record of layouts, with its tables by the key of their stack."""
     for key, variable in bundle.variables.items():
         owner, last = names.split_object_key(key)
         if (last, variable.dtype, variable.shape) == (names.LAYOUTS_NAME, STRING, ()):
-            stacks: dict[str, list[Any]] = {}
+            stacks: dict[str, list[TableLayout]] = {}
             record = protos.parse("TableLayouts", read_string(bundle.stored(variable)[0]))
             for table in sorted(record.tables, key=lambda item: item.sparse_core_shard_row_offset):
                 stack_key = names.object_key(owner, table.stacked_table_name)
@@ -38,7 +39,7 @@ def read_layouts(bundle: Bundle) -> Iterator[tuple[str, dict[str, list[Any]]]]:
                 yield key, stacks
 
 
-def check_members(members: Sequence[Any], stack: Candidate) -> None:
+def check_members(members: Sequence[TableLayout], stack: Candidate) -> None:
     rows, width = stack.arrays[PARAMETERS].shape
     cores, end = members[0].num_sparse_cores, 0
     for table in members:
@@ -56,22 +57,22 @@ def check_members(members: Sequence[Any], stack: Candidate) -> None:
         end = start + ceil_div(shape[0], cores)
 
 
-def rotation_of(member: Any) -> int:
+def rotation_of(member: TableLayout) -> int:
     return member.sparse_core_shard_rotation % member.num_sparse_cores
 
 
-def member_rows(member: Any, arrays: Mapping[str, RowReader]) -> dict[str, RowReader]:
+def member_rows(member: TableLayout, arrays: Mapping[str, RowReader]) -> dict[str, RowReader]:
     rows, dim = member.unsharded_shape
     placement = Placement(rows, member.num_sparse_cores, True, rotation_of(member))
     offset = member.sparse_core_shard_row_offset
     return {name: unstacked(array, placement, offset, dim) for name, array in arrays.items()}
 
 
-def member_text(member: Any) -> str:
+def member_text(member: TableLayout) -> str:
     return base64.b64encode(member.SerializeToString()).decode()
 
 
-def layout_of(member: Any, stacks: Sequence[Stack], file_count: int) -> Layout:
+def layout_of(member: TableLayout, stacks: Sequence[Stack], file_count: int) -> Layout:
     cores, chips = member.num_sparse_cores, member.num_partitions
     hosts = 1 if chips % file_count else file_count
     return Layout(SPARSECORE, cores, hosts, None, cores // chips, stacks=tuple(stacks))
@@ -81,9 +82,9 @@ def cores_per_chip(layout: Layout) -> int:
     return math.gcd(layout.shards, layout.sparsecores_per_device or USUAL_CORES_PER_CHIP)
 
 
-def describe(table: Table, name: str, stack: Stack, padded: PaddedStack, chips: int) -> Any:
+def describe(table: Table, name: str, stack: Stack, padded: PaddedStack, chips: int) -> TableLayout:
     """A table's layout. The fields that no layout changes stay as its checkpoint had them."""
-    member = protos.parse("TableLayout", base64.b64decode(table.origin["sparsecore"]))
+    member = protos.parse("TableLayout", base64.b64decode(Origin.of(table).sparsecore or ""))
     member.per_sparse_core_batch_size *= member.num_sparse_cores
     member.per_sparse_core_batch_size //= padded.shards
     member.table_name, member.stacked_table_name = name, stack.name

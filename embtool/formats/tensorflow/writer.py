@@ -2,9 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from embtool.core.dtypes import raw_bytes
 from embtool.core.errors import BadInput, log
 from embtool.core.layout import Stack
 from embtool.core.placement import Block, Placement
-from embtool.core.sizes import KIB
 from embtool.core.stacking import pad_stack
 from embtool.core.tables import RowType
 from embtool.engine.group import Group
@@ -22,20 +20,20 @@ from embtool.engine.sharded import write_slabs
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable
 from embtool.formats.interface import Destination
+from embtool.formats.stacked_rows import widened
 from embtool.formats.tensorflow import extras, flavours, graph, names, protos, stacks
 from embtool.formats.tensorflow.bundle import bundle_index
 from embtool.formats.tensorflow.crc import ScatteredChecksum
 from embtool.formats.tensorflow.extras import Carried
 from embtool.formats.tensorflow.names import FORMAT_NAME, GRAPH_KEY, V3, VALUE
 from embtool.formats.tensorflow.optimizers import for_tensorflow
+from embtool.formats.tensorflow.origin import Origin
 from embtool.formats.tensorflow.output import claim
 from embtool.formats.tensorflow.prefixes import STATE_FILE, state_text
 from embtool.formats.tensorflow.variables import DTYPE_CODES, Piece, Variable, read_string
 from embtool.formats.trainers import warn_of_foreign_extras
 from embtool.storage import fs
 from embtool.storage.files import File
-
-_PADDED_BYTES = 512 * KIB
 
 
 @dataclass(frozen=True)
@@ -87,29 +85,31 @@ class Writer(Sink):
         flavours.warn_of_orders(placements, self._source, bool(destination.target.strategy))
         for name, placement in placements.items():
             self._add_table(tables[name], placement)
-        records: dict[str, Any] = {}
+        records: dict[str, list[protos.TableLayout]] = {}
         for stack in layout.keeping(stacked).stacks_of(stacked):
             owner = flavours.owner_of(tables[stack.tables[0]].spec)
-            record = records.setdefault(owner, protos.new("TableLayouts"))
-            record.tables.extend(self._add_stack(stack))
+            records.setdefault(owner, []).extend(self._add_stack(stack))
         return [
-            Carried.string(names.object_key(owner, names.LAYOUTS_NAME), record.SerializeToString())
-            for owner, record in records.items()
+            Carried.string(
+                names.object_key(owner, names.LAYOUTS_NAME),
+                protos.new("TableLayouts", tables=members).SerializeToString(),
+            )
+            for owner, members in records.items()
         ]
 
     def _add_table(self, table: SourceTable, placement: Placement) -> None:
         spec = table.spec
         counts = [placement.shard_rows(shard) for shard in range(placement.shards)]
         # Even one shard is a slice, unless it came whole: that marks the matrix as a table.
-        sliced = placement.shards > 1 or flavours.origin_of(spec).get("sliced", True)
+        sliced = placement.shards > 1 or Origin.of(spec).sliced
         files = self._files_for(placement.shards)
         for array, key in flavours.keys_of(spec).items():
             row_type = spec.arrays[array]
             slices = self._add_variable(key, row_type, counts, sliced)
-            write = functools.partial(_write_rows, slices, 1, 0, 0, row_type)
+            write = functools.partial(_write_rows, slices, 1, 0, 0)
             self._transfers.append(Transfer([table.readers[array]], write, placement, files=files))
 
-    def _add_stack(self, stack: Stack) -> list[Any]:
+    def _add_stack(self, stack: Stack) -> list[protos.TableLayout]:
         layout, members = self._layout, [self._source.tables[name] for name in stack.tables]
         first, per_chip = members[0].spec, stacks.cores_per_chip(layout)
         _check_alike(stack, members)
@@ -125,11 +125,10 @@ class Writer(Sink):
             slices = self._add_variable(key, row_type, [padded.rows // chips] * chips, True)
             for table in members:
                 place = (per_chip, padded.shard_rows, padded.row_offsets[table.spec.name])
-                write = functools.partial(_write_rows, slices, *place, row_type)
+                write = functools.partial(_write_rows, slices, *place)
                 placement, files = layout.placement(table.spec), self._files_for(chips)
-                self._transfers.append(
-                    Transfer([table.readers[array]], write, placement, files=files)
-                )
+                reader = widened(table.readers[array], row_type, 0)
+                self._transfers.append(Transfer([reader], write, placement, files=files))
         return [
             stacks.describe(table.spec, flavours.member_name(table.spec), stack, padded, chips)
             for table in members
@@ -180,7 +179,7 @@ class Writer(Sink):
         if len({spec.step for spec in specs}) > 1:
             log.warning(f"the tables' steps differ, but a checkpoint has one: {self._step:,}")
         carried = list(extras.unpack(self._extras)) if self._extras else []
-        about: Mapping[str, Any] = self._extras.about if self._extras else {}
+        about = self._extras.about if self._extras else {}
         for position, item in enumerate(carried):
             if item.variable.key == about["counter"] and self._step != about["step"]:
                 carried[position] = Carried.counter(
@@ -240,24 +239,14 @@ def _write_rows(
     shards_per_slice: int,
     shard_rows: int,
     row_offset: int,
-    stored: RowType,
     block: Block,
     values: list[np.ndarray],
 ) -> None:
     """Write a block of a table that starts at `row_offset` in shards of `shard_rows` rows."""
+    row_bytes = values[0][:1].nbytes
 
     def write(shard: int, row: int, data: memoryview) -> None:
-        number, lane = divmod(shard, shards_per_slice)
-        offset = (lane * shard_rows + row_offset + row) * stored.nbytes
-        slices[number].write(int(offset), data)
+        number, within = divmod(shard, shards_per_slice)
+        slices[number].write(int(within * shard_rows + row_offset + row) * row_bytes, data)
 
-    rows = values[0]
-    if rows.shape[1:] == stored.shape:
-        write_slabs(block, rows, write)
-        return
-    padded = np.zeros((max(1, _PADDED_BYTES // stored.nbytes), *stored.shape), stored.dtype)
-    for shard, slab in block.slabs(rows):
-        for done in range(0, len(slab), len(padded)):
-            part = padded[: len(slab) - done]
-            part[:, : slab.shape[1]] = slab[done : done + len(part)]
-            write(shard, block.rows.start + done, raw_bytes(part))
+    write_slabs(block, values[0], write)
