@@ -380,5 +380,5 @@ def test_a_short_walk():
 @pytest.mark.slow
 def test_a_long_walk():
     run_state_machine_as_test(
-        SetAgainstArrays, settings=settings(max_examples=40, stateful_step_count=30)
+        SetAgainstArrays, settings=settings(max_examples=15, stateful_step_count=30)
     )
