@@ -347,7 +347,7 @@ def test_a_program_joins_twice_over_one_cache_and_keeps_it(table_set, monkeypatc
 
 
 # The chief is interrupted inside an exchange, which it can then neither finish nor follow with
-# word of its failure. The worker goes on only once the chief has removed the new files.
+# word of its failure. The worker keeps opening a new file until the chief has removed it.
 INTERRUPTED_IN_AN_EXCHANGE = """
 import glob, os, time
 if "EMBTOOL_SUPERVISED" in os.environ:
@@ -356,15 +356,22 @@ if "EMBTOOL_SUPERVISED" in os.environ:
     def new_files():
         return glob.glob("t.emb/data/00000002-*.h5") + glob.glob(".out.*.partial/data/*.h5")
     def cut_off(self, *arguments):
-        if not os.path.exists("begun") and self.rank == 1 and len(new_files()) > 1:
+        if self.rank == 1 and new_files():
             open("begun", "w").close()
         result = exchange(self, *arguments)
         if os.path.exists("begun") and self.rank == 0:
             raise KeyboardInterrupt
-        while os.path.exists("begun") and new_files():
-            time.sleep(0.05)
         return result
     Transport.exchange = cut_off
+    from embtool.engine.group import Group
+    agree = Group.agree
+    def agree_then_open(*arguments):
+        files = new_files()
+        agree(*arguments)
+        while os.path.exists("begun"):
+            open(files[0]).close()
+            time.sleep(0.01)
+    Group.agree = agree_then_open
 """
 
 
