@@ -109,7 +109,8 @@ def _is_quantized(array: StoredArray) -> bool:
 
 def _legacy_name(key: str) -> str:
     """The key is `<top layer>/<scopes>/embeddings`. TensorFlow numbers a scope that it reuses."""
-    top, *_, scope = 2 * key.removeprefix("model_weights/").split("/")[:-1] or [key, key]
+    groups = key.removeprefix("model_weights/").split("/")[:-1] or [key]
+    top, scope = groups[0], groups[-1]
     return top if re.fullmatch(rf"{re.escape(top)}_[0-9]+", scope) else scope
 
 

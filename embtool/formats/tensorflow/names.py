@@ -89,7 +89,8 @@ def unescape(part: str) -> str:
 
 def object_key(owner: str, name: str) -> str:
     """The key of the variable `name` of the object at the path `owner`."""
-    return f"{owner}/" * bool(owner) + escape(name) + VALUE
+    prefix = f"{owner}/" if owner else ""
+    return prefix + escape(name) + VALUE
 
 
 def split_object_key(key: str) -> tuple[str, str]:

@@ -122,7 +122,7 @@ class Writer(Sink):
         for array, key in flavours.object_keys(first, stack.name).items():
             own = first.arrays[array]
             row_type = RowType(own.dtype, (padded.width,) if own.shape else ())
-            slices = self._add_variable(key, row_type, [padded.rows // chips] * chips, True)
+            slices = self._add_variable(key, row_type, [padded.rows // chips] * chips, sliced=True)
             for table in members:
                 place = (per_chip, padded.shard_rows, padded.row_offsets[table.spec.name])
                 write = functools.partial(_write_rows, slices, *place)
