@@ -23,8 +23,9 @@ from embtool.ops.lookup import lookup, lookup_batches, save_rows
 from embtool.ops.mesh import MeshTables, from_mesh, to_mesh
 from embtool.ops.plan import plan
 from embtool.ops.report import report
+from embtool.ops.reshard import reshard
 from embtool.ops.sources import Pick
-from embtool.ops.store import reshard, shard, store
+from embtool.ops.store import shard, store
 from embtool.ops.table_names import drop, rename
 from embtool.ops.update import update
 from embtool.ops.verify import follow, verify

@@ -15,7 +15,7 @@ from embtool.storage import fs
 
 OPERATIONS = (
     *("create", "pwrite", "truncate", "sync", "mkdir"),
-    *("link", "rename", "exchange", "unlink", "rmdir"),
+    *("link", "rename", "rename_new", "exchange", "unlink", "rmdir"),
 )
 _NEED_ROOM = ("create", "pwrite", "mkdir", "link")
 REAL = {name: getattr(fs, name) for name in OPERATIONS}

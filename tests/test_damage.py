@@ -12,7 +12,8 @@ import pytest
 
 import embtool
 from embtool.ops.history import log, rollback
-from embtool.tableset.snapshot import Snapshot
+from embtool.storage.inputs import locate
+from embtool.tableset import TableSet
 from tests.support import FIXTURES, files_under
 
 SET = FIXTURES / "format-1.emb"
@@ -20,7 +21,7 @@ SET = FIXTURES / "format-1.emb"
 
 def contents(name):
     """Everything in one version, through each way of reading."""
-    source = Snapshot.open(Path("t.emb"), name).source()
+    source = TableSet(locate("t.emb")).snapshot(name).source()
     found = [source.version, source.specs]
     for table in source.tables.values():
         for reader in table.readers.values():

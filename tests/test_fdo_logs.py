@@ -13,6 +13,7 @@ import pytest
 
 from embtool.ops.fdo_logs import Spelling, open_logs
 from embtool.ops.sources import open_source
+from embtool.storage.inputs import locate
 from tests.fdo_cases import model_partitions
 from tests.support import public_file, run_process
 
@@ -32,7 +33,7 @@ def read(
 ):
     """For each feature, its samples' ids."""
     spelling = Spelling(id_format, separator, padding)
-    with open_logs([Path(path)], open_source(source), features, spelling, memory) as (_, chunks):
+    with open_logs([locate(path)], open_source(source), features, spelling, memory) as (_, chunks):
         return [
             [ids.tolist() for bags in feature for ids in np.split(bags.ids, bags.offsets[1:-1])]
             for feature in zip(*chunks, strict=True)

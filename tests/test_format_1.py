@@ -5,7 +5,8 @@ import shutil
 import ml_dtypes
 import numpy as np
 
-from embtool.tableset.snapshot import Snapshot
+from embtool.storage.inputs import locate
+from embtool.tableset import TableSet
 from tests.support import FIXTURES, arrays_of, assert_same_bits
 
 SET = FIXTURES / "format-1.emb"
@@ -29,7 +30,7 @@ def test_rows_of_each_kept_version():
 
 
 def test_what_lies_beside_the_rows(cli):
-    source = Snapshot.open(SET).source()
+    source = TableSet(locate(SET)).snapshot().source()
     ads, (extras,) = source.specs["ads"], source.extras
     assert (ads.step, ads.table_id, ads.config) == (2, 3, b"\0\xff")
     assert (ads.optimizer.name, ads.optimizer.settings) == ("adagrad", {"lr": 0.5})

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.ops import resuming
+from embtool.engine import resuming
 from embtool.storage.journal import Journal
 from embtool.storage.traffic import TRAFFIC
 from tests.support import arrays_of, assert_same_bits, in_group, random_rows

@@ -11,7 +11,8 @@ import pytest
 import embtool
 from embtool.fdo import scans
 from embtool.ops.report.histograms import Histogram
-from embtool.tableset.commit import commit
+from embtool.storage.inputs import locate
+from embtool.tableset import TableSet
 from tests.support import files_under, peak_memory, random_rows, run_process
 
 
@@ -96,7 +97,9 @@ def test_scans_and_observations_are_drawn_against_their_limits(cli):
     )
     by_batch = dict.fromkeys(("max_ids", "max_uniques", "buffer_size", "split_buffer_size"), demand)
     scan = scans.Scan(setup=setup, program_key="k", trial=scans.Trial(30), loads=loads, **by_batch)
-    commit(Path("s"), embtool.Run(), "fdo", lambda d: d.add_sheet(scans.to_sheet(scan)) or {})
+    TableSet(locate("s")).commit(
+        embtool.Run(), "fdo", lambda d: d.add_sheet(scans.to_sheet(scan)) or {}
+    )
     record = "fdo record s --program-key k --table ads --max-uniques 3 --sample-count 16"
     for ids, chips in ((5, 4), (9, 4), (70, 8)):
         cli(f"{record} --max-ids {ids} --num-replica {chips} --feature-width 8 --num-sc-per-chip 2")

@@ -1,5 +1,6 @@
 """TensorFlow checkpoints through the command line. The fixtures were saved by TensorFlow."""
 
+import functools
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import embtool
 from embtool.engine.group import ALONE
 from embtool.formats.tensorflow.bundle import Bundle
 from embtool.storage import fs
+from embtool.storage.inputs import locate
 from tests.support import (
     FIXTURES,
     arrays_of,
@@ -49,12 +51,12 @@ def held(cli, source):
 
 
 def variables(prefix):
-    return Bundle(Path(prefix)).variables
+    return Bundle(locate(prefix)).variables
 
 
 def stored_bytes(prefix):
     """Each variable's shape and slices, with their bytes and checksums."""
-    bundle = Bundle(Path(prefix))
+    bundle = Bundle(locate(prefix))
     return {
         key: [
             (
@@ -152,7 +154,7 @@ def test_a_table_from_elsewhere_gets_tpuestimators_names(cli, optimizer, keys):
     cli("load t.emb ads.npz" + (f" --optimizer {optimizer}" if optimizer else ""))
     cli("store t.emb out --format tf")
     assert set(variables("out")) == {"ads", "global_step", *(f"ads/{key}" for key in keys.values())}
-    bundle = Bundle(Path("out"))
+    bundle = Bundle(locate("out"))
     for slot, key in keys.items():
         assert_same_bits(bundle.rows(bundle.variables[f"ads/{key}"]).slice(0, 9), arrays[slot])
     assert_same_bits(arrays_of("out"), arrays)
@@ -304,14 +306,15 @@ def test_nothing_is_overwritten_without_force(cli):
 @pytest.mark.parametrize("failing", range(6))
 def test_a_failed_replacement_leaves_the_old_checkpoint(cli, monkeypatch, failing):
     cli("reshard v2/ckpt out/new --shards 4 --hosts 2")
-    before, rename, calls = files_under("out"), fs.rename, iter(range(99))
+    before, calls = files_under("out"), iter(range(99))
 
-    def failing_rename(old, new):
+    def failing_rename(rename, old, new):
         if next(calls) == failing:
             raise OSError(5, "Input/output error")
         rename(old, new)
 
-    monkeypatch.setattr(fs, "rename", failing_rename)
+    for name in ("rename", "rename_new"):
+        monkeypatch.setattr(fs, name, functools.partial(failing_rename, getattr(fs, name)))
     cli("reshard v2/ckpt out/new --shards 2 --hosts 2 --force", code=4)
     assert files_under("out") == before
 

@@ -18,6 +18,7 @@ from embtool.formats.tensorflow.bundle import Bundle, slice_key
 from embtool.formats.tensorflow.index import index_bytes, read_index, varint
 from embtool.formats.tensorflow.reader import read
 from embtool.formats.tensorflow.variables import read_string, string_bytes
+from embtool.storage.inputs import locate
 from tests.support import FIXTURES
 
 INDEX, DATA = Path("ckpt.index"), Path("ckpt.data-00000-of-00001")
@@ -33,7 +34,7 @@ def everything():
     """All that the checkpoint holds, which must take little memory whatever it claims."""
     tracemalloc.start()
     try:
-        source = read(Path("ckpt"), Hints())
+        source = read(locate("ckpt"), Hints())
         readers = [item for table in source.tables.values() for item in table.readers.values()]
         readers += source.extras[0].blobs.values()
         return [reader.slice(0, reader.rows).tobytes() for reader in readers]
@@ -88,7 +89,7 @@ def test_any_bytes_behind_a_right_checksum_are_refused(block):
 @given(st.sampled_from(["v2", "v3", "maxshard"]), ABSURD, st.data())
 def test_absurd_numbers_in_an_entry_are_refused(flavour, number, data):
     fresh_copy(flavour)
-    before, entries = everything(), read_index(INDEX)
+    before, entries = everything(), read_index(locate(INDEX))
     key = data.draw(st.sampled_from(sorted(entries)[1:]))
     entry = protos.parse("Entry", entries[key])
     places = [(dim, "size") for dim in entry.shape.dim]
@@ -104,7 +105,7 @@ def test_absurd_numbers_in_an_entry_are_refused(flavour, number, data):
 @given(ABSURD, st.integers(0, 3), st.integers(0, 5))
 def test_absurd_sparsecore_layouts_are_refused(number, table, field):
     fresh_copy()
-    bundle, entries = Bundle(Path("ckpt")), read_index(INDEX)
+    bundle, entries = Bundle(locate("ckpt")), read_index(locate(INDEX))
     record = protos.parse("TableLayouts", read_string(bundle.stored(bundle.variables[LAYOUTS])[0]))
     layout = record.tables[table]
     if field < 2:
@@ -138,7 +139,7 @@ def test_a_few_bytes_cannot_stand_for_gigabytes():
 def test_what_embtool_does_not_read_is_named():
     fresh_copy()
     header = protos.new("Header", num_shards=1, endianness=1).SerializeToString()
-    INDEX.write_bytes(index_bytes(read_index(INDEX) | {b"": header}))
+    INDEX.write_bytes(index_bytes(read_index(locate(INDEX)) | {b"": header}))
     with pytest.raises(BadInput, match="big-endian"):
         everything()
     INDEX.write_bytes(index_of(bytes(4), compression=b"\1"))
@@ -149,7 +150,7 @@ def test_what_embtool_does_not_read_is_named():
 @given(st.dictionaries(st.binary(max_size=12), st.binary(max_size=200), max_size=50))
 def test_an_index_reads_back(entries):
     INDEX.write_bytes(index_bytes(entries))
-    assert read_index(INDEX) == entries
+    assert read_index(locate(INDEX)) == entries
 
 
 def test_slice_keys_use_tensorflows_encoding():

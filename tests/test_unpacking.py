@@ -16,6 +16,7 @@ import embtool
 from embtool.formats import hdf5_arrays
 from embtool.formats.catalog import open_arrays
 from embtool.storage import unpacking
+from embtool.storage.inputs import locate
 from tests.support import arrays_of, assert_same_bits, peak_memory, random_rows
 
 MIB = 1 << 20
@@ -33,7 +34,7 @@ def save_npz(path, values, method=zipfile.ZIP_DEFLATED):
 
 
 def whole(path):
-    (array,) = open_arrays(Path(path)).values()
+    (array,) = open_arrays(locate(path)).values()
     return array.rows(1).slice(0, array.shape[0])
 
 
@@ -174,7 +175,7 @@ def test_large_arrays_hold_few_scratch_files_and_give_them_back(monkeypatch):
     arrays = {f"a{number}": random_rows(5, 2, number) for number in range(100)}
     np.savez_compressed("w.npz", **arrays)
     before = open_files()
-    readers = {key: array.rows(1) for key, array in open_arrays(Path("w.npz")).items()}
+    readers = {key: array.rows(1) for key, array in open_arrays(locate("w.npz")).items()}
     for _ in range(2):
         assert_same_bits({key: reader.slice(0, 5) for key, reader in readers.items()}, arrays)
     assert 1 < open_files() - before < 40

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 import embtool
 from embtool.ops.history import prune
 from embtool.ops.verify import follow
-from embtool.storage.files import File
+from embtool.storage.local import LocalFile
 from tests.support import EMBTOOL, child_environment, files_under, random_rows
 
 
@@ -65,13 +65,13 @@ def test_a_set_without_manifests_is_damaged_and_not_unknown(cli, host_file, fold
 
 
 def test_a_sound_set_is_read_once(cli, host_file, monkeypatch):
-    read, real = [], File.read_extents
+    read, real = [], LocalFile.read_extents
 
     def counting(file, offsets, sizes, out):
         read.append(len(out))
         real(file, offsets, sizes, out)
 
-    monkeypatch.setattr(File, "read_extents", counting)
+    monkeypatch.setattr(LocalFile, "read_extents", counting)
     cli("verify t.emb")
     assert 0.95 < sum(read) / sum(map(len, files_under("t.emb/data").values())) < 1.1
 

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embtool.engine.key_lists import KeyList
-from embtool.tableset.snapshot import Snapshot
+from embtool.storage.inputs import locate
+from embtool.tableset import TableSet
 from tests.support import arrays_of, assert_same_bits, files_under, peak_memory, random_rows
 from tests.support_keys import keys_of, write_keys
 
@@ -240,7 +241,7 @@ def test_stacks_and_records_follow_a_rename(cli):
     cli("rename s a=c c=a b=users")
     for old, new in [("a", "c"), ("c", "a"), ("b", "users")]:
         assert_same_bits(arrays_of("s", new), before[old])
-    assert Snapshot.open(Path("s")).manifest.layout.stack_of("users").tables == ("c", "users")
+    assert TableSet(locate("s")).snapshot().layout.stack_of("users").tables == ("c", "users")
     assert recorded_names(cli) == ["c", "a_b", "a"]
     cli("verify s")
 

@@ -17,8 +17,8 @@ from embtool.core.tables import parse_shape
 from embtool.core.target import Target, resolve_layout
 from embtool.fdo.advice import Margin, recommend
 from embtool.fdo.batches import Bags
-from embtool.fdo.counting import Subject, count
-from embtool.fdo.scans import Scan, Trial
+from embtool.fdo.counting import Subject, count_batches
+from embtool.fdo.scans import Scan
 
 ROWS, SAMPLES, IDS, TOPOLOGY = 1 << 22, 65_536, 20, "v5p-16"
 BATCHES, PASSES, ROUNDS = 4, 16, 3
@@ -38,7 +38,7 @@ def _counting(ids: np.ndarray, scratch: Path) -> Result:
     batches = [(SAMPLES, [Bags.of(batch.reshape(-1), np.full(SAMPLES, IDS))]) for batch in ids]
 
     def ours() -> Scan:
-        return count(batches * PASSES, [subject], [Trial()])[0]
+        return count_batches(batches * PASSES, [subject])[subject]
 
     scan = ours()
     (limits,) = recommend([scan], Margin())

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.harness import EMBTOOL, MIB, Result, Sample, embtool, in_turns, process
 from benchmarks.workloads.reshard import DIM, ROWS
 from embtool.storage import hdf5
-from embtool.storage.files import File
+from embtool.storage.inputs import locate
 
 LIMIT = 768 * MIB
 
@@ -53,7 +53,7 @@ def ten_terabytes(path: Path) -> Path:
                 hdf5.reserve(file, f"t{number}/{array}", (6_510_417, 128), np.dtype("f4"))
 
     skeleton = hdf5.build_skeleton(lay_out)
-    File(path, writable=True).create(skeleton.size, skeleton.pieces)
+    locate(path).create(skeleton.size, skeleton.pieces)
     return path
 
 

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from embtool.cli import supervisor
 from embtool.cli.app import Invocation, takes_cluster
@@ -22,8 +21,8 @@ from embtool.core.limits import MAX_HEADER_BYTES
 from embtool.core.sizes import counted, format_size
 from embtool.engine.group import Group
 from embtool.ops.verify import follow
-from embtool.storage.inputs import open_input
-from embtool.storage.outputs import STANDARD_STREAM
+from embtool.storage.inputs import locate, open_input
+from embtool.storage.interface import STANDARD_STREAM
 from embtool.storage.traffic import TRAFFIC
 
 _NO_REPLY = Reply({}, (), write_json=lambda out, warnings: None)
@@ -87,7 +86,7 @@ def _run_as_member(invocation: Invocation, group: Group, progress: Progress | No
 
 
 def _read_stdin() -> bytes:
-    with open_input(Path(STANDARD_STREAM)) as stream:
+    with open_input(locate(STANDARD_STREAM)) as stream:
         data = stream.buffered().read(MAX_HEADER_BYTES + 1)
     if len(data) > MAX_HEADER_BYTES:
         raise BadInput(

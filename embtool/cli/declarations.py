@@ -3,11 +3,10 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from embtool.ops.sources import split_version
-from embtool.storage.outputs import STANDARD_STREAM
-from embtool.tableset.versions import is_set
+from embtool.storage.interface import STANDARD_STREAM
+from embtool.tableset import TableSet
 
 
 class Section(enum.Enum):
@@ -46,7 +45,7 @@ class Declaration:
 
     section: Section | None = None
     sharing: Callable[..., Sharing] | None = None
-    watched_set: Callable[..., str | Path | None] = lambda: None
+    watched_set: Callable[..., str | None] = lambda: None
     evaluator_runs_it: bool = False
     uses_accelerator: Callable[..., bool] = lambda: False
 
@@ -68,7 +67,7 @@ def set_argument(path: str) -> str:
     return path
 
 
-def source_if_set(source: str) -> Path | None:
+def source_if_set(source: str) -> str | None:
     """The command's SOURCE without its version, if it is a table set."""
     root, _ = split_version(source)
-    return root if is_set(root) else None
+    return str(root) if TableSet(root).exists() else None

@@ -13,8 +13,8 @@ from embtool.core.sizes import counted, format_size
 from embtool.engine.plan import Plan
 
 if TYPE_CHECKING:
-    from embtool.ops.writing import Written
-    from embtool.tableset.commit import Commit
+    from embtool.ops.outputs import Written
+    from embtool.tableset import Commit
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

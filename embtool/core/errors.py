@@ -41,6 +41,16 @@ class BrokenSource(BadInput):
     """A file from outside is in a known format, but is cut, incomplete or fails a checksum."""
 
 
+class SourceChanged(BadInput):
+    """A file was saved again while it was being read. That is no damage, for `verify` to report."""
+
+    def __init__(self, file: object) -> None:
+        super().__init__(
+            f"{file} changed while it was being read. Nothing was written; "
+            "run the command again once it is saved."
+        )
+
+
 class Conflict(EmbtoolError):
     """Another writer got in the way. Nothing was committed, so trying again is safe."""
 

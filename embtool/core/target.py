@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from embtool.core.errors import BadInput, log, unknown
 from embtool.core.layout import DIV, MOD, SPARSECORE, Layout, Limits, Stack
+from embtool.core.limits import MAX_BATCH_SIZE
+from embtool.core.slices import estimate
 from embtool.core.stacking import ACTIVATION_BYTES_LIMIT, auto_groups, rotated_stack, stack_name
 from embtool.core.tables import Table
 from embtool.core.topology import parse_topology
@@ -31,6 +33,8 @@ class Target:
             raise unknown("--stack mode", str(self.stack), STACK_MODES)
         if self.batch_size is not None and self.batch_size < 1:
             raise BadInput(f"--batch-size must be at least 1, not {self.batch_size}.")
+        if self.batch_size is not None and self.batch_size > MAX_BATCH_SIZE:
+            raise BadInput(f"--batch-size can be at most {MAX_BATCH_SIZE}, not {self.batch_size}.")
 
     def __bool__(self) -> bool:
         return self != Target()
@@ -155,11 +159,8 @@ def _inherited_limits(stack: Stack, layout: Layout, current: Layout) -> Limits |
     old = current.stacks_of(dict.fromkeys(stack.tables))
     if len(old) == 1 and set(old[0].tables) == set(stack.tables):
         return old[0].limits
-    known = [item.limits.scaled_to(layout.shards, layout.batch_size) for item in old if item.limits]
-    if not known:
-        return None
-    max_ids, max_uniques = sum(item.max_ids for item in known), sum(i.max_uniques for i in known)
-    return Limits(max_ids, max_uniques, layout.shards, layout.batch_size, estimated=True)
+    known = [item.limits for item in old if item.limits]
+    return estimate(known, layout) if known else None
 
 
 def _same_cores(one: Layout, other: Layout) -> bool:

@@ -14,7 +14,8 @@ from embtool.core.ids import spans, starts_of_runs
 from embtool.core.tables import RowType
 from embtool.engine.reorder import BUCKETS, ID, NO_ROW, Buckets, Moves, Spool
 from embtool.engine.rows import FileRows, RowReader
-from embtool.storage.files import CHUNK_BYTES, Scratch
+from embtool.storage.interface import CHUNK_BYTES
+from embtool.storage.scratch import Scratch
 
 KEY_BATCH = 1 << 16
 BYTE = RowType(np.dtype(np.uint8), ())

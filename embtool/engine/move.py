@@ -11,7 +11,7 @@ import numpy as np
 from embtool.engine.pieces import Ledger, Piece, buffer_bytes, bundled, read_block
 from embtool.engine.plan import Transfer, block_bytes, worker_count
 from embtool.engine.run import Run
-from embtool.engine.sharing import everyones, move_between, needs_exchange, own_pieces
+from embtool.engine.sharing import group_progress, move_between, needs_exchange, own_pieces
 from embtool.storage.journal import Journal
 
 
@@ -38,7 +38,9 @@ def move(
     with contextlib.closing(
         _move_here(own_pieces(local, run), run.memory, ordered, ledger)
     ) as tasks:
-        for moved in itertools.chain(everyones(tasks, group), move_between(shared, run, ledger)):
+        for moved in itertools.chain(
+            group_progress(tasks, group), move_between(shared, run, ledger)
+        ):
             done += moved
             run.report(work, min(done, total), total)
 

@@ -8,7 +8,7 @@ from embtool.core.dtypes import raw_bytes
 from embtool.core.sizes import ceil_div
 from embtool.core.tables import RowType
 from embtool.engine.rows import FileRows, RowReader
-from embtool.storage.files import Scratch
+from embtool.storage.scratch import Scratch
 
 BUCKETS = 256
 NO_ROW = -1

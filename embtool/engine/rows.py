@@ -9,11 +9,8 @@ import numpy as np
 from embtool.core.dtypes import raw_bytes
 from embtool.core.ids import spans
 from embtool.core.placement import Placement
-from embtool.core.sizes import KIB
 from embtool.core.tables import RowType
-from embtool.storage.files import CHUNK_BYTES, File
-
-_WORTH_READING_THROUGH = 4 * KIB  # A smaller gap costs less than another system call.
+from embtool.storage.interface import CHUNK_BYTES, Blob, Costs
 
 
 class RowReader(ABC):
@@ -47,7 +44,7 @@ class RowReader(ABC):
     @property
     def gap_bytes(self) -> int:
         """`gather` reads through gaps up to this size."""
-        return _WORTH_READING_THROUGH
+        return Costs().gap_bytes
 
     @property
     def chunk_rows(self) -> int:
@@ -100,12 +97,16 @@ class ConstantRows(RowReader):
 class FileRows(RowReader):
     """Rows back to back in a file, in either byte order. They come out in the machine's."""
 
-    def __init__(self, file: File, offset: int, rows: int, row_type: RowType) -> None:
+    def __init__(self, file: Blob, offset: int, rows: int, row_type: RowType) -> None:
         self._swap = not row_type.dtype.isnative
         native = row_type.dtype.newbyteorder("=") if self._swap else row_type.dtype
         super().__init__(rows, RowType(native, row_type.shape))
         self._file = file
         self._offset = offset
+
+    @property
+    def gap_bytes(self) -> int:
+        return self._file.costs.gap_bytes
 
     def read(self, start: int, out: np.ndarray) -> None:
         self._file.read_into(self._offset + start * self.row_type.nbytes, raw_bytes(out))
@@ -114,11 +115,11 @@ class FileRows(RowReader):
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
         row_bytes = self.row_type.nbytes
-        step = max(1, CHUNK_BYTES // (row_bytes + _WORTH_READING_THROUGH))
+        step = max(1, CHUNK_BYTES // (row_bytes + self.gap_bytes))
         for start in range(0, len(ids), step):
             some = ids[start : start + step]
             gaps = np.diff(some, prepend=some[0] - 1)
-            first = (gaps - 1) * row_bytes > _WORTH_READING_THROUGH
+            first = (gaps - 1) * row_bytes > self.gap_bytes
             first[0] = True
             positions = np.cumsum(np.where(first, 1, gaps)) - 1
             buffer = self.row_type.empty(int(positions[-1]) + 1)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from embtool.core.errors import BadInput
+from embtool.core.errors import BadInput, log
 from embtool.core.sizes import MIB
 from embtool.engine.group import ALONE, Group
 
@@ -38,6 +38,12 @@ class Run:
             raise BadInput(f"--wait must be 0 or more seconds, not {self.wait}.")
         if self.once == "":
             raise BadInput("--once needs a key that is not empty.")
+
+    def warn_of_guards(self, work: str) -> None:
+        """For work that commits to no set."""
+        for flag, value in (("--once", self.once), ("--if-version", self.if_version)):
+            if value is not None:
+                log.warning(f"{flag} guards a commit to a set, so it does not apply to {work}")
 
     def report(self, work: str, done: int, total: int) -> None:
         if self.progress:

@@ -32,9 +32,6 @@ def group_progress(moved: Iterator[int], group: Group) -> Iterator[int]:
             return
 
 
-everyones = group_progress  # The name that engine/move.py imports.
-
-
 def _owned_shards(transfer: Transfer, group: Group, rank: int) -> range:
     files, per_file = group.share(transfer.files, rank), transfer.placement.shards // transfer.files
     wanted = transfer.wanted_shards

@@ -2,20 +2,22 @@
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
 from embtool.core.errors import BadInput
-from embtool.engine.group import Group
+from embtool.engine.group import ALONE, Group
 from embtool.engine.move import move
 from embtool.engine.plan import Plan, Transfer, plan_transfers
 from embtool.engine.run import Run
-from embtool.storage import fs
+from embtool.storage.interface import Location
 from embtool.storage.journal import Journal
+from embtool.storage.publishing import Output
 
 
 class Sink:
     """A planned write. Making one checks that it can be done, and touches no file.
 
+    outputs: what is to be published once it has run. The first marks them all as finished.
     transfers: the rows to move, between `begin` and `finish`.
     files, nbytes: what it will take on disk.
     sequential: its blocks must come one at a time and in order.
@@ -24,13 +26,14 @@ class Sink:
     written_here: for a divisible sink, the files that `begin` made in this process.
     """
 
+    outputs: Sequence[Output] = ()
     transfers: Sequence[Transfer] = ()
     files = 1
     nbytes = 0
     sequential = False
     divisible = False
     resumable = False
-    written_here: Sequence[Path] = ()
+    written_here: Sequence[Location] = ()
 
     def begin(self, group: Group) -> None:
         """Make the files that this process writes."""
@@ -41,31 +44,38 @@ class Sink:
     def abandon(self) -> None:
         """Let go of whatever is open, after a failure. Someone else removes the files."""
 
-    def plan(self, memory: int) -> Plan:
-        return plan_transfers(self.transfers, memory) + Plan(files=self.files, bytes=self.nbytes)
+    def plan(self, run: Run) -> Plan:
+        moving = plan_transfers(self.transfers, run.memory)
+        return moving + Plan(files=self.files, bytes=self.nbytes)
+
+    def write(self, run: Run, journal: Journal | None) -> Plan:
+        """Fill the staged outputs, and return what that took. Every process calls this."""
+        place, group, plan = self.outputs[0].staging, run.group, self.plan(run)
+        if self.divisible:
+            run_sink(self, place, run, journal)
+        else:
+            group.from_chief(lambda: run_sink(self, place, replace(run, group=ALONE), None))
+        return replace(plan, bytes=group.from_chief(lambda: self.nbytes))  # Text is measured now.
 
 
-def pour(
-    sink: Sink, folder: Path | None, run: Run, work: str, journal: Journal | None = None
-) -> None:
-    """Carry out a sink's plan, if the disk that holds `folder` has the room.
+def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> None:
+    """Carry out a sink's plan, if there is room for it at `place`.
 
     A `journal` outlasts a killed process, and in a group any failure but bad input.
     """
     group, journal = run.group, journal if sink.resumable else None
-    if folder is not None:
-        group.from_chief(
-            lambda: fs.check_space(folder, sink.nbytes - (journal.bytes_held() if journal else 0))
-        )
+    group.from_chief(
+        lambda: place.check_space(sink.nbytes - (journal.bytes_held() if journal else 0))
+    )
     is_settled = False
     try:
         with journal.creating(lambda: sink.written_here) if journal else contextlib.nullcontext():
             sink.begin(group)
-        move(sink.transfers, run, work, sink.sequential, journal)
+        move(sink.transfers, run, "writing", sink.sequential, journal)
         sink.finish(group)
         if group.size > 1:
-            for path in sink.written_here:  # Only the machine that wrote a file can sync it.
-                fs.sync(path)
+            for file in sink.written_here:  # Only the machine that wrote a file can sync it.
+                file.sync()
             group.barrier()
         is_settled = True
     except BaseException as error:

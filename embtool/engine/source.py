@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 
@@ -12,6 +11,8 @@ from embtool.core.placement import Block
 from embtool.core.sheets import Sheet
 from embtool.core.tables import Feature, Optimizer, RowType, Table
 from embtool.engine.rows import RowReader
+from embtool.storage.inputs import innermost
+from embtool.storage.interface import Info, Location
 
 Keys = Callable[[], Iterator[list[str]]]
 
@@ -102,7 +103,7 @@ class Source:
 
     name: str
     format: str
-    paths: tuple[Path, ...]
+    paths: tuple[Location, ...]
     tables: Mapping[str, SourceTable]
     layout: Layout | None = None
     version: int | None = None
@@ -115,7 +116,16 @@ class Source:
     def specs(self) -> dict[str, Table]:
         return {name: table.spec for name, table in self.tables.items()}
 
-    def with_tables(self, tables: Iterable[SourceTable]) -> "Source":
+    def files(self) -> Iterator[tuple[Location, Info]]:
+        """The files that hold it, in a fixed order."""
+        for path in innermost(self.paths):
+            yield from path.walk()
+
+    def revision(self) -> object:
+        """JSON that tells these very files from a copy, whose identity may be the same."""
+        return [(str(file.resolved()), info.tag) for file, info in self.files()]
+
+    def with_tables(self, tables: Iterable[SourceTable]) -> Self:
         return replace(self, tables=by_name(tables))
 
     def extras_of(self, format: str) -> Extras | None:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from embtool.engine.rows import RowReader
 from embtool.fdo.batches import Bags, Samples
 from embtool.fdo.cells import Column, Tokens, Where
 from embtool.fdo.text_logs import place_of
+from embtool.storage.interface import Location
 
 PARQUET_MAGIC = b"PAR1"
 _ROWS = 1 << 13
@@ -33,14 +33,17 @@ def _tokens(values: list[str | bytes | None]) -> list[str]:
 
 
 class ParquetLog:
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Location, name: str) -> None:
         import pyarrow.parquet
 
         self._name = name
         with self._reading():
             # Without a buffer, a row group's whole column would be read at once.
             self._file = pyarrow.parquet.ParquetFile(
-                path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                path.open().stream(),
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
             )
         self.names = self._file.schema_arrow.names
 

@@ -138,13 +138,6 @@ def count_batches(
     return _with_minibatches(scans)
 
 
-def count(
-    batches: Iterable[tuple[int, Samples]], subjects: Sequence[Subject], trials: Sequence[Trial]
-) -> list[Scan]:
-    """`count_batches` as the benchmark calls it."""
-    return list(count_batches(batches, map(Subject.under, subjects, trials)).values())
-
-
 def _add(tally: Tally, number: int, total: int, parts: Iterable[_Part]) -> None:
     partitions, outcome = [], Outcome()
     for part in parts:

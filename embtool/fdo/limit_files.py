@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.layout import Layout, Limits, Stack
@@ -12,15 +11,21 @@ from embtool.core.slices import Slice
 from embtool.core.topology import parse_topology
 from embtool.fdo.advice import ESTIMATED
 from embtool.fdo.stored import same_stacking
-from embtool.storage.inputs import open_input
+from embtool.storage.inputs import PathLike, locate, open_input
 
 T = TypeVar("T")
 _MOST = 2**31 - 1
 
 
-def read_limits(path: Path) -> tuple[str, list[object]]:
-    """Return the file's name and its list of limits."""
-    with open_input(path) as stream:
+class GivenLimits(NamedTuple):
+    """The name of a file of limits, and its list of them."""
+
+    name: str
+    records: Sequence[object]
+
+
+def read_limits(path: PathLike) -> GivenLimits:
+    with open_input(locate(path)) as stream:
         data = stream.buffered().read(MAX_HEADER_BYTES)
     try:
         found = json.loads(data)
@@ -35,7 +40,7 @@ def read_limits(path: Path) -> tuple[str, list[object]]:
         raise BadInput(f"{stream.name} holds no limits, since the command before failed: {cause}")
     if not isinstance(found, dict) or not isinstance(found.get("limits"), list):
         raise BadInput(f"{stream.name} is not the output of fdo scan --json or fdo limits --json.")
-    return stream.name, found["limits"]
+    return GivenLimits(stream.name, found["limits"])
 
 
 def _not_json(name: str, error: json.JSONDecodeError) -> BadInput:

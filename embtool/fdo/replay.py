@@ -11,7 +11,7 @@ from embtool.fdo.advice import FdoLimits
 from embtool.fdo.batches import Bags, Samples
 from embtool.fdo.counting import Subject, count_batches
 from embtool.fdo.scans import Scan, Trial
-from embtool.storage.files import Scratch
+from embtool.storage.scratch import Scratch
 
 
 class Replay:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from embtool.core.tables import PARAMETERS, ROW_SCALES, RowType
 from embtool.engine.rows import FileRows, LazyRows, MemoryRows, RowReader
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.formats.interface import StoredArray
-from embtool.storage.files import File
+from embtool.storage.interface import Blob, Key, Location
 
 _PICKLED = np.dtype(object, metadata={"pickled": True})  # HDF5's strings are objects too.
 
@@ -27,7 +26,7 @@ def array_in_memory(values: np.ndarray) -> StoredArray:
 
 
 def array_in_file(
-    file: File, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool = False
+    file: Blob, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool = False
 ) -> StoredArray:
     def rows(lead: int) -> RowReader:
         if fortran and len(shape) > 1:
@@ -100,7 +99,7 @@ class _FortranRows(RowReader):
             yield number * self.rows, out[(slice(None), *index[::-1])]
 
 
-def source_from_arrays(path: Path, format: str, arrays: Mapping[str, StoredArray]) -> Source:
+def source_from_arrays(path: Location, format: str, arrays: Mapping[str, StoredArray]) -> Source:
     """Tables saved as `<table>/parameters` with their slots; else each matrix under its key."""
     groups: dict[str | None, dict[str, StoredArray]] = {}
     for key, array in arrays.items():
@@ -135,9 +134,9 @@ def source_from_arrays(path: Path, format: str, arrays: Mapping[str, StoredArray
     return Source(str(path), format, (path,), by_name(tables), unnamed=unnamed)
 
 
-def file_stem(path: Path) -> str:
-    name = path.resolve().name if path.name in ("", "..") else path.name
-    return name if path.is_dir() else Path(name.removesuffix(".gz")).stem
+def file_stem(path: Location) -> str:
+    name = path.resolved().name if path.name in ("", "..") else path.name
+    return name if path.is_folder() else Key(name.removesuffix(".gz")).stem
 
 
 def is_matrix(array: StoredArray) -> bool:
@@ -145,7 +144,7 @@ def is_matrix(array: StoredArray) -> bool:
     return len(shape) == 2 and is_float(array.dtype) and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
 
 
-def _table(name: str, group: Mapping[str, StoredArray], path: Path) -> SourceTable:
+def _table(name: str, group: Mapping[str, StoredArray], path: Location) -> SourceTable:
     if group[PARAMETERS].dtype == np.int8 and ROW_SCALES in group:
         group = _dequantized(group, f"{path}: table {name!r}")
     parameters = group[PARAMETERS]

@@ -4,12 +4,12 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from pathlib import Path
 
 import embtool.formats
 from embtool.core.errors import BadInput, listed, unknown
 from embtool.formats.interface import Format, StoredArray
 from embtool.storage.inputs import HEAD_BYTES, check_exists
+from embtool.storage.interface import Location
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def writable_formats() -> dict[str, Format]:
     return {name: item for name, item in sorted(all_formats().items()) if item.write}
 
 
-def format_by_suffix(path: Path) -> Format | None:
+def format_by_suffix(path: Location) -> Format | None:
     name = path.name.lower()
     matches = [
         (len(suffix), item)
@@ -37,7 +37,7 @@ def format_by_suffix(path: Path) -> Format | None:
     return max(matches, key=lambda match: match[0])[1] if matches else None
 
 
-def format_to_write(path: Path, name: str | None) -> Format:
+def format_to_write(path: Location, name: str | None) -> Format:
     writable = writable_formats()
     if name is not None:
         if name not in writable:
@@ -52,18 +52,17 @@ def format_to_write(path: Path, name: str | None) -> Format:
     return by_suffix
 
 
-def recognise(path: Path) -> Format:
+def recognise(path: Location) -> Format:
     head = b""
     if path.is_file():
-        with path.open("rb") as file:
-            head = file.read(HEAD_BYTES)
+        head = path.open().stream().read(HEAD_BYTES)
         if not head:
             raise BadInput(f"{path} is empty.")
     for candidate in all_formats().values():
         if candidate.recognises(path, head):
             return candidate
     check_exists(path)
-    if path.is_dir():
+    if path.is_folder():
         raise BadInput(f"{path} holds no table set, checkpoint, shard files or parameters.npy.")
     if named := format_by_suffix(path):
         raise BadInput(
@@ -74,7 +73,7 @@ def recognise(path: Path) -> Format:
     )
 
 
-def open_arrays(path: Path) -> Mapping[str, StoredArray]:
+def open_arrays(path: Location) -> Mapping[str, StoredArray]:
     found = recognise(path)
     if found.arrays is None:
         raise BadInput(f"{path} is {found.name}, but a file of plain arrays is needed here.")

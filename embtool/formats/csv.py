@@ -4,7 +4,6 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -28,6 +27,7 @@ from embtool.storage.delimited import (
     parse_integer,
 )
 from embtool.storage.inputs import open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import column_name, head_lines
 
 _SAMPLE_ROWS = 50
@@ -41,7 +41,7 @@ _WIDE_GAP = re.compile(r",?[;\s][,;\s]*")
 _FORMULA = re.compile(r"'*(?:\s*[=+@-]|\t)")
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     if head and path.name.lower().endswith(with_gzip(".csv", ".tsv")):
         return True  # No other format claimed it, and reading it will say what is wrong.
     sample = head_lines(head)
@@ -51,7 +51,7 @@ def _recognises(path: Path, head: bytes) -> bool:
     return 2 * rows >= len(sample)
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     decoded = Decoded(str(path), "line")
     with open_input(path) as stream:
         sheet = Delimited(stream, columns=columns.ID_NAMES + columns.KEY_NAMES)

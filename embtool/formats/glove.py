@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from embtool.formats.rowwise import spaced
 from embtool.formats.rowwise.decoding import Decoded, Record, check_dim
 from embtool.formats.rowwise.encoding import with_gzip
 from embtool.storage.delimited import is_fraction, is_number, is_whole
-from embtool.storage.inputs import Input, open_input
+from embtool.storage.inputs import Input, locate, open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import head_lines
 
 _CSV_CELL = re.compile(
@@ -33,12 +33,12 @@ def _looks_like_a_row(line: str) -> bool:
     )
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     sample = list(itertools.dropwhile(spaced.is_title, head_lines(head)))
     return 2 * sum(map(_looks_like_a_row, sample)) > len(sample)
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     decoded = Decoded(str(path), "line")
     with open_input(path) as stream:
         decoded.add_records(_records(stream))
@@ -81,7 +81,7 @@ class _Writer(spaced.SpacedWriter):
 def _reads_back(keys: Sequence[str], dim: int) -> bool:
     """With no header, only the first lines tell a reader where the keys end."""
     sample = [key + " 0.5" * dim for key in keys[: spaced.SAMPLE_LINES]]
-    if keys[0].startswith("\ufeff") or not _recognises(Path(), "\n".join(sample).encode()):
+    if keys[0].startswith("\ufeff") or not _recognises(locate("."), "\n".join(sample).encode()):
         return False
     return not _is_bare(sample) and spaced.common_dim(sample) == dim
 

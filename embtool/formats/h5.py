@@ -5,7 +5,6 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,7 +26,7 @@ from embtool.formats.details import details_text, with_details
 from embtool.formats.hdf5_arrays import group_paths, is_hdf5, stored_arrays, tiles
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.storage import hdf5
-from embtool.storage.files import CHUNK_BYTES
+from embtool.storage.interface import CHUNK_BYTES, Location
 
 if TYPE_CHECKING:
     import h5py
@@ -38,13 +37,13 @@ _DETAILS = "embtool"
 _STACKS = "embtool_stacks"
 
 
-def _arrays(path: Path) -> dict[str, StoredArray]:
-    with hdf5.open_hdf5(path) as file:
+def _arrays(path: Location) -> dict[str, StoredArray]:
+    with hdf5.open_hdf5(path.open()) as file:
         return stored_arrays(path, hdf5.members(file, path))
 
 
-def _read(path: Path, hints: Hints) -> Source:
-    with hdf5.open_hdf5(path) as file:
+def _read(path: Location, hints: Hints) -> Source:
+    with hdf5.open_hdf5(path.open()) as file:
         members = hdf5.members(file, path)
         arrays = stored_arrays(path, members)
         keyed = {key for key, array in arrays.items() if _holds_keys(key, array, arrays)}
@@ -73,7 +72,7 @@ def _holds_keys(key: str, array: StoredArray, arrays: Mapping[str, StoredArray])
 
 
 def _described(
-    table: SourceTable, path: Path, members: hdf5.Members, keyed: set[str]
+    table: SourceTable, path: Location, members: hdf5.Members, keyed: set[str]
 ) -> SourceTable:
     group = table.spec.name
     if (key := f"{group}/{_KEYS}") in keyed:
@@ -83,7 +82,7 @@ def _described(
     return with_details(table, hdf5.text_attribute(members[group], _DETAILS), path)
 
 
-def _checked_keys(path: Path, key: str) -> KeyList:
+def _checked_keys(path: Location, key: str) -> KeyList:
     try:
         keys = KeyList([item.decode() for item in batch] for batch in _read_keys(path, key))
     except (UnicodeDecodeError, AttributeError):
@@ -96,8 +95,8 @@ def _checked_keys(path: Path, key: str) -> KeyList:
     return keys
 
 
-def _read_keys(path: Path, key: str) -> Iterator[list[bytes]]:
-    with hdf5.open_hdf5(path) as file:
+def _read_keys(path: Location, key: str) -> Iterator[list[bytes]]:
+    with hdf5.open_hdf5(path.open()) as file:
         dataset = file[key]
         for tile in tiles(dataset, f"{path}: {key!r}"):
             keys = dataset[tile]
@@ -105,8 +104,8 @@ def _read_keys(path: Path, key: str) -> Iterator[list[bytes]]:
                 yield keys[start : start + KEY_BATCH].tolist()
 
 
-def _sheets(path: Path) -> list[Sheet]:
-    with hdf5.open_hdf5(path) as file:
+def _sheets(path: Location) -> list[Sheet]:
+    with hdf5.open_hdf5(path.open()) as file:
         return [hdf5.read_sheet(group) for group in file.get(_STATISTICS, {}).values()]
 
 
@@ -119,7 +118,8 @@ class ArraysWriter(Sink):
         destination: Destination,
         describe: Callable[["h5py.File"], None],
     ) -> None:
-        self._file = hdf5.FlatFile(destination.output().staging)
+        self.outputs = [destination.file()]
+        self._file = hdf5.FlatFile(self.outputs[0].staging)
         self._datasets = {key: (reader.rows, reader.row_type) for key, reader in readers.items()}
         self._describe = describe
         self.transfers = [

@@ -6,7 +6,6 @@ import math
 import threading
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +17,8 @@ from embtool.core.tables import RowType, Table
 from embtool.formats.arrays import array_in_file, check_fits, lazy_array
 from embtool.formats.interface import StoredArray
 from embtool.storage import hdf5, unpacking
-from embtool.storage.extents import Extent
+from embtool.storage.interface import Blob, Location
+from embtool.storage.scratch import Scratch
 
 if TYPE_CHECKING:
     import h5py
@@ -30,17 +30,17 @@ _MOST_CHUNKS = 256  # In one read. HDF5 spends 6 kB on each, however small it is
 _unpacking = threading.Lock()  # h5py decodes on one thread anyway. This holds one tile at a time.
 
 
-def is_hdf5(path: Path, head: bytes) -> bool:
+def is_hdf5(path: Location, head: bytes) -> bool:
     """The signature may follow a user block, whose size is a power of two from 512 up."""
     if not head or head.startswith(hdf5.MAGIC):
         return bool(head)
-    whole, size = Extent.of_file(path), len(hdf5.MAGIC)
+    whole, size = path.open(), len(hdf5.MAGIC)
     offsets = (1 << power for power in range(9, max(0, whole.size - size).bit_length()))
     return any(whole.part(offset, size).whole() == hdf5.MAGIC for offset in offsets)
 
 
 def stored_arrays(
-    path: Path, members: hdf5.Members, extent: Extent | None = None
+    path: Location, members: hdf5.Members, extent: Blob | None = None
 ) -> dict[str, StoredArray]:
     """The datasets among `hdf5.members`. They can be read after the file is closed.
 
@@ -48,7 +48,7 @@ def stored_arrays(
     """
     import h5py
 
-    extent = extent or Extent.of_file(path)
+    extent = extent or path.open()
     return {
         key: _array(path, extent, key, item)
         for key, item in members.items()
@@ -56,7 +56,7 @@ def stored_arrays(
     }
 
 
-def _array(path: Path, extent: Extent, key: str, dataset: "h5py.Dataset") -> StoredArray:
+def _array(path: Location, extent: Blob, key: str, dataset: "h5py.Dataset") -> StoredArray:
     import h5py
 
     shape, dtype = dataset.shape, hdf5.dataset_dtype(dataset)
@@ -67,25 +67,26 @@ def _array(path: Path, extent: Extent, key: str, dataset: "h5py.Dataset") -> Sto
     as_in_memory = is_number(dtype) and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
     if offset is not None and as_in_memory and dataset.dtype.isnative:
         check_fits(shape, dtype, extent.size - offset, f"{path}: {key!r}")
-        return array_in_file(extent.file, extent.offset + offset, shape, dtype)
+        return array_in_file(extent, offset, shape, dtype)
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     return lazy_array(shape, native, functools.partial(_unpack, path, extent, key, native))
 
 
-def _unpack(path: Path, extent: Extent, key: str, dtype: np.dtype) -> StoredArray:
+def _unpack(path: Location, extent: Blob, key: str, dtype: np.dtype) -> StoredArray:
     """Copy a chunked or compressed dataset to scratch, decoding each chunk once."""
-    with _unpacking, hdf5.open_hdf5(extent.stream(), path) as file:
+    with _unpacking, hdf5.open_hdf5(extent, path) as file:
         dataset, where = file[key], f"{path}: {key!r}"
         shape, stored = dataset.shape, dataset.dtype.newbyteorder("=")
         _refuse_if_unwritten(dataset, where)
-        copy = unpacking.reserve(math.prod(shape) * dtype.itemsize, where)
+        size = math.prod(shape) * dtype.itemsize
+        copy = unpacking.scratch_for(size)
+        start = copy.reserve(size, where)
         _warn_of_unwritten_rows(dataset, where)
-        copy.file.write(copy.offset + max(0, copy.size - 1), b"\0"[: copy.size])
+        copy.write(start + max(0, size - 1), b"\0"[:size])
         for tile in tiles(dataset, where):
-            _place_tile(
-                copy, shape, tile, np.ascontiguousarray(_read(dataset, tile, where), stored)
-            )
-        return array_in_file(copy.file, copy.offset, shape, dtype)
+            values = np.ascontiguousarray(_read(dataset, tile, where), stored)
+            _place_tile(copy, start, shape, tile, values)
+        return array_in_file(copy, start, shape, dtype)
 
 
 def _read(dataset: "h5py.Dataset", tile: tuple[slice, ...], where: str) -> np.ndarray:
@@ -184,24 +185,24 @@ def tiles(dataset: "h5py.Dataset", where: str) -> Iterator[tuple[slice, ...]]:
 
 
 def _place_tile(
-    copy: Extent, shape: tuple[int, ...], tile: tuple[slice, ...], values: np.ndarray
+    copy: Scratch, origin: int, shape: tuple[int, ...], tile: tuple[slice, ...], values: np.ndarray
 ) -> None:
     """Write a tile into its place in `copy`, an array of `shape`."""
     row_type, first = RowType(values.dtype, shape[1:]), tile[0].start if tile else 0
     offset, size = first * row_type.nbytes, row_type.nbytes
     if values.shape[1:] == shape[1:]:
-        copy.file.write(copy.offset + offset, raw_bytes(values))
+        copy.write(origin + offset, raw_bytes(values))
     elif len(shape) > 2 or size > _NARROW_ROW_BYTES:
         for index, row in enumerate(values):
-            _place_tile(copy.part(offset + index * size, size), shape[1:], tile[1:], row)
+            _place_tile(copy, origin + offset + index * size, shape[1:], tile[1:], row)
     else:  # Rewriting a band of narrow rows is faster than a write for each.
         band = max(1, _BAND_BYTES // size)
         for done in range(0, len(values), band):
-            part, start = values[done : done + band], copy.offset + offset + done * size
+            part, start = values[done : done + band], origin + offset + done * size
             rows = row_type.empty(len(part))
-            copy.file.read_into(start, raw_bytes(rows))
+            copy.read_into(start, raw_bytes(rows))
             rows[:, tile[1]] = part
-            copy.file.write(start, raw_bytes(rows))
+            copy.write(start, raw_bytes(rows))
 
 
 def group_paths(tables: Mapping[str, Table], reserved: tuple[str, ...] = ()) -> dict[str, str]:

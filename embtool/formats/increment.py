@@ -6,7 +6,6 @@ No key is named as a table's would be, and opening one as a source is refused.
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from embtool.engine.source import Source, SourceTable
 from embtool.formats import h5, npz, safetensors
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.storage.inputs import HEAD_BYTES
+from embtool.storage.interface import Location
 
 CONTAINERS = {item.name: item for item in (h5.FORMAT, npz.FORMAT, safetensors.FORMAT)}
 ID = RowType(np.dtype(np.int64), ())
@@ -26,7 +26,7 @@ _MARK, _ABOUT, _IDS, _NEW = "embtool_increment", "about", "changed_ids", "new_"
 
 
 class NotATable(BadInput):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         super().__init__(
             f"{path} holds only the rows that changed between two versions, not whole tables. "
             "Apply it to a copy of the older version: embtool load SET FILE"
@@ -91,7 +91,7 @@ def _hdf5_writer(groups: Mapping[str, Mapping[str, RowReader]], destination: Des
     return h5.ArraysWriter(readers, destination, lambda file: file.attrs.create(_MARK, 1))
 
 
-def _arrays(path: Path, head: bytes) -> Mapping[str, StoredArray]:
+def _arrays(path: Location, head: bytes) -> Mapping[str, StoredArray]:
     if _MARK.encode() in head:
         for container in CONTAINERS.values():
             if container.arrays and container.recognises(path, head):
@@ -99,9 +99,8 @@ def _arrays(path: Path, head: bytes) -> Mapping[str, StoredArray]:
     return {}
 
 
-def open_increment(path: Path) -> Increment:
-    with path.open("rb") as file:
-        arrays = _arrays(path, file.read(HEAD_BYTES))
+def open_increment(path: Location) -> Increment:
+    arrays = _arrays(path, path.open().stream().read(HEAD_BYTES))
     if (text := arrays.get(f"{_MARK}/{_ABOUT}")) is None:
         raise BadInput(f"{path} is not from store --since. Load tables and increments apart.")
     try:
@@ -131,7 +130,7 @@ def _changed_rows(name: str, header: Header, arrays: Mapping[str, StoredArray]) 
     return ChangedRows(header, ids, values)
 
 
-def _refuse(path: Path, hints: Hints) -> Source:
+def _refuse(path: Location, hints: Hints) -> Source:
     raise NotATable(path)
 
 

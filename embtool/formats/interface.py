@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
+from embtool.core.errors import BadInput
 from embtool.core.layout import Layout
 from embtool.core.target import KEEP_LAYOUT, SourceLayout, Target
 from embtool.engine.rows import RowReader
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
-from embtool.storage.outputs import Output
+from embtool.storage.interface import Location
+from embtool.storage.publishing import Output
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Hints:
     """
 
     layout: SourceLayout | None = None
-    spec: Path | None = None
+    spec: Location | None = None
     version: int | None = None
     tables: Sequence[str] = ()
     shard: int | None = None
@@ -34,24 +35,30 @@ class Hints:
 class Destination:
     """Where and how to write.
 
+    token: it is in the temporary names, and is the same in all processes.
     layout: the one to write, resolved from `target` (the user's words) and the source's own.
     shards: the only shards wanted, if not all.
     is_folder: the user ended the path with a slash.
     """
 
-    path: Path
-    layout: Layout
+    path: Location
+    token: str
+    layout: Layout = field(default_factory=Layout)
     target: Target = KEEP_LAYOUT
     shards: Sequence[int] = ()
     is_folder: bool = False
-    force: bool = False
-    token: str | None = None
-    outputs: list[Output] = field(default_factory=list)
 
-    def output(self, path: Path | None = None) -> Output:
-        """Claim a file or directory, by default `self.path`. Write to its `staging`."""
-        self.outputs.append(Output(path or self.path, self.force, self.token))
-        return self.outputs[-1]
+    def file(self, path: Location | None = None) -> Output:
+        """An output that is one file, by default at `self.path`."""
+        if path is None and self.is_folder:
+            raise BadInput(
+                f"{self.path}/ is a directory, but this output is one file. Name a file."
+            )
+        return Output(path or self.path, self.token)
+
+    def folder(self, path: Location | None = None) -> Output:
+        """An output that is a directory, by default at `self.path`."""
+        return Output(path or self.path, self.token, is_folder=True)
 
 
 @dataclass(frozen=True)
@@ -83,14 +90,14 @@ class Format:
     """
 
     name: str
-    recognises: Callable[[Path, bytes], bool]
-    read: Callable[[Path, Hints], Source]
+    recognises: Callable[[Location, bytes], bool]
+    read: Callable[[Location, Hints], Source]
     write: Callable[[Source, Destination], Sink] | None = None
     suffixes: tuple[str, ...] = ()
     specificity: int = 0
-    read_together: Callable[[Sequence[Path], Hints], Source] | None = None
-    arrays: Callable[[Path], Mapping[str, StoredArray]] | None = None
-    fit_layout: Callable[[Source, Destination], Layout] | None = None
+    read_together: Callable[[Sequence[Location], Hints], Source] | None = None
+    arrays: Callable[[Location], Mapping[str, StoredArray]] | None = None
+    fit_layout: Callable[[Source, Layout, Target], Layout] | None = None
     has_layout: bool = False
     has_limits: bool = False
     has_versions: bool = False

@@ -1,8 +1,8 @@
 """NumPy's `.npy`: one array, or a directory with `parameters.npy` and a file for each slot."""
 
+import fnmatch
 import io
 import tokenize
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -15,7 +15,8 @@ from embtool.engine.source import Source
 from embtool.formats.arrays import array_in_file, check_fits, pickled_array, source_from_arrays
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.formats.streams import StreamSink
-from embtool.storage.files import File
+from embtool.storage.interface import Location
+from embtool.storage.publishing import Output
 
 _MOST_HEADER_BYTES = 1 << 16
 
@@ -60,25 +61,26 @@ def header_for(key: str, reader: RowReader) -> bytes:
     return header.getvalue()
 
 
-def _array(path: Path) -> StoredArray:
-    with path.open("rb") as stream:
-        shape, fortran, dtype, offset = read_header(stream, path)
+def _array(path: Location) -> StoredArray:
+    file = path.open()
+    shape, fortran, dtype, offset = read_header(file.stream(), path)
     if dtype.hasobject:
         return pickled_array(shape, path)
-    check_fits(shape, dtype, path.stat().st_size - offset, path)
-    return array_in_file(File(path), offset, shape, dtype, fortran)
+    check_fits(shape, dtype, file.size - offset, path)
+    return array_in_file(file, offset, shape, dtype, fortran)
 
 
-def _arrays(path: Path) -> dict[str, StoredArray]:
-    files = sorted(path.glob("[!.]*.npy")) if path.is_dir() else [path]
-    return {file.stem: _array(file) for file in files}
+def _arrays(path: Location) -> dict[str, StoredArray]:
+    names = fnmatch.filter(path.names(), "[!.]*.npy")
+    files = [path / name for name in names] if path.is_folder() else [path]
+    return {file.key.stem: _array(file) for file in files}
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     return head.startswith(np.lib.format.MAGIC_PREFIX) or (path / f"{PARAMETERS}.npy").is_file()
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     return source_from_arrays(path, FORMAT.name, _arrays(path))
 
 
@@ -91,8 +93,11 @@ def _write(source: Source, destination: Destination) -> Sink:
     ((name, table),) = source.tables.items()
     if table.spec.slots:
         log.warning(f"a .npy file holds only parameters: left out {listed(table.spec.slots)}")
-    reader = table.readers[PARAMETERS]
-    return StreamSink(destination.output(), {name: reader}, header_for(f"table {name!r}", reader))
+    return npy_sink(destination.file(), name, table.readers[PARAMETERS])
+
+
+def npy_sink(output: Output, name: str, reader: RowReader) -> Sink:
+    return StreamSink(output, {name: reader}, header_for(f"table {name!r}", reader))
 
 
 FORMAT = Format("npy", _recognises, _read, _write, (".npy",), arrays=_arrays)

@@ -2,11 +2,12 @@
 
 import contextlib
 import zipfile
-from pathlib import Path
+from collections.abc import Mapping
 from typing import IO, BinaryIO, cast
 
 from embtool.core.errors import BadInput
 from embtool.engine.group import Group
+from embtool.engine.rows import RowReader
 from embtool.engine.source import Source
 from embtool.formats import zips
 from embtool.formats.arrays import (
@@ -17,14 +18,16 @@ from embtool.formats.arrays import (
     pickled_array,
     source_from_arrays,
 )
-from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.formats.interface import Format, Hints, StoredArray
 from embtool.formats.npy import header_for, read_header
 from embtool.formats.streams import StreamSink
+from embtool.storage.interface import Location
+from embtool.storage.publishing import Output
 
 _SUFFIX = ".npy"
 
 
-def _arrays(path: Path) -> dict[str, StoredArray]:
+def _arrays(path: Location) -> dict[str, StoredArray]:
     members, arrays = zips.ZipMembers(path), {}
     with zips.open_zip(path) as archive:
         for member in archive.infolist():
@@ -46,15 +49,14 @@ def _array(
     check_fits(shape, dtype, member.file_size - header_bytes, where)
 
     def locate() -> StoredArray:
-        extent = members.locate(member)
-        return array_in_file(extent.file, extent.offset + header_bytes, shape, dtype, fortran)
+        return array_in_file(members.locate(member), header_bytes, shape, dtype, fortran)
 
     return lazy_array(shape, dtype, locate)
 
 
-class _Writer(StreamSink):
-    def __init__(self, source: Source, destination: Destination) -> None:
-        super().__init__(destination.output(), keyed_readers(source))
+class NpzSink(StreamSink):
+    def __init__(self, output: Output, readers: Mapping[str, RowReader]) -> None:
+        super().__init__(output, readers)
         self._headers = {key: header_for(key, reader) for key, reader in self.readers.items()}
         self._archive_open = contextlib.ExitStack()
         self._member_open = contextlib.ExitStack()
@@ -80,7 +82,7 @@ class _Writer(StreamSink):
             self.stream.close()
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     return source_from_arrays(path, FORMAT.name, _arrays(path))
 
 
@@ -88,7 +90,7 @@ FORMAT = Format(
     "npz",
     lambda _, head: head.startswith(zips.MAGICS),
     _read,
-    _Writer,
+    lambda source, destination: NpzSink(destination.file(), keyed_readers(source)),
     (".npz",),
     arrays=_arrays,
     has_scales=True,

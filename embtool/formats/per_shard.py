@@ -4,7 +4,6 @@ import glob
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from embtool.core.errors import BadInput, BrokenSource, listed, log
 from embtool.core.layout import Layout
@@ -19,26 +18,27 @@ from embtool.engine.source import Source
 from embtool.formats.arrays import source_from_arrays
 from embtool.formats.catalog import format_to_write, open_arrays
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.storage.interface import Key, Location
 
 _PLACEHOLDER = re.compile(r"\{shard(?::0?([0-9])d?)?\}")
 NAME = "per-shard"
 
 
-def is_pattern(path: Path) -> bool:
+def is_pattern(path: Location) -> bool:
     return _PLACEHOLDER.search(str(path)) is not None
 
 
-def _find(pattern: Path) -> list[Path]:
+def _find(pattern: Location) -> list[Location]:
     """The files by number, so that `host10` follows `host9`. Zeros in front do not matter."""
     parts = _PLACEHOLDER.split(str(pattern))[::2]
     matcher = re.compile("([0-9]+)".join(map(re.escape, parts)))
-    found: dict[int, Path] = {}
-    for name in sorted(glob.glob("[0-9]*".join(map(glob.escape, parts)))):
-        match = matcher.fullmatch(name)
+    found: dict[int, Location] = {}
+    for file in pattern.at(Key("[0-9]*".join(map(glob.escape, parts)))).glob():
+        match = matcher.fullmatch(str(file))
         if match and len(numbers := set(map(int, match.groups()))) == 1:
             if (shard := numbers.pop()) in found:
-                raise BrokenSource(f"{found[shard]} and {name} are both shard {shard}.")
-            found[shard] = Path(name)
+                raise BrokenSource(f"{found[shard]} and {file} are both shard {shard}.")
+            found[shard] = file
     if not found:
         raise BadInput(f"no file matches {pattern}.")
     if missing := [shard for shard in range(len(found)) if shard not in found]:
@@ -49,8 +49,8 @@ def _find(pattern: Path) -> list[Path]:
 
 
 def sharded_arrays(
-    pattern: Path, hint: SourceLayout | None
-) -> tuple[dict[str, StoredArray], Layout, list[Path]]:
+    pattern: Location, hint: SourceLayout | None
+) -> tuple[dict[str, StoredArray], Layout, list[Location]]:
     """The files' arrays joined in id order, their layout, and the files."""
     paths = _find(pattern)
     if hint is None:
@@ -73,12 +73,14 @@ def sharded_arrays(
     return joined, layout, paths
 
 
-def _without_file_name(arrays: Mapping[str, StoredArray], path: Path) -> Mapping[str, StoredArray]:
-    return {PARAMETERS: arrays[path.stem]} if list(arrays) == [path.stem] else arrays
+def _without_file_name(
+    arrays: Mapping[str, StoredArray], path: Location
+) -> Mapping[str, StoredArray]:
+    return {PARAMETERS: arrays[path.key.stem]} if list(arrays) == [path.key.stem] else arrays
 
 
 def _joined(
-    parts: Sequence[StoredArray], layout: Layout, paths: Sequence[Path], key: str
+    parts: Sequence[StoredArray], layout: Layout, paths: Sequence[Location], key: str
 ) -> StoredArray:
     first = parts[0]
     for path, part in zip(paths, parts, strict=True):
@@ -101,9 +103,9 @@ def _joined(
     return StoredArray((placement.rows, *first.shape[1:]), first.dtype, rows)
 
 
-def _read(pattern: Path, hints: Hints) -> Source:
+def _read(pattern: Location, hints: Hints) -> Source:
     arrays, layout, paths = sharded_arrays(pattern, hints.layout)
-    stem = _PLACEHOLDER.sub("", pattern.stem).strip("-_. ") or "table"
+    stem = _PLACEHOLDER.sub("", pattern.key.stem).strip("-_. ") or "table"
     source = source_from_arrays(pattern, NAME, arrays)
     if source.unnamed:
         source = source.with_tables(table.with_spec(name=stem) for table in source.tables.values())
@@ -142,6 +144,7 @@ class PerShardWriter(Sink):
             for shard in range(layout.shards)
         ]
         self.transfers = [transfer for sink in self._sinks for transfer in sink.transfers]
+        self.outputs = [output for sink in self._sinks for output in sink.outputs]
         self.files = len(self._sinks)
         self.nbytes = sum(sink.nbytes for sink in self._sinks)
         if _path(pattern, layout.shards).exists():
@@ -163,8 +166,9 @@ class PerShardWriter(Sink):
             sink.abandon()
 
 
-def _path(pattern: Path, shard: int) -> Path:
-    return Path(_PLACEHOLDER.sub(lambda match: str(shard).zfill(int(match[1] or 0)), str(pattern)))
+def _path(pattern: Location, shard: int) -> Location:
+    name = _PLACEHOLDER.sub(lambda match: str(shard).zfill(int(match[1] or 0)), str(pattern))
+    return pattern.at(Key(name))
 
 
 def _shard_of(source: Source, layout: Layout, shard: int) -> Source:

@@ -5,7 +5,6 @@ Its library maps whole files and writes from memory, so the rows are streamed he
 
 import json
 import math
-from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
@@ -20,7 +19,7 @@ from embtool.formats.arrays import array_in_file, keyed_readers, source_from_arr
 from embtool.formats.details import details_text, with_details
 from embtool.formats.interface import Destination, Format, Hints, StoredArray
 from embtool.formats.streams import StreamSink
-from embtool.storage.files import File
+from embtool.storage.interface import Blob, Location
 
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
@@ -39,7 +38,7 @@ class _Entry(TypedDict):
     data_offsets: list[int]
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     return head[_LENGTH_BYTES : _LENGTH_BYTES + 1] == b"{" and b"\0" in head[:_LENGTH_BYTES]
 
 
@@ -49,14 +48,14 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return record
 
 
-def _open(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]]:
-    file = File(path)
+def _open(path: Location) -> tuple[dict[str, StoredArray], dict[str, str]]:
+    file = path.open()
     length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
         raise BadInput(
             f"{path} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
         )
-    start, size = _LENGTH_BYTES + length, path.stat().st_size
+    start, size = _LENGTH_BYTES + length, file.size
     if start > size:
         raise file.cut_short()
     try:
@@ -76,7 +75,7 @@ def _open(path: Path) -> tuple[dict[str, StoredArray], dict[str, str]]:
     return arrays, metadata
 
 
-def _array(file: File, start: int, key: str, entry: _Entry) -> StoredArray:
+def _array(file: Blob, start: int, key: str, entry: _Entry) -> StoredArray:
     shape, (low, high) = tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, low, high)):
         raise ValueError(f"{key!r} has a bad shape or offset")
@@ -88,7 +87,7 @@ def _array(file: File, start: int, key: str, entry: _Entry) -> StoredArray:
     return array_in_file(file, start + low, shape, dtype)
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     arrays, metadata = _open(path)
     source = source_from_arrays(path, FORMAT.name, arrays)
     return source.with_tables(
@@ -115,7 +114,7 @@ def _write(source: Source, destination: Destination) -> Sink:
     text = json.dumps(header).encode()
     text = text.ljust(round_up(len(text), _LENGTH_BYTES))
     prologue = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    return StreamSink(destination.output(), dict(by_width), prologue)
+    return StreamSink(destination.file(), dict(by_width), prologue)
 
 
 FORMAT = Format(

@@ -1,15 +1,15 @@
 """A `--spec` file in JSON, for checkpoints that do not say what their arrays are."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from embtool.core.errors import BadInput
 from embtool.storage.inputs import open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import lines
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Location) -> Any:
     with open_input(path) as stream:
         text = "".join(lines(stream))
     try:

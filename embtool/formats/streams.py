@@ -12,7 +12,7 @@ from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.rows import RowReader
 from embtool.engine.sink import Sink
-from embtool.storage.outputs import Output
+from embtool.storage.publishing import Output
 
 _HEADER_BYTES = 256  # For each array, roughly.
 
@@ -27,7 +27,7 @@ class StreamSink(Sink):
         self, output: Output, readers: Mapping[str, RowReader], prologue: bytes = b""
     ) -> None:
         self.readers = readers
-        self._output = output
+        self.outputs = [output]
         self._prologue = prologue
         self._waiting = iter(readers)
         self._current: tuple[str, BinaryIO] | None = None
@@ -41,7 +41,7 @@ class StreamSink(Sink):
         return self.stream
 
     def begin(self, group: Group) -> None:
-        self.stream = self._output.stream()
+        self.stream = self.outputs[0].stream()
         self.stream.write(self._prologue)
 
     def _write(self, key: str, block: Block, values: list[np.ndarray]) -> None:

@@ -1,7 +1,6 @@
 """word2vec's text, which is fastText's `.vec` too: a line `ROWS DIM`, then a line for each key."""
 
 import itertools
-from pathlib import Path
 
 from embtool.core.errors import BadInput
 from embtool.engine.sink import Sink
@@ -12,15 +11,16 @@ from embtool.formats.rowwise import spaced
 from embtool.formats.rowwise.decoding import Decoded, check_dim
 from embtool.formats.rowwise.encoding import is_named, with_gzip
 from embtool.storage.inputs import open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import head_lines
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     first = next(itertools.dropwhile(spaced.is_title, head_lines(head)), "")
     return spaced.HEADER.fullmatch(first) is not None
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     decoded = Decoded(str(path), "line")
     with open_input(path) as stream:
         text = spaced.below_titles(stream)

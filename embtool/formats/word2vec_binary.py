@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -16,8 +15,8 @@ from embtool.formats.interface import Destination, Format, Hints
 from embtool.formats.rowwise import spaced
 from embtool.formats.rowwise.decoding import Decoded, check_dim
 from embtool.formats.rowwise.encoding import with_gzip
-from embtool.storage.files import CHUNK_BYTES
 from embtool.storage.inputs import open_input, unzipped
+from embtool.storage.interface import CHUNK_BYTES, Location
 
 _HEADER = re.compile(rb"([0-9]{1,18}) ([0-9]{1,18}) ?\r?\n")
 _CONTROL = re.compile("[\0-\x1f]")
@@ -25,7 +24,7 @@ _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
 _VALUE = np.dtype("<f4")
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     """The text form has the same header, so the first row tells them apart."""
     head = unzipped(head)
     if not (header := _HEADER.match(head)):
@@ -34,16 +33,16 @@ def _recognises(path: Path, head: bytes) -> bool:
     line = body.partition("\n")[0].rstrip()
     if spaced.value_count(line) >= min(2, int(header[2])):
         return False
-    return _NOT_TEXT.search(body.partition(" ")[2][:-3]) is not None or path.suffix == ".bin"
+    return _NOT_TEXT.search(body.partition(" ")[2][:-3]) is not None or path.key.suffix == ".bin"
 
 
-def check_count(path: Path, claimed: int, found: int) -> None:
+def check_count(path: Location, claimed: int, found: int) -> None:
     if claimed != found:
         hint = " Is it cut short?" if found < claimed else ""
         raise BrokenSource(f"{path}: its header says {claimed} rows, but it holds {found}.{hint}")
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     decoded = Decoded(str(path), "row")
     with open_input(path) as stream:
         file = stream.buffered()
@@ -59,7 +58,9 @@ def _read(path: Path, hints: Hints) -> Source:
     return decoded.source(path, FORMAT.name)
 
 
-def _batches(file: BinaryIO, dim: int, rows: int, path: Path) -> Iterator[tuple[list[str], bytes]]:
+def _batches(
+    file: BinaryIO, dim: int, rows: int, path: Location
+) -> Iterator[tuple[list[str], bytes]]:
     size, rest, count = dim * _VALUE.itemsize, b"", 0
     while chunk := file.read(CHUNK_BYTES):
         data, start, values = rest + chunk, 0, []

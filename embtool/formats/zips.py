@@ -9,13 +9,11 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, cast
 
 from embtool.core.errors import BrokenSource
 from embtool.storage import unpacking
-from embtool.storage.extents import Extent
-from embtool.storage.files import CHUNK_BYTES, File
+from embtool.storage.interface import Blob, Location
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
@@ -33,9 +31,9 @@ _ZIP_ERRORS = (
 
 
 @contextlib.contextmanager
-def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+def open_zip(path: Location) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path.open().stream()) as archive:
             if any(member.header_offset < 0 for member in archive.infolist()):
                 raise zipfile.BadZipFile("its directory points outside it")
             yield archive
@@ -53,10 +51,10 @@ def _checked(decoder: bz2.BZ2File | lzma.LZMAFile, member: zipfile.ZipInfo) -> I
 
 
 class ZipMembers:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self._path = path
-        self._file = File(path)
-        self._extents: dict[str, Extent] = {}
+        self._file = path.open()
+        self._extents: dict[str, Blob] = {}
         self._lock = threading.Lock()
 
     def open(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
@@ -73,7 +71,7 @@ class ZipMembers:
         filters = [{"id": lzma.FILTER_LZMA1, **options}]
         return _checked(lzma.LZMAFile(stored, format=lzma.FORMAT_RAW, filters=filters), member)
 
-    def locate(self, member: zipfile.ZipInfo) -> Extent:
+    def locate(self, member: zipfile.ZipInfo) -> Blob:
         """A member's bytes, checked. A compressed one is unpacked to scratch."""
         with self._lock:
             if member.filename not in self._extents:
@@ -83,27 +81,26 @@ class ZipMembers:
                 )
             return self._extents[member.filename]
 
-    def peek(self, member: zipfile.ZipInfo) -> Extent:
+    def peek(self, member: zipfile.ZipInfo) -> Blob:
         """Like `locate`, but without reading a stored member through to check it."""
         stored = member.compress_type == zipfile.ZIP_STORED
         return self._stored(member) if stored else self.locate(member)
 
-    def _stored(self, member: zipfile.ZipInfo) -> Extent:
+    def _stored(self, member: zipfile.ZipInfo) -> Blob:
         lengths = _LOCAL_HEADER.unpack(self._file.read(member.header_offset, _LOCAL_HEADER.size))
         offset = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        return Extent(self._file, offset, member.compress_size)
+        return self._file.part(offset, member.compress_size)
 
-    def _check(self, member: zipfile.ZipInfo) -> Extent:
+    def _check(self, member: zipfile.ZipInfo) -> Blob:
         extent, crc = self._stored(member), 0
-        for chunk in self._file.chunks(extent.offset, extent.size):
+        for chunk in extent.chunks(0, extent.size):
             crc = zlib.crc32(chunk, crc)
         if (crc, extent.size) != (member.CRC, member.file_size):
             raise BrokenSource(f"{self._path} is damaged: {member.filename} fails its CRC check.")
         return extent
 
-    def _unpack(self, member: zipfile.ZipInfo) -> Extent:
+    def _unpack(self, member: zipfile.ZipInfo) -> Blob:
         what = f"{self._path}: {member.filename}"
-        extent, done = unpacking.reserve(member.file_size, what), 0
         with open_zip(self._path) as archive, self.open(archive, member) as stream:
             if member.compress_type == zipfile.ZIP_LZMA:
                 header = self._stored(member).part(0, _LZMA_HEADER.size).whole()
@@ -112,9 +109,7 @@ class ZipMembers:
                     f"{what} has a large LZMA dictionary",
                     "Unzip it first",
                 )
-            while chunk := stream.read(CHUNK_BYTES):
-                extent.file.write(extent.offset + done, chunk)
-                done += len(chunk)
-        if done != member.file_size:
+            extent = unpacking.scratch_for(member.file_size).spool(stream, what, member.file_size)
+        if extent.size != member.file_size:
             raise BrokenSource(f"{self._path} is damaged: {member.filename} is cut short.")
         return extent

@@ -3,7 +3,6 @@
 import contextlib
 import io
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,25 +21,25 @@ from embtool.gradients.records import (
     pass_over,
 )
 from embtool.gradients.steps import Addressees, check_width
-from embtool.storage.files import CHUNK_BYTES
 from embtool.storage.inputs import Input
+from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.storage.text import column_name
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _MOST_BATCH_ROWS = 1 << 16
 
 
-def parquet_pieces(path: Path, name: str, to: Addressees) -> Iterator[Labelled]:
+def parquet_pieces(path: Location, name: str, to: Addressees) -> Iterator[Labelled]:
     import pyarrow.parquet as pq
 
     rows = min(_MOST_BATCH_ROWS, *(to.piece_rows(to.tables[table]) for table in to.picked))
     options = {"buffer_size": CHUNK_BYTES, "pre_buffer": False, "page_checksum_verification": True}
-    with _reading(name), pa.OSFile(str(path)) as raw, pq.ParquetFile(raw, **options) as file:
+    with _reading(name), path.open().stream() as raw, pq.ParquetFile(raw, **options) as file:
         yield from _pieces(file.iter_batches(rows, use_threads=False), name, to)
 
 
-def arrow_file_pieces(path: Path, name: str, to: Addressees) -> Iterator[Labelled]:
-    with _reading(name), pa.OSFile(str(path)) as raw, pa.ipc.open_file(raw) as file:
+def arrow_file_pieces(path: Location, name: str, to: Addressees) -> Iterator[Labelled]:
+    with _reading(name), path.open().stream() as raw, pa.ipc.open_file(raw) as file:
         yield from _pieces(map(file.get_batch, range(file.num_record_batches)), name, to)
 
 

@@ -1,10 +1,8 @@
 """Opening gradients, whatever holds them. A file's form is told by its content."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -20,28 +18,28 @@ from embtool.gradients.arrays import array_steps
 from embtool.gradients.records import record_steps
 from embtool.gradients.steps import Addressees, InputStep, Step
 from embtool.gradients.text import csv_pieces, json_pieces
-from embtool.storage.files import spooled
-from embtool.storage.inputs import Input, check_exists, is_stream, open_input
+from embtool.storage.inputs import Input, check_exists, locate, open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import text_head
 
 Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = _COLUMNAR = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
-def read_steps(inputs: Iterable[Gradients], to: Addressees) -> Iterator[InputStep]:
+def read_steps(inputs: Iterable[Gradients | Location], to: Addressees) -> Iterator[InputStep]:
     """The steps of each file, or of each mapping with a file's keys, in the order given."""
     for item in inputs if isinstance(inputs, Sequence) else ():
-        if not isinstance(item, Mapping) and not is_stream(Path(item)):
-            check_exists(Path(item))  # Now, not after hours of work on the files before it.
+        if not isinstance(item, Mapping):
+            check_exists(locate(item))  # Now, not after hours of work on the files before it.
     for number, item in enumerate(inputs, 1):
         if isinstance(item, Mapping):
             where = f"gradients {number}"
             arrays = arrays_in_memory(item, where)
             shared_as = _digest(item) if to.group.size > 1 else where
             steps = array_steps(arrays, where, to, fleeting=True)
-        elif not is_stream(path := Path(item)) and _holds_arrays(path):
-            status = path.stat()
-            steps, shared_as = _steps_of(path, to), f"{status.st_size} {status.st_mtime_ns}"
+        elif not (path := locate(item).pinned()).is_stream() and _holds_arrays(path):
+            (_, info), *_ = path.walk()
+            steps, shared_as = _steps_of(path, to), f"{info.size} {info.modified}"
         elif to.group.is_chief:
             steps, shared_as = _steps_of(path, replace(to, group=ALONE)), ""
         else:
@@ -59,12 +57,12 @@ def _digest(arrays: Mapping[str, ArrayLike]) -> str:
     return digest.hexdigest()
 
 
-def _holds_arrays(path: Path) -> bool:
+def _holds_arrays(path: Location) -> bool:
     with open_input(path) as stream:
         return is_binary(stream) and not stream.head.startswith(_COLUMNAR)
 
 
-def _steps_of(path: Path, to: Addressees) -> Iterator[Step]:
+def _steps_of(path: Location, to: Addressees) -> Iterator[Step]:
     with open_input(path) as stream:
         yield from _file_steps(path, stream, to)
 
@@ -76,18 +74,17 @@ def arrays_in_memory(arrays: Mapping[str, ArrayLike], where: str) -> dict[str, S
         raise BadInput(f"{where}: the rows of an array differ in length.") from None
 
 
-def _file_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
+def _file_steps(path: Location, stream: Input, to: Addressees) -> Iterator[Step]:
     name, text = stream.name, text_head(stream).lstrip()
     if not stream.head:
         raise BadInput(f"{name} is empty.")
     if stream.head.startswith(_COLUMNAR):
         yield from _column_steps(path, stream, to)
     elif is_binary(stream):
-        with seekable(path, stream) as file:
-            arrays = dict(open_arrays(file))
-            if list(arrays) == [file.stem] and stream.head.startswith(np.lib.format.MAGIC_PREFIX):
-                arrays = {"grads": arrays[file.stem]}  # A lone array is a dense gradient.
-            yield from array_steps(arrays, name, to, fleeting=file != path)
+        arrays = dict(open_arrays(file := stream.as_file()))
+        if stream.head.startswith(np.lib.format.MAGIC_PREFIX):
+            arrays = {"grads": arrays[file.key.stem]}  # A lone array is a dense gradient.
+        yield from array_steps(arrays, name, to, fleeting=file != path)
     elif text.startswith("["):
         raise BadInput(f"{name} is one JSON list, not an object a line. Convert it: jq -c '.[]'")
     else:
@@ -95,7 +92,7 @@ def _file_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
         yield from record_steps(pieces(stream, to), name, to)
 
 
-def _column_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
+def _column_steps(path: Location, stream: Input, to: Addressees) -> Iterator[Step]:
     from embtool.gradients import columns
 
     if stream.head.startswith(_ARROW_STREAM):
@@ -103,25 +100,8 @@ def _column_steps(path: Path, stream: Input, to: Addressees) -> Iterator[Step]:
             yield from record_steps(pieces, stream.name, to)
         return
     read = columns.parquet_pieces if stream.head.startswith(_PARQUET) else columns.arrow_file_pieces
-    with seekable(path, stream) as file:
-        yield from record_steps(read(file, stream.name, to), stream.name, to)
+    yield from record_steps(read(stream.as_file(), stream.name, to), stream.name, to)
 
 
 def is_binary(stream: Input) -> bool:
     return "\0" in text_head(stream)
-
-
-@contextlib.contextmanager
-def seekable(path: Path, stream: Input) -> Iterator[Path]:
-    """The file itself, or a temporary copy of what comes from a pipe or through gzip."""
-    if not is_stream(path):
-        with path.open("rb") as file:
-            is_plain = file.read(len(stream.head)) == stream.head
-        if is_plain:
-            yield path
-            return
-    with spooled(stream.buffered()) as copy:
-        try:
-            yield copy
-        except BadInput as error:
-            raise type(error)(str(error).replace(str(copy), stream.name)) from None

@@ -2,24 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 from embtool.core.errors import BadInput, listed, log
-from embtool.core.layout import Layout, layout_to_json
+from embtool.core.layout import Layout
 from embtool.core.tables import Table
 from embtool.core.target import Target, adopt_stacks, resolve_layout, with_batch_size
 from embtool.engine.source import Source, by_name
 from embtool.ops.settings import check_table_ids
-from embtool.tableset.draft import Draft
+from embtool.storage.journal import Journal
+from embtool.tableset import Draft
 
 
-def admit(
-    draft: Draft, sources: Sequence[Source], target: Target, replacing: bool
-) -> dict[str, Any]:
+class LayoutSummary(TypedDict):
+    strategy: str
+    shards: int
+    hosts: int
+    topology: str | None
+    sparsecores_per_device: int | None
+    batch_size: int | None
+
+
+class MovedTables(TypedDict):
+    tables: list[str]
+    layout: LayoutSummary
+
+
+def add_tables(
+    draft: Draft, sources: Sequence[Source], target: Target, *, replacing: bool
+) -> MovedTables:
     """Write the sources' tables into the draft. The set's own tables move if the layout does."""
     incoming = by_name(table for source in sources for table in source.tables.values())
+    present = draft.specs
     for name in incoming:
-        if name in draft.manifest.tables and not replacing:
+        if name in present and not replacing:
             raise BadInput(
                 f"{draft.root} already has a table {name!r}. "
                 "Load with --replace to overwrite it, or choose another name."
@@ -30,9 +46,12 @@ def admit(
         if lost := _lost(old, specs[name]):
             log.warning(f"table {name!r} is replaced whole, and loses its {' and '.join(lost)}")
     current = _combined_layout(draft, sources)
-    return write_sources(
-        draft, sources, current, resolve_layout(target, current, list(specs.values()))
-    )
+    layout = resolve_layout(target, current, list(specs.values()))
+    details = write_sources(draft, sources, layout)
+    for spec in draft.specs.values():
+        if (scaled := with_batch_size(spec, current.batch_size, layout.batch_size)) != spec:
+            draft.describe(scaled)
+    return details
 
 
 def _lost(old: Table, new: Table) -> list[str]:
@@ -49,31 +68,33 @@ def _lost(old: Table, new: Table) -> list[str]:
 
 
 def write_sources(
-    draft: Draft, sources: Sequence[Source], current: Layout, layout: Layout
-) -> dict[str, Any]:
+    draft: Draft, sources: Sequence[Source], layout: Layout, journal: Journal | None = None
+) -> MovedTables:
+    """Write the sources' tables, keys, statistics and extras into the draft, in this layout."""
     incoming = by_name(table for source in sources for table in source.tables.values())
     for source in sources:
         draft.run.group.agree("source", source.identity)
+        draft.depends_on(source.paths)
         _keep_attachments(draft, source)
-    draft.write_tables(list(incoming.values()), layout)
-    rescale_features(draft, current, layout)
+    draft.write_tables(list(incoming.values()), layout, journal)
     return {"tables": list(incoming), "layout": layout_summary(layout)}
 
 
-def rescale_features(draft: Draft, old: Layout, new: Layout) -> None:
-    for spec in draft.specs.values():
-        if (scaled := with_batch_size(spec, old.batch_size, new.batch_size)) != spec:
-            draft.describe(scaled)
-
-
-def layout_summary(layout: Layout) -> dict[str, Any]:
-    return {key: value for key, value in layout_to_json(layout).items() if key != "stacks"}
+def layout_summary(layout: Layout) -> LayoutSummary:
+    return {
+        "strategy": layout.strategy,
+        "shards": layout.shards,
+        "hosts": layout.hosts,
+        "topology": layout.topology,
+        "sparsecores_per_device": layout.sparsecores_per_device,
+        "batch_size": layout.batch_size,
+    }
 
 
 def _combined_layout(draft: Draft, sources: Sequence[Source]) -> Layout:
     """The set's layout, or for a new set its first source's, with everyone's stacks."""
     first = next((source.layout for source in sources if source.layout), Layout())
-    layout = replace(first, stacks=()) if draft.is_new else draft.manifest.layout
+    layout = replace(first, stacks=()) if draft.is_new else draft.layout
     for source in sources:
         if source.layout and source.layout.stacks:
             staying = {name: name for name in _stacked(layout) if name not in source.tables}
@@ -92,9 +113,7 @@ def _keep_attachments(draft: Draft, source: Source) -> None:
             if not any(sheet.same_as(other) for other in present):
                 draft.add_sheet(sheet)
     for extras in source.extras:
-        if _needed_by(draft.specs, source, extras.format) and any(
-            stored.format == extras.format for stored in draft.manifest.extras
-        ):
+        if _needed_by(draft.specs, source, extras.format) and draft.has_extras(extras.format):
             log.warning(
                 f"{draft.root} keeps the rest of its first {extras.format} checkpoint, "
                 f"not that of {source.name}"

@@ -9,12 +9,11 @@ from embtool.core.tables import Table
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import SourceTable
 from embtool.kernels import optimizers
-from embtool.ops.sets import set_root
+from embtool.ops.sets import set_to_change
 from embtool.ops.settings import check_table_ids, configured
-from embtool.ops.sources import ALL, PathLike, Pick, picked_names
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
-from embtool.tableset.history import next_history
+from embtool.ops.sources import ALL, Pick, picked_names
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
 
 
 def configure(
@@ -43,7 +42,7 @@ def configure(
             details = _configure_tables(draft, names, optimizer, settings or {})
         return details if keep is None else {**details, **_set_keep(draft, keep)}
 
-    return commit(set_root(path), run, "configure", edit)
+    return set_to_change(path).commit(run, "configure", edit)
 
 
 def _configure_tables(
@@ -113,7 +112,7 @@ def _settings(table: Table) -> dict[str, Any]:
 
 
 def _warn_of_mixed_stacks(draft: Draft, specs: Mapping[str, Table], changed: set[str]) -> None:
-    for stack in draft.manifest.layout.stacks:
+    for stack in draft.layout.stacks:
         first, *others = (specs[name].optimizer for name in stack.tables)
         if changed.intersection(stack.tables) and any(item != first for item in others):
             log.warning(
@@ -123,7 +122,6 @@ def _warn_of_mixed_stacks(draft: Draft, specs: Mapping[str, Table], changed: set
 
 
 def _set_keep(draft: Draft, keep: int) -> dict[str, int]:
-    draft.change(history=replace(draft.manifest.history, keep=keep))
-    upcoming = replace(draft.manifest, version=draft.base.version + 1)
-    oldest = next_history(draft.base, upcoming, None).oldest
-    return {"keep": keep, "versions_pruned": oldest - draft.base.history.oldest}
+    before = draft.oldest_version
+    draft.set_keep(keep)
+    return {"keep": keep, "versions_pruned": draft.oldest_version - before}

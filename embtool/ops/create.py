@@ -8,11 +8,11 @@ from embtool.core.target import KEEP_LAYOUT, Target
 from embtool.engine.initializers import initial_rows
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source, SourceTable, by_name
-from embtool.ops.admit import admit
-from embtool.ops.sets import set_root
+from embtool.ops.admit import MovedTables, add_tables
+from embtool.ops.sets import set_to_change
 from embtool.ops.settings import configured
-from embtool.ops.sources import PathLike
-from embtool.tableset.commit import Commit, commit
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
 
 
 def create(
@@ -26,12 +26,12 @@ def create(
     dtype: str = "float32",
     target: Target = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[MovedTables]:
     """Add tables, each given as `NAME:ROWS:DIM`, to the set at `path`, making it if need be.
 
     A seed gives a table of the same name the same rows in any layout.
     """
-    root = set_root(path)
+    table_set = set_to_change(path)
     specs = [parse_shape(text, dtype) for text in ([tables] if isinstance(tables, str) else tables)]
     new = by_name(
         configured(
@@ -44,4 +44,8 @@ def create(
     if not specs or len(new) < len(specs):
         raise BadInput("create needs one or more tables, each with a name of its own.")
     source = Source("the new tables", "new", (), new)
-    return commit(root, run, "create", lambda draft: admit(draft, [source], target, False), True)
+
+    def edit(draft: Draft) -> MovedTables:
+        return add_tables(draft, [source], target, replacing=False)
+
+    return table_set.commit(run, "create", edit, create=True)

@@ -1,12 +1,11 @@
 """The demo's input files, and the commands that take them through the whole job."""
 
-from pathlib import Path
+import io
 
 import numpy as np
 
 from embtool.core.errors import BadInput
-from embtool.ops.sources import PathLike
-from embtool.storage import fs
+from embtool.storage.inputs import PathLike, locate
 
 _ROWS, _DIM, _STEPS, _BATCH = 100_000, 16, 3, 2048
 _COMMANDS = """
@@ -30,15 +29,17 @@ def prepare_demo(directory: PathLike) -> list[list[str]]:
 
     Returns the arguments of the commands to run there.
     """
-    folder = Path(directory)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    folder = locate(directory)
+    if folder.names() or (folder.exists() and not folder.is_folder()):
         raise BadInput(f"{folder} is not an empty directory. Name a new one for the demo.")
-    fs.make_directories(folder)
     random = np.random.default_rng(0)
-    np.save(folder / "weights.npy", random.standard_normal((_ROWS, _DIM), np.float32))
+    weights, gradients = io.BytesIO(), io.BytesIO()
+    np.save(weights, random.standard_normal((_ROWS, _DIM), np.float32))
     np.savez(
-        folder / "grads.npz",
+        gradients,
         ids=random.zipf(1.2, (_STEPS, _BATCH)) % _ROWS,
         grads=random.standard_normal((_STEPS, _BATCH, _DIM), np.float32),
     )
+    (folder / "weights.npy").write(weights.getvalue())
+    (folder / "grads.npz").write(gradients.getvalue())
     return [line.split() for line in _COMMANDS.strip().splitlines()]

@@ -17,7 +17,8 @@ from embtool.engine.plan import Transfer
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source, SourceTable
 from embtool.ops.convert import without_slots
-from embtool.ops.sources import ALL, PathLike, Pick, open_source
+from embtool.ops.sources import ALL, Pick, open_source
+from embtool.storage.inputs import PathLike
 
 _FIRST_IDS = 10
 _PIECE_BYTES = 1 << 20

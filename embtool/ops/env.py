@@ -8,7 +8,7 @@ from typing import Any
 from embtool.cluster.roles import Cluster
 from embtool.core.errors import log
 from embtool.core.version import __version__
-from embtool.tableset.manifest import FORMAT
+from embtool.tableset import FORMAT_VERSION
 
 _LIBRARIES = ("numpy", "jax", "jaxlib", "h5py", "tensorstore", "pyarrow", "typer")
 
@@ -34,7 +34,7 @@ def env(cluster: Cluster | None = None) -> dict[str, Any]:
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
         "cluster": cluster and _place(cluster),
-        "set_format": FORMAT,
+        "set_format": FORMAT_VERSION,
         "devices": [
             {"platform": device.platform, "kind": device.device_kind} for device in devices
         ],

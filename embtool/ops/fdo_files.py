@@ -11,23 +11,23 @@ import numpy as np
 from embtool.core.errors import BadInput, listed, log, unknown
 from embtool.core.spreadsheets import guard
 from embtool.core.target import KEEP_LAYOUT, Target
-from embtool.engine.plan import Plan
+from embtool.engine.group import Group
 from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.fdo import host_files, scans
 from embtool.fdo.host_files import Importer
 from embtool.fdo.scans import Scan, Setup
 from embtool.fdo.stored import stored_in
-from embtool.ops.fdo_logs import as_file, npz_arrays
+from embtool.ops.fdo_logs import npz_arrays
 from embtool.ops.fdo_stored import check_program_key, matching, slice_layout
-from embtool.ops.sets import set_root
-from embtool.ops.sources import ALL, PathLike, as_list, open_source
-from embtool.ops.writing import Written, check_output
-from embtool.storage import fs
-from embtool.storage.inputs import open_input
-from embtool.storage.outputs import Output, publishing
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.ops.outputs import Written, destination_for, write_output
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, as_list, open_source
+from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.storage.interface import Location
+from embtool.storage.publishing import Output
+from embtool.tableset import Commit, Draft
 
 
 def fdo_import(
@@ -48,7 +48,7 @@ def fdo_import(
         layout = slice_layout(draft.source(), target)
         stacks = {stack.name: stack for stack in layout.stacks_of(draft.specs)}
         importers: dict[str, Importer] = {}
-        by_host = _newest_by_host([Path(name) for name in as_list(files)])
+        by_host = _newest_by_host([locate(name) for name in as_list(files)])
         for host, file in by_host.items():
             found = host_files.by_stack(_read(file), str(file))
             if importers and found.keys() != importers.keys():
@@ -77,10 +77,10 @@ def fdo_import(
             "missing_hosts": missing,
         }
 
-    return commit(set_root(path), run, "fdo import", edit)
+    return set_to_change(path).commit(run, "fdo import", edit)
 
 
-def _newest_by_host(paths: Sequence[Path]) -> dict[int, Path]:
+def _newest_by_host(paths: Sequence[Location]) -> dict[int, Location]:
     """Pick each host's newest file, as the library does: it holds all the earlier steps too."""
     if not paths:
         raise BadInput("fdo import needs a file or a directory.")
@@ -88,28 +88,27 @@ def _newest_by_host(paths: Sequence[Path]) -> dict[int, Path]:
     for path in paths:
         inside = [
             (int(match[1]), int(match[2]), file)
-            for file in (path.iterdir() if path.is_dir() else [path])
+            for file in ([path / name for name in path.names()] or [path])
             if (match := host_files.FILE_NAME.fullmatch(file.name))
         ]
-        if path.is_dir() and not inside:
+        if path.is_folder() and not inside:
             raise BadInput(f"{path} holds no file named fdo_stats_HOST_TIME.npz or .csv.")
         stamped += inside
         if not inside:
             renamed.append(path)
-    newest = {host: file for host, _, file in sorted(stamped)}
+    newest = {host: file for host, _, file in sorted(stamped, key=lambda item: item[:2])}
     named = {file for _, _, file in stamped}.intersection(paths)
-    if older := sorted(named.difference(newest.values())):
+    if older := sorted(map(str, named.difference(newest.values()))):
         log.warning(f"left out {listed(older)}: only each host's newest file is read")
     free = (host for host in itertools.count() if host not in newest)
     return newest | dict(zip(free, renamed, strict=False))
 
 
-def _read(file: Path) -> Mapping[str, np.ndarray]:
+def _read(file: Location) -> Mapping[str, np.ndarray]:
     with open_input(file) as stream:
         if not stream.head.startswith(b"PK"):
             return host_files.read_csv(stream)
-        with as_file(file, stream) as path:
-            return {key: rows.slice(0, rows.rows) for key, rows in npz_arrays(path).items()}
+        return {key: rows.slice(0, rows.rows) for key, rows in npz_arrays(stream.as_file()).items()}
 
 
 def fdo_export(
@@ -129,32 +128,37 @@ def fdo_export(
     opened = open_source(source, ALL, everything=True)
     chosen = matching(opened, stored_in(opened), tables, program_key, topology, batch_size)
     found = _of_one_run(chosen.scans, opened)
-    output = Output(Path(directory), run.force)
-    if output.is_stdout or not str(directory):
+    destination = destination_for(directory, run)
+    if destination.path.is_standard_stream:
         raise BadInput("fdo export writes a file for each host, so it needs a directory.")
-    run.group.from_chief(lambda: check_output(output, opened.paths))
-    hosts, stamp = found[0].setup.hosts, time.time_ns()
-
-    def content(host: int) -> bytes:
-        stream = io.BytesIO()
-        host_files.write_host_file(stream, host_files.host_arrays(found, host, hosts), format)
-        return stream.getvalue()
-
-    if run.group.is_chief and not run.dry_run:
-        with publishing([output]):
-            fs.make_directories(output.staging)
-            for host in range(hosts):
-                fs.write_file(output.staging / f"fdo_stats_{host}_{stamp}.{format}", content(host))
-    run.group.barrier()
+    plan = write_output(_HostFiles(found, format, destination.folder()), opened.paths, run)
     stacks = list(dict.fromkeys(scan.setup.stack for scan in found))
     if format == "csv" and (guarded := [name for name in stacks if guard(name) != name]):
         log.warning(
             f"a spreadsheet would run {listed(guarded)}, so an apostrophe goes before it. "
             "fdo import removes that, but CSVFileFDOClient does not: for a trainer, export npz"
         )
-    plan = Plan(files=hosts, bytes=hosts * len(content(0)))
     details = {"topology": found[0].setup.topology, "batch_size": found[0].setup.batch_size}
-    return Written(output.path, format, stacks, None, plan, not run.dry_run, details)
+    return Written(Path(directory), format, stacks, None, plan, not run.dry_run, details)
+
+
+class _HostFiles(Sink):
+    def __init__(self, found: list[Scan], format: str, output: Output) -> None:
+        self._scans = found
+        self._format = format
+        self.outputs = [output]
+        self.files = found[0].setup.hosts
+        self.nbytes = self.files * len(self._content(0))
+
+    def _content(self, host: int) -> bytes:
+        stream, arrays = io.BytesIO(), host_files.host_arrays(self._scans, host, self.files)
+        host_files.write_host_file(stream, arrays, self._format)
+        return stream.getvalue()
+
+    def finish(self, group: Group) -> None:
+        folder, stamp = self.outputs[0].staging, time.time_ns()
+        for host in range(self.files):
+            (folder / f"fdo_stats_{host}_{stamp}.{self._format}").write(self._content(host))
 
 
 def _of_one_run(found: list[Scan], source: Source) -> list[Scan]:

@@ -6,7 +6,6 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 from embtool.core.errors import BadInput, listed, log, unknown
@@ -18,8 +17,8 @@ from embtool.fdo.cells import ID_FORMATS, Column
 from embtool.fdo.text_logs import DelimitedLog, JsonLog
 from embtool.formats import npz, zips
 from embtool.ops.keys import ids_for_keys
-from embtool.storage.files import spooled
-from embtool.storage.inputs import Input, check_exists, is_stream, open_input
+from embtool.storage.inputs import check_exists, open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import column_name, text_head
 
 _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
@@ -48,7 +47,7 @@ class Spelling:
 
 @contextlib.contextmanager
 def open_logs(
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     source: Source,
     features: Sequence[tuple[str, str]],
     spelling: Spelling,
@@ -60,8 +59,7 @@ def open_logs(
     if [str(path) for path in paths].count("-") > 1:
         raise BadInput("stdin can be read only once, but - is named twice.")
     for path in paths:
-        if not is_stream(path):
-            check_exists(path)
+        check_exists(path)
     make = functools.partial(
         _column, source, spelling, functools.cache(_key_finders(source, memory))
     )
@@ -90,7 +88,7 @@ def _usual_features(source: Source) -> list[tuple[str, str]]:
 
 
 def _present(
-    usual: Sequence[tuple[str, str]], names: Sequence[str], path: Path
+    usual: Sequence[tuple[str, str]], names: Sequence[str], path: Location
 ) -> list[tuple[str, str]]:
     exact = set(names)
     loose = set(map(column_name, exact.difference(name for name, _ in usual)))
@@ -157,30 +155,19 @@ def _held_ids(table: SourceTable, ids: dict[str, int], keys: list[str], where: s
 
 
 @contextlib.contextmanager
-def _open_log(path: Path, wanted: Sequence[str], has_header: bool) -> Iterator[Log]:
+def _open_log(path: Location, wanted: Sequence[str], has_header: bool) -> Iterator[Log]:
     with open_input(path) as stream:
         if stream.head.startswith(zips.MAGICS):
-            with as_file(path, stream) as file:
-                yield ArrayLog(npz_arrays(file), stream.name)
+            yield ArrayLog(npz_arrays(stream.as_file()), stream.name)
         elif stream.head.startswith(PARQUET_MAGIC):
-            with as_file(path, stream) as file:
-                yield ParquetLog(file, stream.name)
-        elif _JSON_OBJECT.match(text_head(stream)) or _JSON_SUFFIXES & {*path.suffixes}:
+            yield ParquetLog(stream.as_file(), stream.name)
+        elif _JSON_OBJECT.match(text_head(stream)) or _JSON_SUFFIXES & {*path.key.suffixes}:
             yield JsonLog(stream)
         else:
             yield DelimitedLog(stream, wanted, has_header)
 
 
-def as_file(path: Path, stream: Input) -> contextlib.AbstractContextManager[Path]:
-    """A path with the stream's bytes: its own, unless it is a pipe or is compressed."""
-    if not is_stream(path):
-        with path.open("rb") as file:
-            if stream.head.startswith(file.read(2)):
-                return contextlib.nullcontext(path)
-    return spooled(stream.buffered())
-
-
-def npz_arrays(path: Path) -> dict[str, RowReader]:
+def npz_arrays(path: Location) -> dict[str, RowReader]:
     """A scalar is read as one row."""
     assert npz.FORMAT.arrays
     return {

@@ -4,9 +4,9 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from embtool.core.errors import BadInput, unknown
+from embtool.core.sheets import Sheet
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
 from embtool.fdo import records
@@ -14,15 +14,13 @@ from embtool.fdo.records import FdoRecord
 from embtool.fdo.scans import Scan
 from embtool.fdo.stored import Stored, stored_in
 from embtool.ops.fdo_stored import matching
-from embtool.ops.sets import set_root
-from embtool.ops.sources import ALL, PathLike, open_source
-from embtool.storage.inputs import open_input
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, open_source
+from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import json_lines
-from embtool.tableset import attachments
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.tableset import Commit, Draft
 
-_SMALL_SHEET_BYTES = 256 << 10  # New records join a file below this size, so that files stay few.
 _SHEET_RECORDS = 1 << 15  # A file is read whole, so this bounds the memory of its readers too.
 
 
@@ -44,27 +42,24 @@ def fdo_record(
 
     def edit(draft: Draft) -> Mapping[str, object]:
         incoming, count = _checked(observations, draft), 0
-        last = [sheet for sheet in draft.manifest.sheets if sheet.kind == records.KIND][-1:]
-        joined = [
-            sheet for sheet in last if draft.files.batches[sheet.stem].size < _SMALL_SHEET_BYTES
-        ]
         while new := list(itertools.islice(incoming, _SHEET_RECORDS)):
-            earlier = records.from_sheets(
-                attachments.read_sheet(draft.files, sheet) for sheet in joined
-            )
-            draft.add_sheet(records.to_sheet(earlier + new), replacing=joined)
-            count, joined = count + len(new), []
+            draft.add_sheet(records.to_sheet(new), join=_joined)
+            count += len(new)
         if not count:
             raise BadInput(f"{observations} holds no records.")
         return {"records": count}
 
-    return commit(set_root(path), run, "fdo record", edit)
+    return set_to_change(path).commit(run, "fdo record", edit)
+
+
+def _joined(earlier: Sheet, later: Sheet) -> Sheet:
+    return records.to_sheet(records.from_sheets([earlier, later]))
 
 
 def _checked(
     observations: FdoRecord | Iterable[FdoRecord] | PathLike, draft: Draft
 ) -> Iterator[FdoRecord]:
-    names = {*draft.specs, *(stack.name for stack in draft.manifest.layout.stacks)}
+    names = {*draft.specs, *(stack.name for stack in draft.layout.stacks)}
     for where, record in _located(observations, draft.root):
         if record.table_name not in names:
             raise unknown("table", record.table_name, sorted(names), where)
@@ -72,12 +67,12 @@ def _checked(
 
 
 def _located(
-    observations: FdoRecord | Iterable[FdoRecord] | PathLike, root: Path
+    observations: FdoRecord | Iterable[FdoRecord] | PathLike, root: Location
 ) -> Iterable[tuple[object, FdoRecord]]:
     if isinstance(observations, FdoRecord):
         yield root, observations
     elif isinstance(observations, str | os.PathLike):
-        with open_input(Path(observations)) as stream:
+        with open_input(locate(observations)) as stream:
             for number, values in json_lines(stream):
                 where = f"{stream.name}, line {number}"
                 try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from embtool.core.errors import BadInput, listed, log, unknown
 from embtool.core.layout import Layout, Stack
@@ -20,11 +19,11 @@ from embtool.fdo.scans import Scan, Trial
 from embtool.fdo.splits import FLAVORS
 from embtool.ops.fdo_logs import Spelling, open_logs
 from embtool.ops.fdo_stored import check_program_key, slice_layout
-from embtool.ops.sets import set_root
-from embtool.ops.sources import ALL, PathLike, Pick, as_list, open_source
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
-from embtool.tableset.snapshot import SET_FORMAT
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, Pick, as_list, open_source
+from embtool.storage.inputs import PathLike, locate
+from embtool.storage.interface import Location
+from embtool.tableset import Commit, Draft, SetSource, TableSet
 
 _MOST_SAMPLES = 1 << 26  # In a batch.
 
@@ -46,7 +45,7 @@ class FdoScan:
 class _Logs:
     """The logs, their columns with each one's table, and how they write ids."""
 
-    paths: Sequence[Path]
+    paths: Sequence[Location]
     features: Sequence[tuple[str, str]]
     spelling: Spelling
 
@@ -103,14 +102,14 @@ def fdo_scan(
     options = _Options(margin, trial, check, flavor, program_key)
     pairs = list(features.items() if isinstance(features, Mapping) else features)
     spelling = Spelling(id_format, list_separator, padding)
-    inputs = _Logs([Path(name) for name in as_list(logs)], pairs, spelling)
+    inputs = _Logs([locate(name) for name in as_list(logs)], pairs, spelling)
     opened = open_source(source, pick, everything=True)
-    if save and opened.format != SET_FORMAT:
+    if save and not isinstance(opened, SetSource):
         raise BadInput(f"--save needs a table set, but {opened.name} is {opened.format}.")
-    root = set_root(source) if save else None
+    table_set = set_to_change(source) if save else None
     layouts = _layouts(opened, topologies, Target(batch_size=batch_size, stack=stack))
     result = _scan(opened, inputs, layouts, options, run)
-    return replace(result, commit=_save(root, result.scans, run)) if root else result
+    return replace(result, commit=_save(table_set, result.scans, run)) if table_set else result
 
 
 def _scan(
@@ -207,7 +206,7 @@ def _reported(batches: Iterable[tuple[int, Samples]], run: Run) -> Iterator[tupl
         yield real, batch
 
 
-def _check_samples(found: Sequence[Scan], paths: Sequence[Path]) -> None:
+def _check_samples(found: Sequence[Scan], paths: Sequence[Location]) -> None:
     samples, size = found[0].samples, found[0].setup.batch_size or 0
     if not samples:
         raise BadInput(f"there are no samples in {listed(paths)}.")
@@ -219,10 +218,10 @@ def _check_samples(found: Sequence[Scan], paths: Sequence[Path]) -> None:
         )
 
 
-def _save(root: Path, found: Sequence[Scan], run: Run) -> Commit:
+def _save(table_set: TableSet, found: Sequence[Scan], run: Run) -> Commit:
     def edit(draft: Draft) -> Mapping[str, object]:
         for scan in found:
             draft.add_sheet(scans.to_sheet(scan))
         return {"scans": len(found)}
 
-    return commit(root, run, "fdo scan", edit)
+    return table_set.commit(run, "fdo scan", edit)

@@ -11,7 +11,8 @@ from embtool.engine.source import Source
 from embtool.fdo.advice import ESTIMATED, FdoLimits, Margin
 from embtool.fdo.scans import Scan, Setup
 from embtool.fdo.stored import Stored, limits_on, stored_in, with_topology
-from embtool.ops.sources import ALL, PathLike, open_source
+from embtool.ops.sources import ALL, open_source
+from embtool.storage.inputs import PathLike
 
 
 def matching(

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,9 @@ from embtool.core.ids import check_id, checked_ids
 from embtool.core.tables import Table
 from embtool.formats.catalog import open_arrays
 from embtool.formats.interface import StoredArray
-from embtool.gradients.inputs import arrays_in_memory, is_binary, seekable
+from embtool.gradients.inputs import arrays_in_memory, is_binary
 from embtool.storage.delimited import Delimited, is_number, parse_integer
-from embtool.storage.inputs import Input, open_input
+from embtool.storage.inputs import Input, locate, open_input
 from embtool.storage.text import column_name, lines, text_head
 
 _ID_COLUMNS = ("id", "ids")
@@ -45,12 +44,11 @@ def opened_ids(ids: Wanted, table: Table) -> Iterator[OpenedIds]:
     elif not isinstance(ids, str | os.PathLike):
         yield ids
     else:
-        with open_input(path := Path(ids)) as stream:
+        with open_input(locate(ids)) as stream:
             if not stream.head:
                 raise BadInput(f"{stream.name} is empty.")
             if is_binary(stream):
-                with seekable(path, stream) as file:
-                    yield _for_table(open_arrays(file), table, stream.name)
+                yield _for_table(open_arrays(stream.as_file()), table, stream.name)
             else:
                 yield stream
 

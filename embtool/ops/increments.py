@@ -14,7 +14,6 @@ import xxhash
 
 from embtool.core.dtypes import FLOATS, bits, per_row, raw_bytes
 from embtool.core.errors import BadInput, BrokenSource, listed
-from embtool.core.layout import Layout
 from embtool.core.placement import Block
 from embtool.core.tables import PARAMETERS, Table
 from embtool.engine.group import ALONE
@@ -25,21 +24,27 @@ from embtool.engine.run import Run
 from embtool.engine.source import Source, SourceTable
 from embtool.formats import increment
 from embtool.formats.increment import ID, ChangedRows, Header, Increment
-from embtool.formats.interface import Destination, Format
+from embtool.formats.interface import Format
 from embtool.ops.convert import Conversion
+from embtool.ops.outputs import Written, check_outputs, destination_for, write_output
 from embtool.ops.sources import Pick, picked_names
-from embtool.ops.writing import Written, write_out
-from embtool.storage.files import Scratch
-from embtool.tableset.draft import Draft
-from embtool.tableset.files import new_token
-from embtool.tableset.snapshot import SET_FORMAT, Snapshot
+from embtool.storage.inputs import PathLike
+from embtool.storage.interface import Location
+from embtool.storage.scratch import Scratch
+from embtool.tableset import Draft, SetSource, TableSet
 
 
 def store_since(
-    opened: Source, pick: Pick, since: int, path: Path, format: Format, dtype: str | None, run: Run
+    opened: Source,
+    pick: Pick,
+    since: int,
+    dest: PathLike,
+    format: Format,
+    dtype: str | None,
+    run: Run,
 ) -> Written:
     """Write the rows of `opened` that differ, in the arrays and dtype written, from `since`."""
-    if opened.format != SET_FORMAT or opened.version is None:
+    if not isinstance(opened, SetSource) or opened.version is None:
         raise BadInput(f"--since needs a table set, but {opened.name} is {opened.format}.")
     if format.name not in increment.CONTAINERS:
         raise BadInput(f"--since writes {listed(increment.CONTAINERS)}, not {format.name}.")
@@ -47,18 +52,17 @@ def store_since(
         raise BadInput(f"--since takes a --dtype of {listed(FLOATS)}, not {dtype!r}.")
     if since > opened.version:
         raise BadInput(f"--since {since} is later than {opened.name}, version {opened.version}.")
-    destination = Destination(
-        path, Layout(), force=run.force, token=run.group.from_chief(new_token)
-    )
-    replace(destination, outputs=[]).output().check(opened.paths)  # Before the long comparison.
+    destination = destination_for(dest, run)
+    check_outputs([destination.file()], opened.paths, run)  # Before the long comparison.
+    run.group.agree("source", opened.identity)
     sides = (_as_it_was(opened, pick, since), opened)
     old, new = (Conversion(_keyless(side), dtype, format).source.tables for side in sides)
     tables = {name: _changed_rows(old[name], new[name], run) for name in new}
     changes = Increment(since, opened.version, tables)
-    plan = write_out(opened, destination, lambda _, to: increment.writer(changes, format, to), run)
+    plan = write_output(increment.writer(changes, format, destination), opened.paths, run)
     rows = sum(table.header.changed for table in tables.values())
     details = {"since": since, "version": opened.version, "rows_changed": rows}
-    return Written(path, format.name, list(tables), None, plan, not run.dry_run, details)
+    return Written(Path(dest), format.name, list(tables), None, plan, not run.dry_run, details)
 
 
 def _keyless(source: Source) -> Source:
@@ -68,11 +72,12 @@ def _keyless(source: Source) -> Source:
 
 def _as_it_was(opened: Source, pick: Pick, since: int) -> Source:
     """The same arrays of the same tables, at the earlier version."""
-    snapshot, tables = Snapshot.open(opened.paths[0], since), []
+    snapshot, tables = TableSet(opened.paths[0]).snapshot(since), []
+    present = snapshot.specs
     stored_names = {new: old for old, new in pick.rename.items()}
     for name, table in opened.tables.items():
         stored = stored_names.get(name, name)
-        old = snapshot.table(stored) if stored in snapshot.manifest.tables else None
+        old = snapshot.table(stored) if stored in present else None
         if old is None or (cause := _unlike(old, table)):
             raise BadInput(
                 f"{opened.name}: table {stored!r} {cause if old else 'did not exist'} at version "
@@ -152,7 +157,7 @@ class _RowsAt(RowReader):
             self._whole.gather(self._ids.slice(start + done, start + done + len(part)), part)
 
 
-def apply_increments(draft: Draft, paths: Sequence[Path], pick: Pick) -> dict[str, Any]:
+def apply_increments(draft: Draft, paths: Sequence[Location], pick: Pick) -> dict[str, Any]:
     """Apply files from `store --since` in order, each only to the very rows it was made from."""
     if draft.is_new:
         raise BadInput(
@@ -173,7 +178,7 @@ def apply_increments(draft: Draft, paths: Sequence[Path], pick: Pick) -> dict[st
     return {"tables": list(names), "rows_changed": rows, "source_version": file.version}
 
 
-def _addressed(draft: Draft, file: Increment, pick: Pick, path: Path) -> dict[str, ChangedRows]:
+def _addressed(draft: Draft, file: Increment, pick: Pick, path: Location) -> dict[str, ChangedRows]:
     """The file's picked tables, by their names in the set. Lone pairs with lone."""
     specs = draft.specs
     if len(file.tables) == len(specs) == 1 and set(pick.tables) <= {*file.tables, *specs}:

@@ -15,10 +15,9 @@ from embtool.engine.move import move
 from embtool.engine.plan import Transfer
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
-from embtool.ops.sources import ALL, PathLike, Pick, open_source
-from embtool.tableset import versions
-from embtool.tableset.history import disk_bytes
-from embtool.tableset.snapshot import SET_FORMAT, Snapshot
+from embtool.ops.sources import ALL, Pick, open_source
+from embtool.storage.inputs import PathLike
+from embtool.tableset import DiskUse, SetSource
 
 _PIECE_VALUES = 1 << 16
 
@@ -53,22 +52,6 @@ class Statistics:
 
 
 @dataclass(frozen=True)
-class DiskUse:
-    """Of a table set, in bytes.
-
-    version_bytes: the files of the version inspected; `delta_bytes` of them are its deltas.
-    keep: how many versions that changed rows the set keeps.
-    """
-
-    total_bytes: int
-    version_bytes: int
-    delta_bytes: int
-    deltas: int
-    oldest_version: int
-    keep: int
-
-
-@dataclass(frozen=True)
 class Inspection:
     """A source's tables and layout. `statistics` is by table and array, if it was asked for."""
 
@@ -100,21 +83,7 @@ def inspect(
         opened.specs,
         frozenset(name for name, table in opened.tables.items() if table.keys),
         _statistics(opened, run) if stats else {},
-        _disk_use(opened) if opened.format == SET_FORMAT else None,
-    )
-
-
-def _disk_use(source: Source) -> DiskUse:
-    root, manifest = source.paths[0], Snapshot.behind(source).manifest
-    deltas = [delta for table in manifest.tables.values() for delta in table.deltas]
-    own = versions.manifest_path(root, manifest.version).stat().st_size
-    return DiskUse(
-        disk_bytes(root),
-        own + sum(batch.size for batch in manifest.batches.values()),
-        sum(manifest.batches[delta.stem].size for delta in deltas),
-        len(deltas),
-        versions.oldest_kept(root),
-        manifest.history.keep,
+        opened.snapshot.disk_use() if isinstance(opened, SetSource) else None,
     )
 
 

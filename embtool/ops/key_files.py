@@ -2,12 +2,10 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from embtool.core.errors import BadInput, log
 from embtool.engine.key_lists import KeyList, in_batches
-from embtool.ops.sources import PathLike
-from embtool.storage.inputs import open_input
+from embtool.storage.inputs import PathLike, locate, open_input
 from embtool.storage.text import column_name, line_batches
 
 _HEADINGS = ("key", "keys", "word", "token", "id")
@@ -21,7 +19,7 @@ class VocabularyFile:
     def __init__(self, path: PathLike) -> None:
         self._blanks = 0
         self._first_blank = 0
-        with open_input(Path(path)) as stream:
+        with open_input(locate(path)) as stream:
             self.name = stream.name
             keys = itertools.chain.from_iterable(self._keys(line_batches(stream)))
             self._lines = KeyList(in_batches(keys))

@@ -2,21 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from embtool.core.errors import log
 from embtool.core.layout import Layout, Limits, Stack
 from embtool.core.slices import estimate
 from embtool.engine.source import Source
 from embtool.fdo.advice import FdoLimits, Margin
-from embtool.fdo.limit_files import limits_by_stack, read_limits
+from embtool.fdo.limit_files import GivenLimits, limits_by_stack
 from embtool.fdo.stored import measured_limits, nearest_first, same_stacking, stored_in
-from embtool.ops.sources import PathLike
 
 _MEASURE = "These are estimates: measure them with fdo scan"
 
 
-def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None) -> Layout:
+def limits_for_checkpoint(source: Source, layout: Layout, file: GivenLimits | None) -> Layout:
     """The layout with limits for its own shard count and batch size.
 
     They come from `file`, else from the source's statistics for this slice, else by scaling up.
@@ -32,7 +30,7 @@ def limits_for_checkpoint(source: Source, layout: Layout, file: PathLike | None)
     return _with_limits(source, layout, chosen)
 
 
-def limits_for_set(source: Source, layout: Layout, file: PathLike | None) -> Layout:
+def limits_for_set(source: Source, layout: Layout, file: GivenLimits | None) -> Layout:
     """The layout with the limits of `file`. Other stacks keep theirs, for their own slice."""
     layout, given = _from_file(source, layout, file)
     for stack in layout.stacks_of(source.tables):
@@ -42,13 +40,13 @@ def limits_for_set(source: Source, layout: Layout, file: PathLike | None) -> Lay
 
 
 def _from_file(
-    source: Source, layout: Layout, file: PathLike | None
+    source: Source, layout: Layout, file: GivenLimits | None
 ) -> tuple[Layout, Mapping[tuple[str, ...], Limits]]:
     """The file's limits, and the layout, which takes their batch size if it has none."""
     if file is None:
         return layout, {}
     stacks = layout.stacks_of(source.tables)
-    given = limits_by_stack(*read_limits(Path(file)), layout, stacks)
+    given = limits_by_stack(*file, layout, stacks)
     for stack in stacks:
         if (new := given.get(stack.tables)) is None:
             log.warning(f"--limits has none for stack {stack.name!r}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace as changed
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +16,12 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.sharded import OneShard
 from embtool.engine.source import Source, SourceTable
 from embtool.formats.increment import NotATable
-from embtool.ops.admit import admit
+from embtool.ops.admit import add_tables
 from embtool.ops.increments import apply_increments
-from embtool.ops.sets import set_root
+from embtool.ops.sets import set_to_change
 from embtool.ops.settings import configured
 from embtool.ops.sources import (
     ALL,
-    PathLike,
     Pick,
     as_list,
     hints_of,
@@ -32,8 +30,9 @@ from embtool.ops.sources import (
     pick_tables,
     picked_names,
 )
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.storage.inputs import PathLike, locate
+from embtool.storage.interface import Location
+from embtool.tableset import Commit, Draft
 
 
 def load(
@@ -55,13 +54,16 @@ def load(
     that shard's rows are taken, and the set's settings and layout stay. Files from
     `store(since=...)` are applied in order, and refused unless the set holds their base.
     """
-    root, names = set_root(path), as_list(sources)
+    table_set, names = set_to_change(path), as_list(sources)
     if not names:
         raise BadInput("load needs a source.")
     if shard_id is not None and (not replace or optimizer or settings or target):
         raise BadInput("--shard-id needs --replace, and takes no optimizer, settings or layout.")
 
+    slot_files = {slot: locate(file).pinned() for slot, file in (slots or {}).items()}
+
     def edit(draft: Draft) -> Mapping[str, Any]:
+        draft.depends_on(slot_files.values())
         try:
             whole = open_whole(names, pick, shard_id)
         except NotATable as found:
@@ -71,21 +73,21 @@ def load(
                     "settings, layout or shard."
                 ) from None
             # A stream has been read by now, and `found` knows where its copy is.
-            paths = [found.path] if len(names) == 1 else list(map(Path, names))
+            paths = [found.path] if len(names) == 1 else [locate(name).pinned() for name in names]
             return apply_increments(draft, paths, pick)
         if shard_id is not None:
-            return _replace_shard(draft, whole, pick, slots or {}, shard_id)
+            return _replace_shard(draft, whole, pick, slot_files, shard_id)
         present = draft.specs
         opened = [
             source.with_tables(
                 _configured(_with_old_features(item, present), optimizer, settings or {}, source)
                 for item in source.tables.values()
             )
-            for source in _with_slot_files(pick_tables(whole, pick), slots or {}, pick)
+            for source in _with_slot_files(pick_tables(whole, pick), slot_files, pick)
         ]
-        return admit(draft, opened, target, replace)
+        return add_tables(draft, opened, target, replacing=replace)
 
-    return commit(root, run, "load", edit, create=shard_id is None)
+    return table_set.commit(run, "load", edit, create=shard_id is None)
 
 
 def _with_old_features(table: SourceTable, present: Mapping[str, Table]) -> SourceTable:
@@ -106,7 +108,7 @@ def _configured(
 
 
 def _with_slot_files(
-    sources: list[Source], slots: Mapping[str, PathLike], pick: Pick
+    sources: list[Source], slots: Mapping[str, Location], pick: Pick
 ) -> list[Source]:
     if not slots:
         return sources
@@ -115,13 +117,11 @@ def _with_slot_files(
     table = only_table(sources[0])
     if PARAMETERS in slots:
         raise BadInput(f"{PARAMETERS!r} is not a slot: give it as the source.")
-    readers = {
-        slot: _slot_reader(Path(file), slot, table.spec, pick) for slot, file in slots.items()
-    }
+    readers = {slot: _slot_reader(file, slot, table.spec, pick) for slot, file in slots.items()}
     return [sources[0].with_tables([table.with_readers({**table.readers, **readers})])]
 
 
-def _slot_reader(path: Path, slot: str, table: Table, pick: Pick) -> RowReader:
+def _slot_reader(path: Location, slot: str, table: Table, pick: Pick) -> RowReader:
     from embtool.formats import per_shard
     from embtool.formats.arrays import check_slot_shape
     from embtool.formats.catalog import open_arrays
@@ -141,7 +141,7 @@ def _slot_reader(path: Path, slot: str, table: Table, pick: Pick) -> RowReader:
 
 
 def _replace_shard(
-    draft: Draft, whole: Sequence[Source], pick: Pick, slots: Mapping[str, PathLike], shard: int
+    draft: Draft, whole: Sequence[Source], pick: Pick, slots: Mapping[str, Location], shard: int
 ) -> dict[str, Any]:
     if len(whole) == 1 and whole[0].unnamed:  # The arrays of a Retrieve op, for a table of the set.
         pick = changed(
@@ -154,11 +154,12 @@ def _replace_shard(
         picked_names(draft.specs.values(), Pick(tables=list(source.tables)), draft.root)
         for name, table in source.tables.items():
             rows[name] = _put_shard(draft, source, table, shard)
+        draft.depends_on(source.paths)
     return {"tables": list(rows), "shard_id": shard, "rows_changed": sum(rows.values())}
 
 
 def _put_shard(draft: Draft, source: Source, table: SourceTable, shard: int) -> int:
-    spec, layout = draft.specs[table.spec.name], draft.manifest.layout
+    spec, layout = draft.specs[table.spec.name], draft.layout
     layout.check_shard(shard)
     placement, where = layout.placement(spec), f"{source.name}: table {spec.name!r}"
     count = placement.shard_rows(shard)

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -20,8 +19,8 @@ from embtool.ops.id_bags import bag_batches, has_offsets, pooled
 from embtool.ops.id_lists import OpenedIds, Wanted, id_batches, opened_ids
 from embtool.ops.keys import ids_for_keys
 from embtool.ops.saved_rows import save_arrays
-from embtool.ops.sources import ALL, PathLike, Pick, only_table, open_whole, pick_tables
-from embtool.storage.outputs import Output
+from embtool.ops.sources import ALL, Pick, only_table, open_whole, pick_tables
+from embtool.storage.inputs import PathLike, locate
 
 _SUM_BYTES = 8  # Bags are summed in float64.
 _COPIES = 4  # Of a batch: as read, in the order asked, the reader's temporaries and the caller's.
@@ -153,12 +152,11 @@ def save_rows(
     An `.npz` holds `ids`, `parameters` and the slots; `offsets` for bags; and with `where`,
     `host`, `shard` and `offset`. `path` may not overlap any of `inputs`.
     """
-    output = Output(Path(path), run.force)
 
     def named() -> Iterator[dict[str, np.ndarray]]:
         done = 0
         for number, rows in enumerate(batches):
-            if (where or len(rows.arrays) > 1) and output.path.suffix.lower() != ".npz":
+            if (where or len(rows.arrays) > 1) and locate(path).key.suffix.lower() != ".npz":
                 raise BadInput("an .npy holds parameters alone. For more, write an .npz.")
             arrays = {"ids": rows.ids, **(rows.where() if where else {})}
             if rows.offsets is not None:
@@ -171,7 +169,7 @@ def save_rows(
             done += len(rows.ids)
             yield {**arrays, **rows.arrays}
 
-    return save_arrays(named(), output, map(Path, inputs))
+    return save_arrays(named(), path, list(map(locate, inputs)), run)
 
 
 def _batch_rows(row_bytes: int, memory: int) -> int:

@@ -1,6 +1,5 @@
 """`plan`: what tables take of each device's memory, from shapes alone."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,8 @@ from embtool.core.topology import GENERATIONS, Generation, Topology, parse_topol
 from embtool.engine.initializers import initial_rows
 from embtool.engine.source import Source, SourceTable
 from embtool.ops.settings import configured
-from embtool.ops.sources import ALL, PathLike, Pick, as_list, open_whole, pick_tables
+from embtool.ops.sources import ALL, Pick, as_list, open_whole, pick_tables, split_version
+from embtool.storage.inputs import PathLike
 
 _SHAPE = re.compile(r".*:[^/]*")
 
@@ -120,7 +120,7 @@ def _open(name: PathLike, pick: Pick, dtype: str) -> Source:
 def _is_shape(name: PathLike) -> bool:
     if not isinstance(name, str) or not _SHAPE.fullmatch(name) or "{shard}" in name:
         return False
-    return not (os.path.lexists(name) or os.path.lexists(name.rpartition("@")[0]))
+    return not split_version(name)[0].exists()
 
 
 def _with_optimizer(table: SourceTable, optimizer: str | None) -> Table:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from embtool.core.dtypes import arithmetic_dtype
 from embtool.core.errors import BadInput, listed, log, unknown
@@ -13,7 +12,7 @@ from embtool.engine.source import SourceTable
 from embtool.kernels import optimizers
 from embtool.kernels.common import check_bounds
 from embtool.kernels.rule import Rule
-from embtool.storage.inputs import check_exists
+from embtool.storage.inputs import locate, open_input
 
 # The attributes of the Load ops, and the step count. All other settings are the optimizer's.
 TABLE_SETTINGS = ("table_id", "config", "config_file", "step")
@@ -120,11 +119,8 @@ def with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> S
         config = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
         table = table.with_spec(config=_checked_config(config, "config"))
     if (value := settings.get("config_file")) is not None:
-        check_exists(path := Path(str(value)))
-        if path.is_dir():
-            raise BadInput(f"config_file {value!r} is a directory, but must be a file.")
-        with path.open("rb") as file:  # A pipe or a device has no size to check beforehand.
-            config = file.read(_MAX_CONFIG_BYTES + 1)
+        with open_input(locate(str(value)), gunzip=False) as stream:
+            config = stream.buffered().read(_MAX_CONFIG_BYTES + 1)  # A pipe has no size to check.
         table = table.with_spec(config=_checked_config(config, f"config_file {str(value)!r}"))
     return table
 

@@ -1,12 +1,9 @@
 """Opening a SOURCE, and picking tables from it."""
 
-import atexit
-import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
@@ -16,19 +13,14 @@ from embtool.core.limits import MAX_TABLES
 from embtool.core.tables import Table
 from embtool.core.target import parse_source_layout
 from embtool.engine.source import Source, SourceTable
-from embtool.storage.files import spooled
-from embtool.storage.inputs import is_stream, open_input
-from embtool.tableset import versions
-from embtool.tableset.history import check_manifests_remain
-from embtool.tableset.snapshot import Snapshot
+from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.storage.interface import Location
+from embtool.tableset import TableSet
 
 if TYPE_CHECKING:
     from embtool.formats.interface import Hints
 
-PathLike = str | os.PathLike[str]
 _VERSIONED = re.compile(r"(.+)@([0-9]{1,18})")
-_spools = contextlib.ExitStack()  # A stream is read once, so its copy lasts as long as we do.
-atexit.register(_spools.close)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,14 +51,13 @@ def as_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
-def split_version(name: PathLike) -> tuple[Path, int | None]:
+def split_version(name: PathLike | Location) -> tuple[Location, int | None]:
     """`ads.emb@7` is version 7 of `ads.emb`, unless a file has that very name."""
-    if not os.fspath(name):
-        raise BadInput("a path is empty. Is a shell variable unset?")
-    match = _VERSIONED.fullmatch(os.fspath(name))
-    if match and not os.path.lexists(name):
-        return Path(match[1]), int(match[2])
-    return Path(name), None
+    location = locate(name)
+    match = _VERSIONED.fullmatch(str(location))
+    if match and not location.exists():
+        return locate(match[1]), int(match[2])
+    return location, None
 
 
 def open_source(name: PathLike, pick: Pick = ALL, everything: bool = False) -> Source:
@@ -74,16 +65,18 @@ def open_source(name: PathLike, pick: Pick = ALL, everything: bool = False) -> S
     return pick_tables(open_whole([name], pick), pick, everything)[0]
 
 
-def open_whole(names: Sequence[PathLike], pick: Pick, shard: int | None = None) -> list[Source]:
+def open_whole(
+    names: Sequence[PathLike | Location], pick: Pick, shard: int | None = None
+) -> list[Source]:
     """Open sources with all of their tables. Files that make one source together become one."""
-    sources, others = [], []
+    sources: list[Source] = []
+    others = []
     for name in names:
         path, version = split_version(name)
-        check_manifests_remain(path)
-        if versions.is_set(path):
-            sources.append(Snapshot.open(path, version).source(os.fspath(name)))
+        if (table_set := TableSet(path)).exists():
+            sources.append(table_set.snapshot(version).source(str(name)))
         else:
-            others.append((path, version))
+            others.append((path.pinned(), version))
     sources += _open_outside(others, pick, shard) if others else []
     for source in sources:
         if len(source.tables) > MAX_TABLES:
@@ -96,16 +89,16 @@ def hints_of(pick: Pick, version: int | None = None, shard: int | None = None) -
     from embtool.formats.interface import Hints
 
     layout = None if pick.source_layout is None else parse_source_layout(pick.source_layout)
-    return Hints(layout, Path(pick.spec) if pick.spec else None, version, pick.tables, shard)
+    return Hints(layout, locate(pick.spec) if pick.spec else None, version, pick.tables, shard)
 
 
 def _open_outside(
-    named: Sequence[tuple[Path, int | None]], pick: Pick, shard: int | None
+    named: Sequence[tuple[Location, int | None]], pick: Pick, shard: int | None
 ) -> list[Source]:
     from embtool.formats.catalog import all_formats, recognise
 
     sources = []
-    together: dict[str, list[Path]] = {}
+    together: dict[str, list[Location]] = {}
     for given, version in named:
         path = _seekable(given)
         found = recognise(path)
@@ -114,32 +107,25 @@ def _open_outside(
         if found.read_together:
             together.setdefault(found.name, []).append(path)
         else:
-            source = found.read(path, hints_of(pick, version, shard))
-            sources.append(source if path == given else replace(source, name=path.name))
+            sources.append(found.read(path, hints_of(pick, version, shard)))
     for name, paths in together.items():
         read_together = all_formats()[name].read_together
         assert read_together is not None
         sources.append(read_together(paths, hints_of(pick, None, shard)))
-    return [replace(source, identity=source.identity or _identity(source)) for source in sources]
+    return list(map(_identified, sources))
 
 
-def _seekable(path: Path) -> Path:
-    if not is_stream(path):
+def _seekable(path: Location) -> Location:
+    if not path.is_stream():
         return path
     with open_input(path) as stream:
-        return _spools.enter_context(spooled(stream.buffered()))
+        return stream.as_file()
 
 
-def files_of(source: Source) -> list[Path]:
-    """Every file at or under the source's paths, in a fixed order."""
-    found = (item for path in source.paths for item in (path, *sorted(path.rglob("*"))))
-    return [item for item in found if item.is_file()]
-
-
-def _identity(source: Source) -> str:
-    statuses = (file.stat() for file in files_of(source))
-    states = [(status.st_size, status.st_mtime_ns) for status in statuses]
-    return xxhash.xxh3_64_hexdigest(repr((states, source.version)).encode())
+def _identified(source: Source) -> Source:
+    states = [(info.size, info.modified) for _, info in source.files()]
+    identity = xxhash.xxh3_64_hexdigest(repr((states, source.version)).encode())
+    return replace(source, identity=source.identity or identity)
 
 
 def _warn_if_ignored(pick: Pick, source: Source) -> None:

@@ -8,11 +8,10 @@ from embtool.core.errors import BadInput, listed, unknown
 from embtool.core.sheets import Sheet
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.fdo import records, scans
-from embtool.ops.sets import set_root
-from embtool.ops.sources import PathLike, Pick, picked_names
-from embtool.tableset import attachments
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import Pick, picked_names
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
 
 Names = Mapping[str, str | None]  # For each old name its new one, or none if it is gone.
 
@@ -27,7 +26,7 @@ def rename(path: PathLike, names: Mapping[str, str], *, run: Run = DEFAULT_RUN) 
         _keep(draft, {old: names.get(old, old) for old in draft.specs})
         return {"tables": list(names.values()), "renamed": dict(names)}
 
-    return commit(set_root(path), run, "rename", edit)
+    return set_to_change(path).commit(run, "rename", edit)
 
 
 def drop(path: PathLike, *, pick: Pick, run: Run = DEFAULT_RUN) -> Commit:
@@ -45,17 +44,12 @@ def drop(path: PathLike, *, pick: Pick, run: Run = DEFAULT_RUN) -> Commit:
         _keep(draft, {name: name for name in draft.specs if name not in gone})
         return {"tables": list(gone)}
 
-    return commit(set_root(path), run, "drop", edit)
+    return set_to_change(path).commit(run, "drop", edit)
 
 
 def _keep(draft: Draft, kept: Mapping[str, str]) -> None:
     """Leave just these tables, each under its new name."""
-    before = draft.manifest
-    layout = before.layout.keeping(kept)
-    tables = {
-        new: replace(before.tables[old], spec=replace(before.tables[old].spec, name=new))
-        for old, new in kept.items()
-    }
+    before, layout = draft.layout, draft.layout.keeping(kept)
     stacks = {stack.name: stack for stack in layout.stacks}
     names = list(kept.values())
     for old, new in kept.items():
@@ -64,27 +58,13 @@ def _keep(draft: Draft, kept: Mapping[str, str]) -> None:
         ):
             kind = "table" if names.count(new) > 1 else "stack"
             raise BadInput(f"{draft.root}: {old!r} cannot become {new!r}, the name of a {kind}.")
-    of_tables = {name: kept.get(name) for name in before.tables}
+    of_tables = {name: kept.get(name) for name in draft.specs}
     of_stacks = dict(of_tables)
-    for stack in before.layout.stacks:
+    for stack in before.stacks:
         staying = [kept[name] for name in stack.tables if name in kept]
         of_stacks[stack.name] = layout.stack_of(staying[0]).name if staying else None
-    draft.change(tables=tables, layout=layout)
-    if draft.run.group.is_chief:
-        _follow_in_statistics(draft, of_stacks, of_tables)
-
-
-def _follow_in_statistics(draft: Draft, stacks: Names, tables: Names) -> None:
-    """Rewrite the sheets that name what changed, and keep their order, which is their age."""
-    sheets = []
-    for stored in draft.manifest.sheets:
-        old = attachments.read_sheet(draft.files, stored)
-        new = _followed(old, stacks, tables)
-        if new is not None and (new.same_as(old) or draft.run.dry_run):
-            sheets.append(stored)
-        elif new is not None:
-            sheets.append(attachments.write_sheet(draft.files, new))
-    draft.change(sheets=tuple(sheets))
+    draft.keep_tables(kept)
+    draft.map_sheets(lambda sheet: _followed(sheet, of_stacks, of_tables))
 
 
 def _followed(sheet: Sheet, stacks: Names, tables: Names) -> Sheet | None:

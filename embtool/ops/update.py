@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from embtool.core.errors import BadInput, unknown
 from embtool.core.sizes import MIB
 from embtool.engine.run import DEFAULT_RUN, Run
-from embtool.ops.sets import set_root
-from embtool.ops.sources import ALL, PathLike, Pick, picked_names
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, Pick, picked_names
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
 
 if TYPE_CHECKING:
     from embtool.gradients.inputs import Gradients
@@ -63,4 +63,4 @@ def update(
             windows.take(step)
         return {**windows.finish(), "gradient_rows": router.gradient_rows()}
 
-    return commit(set_root(path), run, "update", edit)
+    return set_to_change(path).commit(run, "update", edit)

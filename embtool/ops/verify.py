@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,10 +17,9 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
 from embtool.ops.fingerprint import Fingerprint, combined
 from embtool.ops.health import Health
-from embtool.ops.sources import ALL, PathLike, Pick, open_source, split_version
-from embtool.tableset import audit, versions
-from embtool.tableset.lock import is_being_written
-from embtool.tableset.snapshot import SET_FORMAT, Snapshot
+from embtool.ops.sources import ALL, Pick, open_source, split_version
+from embtool.storage.inputs import PathLike
+from embtool.tableset import SetSource, TableSet
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def verify(
     try:
         opened = open_source(source, pick, everything=True)
         run.group.agree("source", opened.identity)
-        if opened.format == SET_FORMAT:
+        if isinstance(opened, SetSource):
             return _check_set(opened, quick, split_version(source)[1] is None, run)
         if quick:
             return Verification([], opened.version)
@@ -82,22 +80,12 @@ def follow(
     nobody has written to the set for `patience` seconds.
     """
     root, first = split_version(path)
-    if root.exists() and not versions.is_set(root) and (root.is_file() or any(root.iterdir())):
-        raise BadInput(f"{root} is not a table set, so it has no versions to follow.")
-    if not (newest := versions.newest_version(root)):
-        log.warning(f"waiting for the first version of {root}")
-    for version in itertools.count(first or newest or 1):
-        active = time.monotonic()
-        while versions.newest_version(root) < version:
-            if time.monotonic() - active > patience:
-                if not is_being_written(root) and versions.newest_version(root) < version:
-                    return
-                active = time.monotonic()
-            time.sleep(interval)
+    table_set = TableSet(root)
+    for version in table_set.follow(first, interval, patience):
         try:
             found = verify(f"{root}@{version}", pick=pick, quick=quick, run=run)
         except (BadInput, Conflict):
-            if not versions.is_pruned(root, version):
+            if not table_set.is_pruned(version):
                 raise
             log.warning(f"version {version} of {root} was pruned before it could be verified")
         else:
@@ -112,23 +100,22 @@ def _read_attachments(source: Source) -> None:
         pass
 
 
-def _check_set(source: Source, quick: bool, history: bool, run: Run) -> Verification:
-    snapshot = Snapshot.behind(source)
-    tables = [name for name in snapshot.manifest.tables if name in source.tables]
-    found, damage = Verification([], source.version), audit.check_frames(snapshot, run)
+def _check_set(source: SetSource, quick: bool, history: bool, run: Run) -> Verification:
+    audit = TableSet.audit(source, run)
+    found, damage = Verification([], source.version), audit.check_frames()
     if quick:
-        damage += audit.rows_in_lost_files(snapshot, tables, run) if damage else []
+        damage += audit.rows_in_lost_files() if damage else []
     else:
         # Reading every row checks every checksum. Only damage takes a second pass, to list it.
         met: list[Problem] = []
         if not damage:
             found = _check_values(_tolerant(source, met), run)
         if damage or any(run.group.collect(bool(met))):
-            damage += audit.check_rows(snapshot, tables, run) or met[:1]
-        damage += audit.check_attachments(snapshot, tables, run)
+            damage += audit.check_rows() or met[:1]
+        damage += audit.check_attachments()
     if damage:
         found = Verification(_most_exact(damage), source.version)
-    older = audit.check_history(snapshot) if history else []
+    older = audit.check_history() if history else []
     return replace(found, problems=[*found.problems, *older])
 
 

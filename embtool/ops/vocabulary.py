@@ -14,10 +14,10 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Keys, SourceTable
 from embtool.kernels import optimizers
 from embtool.ops.key_files import VocabularyFile, quoted_key
-from embtool.ops.sets import set_root
-from embtool.ops.sources import ALL, PathLike, Pick, picked_names
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, Pick, picked_names
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
 
 
 class RowCounts(TypedDict):
@@ -69,7 +69,7 @@ def resize(
                 )
         return _counts(old, rows, kept=min(rows, old.rows))
 
-    return commit(set_root(path), run, "resize", edit)
+    return set_to_change(path).commit(run, "resize", edit)
 
 
 def remap(
@@ -115,7 +115,7 @@ def remap(
         draft.write_tables([replace(table.with_readers(readers), keys=new.batches)])
         return _counts(table.spec, len(new), kept)
 
-    return commit(set_root(path), run, "remap", edit)
+    return set_to_change(path).commit(run, "remap", edit)
 
 
 def _only_table(draft: Draft, pick: Pick) -> SourceTable:

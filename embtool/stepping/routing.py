@@ -7,7 +7,7 @@ import numpy as np
 from embtool.core.dtypes import raw_bytes
 from embtool.core.errors import BadInput
 from embtool.gradients.steps import Dense, InputStep, Sparse, Step, table_dtype
-from embtool.tableset.draft import Draft
+from embtool.tableset import Draft
 
 _NOTHING = np.empty(0, np.uint8)
 _HEADER = np.dtype([("table", "<i8"), ("rows", "<i8"), ("bytes_read", "<i8")])
@@ -22,7 +22,7 @@ class Router:
 
     def __init__(self, draft: Draft, is_lazy: Callable[[str], bool]) -> None:
         self._group = draft.run.group
-        self._layout = draft.manifest.layout
+        self._layout = draft.layout
         self._specs = list(draft.specs.values())
         self._numbers = {spec.name: number for number, spec in enumerate(self._specs)}
         self._is_lazy = is_lazy

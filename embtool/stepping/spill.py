@@ -10,7 +10,7 @@ from embtool.core.tables import RowType
 from embtool.engine.rows import FileRows
 from embtool.engine.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.gradients.steps import Sparse
-from embtool.storage.files import Scratch
+from embtool.storage.scratch import Scratch
 
 
 class Spill:

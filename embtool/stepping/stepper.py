@@ -16,7 +16,7 @@ from embtool.gradients.steps import Dense, Sparse, checked_gradients, table_dtyp
 from embtool.kernels.optimizers import settings_for_step
 from embtool.kernels.working_set import Kernel, Pieces, WorkingSet
 from embtool.stepping.spill import Spill
-from embtool.tableset.draft import Draft
+from embtool.tableset import Draft
 
 # The gradients of a step on all rows: for some sorted ids, pieces with places among them.
 FullStep = Callable[[np.ndarray], Pieces]
@@ -46,7 +46,7 @@ class Stepper:
 
     @property
     def spec(self) -> Table:
-        return self._draft.manifest.tables[self._name].spec
+        return self._draft.spec(self._name)
 
     def window(self, steps: list[list[Sparse]]) -> None:
         """Several steps that fit in memory together, as one delta. Empties `steps`."""

@@ -11,8 +11,8 @@ from embtool.gradients.steps import Dense, Sparse, Step
 from embtool.kernels.devices import pick_device
 from embtool.stepping.spill import Spill
 from embtool.stepping.stepper import FullStep, Stepper
-from embtool.storage.files import Scratch
-from embtool.tableset.draft import Draft
+from embtool.storage.scratch import Scratch
+from embtool.tableset import Draft
 
 _PIECE_OVERHEAD = 1024
 _SORTING_BYTES = 40  # For each gradient row, while its window's ids are sorted.

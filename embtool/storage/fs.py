@@ -1,4 +1,4 @@
-"""Every change to the file system goes through these functions.
+"""The system calls behind the local store. Every change to the file system goes through them.
 
 Call them as `fs.name(...)`: tests replace them to inject faults.
 """
@@ -7,14 +7,15 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from embtool.core.errors import SystemFailure
+from embtool.core.errors import BadInput, SystemFailure
 from embtool.core.sizes import format_size
+from embtool.storage.interface import Bytes
 
-Bytes = bytes | bytearray | memoryview
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+_AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
@@ -56,18 +57,53 @@ def rename(old: Path, new: Path) -> None:
     os.rename(old, new)
 
 
+def rename_new(old: Path, new: Path) -> None:
+    """Rename, but raise FileExistsError if the new name is taken by more than an empty folder."""
+    try:
+        if old.is_dir():
+            os.rename(old, new)
+        elif not _renameat2(old, new, _RENAME_NOREPLACE):
+            _rename_by_link(old, new)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.ENOTDIR):
+            raise _error(errno.EEXIST, new) from None
+        raise
+
+
+def _rename_by_link(old: Path, new: Path) -> None:
+    """NFS cannot rename without replacing, but it can link. Some mounts can only look first."""
+    try:
+        os.link(old, new)
+    except OSError as error:
+        if error.errno not in NO_LINKS:
+            raise
+        if os.path.lexists(new):
+            raise _error(errno.EEXIST, new) from None
+        os.rename(old, new)
+    else:
+        os.unlink(old)
+
+
 def exchange(one: Path, other: Path) -> bool:
     """Swap two names in one step. False, with nothing changed, where the system cannot."""
+    return _renameat2(one, other, _RENAME_EXCHANGE)
+
+
+def _renameat2(old: Path, new: Path, flags: int) -> bool:
     import ctypes  # `os` has no renameat2.
 
     call = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if call is None:
         return False
-    if not call(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE):
+    if not call(_AT_FDCWD, bytes(old), _AT_FDCWD, bytes(new), flags):
         return True
     if (code := ctypes.get_errno()) in _UNSUPPORTED:
         return False
-    raise OSError(code, os.strerror(code), str(other))
+    raise _error(code, new)
+
+
+def _error(code: int, path: Path) -> OSError:
+    return OSError(code, os.strerror(code), str(path))
 
 
 def unlink(path: Path) -> None:
@@ -117,9 +153,15 @@ def make_directories(path: Path) -> list[Path]:
         made.append(path)
     except FileExistsError:
         if not path.is_dir():
-            raise
+            raise BadInput(f"cannot write into {path}: it is not a directory.") from None
     sync(path.parent)
     return made
+
+
+def remove_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            rmdir(folder)
 
 
 def sync_tree(path: Path) -> None:

@@ -6,9 +6,9 @@ h5py serializes all calls and never syncs, and a failed write leaves it unusable
 import contextlib
 import io
 import json
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,8 +17,7 @@ from embtool.core.dtypes import dtype_named
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.sheets import Sheet
 from embtool.core.tables import RowType
-from embtool.storage import fs
-from embtool.storage.files import File
+from embtool.storage.interface import Blob, Bytes, Location
 
 if TYPE_CHECKING:
     import h5py
@@ -73,8 +72,8 @@ def reserve(group: "h5py.Group", name: str, shape: tuple[int, ...], dtype: np.dt
 class FlatFile:
     """An HDF5 file of contiguous datasets, whose rows are then written in any order."""
 
-    def __init__(self, path: Path) -> None:
-        self.file = File(path, writable=True)
+    def __init__(self, path: Location) -> None:
+        self.path = path
         self._places: dict[str, tuple[int, int]] = {}  # Each dataset's offset, and bytes a row.
 
     def create(
@@ -88,11 +87,11 @@ class FlatFile:
                 self._places[key] = reserve(file, key, (rows, *row.shape), row.dtype), row.nbytes
 
         skeleton = build_skeleton(fill)
-        self.file.create(skeleton.size, skeleton.pieces)
+        self._upload = self.path.create(skeleton.size, skeleton.pieces)
 
-    def write(self, key: str, row: int, data: fs.Bytes) -> None:
+    def write(self, key: str, row: int, data: Bytes) -> None:
         offset, row_bytes = self._places[key]
-        self.file.write(offset + row * row_bytes, data)
+        self._upload.write(offset + row * row_bytes, data)
 
 
 def dataset_dtype(dataset: "h5py.Dataset") -> np.dtype:
@@ -109,18 +108,18 @@ def text_attribute(item: "h5py.HLObject", name: str) -> str | None:
 
 
 @contextlib.contextmanager
-def open_hdf5(source: Path | io.IOBase, name: object = None) -> Iterator["h5py.File"]:
+def open_hdf5(blob: Blob, name: object = None) -> Iterator["h5py.File"]:
     """Open HDF5 from outside. Reach its contents through `members` only."""
     import h5py
 
     try:
-        with h5py.File(source, "r", locking=False if isinstance(source, Path) else None) as file:
+        with h5py.File(blob.stream(), "r") as file:
             yield file
     except PermissionError:
         raise
     except _H5PY_ERRORS as error:
         cause = "it is cut short" if "truncated" in str(error) else str(error).splitlines()[0]
-        raise BrokenSource(f"{name or source} is not readable HDF5: {cause}.") from None
+        raise BrokenSource(f"{name or blob.name} is not readable HDF5: {cause}.") from None
 
 
 Members = Mapping[str, "h5py.Group | h5py.Dataset"]
@@ -169,10 +168,18 @@ def write_sheet(group: "h5py.Group", sheet: Sheet) -> None:
 
 def read_sheet(group: "h5py.Group") -> Sheet:
     columns = {
-        name: dataset.asstr()[...] if dataset.dtype == object else dataset[...]
+        name: _texts(dataset) if dataset.dtype == object else dataset[...]
         for name, dataset in group.items()
     }
     return Sheet(str(group.attrs["kind"]), json.loads(group.attrs["about"]), columns)
+
+
+def _texts(dataset: "h5py.Dataset") -> np.ndarray:
+    """Read text in slices, sharing equal strings, since records repeat their names."""
+    texts, step = np.empty(dataset.shape, object), 1 << 15
+    for start in range(0, len(texts), step):
+        texts[start : start + step] = list(map(sys.intern, dataset.asstr()[start : start + step]))
+    return texts
 
 
 class _SparseMemory(io.RawIOBase):

@@ -1,48 +1,44 @@
-"""Input paths and streams: a file, a pipe or stdin, gzipped or not."""
+"""Naming an input and reading it front to back: a file, a pipe or stdin, gzipped or not."""
 
 import contextlib
 import gzip
 import io
+import os
+import re
 import sys
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, BinaryIO, cast
 
-from embtool.core.errors import BadInput, BrokenSource
+from embtool.core.errors import BadInput, BrokenSource, SourceChanged
 from embtool.core.sizes import KIB
-from embtool.storage.outputs import STANDARD_STREAM, check_local
+from embtool.storage.interface import Key, Location
+from embtool.storage.local import LOCAL
+from embtool.storage.scratch import Scratch, ScratchStore
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+PathLike = str | os.PathLike[str]
 HEAD_BYTES = 64 * KIB
 _GZIP_MAGIC = b"\x1f\x8b"
+_URL = re.compile(r"(gs|s3|https?|hdfs):/")  # pathlib eats the second slash.
 
 
-class Input(io.RawIOBase):
-    """A stream whose first bytes, `head`, can be looked at before it is read."""
-
-    def __init__(self, stream: Any, name: str) -> None:
-        self.name = name
-        self._stream = stream
-        self.head = b""
-        self._unread = memoryview(b"")
-        head = bytearray(HEAD_BYTES)
-        self.head = bytes(head[: self.readinto(head)])
-        self._unread = memoryview(self.head)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, out: Any) -> int:
-        if count := min(len(out), len(self._unread)):
-            out[:count], self._unread = self._unread[:count], self._unread[count:]
-            return count
-        try:
-            return self._stream.readinto(out)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise BrokenSource(f"{self.name} is cut short or damaged: {error}.") from None
-
-    def buffered(self) -> BinaryIO:
-        return io.BufferedReader(self, HEAD_BYTES)
+def locate(name: PathLike | Location) -> Location:
+    """The location that a user's path names. It need not exist."""
+    if isinstance(name, Location):
+        return name
+    text = os.fspath(name)
+    if not text:
+        raise BadInput("a path is empty. Is a shell variable unset?")
+    if "\0" in text:
+        raise BadInput(f"the path {text!r} holds a NUL character.")
+    if _URL.match(text):
+        raise BadInput(
+            f"{text} is a URL, but embtool takes local paths only. Mount it, or copy it."
+        )
+    return Location(LOCAL, Key(text))
 
 
 def unzipped(head: bytes) -> bytes:
@@ -55,30 +51,81 @@ def unzipped(head: bytes) -> bytes:
         return head
 
 
-def is_stream(path: Path) -> bool:
-    """Whether it can be read only once, front to back."""
-    return str(path) == STANDARD_STREAM or (path.exists() and not (path.is_file() or path.is_dir()))
+def check_exists(location: Location) -> None:
+    if not (location.is_standard_stream or location.exists()):
+        raise BadInput(f"{location} does not exist.")
 
 
-def check_exists(path: Path) -> None:
-    check_local(path)
-    if not path.exists():
-        raise BadInput(f"{path} does not exist.")
+def innermost(locations: Sequence[Location]) -> list[Location]:
+    """Leave out each folder that holds another of these. A trainer may go on writing to it."""
+    folders = {parent for location in locations for parent in location.key.parents}
+    return [location for location in locations if location.key not in folders]
+
+
+def check_unchanged(locations: Sequence[Location]) -> None:
+    """Raise `SourceChanged` if a file that was opened through these pinned ones has changed."""
+    roots = {location.key for location in innermost(locations)}
+    for location in {id(item.pins): item for item in locations}.values():
+        for key, info in list((location.pins or {}).items()):
+            if not roots.isdisjoint((key, *key.parents)) and location.store.stat(key) != info:
+                raise SourceChanged(key)
+
+
+class Input(io.RawIOBase):
+    """A stream whose first bytes, `head`, can be looked at before it is read.
+
+    file: where these very bytes lie, unless they come from a pipe or through gzip.
+    """
+
+    def __init__(self, stream: BinaryIO, name: str, file: Location | None = None) -> None:
+        self.name = name
+        self._stream = cast(io.BufferedIOBase, stream)
+        self._file = file
+        self._unread = memoryview(b"")
+        head = bytearray(HEAD_BYTES)
+        self.head = bytes(head[: self.readinto(head)])
+        self._unread = memoryview(self.head)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, out: "WriteableBuffer") -> int:
+        view = memoryview(out).cast("B")
+        if count := min(len(view), len(self._unread)):
+            view[:count], self._unread = self._unread[:count], self._unread[count:]
+            return count
+        try:
+            return self._stream.readinto(view)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise BrokenSource(f"{self.name} is cut short or damaged: {error}.") from None
+
+    def buffered(self) -> BinaryIO:
+        return io.BufferedReader(self, HEAD_BYTES)
+
+    def as_file(self) -> Location:
+        """The bytes as a file of the same name. If need be, it is a copy in scratch."""
+        if self._file is None:
+            copy = Scratch().spool(cast(BinaryIO, self), self.name)
+            self._file = ScratchStore().add(Key(self.name), copy)
+        return self._file
 
 
 @contextlib.contextmanager
-def open_input(path: Path) -> Iterator[Input]:
-    """The bytes of a file or of `-`, with gzip undone."""
+def open_input(location: Location, *, gunzip: bool = True) -> Iterator[Input]:
+    """The bytes of a file or of `-`, with gzip undone. A file must not change while it is read."""
+    location, name = location.pinned(), str(location)
+    check_exists(location)
     with contextlib.ExitStack() as stack:
-        if str(path) == STANDARD_STREAM:
+        if location.is_standard_stream:
             if sys.stdin is None or sys.stdin.isatty():
                 raise BadInput("- means stdin, but nothing is piped in.")
             stream = Input(sys.stdin.buffer, "stdin")
+        elif location.is_stream():
+            stream = Input(stack.enter_context(open(location.key, "rb")), name)
+        elif location.is_folder():
+            raise BadInput(f"{location} is a directory, but a file is needed here.")
         else:
-            check_exists(path)
-            if path.is_dir():
-                raise BadInput(f"{path} is a directory, but a file is needed here.")
-            stream = Input(stack.enter_context(path.open("rb")), str(path))
-        if stream.head.startswith(_GZIP_MAGIC):
-            stream = Input(gzip.GzipFile(fileobj=stream.buffered()), stream.name)
+            stream = Input(location.open().stream(), name, location)
+        if gunzip and stream.head.startswith(_GZIP_MAGIC):
+            stream = Input(cast(BinaryIO, gzip.GzipFile(fileobj=stream.buffered())), stream.name)
         yield stream

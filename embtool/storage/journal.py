@@ -14,7 +14,8 @@ import xxhash
 
 from embtool.core.errors import BrokenSource
 from embtool.storage import fs
-from embtool.storage.files import File, noting_writes
+from embtool.storage.interface import Blob, Bytes, Location
+from embtool.storage.local import LOCAL, LocalFile, noting_writes
 
 Extent = tuple[str, int, int, int]  # The file's name in the journal, an offset, a size, a hash.
 
@@ -29,14 +30,15 @@ class Journal:
     token: what tells this attempt's paths from another's.
     """
 
-    def __init__(self, folder: Path, job: str, token: str, rank: int) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, job: str, token: str, rank: int) -> None:
+        assert folder.store is LOCAL
+        self._folder = Path(folder.key)
         self.job = job
         self.token = token
-        self._log = File(folder / f"{rank}.log", writable=True)
+        self._log = LocalFile(self._folder / f"{rank}.log", writable=True)
         self._log_size = 0
         self._lock = threading.Lock()
-        self._files: dict[str, File] = {}
+        self._files: dict[str, Blob] = {}
         self._earlier: dict[str, tuple[int, int]] = {}  # Where the log has each piece of work.
         self._is_kept = False
 
@@ -46,43 +48,44 @@ class Journal:
         )
 
     def remove(self) -> None:
-        fs.discard(self.folder)
+        fs.discard(self._folder)
 
     def bytes_held(self) -> int:
         """The disk space that an earlier attempt has filled already."""
-        return sum(path.stat().st_blocks * 512 for path in self.folder.glob("*"))
+        return sum(path.stat().st_blocks * 512 for path in self._folder.glob("*"))
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[list[Extent]]:
         extents: list[Extent] = []
 
-        def note(path: Path, offset: int, data: fs.Bytes) -> None:
+        def note(path: Path, offset: int, data: Bytes) -> None:
             extents.append((self._name(path), offset, len(data), xxhash.xxh3_64_intdigest(data)))
 
         with noting_writes(note):
             yield extents
 
     @contextlib.contextmanager
-    def creating(self, paths: Callable[[], Iterable[Path]]) -> Iterator[None]:
-        """Make the files `paths()` inside. Each then gives way to an earlier attempt's, if fit."""
+    def creating(self, files: Callable[[], Iterable[Location]]) -> Iterator[None]:
+        """Make the `files()` inside. Each then gives way to an earlier attempt's, if fit."""
         with self._noting() as extents:
             yield
         frames: dict[str, list[Extent]] = {}
         for extent in extents:
             frames.setdefault(extent[0], []).append(extent)
-        fs.make_directories(self.folder)
-        if all(self._adopt(path, frames.get(self._name(path), [])) for path in paths()):
+        fs.make_directories(self._folder)
+        paths = (Path(file.key) for file in files())
+        if all(self._adopt(path, frames.get(self._name(path), [])) for path in paths):
             self._open_log()
 
     def _adopt(self, path: Path, frame: list[Extent]) -> bool:
         name = self._name(path)
-        kept, self._files[name] = self.folder / name, File(self.folder / name)
+        kept, self._files[name] = self._folder / name, LocalFile(self._folder / name)
         if kept.exists() and kept.stat().st_size == path.stat().st_size and self._intact(frame):
             fs.unlink(path)
             fs.link(kept, path)
             return True
         fs.discard(kept)
-        self._files[name] = File(kept)
+        self._files[name] = LocalFile(kept)
         try:
             fs.link(path, kept)
         except OSError:  # Without hard links the job still runs, but cannot be resumed.
@@ -91,7 +94,7 @@ class Journal:
 
     def _open_log(self) -> None:
         if not self._log.path.exists():
-            self._log.create(0)
+            fs.write_file(self._log.path, b"")
         with self._log.path.open("rb") as log:
             for line in log:
                 work = line.partition(b"\t")[0].decode(errors="replace")

@@ -1,17 +1,18 @@
-"""The hidden files beside an output, from its first byte until it has its name."""
+"""How the local store publishes: through hidden files beside each output, and renames."""
 
 import contextlib
 import fcntl
 import itertools
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
 
-from embtool.core.errors import Conflict, log
+from embtool.core.errors import BadInput, Conflict, log
 from embtool.storage import fs
 
 _LONGEST_STEM = 200  # In bytes. A name may have 255.
@@ -52,16 +53,35 @@ class Stage:
     writer that the new files are complete, and it finishes the job.
     """
 
-    def __init__(self, outputs: Sequence[Staged]) -> None:
+    def __init__(self, outputs: Sequence[Staged], force: bool = False) -> None:
         self._outputs = outputs
+        self._force = force
+        self._occupants: dict[Path, tuple[int, int] | None] = {}
         self._first = outputs[0]
         self._lock = self._first.hidden("writing")
         self._ready = self._first.hidden("ready")
         self._unsynced = False
-        self.folders = sorted({output.path.parent for output in outputs})
+        self._folders = sorted({output.path.parent for output in outputs})
 
     @contextlib.contextmanager
-    def occupied(self) -> Iterator[None]:
+    def publishing(self) -> Iterator[None]:
+        made: list[Path] = []
+        try:
+            for folder in self._folders:
+                made += fs.make_directories(folder)
+            with self._claimed():
+                self._occupants = {item.path: _occupant(item.path) for item in self._outputs}
+                for path, occupant in self._occupants.items():
+                    if occupant and not self._force:
+                        raise already_exists(path)
+                yield
+                self._publish()
+            made = []
+        finally:
+            fs.remove_empty(reversed(made))
+
+    @contextlib.contextmanager
+    def _claimed(self) -> Iterator[None]:
         """Clear up after dead writers, and hold a lock that shows this one to be alive."""
         for token in self._other_tokens():
             with contextlib.suppress(OSError):
@@ -76,19 +96,23 @@ class Stage:
             if not (self._is_half_published() or self._unsynced):
                 self._discard()
 
-    def publish(self) -> None:
+    def _publish(self) -> None:
         for output in self._outputs:
             fs.sync_tree(output.partial)
         # Where machines do not see each other's locks, a live writer can be taken for dead.
         if not self._lock.exists():
             raise Conflict(f"another command is writing {self._first.path}. Nothing was written.")
+        for path, occupant in self._occupants.items():
+            if _occupant(path) not in (None, occupant):
+                raise self._appeared(path)
         if len(self._outputs) > 1 or not self._move_at_once():
             self._move_in_turn()
 
     def _move_at_once(self) -> bool:
         partial, path = self._first.partial, self._first.path
-        # A rename replaces a file in one step, but not a directory.
-        if not (os.path.lexists(path) and (path.is_dir() or partial.is_dir())):
+        if not self._is_to_replace(path):
+            self._take_name(self._first)
+        elif not (path.is_dir() or partial.is_dir()):  # A rename cannot replace a directory.
             fs.rename(partial, path)
         elif not fs.exchange(partial, path):
             return False
@@ -112,17 +136,35 @@ class Stage:
 
     def _move_in(self) -> None:
         first, rest = self._first, self._outputs[1:]
-        if os.path.lexists(first.path):
+        if self._is_to_replace(first.path):
             fs.rename(first.path, first.replaced)
             self._sync()
         for output in rest:
             if os.path.lexists(output.partial):
-                if os.path.lexists(output.path):
+                if self._is_to_replace(output.path):
                     fs.rename(output.path, output.replaced)
-                fs.rename(output.partial, output.path)
+                self._take_name(output)
         self._sync()
-        fs.rename(first.partial, first.path)
+        self._take_name(first)
         self._sync()
+
+    def _is_to_replace(self, path: Path) -> bool:
+        """A writer that finishes a dead one's work has noted no occupants, and replaces any."""
+        return self._occupants.get(path, True) is not None and os.path.lexists(path)
+
+    def _take_name(self, output: Staged) -> None:
+        try:
+            fs.rename_new(output.partial, output.path)
+        except FileExistsError:
+            raise self._appeared(output.path) from None
+
+    def _appeared(self, path: Path) -> Exception:
+        if not self._force:
+            return already_exists(path)
+        return Conflict(
+            f"something else wrote {path} while this command ran. Nothing was replaced; "
+            "run the command again to replace it."
+        )
 
     def _move_back(self) -> None:
         for output in self._outputs:
@@ -146,7 +188,7 @@ class Stage:
 
     def _other_tokens(self) -> list[str]:
         prefixes, tokens = {output.prefix for output in self._outputs}, set()
-        for folder in self.folders:
+        for folder in self._folders:
             with contextlib.suppress(PermissionError):
                 hidden = filter(None, map(_HIDDEN.fullmatch, os.listdir(folder)))
                 tokens |= {found[2] for found in hidden if found[1] in prefixes}
@@ -155,7 +197,7 @@ class Stage:
     def _clear_if_dead(self) -> None:
         """Raises OSError if the writer is alive, or if nobody can tell."""
         # Its outputs may only overlap these, and then its lock has another one's name.
-        locks = (folder.glob(f".*.{self._first.token}.writing") for folder in self.folders)
+        locks = (folder.glob(f".*.{self._first.token}.writing") for folder in self._folders)
         for path in itertools.chain(*locks):
             with path.open("r+b") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -170,7 +212,7 @@ class Stage:
         self._discard()
 
     def _sync(self) -> None:
-        for folder in self.folders:
+        for folder in self._folders:
             fs.sync(folder)
 
     def _discard(self) -> None:
@@ -183,3 +225,18 @@ class Stage:
         for output in reversed(self._outputs):
             fs.discard(output.partial)
             fs.discard(output.replaced)
+
+
+def _occupant(path: Path) -> tuple[int, int] | None:
+    """What tells the thing at this path from a later one. An empty folder counts as nothing."""
+    try:
+        status = path.lstat()
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        return (status.st_ino, 0) if os.listdir(path) else None
+    return status.st_ino, status.st_mtime_ns
+
+
+def already_exists(path: object) -> BadInput:
+    return BadInput(f"{path} already exists. Pass --force to replace it.")

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from embtool.core.errors import SystemFailure, log
 from embtool.core.sizes import MIB, format_size
-from embtool.storage import fs
-from embtool.storage.extents import Extent
-from embtool.storage.files import Scratch
+from embtool.storage.scratch import Scratch
 
 SMALL_BYTES = 4 * MIB
 _MOST_FILES = 32
@@ -33,18 +31,6 @@ def scratch_for(size: int) -> Scratch:
         unused = (number for number in range(1, _MOST_FILES) if number not in _files)
         number = 0 if size <= SMALL_BYTES else next(unused, None) or next(_turns)
         return _files.setdefault(number, Scratch())
-
-
-def reserve(size: int, what: object, scratch: Scratch | None = None) -> Extent:
-    """Space to unpack `what` into. It is refused now if the disk cannot hold it."""
-    scratch = scratch or scratch_for(size)
-    try:
-        fs.check_space(scratch.path, size)
-    except SystemFailure as error:
-        raise SystemFailure(
-            f"cannot unpack {what}: {error} Point TMPDIR at a larger disk."
-        ) from None
-    return Extent(scratch, scratch.allocate(size), size)
 
 
 def check_memory(needed: int, cause: str, remedy: str) -> None:

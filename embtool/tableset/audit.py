@@ -1,7 +1,7 @@
 """Checking every file of a version, and going on after the first fault."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -19,61 +19,64 @@ _MOST_PER_DATASET = 20
 _Opener = Callable[[], CheckedRows]
 
 
-def check_frames(snapshot: Snapshot, run: Run) -> list[Problem]:
-    """Whether each file is there, whole, and the right one. Reads no rows."""
+class Audit:
+    """The checks of one version. Those of rows and keys cover only `tables`."""
 
-    def check(stem: str, number: int) -> Iterable[Damaged]:
-        snapshot.files.file(stem, number).check_frame()
-        return ()
+    def __init__(self, snapshot: Snapshot, tables: Collection[str], run: Run) -> None:
+        self._snapshot = snapshot
+        self._tables = [name for name in snapshot.manifest.tables if name in tables]
+        self._run = run
 
-    return _run_checks(
-        [
+    def check_frames(self) -> list[Problem]:
+        """Whether each file is there, whole, and the right one. Reads no rows."""
+
+        def check(stem: str, number: int) -> Iterable[Damaged]:
+            self._snapshot.files.file(stem, number).check_frame()
+            return ()
+
+        checks = [
             functools.partial(check, stem, number)
-            for stem, batch in snapshot.manifest.batches.items()
+            for stem, batch in self._snapshot.manifest.batches.items()
             for number in range(len(batch.files))
-        ],
-        run,
-    )
+        ]
+        return _run_checks(checks, self._run)
 
+    def check_rows(self) -> list[Problem]:
+        """Every checksum of the rows, under their deltas too."""
+        return _check_datasets(_row_datasets(self._snapshot, self._tables), self._run)
 
-def check_rows(snapshot: Snapshot, tables: Collection[str], run: Run) -> list[Problem]:
-    """Every checksum of these tables' rows, under their deltas too."""
-    return _check_datasets(_row_datasets(snapshot, tables), run)
+    def check_attachments(self) -> list[Problem]:
+        """Every checksum of the keys and of the extras."""
+        return _check_datasets(_attached_datasets(self._snapshot, self._tables), self._run)
 
+    def rows_in_lost_files(self) -> list[Problem]:
+        """Which rows lay in the files that are missing or cut. Reads no rows."""
 
-def check_attachments(snapshot: Snapshot, tables: Collection[str], run: Run) -> list[Problem]:
-    """Every checksum of these tables' keys, and of the extras."""
-    return _check_datasets(_attached_datasets(snapshot, tables), run)
+        def check(open_dataset: _Opener) -> Iterable[Damaged]:
+            open_dataset()
+            return ()
 
+        rows = _row_datasets(self._snapshot, self._tables)
+        datasets = (*rows, *_attached_datasets(self._snapshot, self._tables))
+        return _run_checks([functools.partial(check, item) for item in datasets], self._run)
 
-def rows_in_lost_files(snapshot: Snapshot, tables: Collection[str], run: Run) -> list[Problem]:
-    """Which rows lay in the files that are missing or cut. Reads no rows."""
-
-    def check(open_dataset: _Opener) -> Iterable[Damaged]:
-        open_dataset()
-        return ()
-
-    datasets = (*_row_datasets(snapshot, tables), *_attached_datasets(snapshot, tables))
-    return _run_checks([functools.partial(check, item) for item in datasets], run)
-
-
-def check_history(snapshot: Snapshot) -> list[Problem]:
-    """The manifests of the older versions that are kept, and the spare one."""
-    root, head = snapshot.root, snapshot.manifest
-    problems = [
-        replace(
-            problem,
-            message=f"{problem.message} Version {version} is lost, but the newest does not need "
-            "it; prune or rollback records that.",
-        )
-        for version, problem in rescue.damaged_manifests(root, head).items()
-    ]
-    try:
-        versions.spare_manifest(root)
-    except Damaged as error:
-        message = f"{error} It is a spare copy, which the next commit replaces."
-        problems.append(replace(error.problem, message=message))
-    return problems
+    def check_history(self) -> list[Problem]:
+        """The manifests of the older versions that are kept, and the spare one."""
+        root, head = self._snapshot.root, self._snapshot.manifest
+        problems = [
+            replace(
+                problem,
+                message=f"{problem.message} Version {version} is lost, but the newest does not "
+                "need it; prune or rollback records that.",
+            )
+            for version, problem in rescue.damaged_manifests(root, head).items()
+        ]
+        try:
+            versions.spare_manifest(root)
+        except Damaged as error:
+            message = f"{error} It is a spare copy, which the next commit replaces."
+            problems.append(replace(error.problem, message=message))
+        return problems
 
 
 def _check_datasets(datasets: Iterable[_Opener], run: Run) -> list[Problem]:
@@ -106,7 +109,7 @@ def _attached_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_O
             yield functools.partial(files.file(extras.stem).rows, *entry)
 
 
-def _run_checks(checks: list[Callable[[], Iterable[Damaged]]], run: Run) -> list[Problem]:
+def _run_checks(checks: Sequence[Callable[[], Iterable[Damaged]]], run: Run) -> list[Problem]:
     def attempt(check: Callable[[], Iterable[Damaged]]) -> list[Problem]:
         problems = []
         try:
@@ -122,6 +125,6 @@ def _run_checks(checks: list[Callable[[], Iterable[Damaged]]], run: Run) -> list
         found = [vars(problem) for problems in pool.map(attempt, mine) for problem in problems]
     finally:
         pool.shutdown(cancel_futures=True)
-    everyones = (record for theirs in run.group.collect(found) for record in theirs)
-    problems = (Problem.from_json(item) for item in everyones)
+    records = (record for theirs in run.group.collect(found) for record in theirs)
+    problems = (Problem.from_json(item) for item in records)
     return list(dict.fromkeys(problems))

@@ -13,7 +13,7 @@ from embtool.core.ids import starts_of_runs
 from embtool.core.sizes import KIB, MIB
 from embtool.core.tables import RowType
 from embtool.engine.rows import FileRows, RowReader
-from embtool.storage.files import File
+from embtool.storage.interface import Blob, Upload
 
 CHECKSUM = RowType(np.dtype("<u8"), ())
 _BLOCK_BYTES = 4 * KIB
@@ -73,12 +73,11 @@ class Placed:
     """A dataset in its file: where its rows and its checksums start, and their first seed."""
 
     dataset: Dataset
-    file: File
     rows_offset: int
     checksums_offset: int
     seed: int
 
-    def write(self, segment: int, row: int, data: memoryview) -> None:
+    def write(self, file: Upload, segment: int, row: int, data: memoryview) -> None:
         """Write whole blocks, from `row` of a segment. Only a segment's last may be short."""
         row_bytes, block_rows = self.dataset.row_type.nbytes, self.dataset.block_rows
         first_row, first_block = self.dataset.start_of(segment)
@@ -86,8 +85,8 @@ class Placed:
         pieces = [data[start : start + step] for start in range(0, len(data), step)]
         seeds = range(self.seed + block, self.seed + block + len(pieces))
         checksums = np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, seeds), CHECKSUM.dtype)
-        self.file.write(self.rows_offset + (first_row + row) * row_bytes, data)
-        self.file.write(self.checksums_offset + block * CHECKSUM.nbytes, raw_bytes(checksums))
+        file.write(self.rows_offset + (first_row + row) * row_bytes, data)
+        file.write(self.checksums_offset + block * CHECKSUM.nbytes, raw_bytes(checksums))
 
 
 def first_seed(batch_seed: str, file_number: int, dataset_name: str) -> int:
@@ -98,13 +97,14 @@ def first_seed(batch_seed: str, file_number: int, dataset_name: str) -> int:
 class CheckedRows(RowReader):
     """A dataset's rows, each verified. `damage` makes the error for a range of bad rows."""
 
-    def __init__(self, placed: Placed, damage: Callable[[int, int], Damaged]) -> None:
+    def __init__(self, file: Blob, placed: Placed, damage: Callable[[int, int], Damaged]) -> None:
         dataset = placed.dataset
         super().__init__(dataset.rows, dataset.row_type)
+        self._file = file
         self._placed = placed
         self._dataset = dataset
         self._damage = damage
-        self._checksums = FileRows(placed.file, placed.checksums_offset, dataset.blocks, CHECKSUM)
+        self._checksums = FileRows(file, placed.checksums_offset, dataset.blocks, CHECKSUM)
         self._chunk_blocks = max(1, _CHUNK_BYTES // (dataset.block_rows * dataset.row_type.nbytes))
 
     def read(self, start: int, out: np.ndarray) -> None:
@@ -166,13 +166,13 @@ class CheckedRows(RowReader):
         placed, row_bytes, data = self._placed, self.row_type.nbytes, raw_bytes(out)
         ends = ((stops - starts) * row_bytes).cumsum()
         if blocks[-1] - blocks[0] == len(blocks) - 1:
-            placed.file.read_into(placed.rows_offset + int(starts[0]) * row_bytes, data)
+            self._file.read_into(placed.rows_offset + int(starts[0]) * row_bytes, data)
             expected = self._checksums.slice(int(blocks[0]), int(blocks[-1]) + 1)
         else:
             apart = np.flatnonzero(starts[1:] != stops[:-1])
             offsets = placed.rows_offset + starts[np.append(0, apart + 1)] * row_bytes
             sizes = np.diff(ends[np.append(apart, -1)], prepend=0)
-            placed.file.read_extents(offsets.tolist(), sizes.tolist(), data)
+            self._file.read_extents(offsets.tolist(), sizes.tolist(), data)
             expected = self._checksums.take(blocks)
         edges = ends.tolist()
         pieces = [data[start:stop] for start, stop in zip([0, *edges], edges, strict=False)]

@@ -2,68 +2,80 @@
 
 import contextlib
 import datetime
-from collections.abc import Callable, Iterator, Mapping
+import errno
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar, cast
 
 from embtool.core.errors import BadInput, Conflict, Damaged, log
 from embtool.core.version import __version__
 from embtool.engine.plan import Plan
 from embtool.engine.run import Run
-from embtool.storage import fs
+from embtool.storage.inputs import check_unchanged
+from embtool.storage.interface import Location
+from embtool.storage.publishing import new_token
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft
-from embtool.tableset.files import new_token
-from embtool.tableset.history import check_manifests_remain, clean_up, next_history
-from embtool.tableset.lock import writer_lock
-from embtool.tableset.manifest import FOLDERS, Manifest
+from embtool.tableset.history import (
+    absent_stems,
+    check_manifests_remain,
+    clean_up,
+    next_history,
+)
+from embtool.tableset.manifest import Manifest, encode_checked
 from embtool.tableset.rescue import last_known
 
-Edit = Callable[[Draft], Mapping[str, Any]]
+Details = TypeVar("Details", bound=Mapping[str, object], covariant=True)
 
 
 @dataclass(frozen=True)
-class Commit:
+class Commit(Generic[Details]):
     """The outcome of a change to a set.
 
     version: the set's version now.
     committed: false after a dry run, a repeated `once` key, or with nothing to change.
-    details: what the operation has to say, as JSON.
+    details: what the operation has to say, as JSON. After a repeated `once` key it has only
+        `already_committed_as`.
     plan: what was written, or would be.
     """
 
     version: int
     committed: bool
-    details: Mapping[str, Any] = field(default_factory=dict)
+    details: Details = field(default_factory=lambda: cast(Details, {}))
     plan: Plan = field(default_factory=Plan)
 
 
 def commit(
-    root: Path, run: Run, command: str, edit: Edit, create: bool = False, rescue: bool = False
-) -> Commit:
-    """Let `edit` change a draft of the set, and publish that as the next version.
-
-    What `edit` returns is kept in the manifest, for the log. With `create`, the set may be new.
-    With `rescue`, its newest manifest may be damaged, and `edit` must replace the contents.
-    """
+    root: Location,
+    run: Run,
+    command: str,
+    edit: Callable[[Draft], Details],
+    *,
+    create: bool,
+    rescue: bool,
+) -> Commit[Details]:
     writes = run.group.is_chief and not run.dry_run
     _check_place(root, create)
-    with _turn(root, run.wait) if writes else contextlib.nullcontext():
+    with root.store.lock(root.key, run.wait) if writes else contextlib.nullcontext():
+        if writes:
+            _check_place(root, create)  # It may have been replaced while this writer waited.
+            root.store.make_folder(root.key / versions.VERSIONS)
         version, set_id = run.group.from_chief(lambda: (versions.newest_version(root), new_token()))
+        base_bytes = versions.stored_bytes(root, version)
         base = _base(root, version, rescue) if version else Manifest(set_id)
         if run.once is not None and run.once in base.history.once:
             if writes:  # Whoever committed it may have died before making it durable.
-                fs.sync(root / versions.VERSIONS)
-            return Commit(version, False, {"already_committed_as": base.history.once[run.once]})
+                (root / versions.VERSIONS).sync()
+            repeated = {"already_committed_as": base.history.once[run.once]}
+            return Commit(version, committed=False, details=cast(Details, repeated))
         if run.if_version not in (None, version):
             raise Conflict(
                 f"{root} is at version {version}, not {run.if_version}. Nothing was changed."
             )
-        return _edit_and_publish(Draft(root, base, run), command, edit)
+        return _edit_and_publish(Draft(root, base, run), base_bytes, command, edit)
 
 
-def _base(root: Path, version: int, rescue: bool) -> Manifest:
+def _base(root: Location, version: int, rescue: bool) -> Manifest:
     try:
         return last_known(root, version) if rescue else versions.read_manifest(root, version)
     except BadInput:
@@ -72,7 +84,7 @@ def _base(root: Path, version: int, rescue: bool) -> Manifest:
         raise
 
 
-def _check_place(root: Path, create: bool) -> None:
+def _check_place(root: Location, create: bool) -> None:
     if versions.newest_version(root):
         return
     # A first commit would clear away data files that may be all that is left of a table.
@@ -80,84 +92,122 @@ def _check_place(root: Path, create: bool) -> None:
     if not create:
         cause = "is not a table set" if root.exists() else "does not exist"
         raise BadInput(f"{root} {cause}. Make a set with create or load.")
-    if root.exists() and not versions.is_set(root) and (root.is_file() or any(root.iterdir())):
+    if versions.is_something_else(root):
         raise BadInput(f"{root} exists and is not a table set. Name a new or empty directory.")
 
 
-@contextlib.contextmanager
-def _turn(root: Path, wait: float) -> Iterator[None]:
-    made: list[Path] = []
-    while True:
-        try:
-            made += fs.make_directories(root / versions.VERSIONS)
-        except (FileExistsError, NotADirectoryError):
-            raise BadInput(f"cannot make {root}: a part of its path is a file.") from None
-        with writer_lock(root, wait) as held:
-            # A writer who failed to make the set may have taken its directory away again.
-            if not (held and versions.is_set(root)):
-                continue
-            try:
-                yield
-            finally:
-                if made and not versions.newest_version(root):
-                    for folder in (*(root / name for name in FOLDERS), *reversed(made)):
-                        with contextlib.suppress(OSError):
-                            fs.rmdir(folder)
-            return
-
-
-def _edit_and_publish(draft: Draft, command: str, edit: Edit) -> Commit:
+def _edit_and_publish(
+    draft: Draft, base_bytes: bytes | None, command: str, edit: Callable[[Draft], Details]
+) -> Commit[Details]:
     root, run, base = draft.root, draft.run, draft.base
-    manifest, offered = None, False
+    data, offered = b"", False
     try:
         details = edit(draft)
+        check_unchanged(draft.inputs)
         offered = True
         changed = run.group.from_chief(lambda: draft.is_changed or run.once is not None)
+        if changed and run.group.is_chief:
+            manifest = _seal(draft, command, details)
+            data = encode_checked(manifest, root)
         if run.dry_run or not changed:
             draft.files.remove(draft.files.new_stems)
-            return Commit(base.version, False, details, draft.plan)
-        if run.group.is_chief:
-            manifest = _seal(draft, command, details)
+            run.group.barrier()
+            return Commit(base.version, committed=False, details=details, plan=draft.plan)
+        if data:
+            _check_same_set(draft, base_bytes, manifest)
             _sync_folders(root, base, manifest)
-            versions.publish(root, manifest)
+            _publish(draft, manifest, data)
     except BaseException as error:
-        if manifest and versions.may_be_published(root, manifest):
+        if data and versions.may_be_published(root, base.version + 1, data):
             raise
+        is_own_file = any(stem in str(error) for stem in draft.files.new_stems)
         # Once a process has offered its files, only the chief knows if they were published.
         if (run.group.fail(error) and not offered) or run.group.is_chief:
             draft.files.remove(draft.files.new_stems)
         # The winner of a race removes the loser's files, which the loser sees as missing.
-        if isinstance(error, FileNotFoundError | Damaged) and _overtaken(root, base.version):
-            raise versions.lost_race(root, base.version + 1) from None
+        if isinstance(error, FileNotFoundError | Damaged):
+            _check_not_overtaken(root, base.version, base_bytes)
+        if isinstance(error, FileNotFoundError) and is_own_file:
+            raise _replaced(root) from None
         raise
-    if manifest:
-        try:
-            clean_up(root, manifest)
-        except (OSError, Damaged) as error:
-            log.warning(f"committed, but the old files of {root} stay for now: {error}")
+    if data:
+        _tidy(root, manifest, data)
     run.group.barrier()
-    return Commit(base.version + 1, True, details, draft.plan)
+    return Commit(base.version + 1, committed=True, details=details, plan=draft.plan)
 
 
-def _sync_folders(root: Path, base: Manifest, new: Manifest) -> None:
+def _check_same_set(draft: Draft, base_bytes: bytes | None, manifest: Manifest) -> None:
+    """No lock stops `mv` or `cp` from putting another set, or a copy, in this one's place."""
+    are_files_lost = absent_stems(draft.root, manifest).intersection(draft.files.new_stems)
+    _check_not_overtaken(draft.root, draft.base.version, base_bytes)
+    if are_files_lost:
+        raise _replaced(draft.root)
+
+
+def _check_not_overtaken(root: Location, version: int, base_bytes: bytes | None) -> None:
+    is_same = versions.stored_bytes(root, version) == base_bytes
+    if _overtaken(root, version):
+        raise versions.lost_race(root, version + 1) from None
+    if not is_same:
+        raise _replaced(root) from None
+
+
+def _overtaken(root: Location, version: int) -> bool:
+    return versions.manifest_path(root, version + 1).exists()
+
+
+def _replaced(root: Location) -> Conflict:
+    return Conflict(
+        f"{root} was replaced or removed while this command ran. "
+        "Nothing was committed; run the command again."
+    )
+
+
+def _sync_folders(root: Location, base: Manifest, new: Manifest) -> None:
     known, added = (
         {stem.partition("/")[0] for stem in stems} for stems in (base.stems, new.stems - base.stems)
     )
     for folder in sorted(added):
-        fs.sync(root / folder)
+        (root / folder).sync()
     # A killed writer may have made these directories without syncing their names.
     if added - known or not base.version:
-        fs.sync(root)
+        root.sync()
     if not base.version:
         with contextlib.suppress(PermissionError):
-            fs.sync(root.absolute().parent)
+            root.resolved().parent.sync()
 
 
-def _overtaken(root: Path, version: int) -> bool:
-    return versions.manifest_path(root, version + 1).exists()
+def _publish(draft: Draft, manifest: Manifest, data: bytes) -> None:
+    """A full disk has no room even for the manifest that would free it, so a prune makes some.
+
+    First the spare manifest goes, and then, if need be, those of the versions being pruned.
+    """
+    root = draft.root
+    ways_to_make_room = [
+        lambda: versions.remove_spare(root),
+        lambda: versions.mark_pruned(root, manifest.history.oldest),
+    ]
+    while True:
+        try:
+            return versions.publish(root, manifest.version, data)
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if not (is_full and draft.frees_space and ways_to_make_room):
+                raise
+            ways_to_make_room.pop(0)()
 
 
-def _seal(draft: Draft, command: str, details: Mapping[str, Any]) -> Manifest:
+def _tidy(root: Location, manifest: Manifest, data: bytes) -> None:
+    has_spare = versions.write_spare(root, manifest.version, data)
+    try:
+        clean_up(root, manifest)
+    except (OSError, Damaged) as error:
+        log.warning(f"committed, but the old files of {root} stay for now: {error}")
+    if not has_spare:  # There may be room for it now.
+        versions.write_spare(root, manifest.version, data)
+
+
+def _seal(draft: Draft, command: str, details: Mapping[str, object]) -> Manifest:
     manifest = replace(
         draft.manifest,
         version=draft.base.version + 1,

@@ -4,19 +4,18 @@ The index lets a reader find rows without parsing HDF5, which damage could crash
 """
 
 import errno
-import os
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
 from embtool.core.dtypes import raw_bytes
-from embtool.core.errors import Damaged, EmbtoolError, Problem, damaged
-from embtool.storage import fs, hdf5
-from embtool.storage.files import File
+from embtool.core.errors import BrokenSource, Damaged, Problem, damaged
+from embtool.storage import hdf5
+from embtool.storage.interface import Blob, Location
 from embtool.tableset import versions
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed, first_seed
 from embtool.tableset.manifest import Batch, FileRecord, file_name
@@ -59,33 +58,34 @@ class Blank:
 class NewFile:
     """A data file being written. Rows may come in any order, and from several threads."""
 
-    def __init__(self, path: Path, seed: str, number: int, blank: Blank) -> None:
-        self._file = File(path, writable=True)
+    def __init__(self, path: Location, seed: str, number: int, blank: Blank) -> None:
+        self._path = path
         self._seed = seed
         self._number = number
         self._blank = blank
         index = (blank.index_offset, blank.index.tobytes())
-        self._file.create(blank.skeleton.size, [*blank.skeleton.pieces, index])
+        self.upload = path.create(blank.skeleton.size, [*blank.skeleton.pieces, index])
 
     def place(self, position: int, dataset: Dataset) -> Placed:
         rows_offset, _, checksums_offset = self._blank.index[position].tolist()
         seed = first_seed(self._seed, self._number, dataset.name)
-        return Placed(dataset, self._file, rows_offset, checksums_offset, seed)
+        return Placed(dataset, rows_offset, checksums_offset, seed)
 
     def finish(self) -> FileRecord:
         size = self._blank.skeleton.size
-        frame = _frame_hash(self._file, size, self._blank.index)
-        fs.sync(self._file.path)
+        frame = _frame_hash(self._path.open(), size, self._blank.index)
+        self._path.sync()
         return FileRecord(size, frame, self._blank.index_offset)
 
 
 class Filler:
     """Fills a dataset of one segment from front to back, with pieces of any length."""
 
-    def __init__(self, placed: Placed) -> None:
-        self._placed = placed
+    def __init__(self, file: NewFile, position: int, dataset: Dataset) -> None:
+        self._upload = file.upload
+        self._placed = file.place(position, dataset)
         self._written = 0
-        self._left_over = placed.dataset.row_type.empty(0)
+        self._left_over = dataset.row_type.empty(0)
 
     def append(self, values: np.ndarray) -> None:
         dataset = self._placed.dataset
@@ -95,41 +95,43 @@ class Filler:
         whole = len(values) if is_last else len(values) // dataset.block_rows * dataset.block_rows
         if whole:
             rows = np.ascontiguousarray(values[:whole], dataset.row_type.dtype)
-            self._placed.write(0, self._written, raw_bytes(rows))
+            self._placed.write(self._upload, 0, self._written, raw_bytes(rows))
         self._written += whole
         self._left_over = values[whole:].copy()
 
 
-class StoredFile(File):
+class StoredFile(Blob):
     """A file of one version of a set. Whatever is wrong with it comes out as damage."""
 
-    def __init__(self, root: Path, version: int, stem: str, batch: Batch, number: int) -> None:
-        super().__init__(root / file_name(stem, number))
+    def __init__(self, root: Location, version: int, stem: str, batch: Batch, number: int) -> None:
+        self.path = root / file_name(stem, number)
         self._root = root
         self._version = version
         self._batch = batch
         self._number = number
         self._record = batch.files[number]
+        self.name, self.size, self.costs = str(self.path), self._record.size, root.store.costs
 
-    def cut_short(self) -> EmbtoolError:
-        return damaged(self.path, "it ends before its rows do.")
+    @functools.cached_property
+    def _blob(self) -> Blob:
+        blob = self.path.open()
+        if blob.size != self.size:
+            raise damaged(self.path, f"it has {blob.size:,} bytes, not {self.size:,}.")
+        return blob
 
-    def opened(self, status: os.stat_result) -> None:
-        if status.st_size != self._record.size:
-            raise damaged(self.path, f"it has {status.st_size:,} bytes, not {self._record.size:,}.")
-
-    def missing(self, error: FileNotFoundError) -> Exception:
-        if versions.is_pruned(self._root, self._version):
-            return versions.pruned_meanwhile(self._root, self._version)
-        return damaged(self.path, "it is missing.")
-
-    def failed(self, error: OSError) -> Exception:
-        is_bad_sector = error.errno == errno.EIO
-        return (
-            damaged(self.path, "the disk cannot read it.")
-            if is_bad_sector
-            else super().failed(error)
-        )
+    def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
+        try:
+            self._blob.read_extents(offsets, sizes, out)
+        except BrokenSource:
+            raise damaged(self.path, "it ends before its rows do.") from None
+        except FileNotFoundError:
+            if versions.is_pruned(self._root, self._version):
+                raise versions.pruned_meanwhile(self._root, self._version) from None
+            raise damaged(self.path, "it is missing.") from None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            raise damaged(self.path, "the disk cannot read it.") from None
 
     def rows(
         self,
@@ -156,7 +158,7 @@ class StoredFile(File):
             return Damaged(Problem("damaged", message, str(self.path), table, array, ids))
 
         seed = first_seed(self._batch.seed, self._number, dataset.name)
-        return CheckedRows(Placed(dataset, self, rows_offset, checksums_offset, seed), damage)
+        return CheckedRows(self, Placed(dataset, rows_offset, checksums_offset, seed), damage)
 
     def check_frame(self) -> None:
         """Check every byte that is not a row: HDF5's metadata, the index and the checksums."""
@@ -164,7 +166,7 @@ class StoredFile(File):
         if _frame_hash(self, self._record.size, index) != self._record.hash:
             raise damaged(self.path, "it does not match its hash in the manifest.")
 
-    def whole(self) -> bytearray:
+    def verified(self) -> bytearray:
         """All of a file that has no datasets in its index, verified."""
         data = self.read(0, self._record.size)
         if xxhash.xxh3_64_hexdigest(data) != self._record.hash:
@@ -189,7 +191,7 @@ def _of_table(problem: Problem, table: str | None, ids: tuple[int, int] | None) 
     return Damaged(replace(problem, message=message, table=table, rows=ids))
 
 
-def _frame_hash(file: File, size: int, index: np.ndarray) -> str:
+def _frame_hash(file: Blob, size: int, index: np.ndarray) -> str:
     digest, position = xxhash.xxh3_64(), 0
     for offset, length in [*sorted(index[index[:, 1] > 0, :2].tolist()), (size, 0)]:
         for chunk in file.chunks(position, offset - position):

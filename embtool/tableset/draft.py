@@ -1,35 +1,40 @@
 """The next version of a set while it is being written. Nobody else sees it until it commits."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from embtool.core.errors import BadInput
+from embtool.core.errors import BadInput, Damaged
 from embtool.core.layout import Layout
 from embtool.core.limits import MAX_TABLES
 from embtool.core.sheets import Sheet
 from embtool.core.tables import Table
 from embtool.engine.plan import Plan, block_bytes
+from embtool.engine.resuming import resumable_job
 from embtool.engine.run import Run
-from embtool.engine.sink import pour
+from embtool.engine.sink import run_sink
 from embtool.engine.source import Extras, Keys, Recipe, SourceTable
+from embtool.storage.interface import Location
 from embtool.storage.journal import Journal
-from embtool.tableset import attachments
+from embtool.storage.publishing import new_token
+from embtool.tableset import attachments, rescue
+from embtool.tableset.audit import Audit
 from embtool.tableset.checksums import block_rows_for
 from embtool.tableset.deltas import Changes, changed_ids, merge_start, write_delta
-from embtool.tableset.files import new_token
+from embtool.tableset.history import check_kept, next_history, unused_files
 from embtool.tableset.hostfiles import HostFiles
 from embtool.tableset.keys import write_keys
 from embtool.tableset.manifest import (
     DATA,
+    LARGEST_NUMBER,
     Batch,
     Delta,
     FileRecord,
+    History,
     Manifest,
     StoredSheet,
     StoredTable,
@@ -37,6 +42,8 @@ from embtool.tableset.manifest import (
 from embtool.tableset.snapshot import Snapshot
 
 _MOST_DELTAS_EACH = 8
+_SMALL_SHEET_BYTES = 256 << 10  # A sheet joins a file below this size, so that files stay few.
+_Rewrite = tuple[Table, Sequence[Recipe]]
 
 
 class Draft(Snapshot):
@@ -46,43 +53,37 @@ class Draft(Snapshot):
     the edits of one file each (deltas, keys, sheets, extras) are made by one process.
     """
 
-    def __init__(self, root: Path, base: Manifest, run: Run) -> None:
+    def __init__(self, root: Location, base: Manifest, run: Run) -> None:
         super().__init__(root, base)
         self.base = base
         self.run = run
         self.plan = Plan()
-        self.must_commit = False
-        self.journal: Journal | None = None  # For the next host files that are written.
+        self.frees_space = False
+        self.inputs: list[Location] = []
+        self._must_commit = False
         self._unpooled: set[str] = set()  # Deltas that the rest of the group does not know of.
 
     @property
     def is_changed(self) -> bool:
-        return self.must_commit or self.manifest != self.base
+        return self._must_commit or self.manifest != self.base
 
     @property
     def is_new(self) -> bool:
         return self.base.version == 0
 
-    @property
-    def specs(self) -> dict[str, Table]:
-        return {name: table.spec for name, table in self.manifest.tables.items()}
+    def depends_on(self, inputs: Iterable[Location]) -> None:
+        """Commit nothing if a pinned file under these has been saved again by then."""
+        self.inputs.extend(inputs)
 
-    def change(self, **fields: Any) -> None:
-        """Replace fields of the manifest, and remove the new files that this leaves unused."""
-        before = self.manifest.stems
-        self.manifest = replace(self.manifest, **fields)
-        unused = before - self.manifest.stems
+    def _change(self, manifest: Manifest) -> None:
+        """Replace the manifest, and remove the new files that this leaves unused."""
+        unused = self.manifest.stems - manifest.stems
+        self.manifest = manifest
         self.files.remove([stem for stem in self.files.new_stems if stem in unused])
 
-    def restore(self, old: Manifest) -> None:
-        """Go back to what an earlier version held, its `once` keys included. No row is copied."""
-        history = replace(self.manifest.history, once=old.history.once)
-        self.manifest = replace(old, version=self.base.version, history=history)
-        self.files.batches |= old.batches
-        self.must_commit = True
-
     def _put(self, *tables: StoredTable) -> None:
-        self.change(tables={**self.manifest.tables, **{item.spec.name: item for item in tables}})
+        named = {item.spec.name: item for item in tables}
+        self._change(replace(self.manifest, tables={**self.manifest.tables, **named}))
 
     def describe(self, spec: Table) -> None:
         """Change a table's settings or step. Its name and shapes stay."""
@@ -93,15 +94,62 @@ class Draft(Snapshot):
         )
         self._put(replace(stored, spec=spec))
 
-    def write_tables(self, tables: Sequence[SourceTable], layout: Layout | None = None) -> None:
+    def keep_tables(self, names: Mapping[str, str]) -> None:
+        """Leave just these tables, each under its new name. No row moves."""
+        stored = self.manifest.tables
+        tables = {
+            new: replace(stored[old], spec=replace(stored[old].spec, name=new))
+            for old, new in names.items()
+        }
+        self._change(replace(self.manifest, tables=tables, layout=self.layout.keeping(names)))
+
+    def relayout(self, layout: Layout) -> None:
+        """Move every table to the layout. A long move that is killed can be resumed."""
+        journal = None
+        if not self.run.dry_run and (job := resumable_job(self.source(), layout, self.run)):
+            # It is named like a file of the next version, so the next commit removes it.
+            folder = self.root / DATA / f"{self.base.version + 1:08d}-{job}-resume.journal"
+            journal = Journal(
+                folder, job, self.run.group.from_chief(new_token), self.run.group.rank
+            )
+        self.rewrite([], layout, journal)
+
+    def compact(self, picked: Sequence[str]) -> dict[str, int]:
+        """Rewrite the picked tables that have deltas or share files with rows no longer used.
+
+        Returns how many deltas each had. Files are freed whole, so a table that is rewritten takes
+        its picked neighbours along.
+        """
+        live: collections.Counter[str] = collections.Counter()
+        for table in self.manifest.tables.values():
+            live[table.base] += len(table.spec.arrays)
+        tables = [self.manifest.tables[name] for name in picked]
+        stale = {
+            table.base
+            for table in tables
+            if table.deltas or live[table.base] < self.manifest.batches[table.base].datasets
+        }
+        deltas = {table.spec.name: len(table.deltas) for table in tables if table.base in stale}
+        self.rewrite([(table.spec, table.copies()) for table in map(self.table, deltas)])
+        return deltas
+
+    def write_tables(
+        self,
+        tables: Sequence[SourceTable],
+        layout: Layout | None = None,
+        journal: Journal | None = None,
+    ) -> None:
         """Add tables or replace them whole, with their keys."""
-        self.rewrite([(table.spec, table.copies()) for table in tables], layout)
+        self.rewrite([(table.spec, table.copies()) for table in tables], layout, journal)
         if self.run.group.is_chief:
             for table in tables:
                 self.set_keys(table.spec.name, table.keys)
 
     def rewrite(
-        self, tables: Sequence[tuple[Table, Sequence[Recipe]]], layout: Layout | None = None
+        self,
+        tables: Sequence[_Rewrite],
+        layout: Layout | None = None,
+        journal: Journal | None = None,
     ) -> None:
         """Write new host files for these tables, whose keys stay.
 
@@ -117,15 +165,14 @@ class Draft(Snapshot):
             if name not in named
             and (layout.hosts, layout.placement(spec)) != (old.hosts, old.placement(spec))
         ]
-        written = self._write_base([*moved, *tables], layout) if moved or tables else []
+        written = self._write_base([*moved, *tables], layout, journal) if moved or tables else []
         if not self.run.dry_run:
-            self.change(layout=layout)
+            self._change(replace(self.manifest, layout=layout))
             self._put(*written)
 
     def _write_base(
-        self, tables: Sequence[tuple[Table, Sequence[Recipe]]], layout: Layout
+        self, tables: Sequence[_Rewrite], layout: Layout, journal: Journal | None
     ) -> list[StoredTable]:
-        journal, self.journal = self.journal, None
         token = journal.token if journal else self.run.group.from_chief(new_token)
         seed = journal.job if journal else token  # Each attempt must write the same bytes.
         stem = self.files.new_stem(DATA, token)
@@ -137,9 +184,9 @@ class Draft(Snapshot):
             stored.append(StoredTable(table_id, spec, stem, first_dataset, block_rows, keys=keys))
             first_dataset += len(spec.arrays)
         sink = HostFiles(self.files, layout, stored, [recipes for _, recipes in tables], seed)
-        self.plan += sink.plan(self.run.memory)
+        self.plan += sink.plan(self.run)
         if not self.run.dry_run:
-            pour(sink, self.root, self.run, "writing", journal)
+            run_sink(sink, self.root, self.run, journal)
             self.files.batches[stem] = sink.batch
         return stored
 
@@ -212,15 +259,91 @@ class Draft(Snapshot):
         self._unpooled.add(merged.stem)
         self._put(replace(stored, deltas=(*stored.deltas[:start], merged)))
 
-    def add_sheet(self, sheet: Sheet, replacing: Sequence[StoredSheet] = ()) -> None:
+    def add_sheet(self, sheet: Sheet, join: Callable[[Sheet, Sheet], Sheet] | None = None) -> None:
+        """With `join`, it is joined to the last sheet of its kind while that one is small."""
+        replacing = [item for item in self.manifest.sheets if item.kind == sheet.kind][-1:]
+        if join and replacing and self.files.batches[replacing[0].stem].size < _SMALL_SHEET_BYTES:
+            sheet = join(attachments.read_sheet(self.files, replacing[0]), sheet)
+        else:
+            replacing = []
         self.plan += Plan(files=1, bytes=sum(column.nbytes for column in sheet.columns.values()))
         if not self.run.dry_run and self.run.group.is_chief:
             kept = [stored for stored in self.manifest.sheets if stored not in replacing]
-            self.change(sheets=(*kept, attachments.write_sheet(self.files, sheet)))
+            sheets = (*kept, attachments.write_sheet(self.files, sheet))
+            self._change(replace(self.manifest, sheets=sheets))
+
+    def map_sheets(self, change: Callable[[Sheet], Sheet | None]) -> None:
+        """Replace each sheet by what `change` makes of it, if anything. Their order stays."""
+        sheets: list[StoredSheet] = []
+        for stored in self.manifest.sheets if self.run.group.is_chief else ():
+            old = attachments.read_sheet(self.files, stored)
+            if (new := change(old)) is not None:
+                is_kept = new.same_as(old) or self.run.dry_run
+                sheets.append(stored if is_kept else attachments.write_sheet(self.files, new))
+        self._change(replace(self.manifest, sheets=tuple(sheets)))
+
+    def has_extras(self, format: str) -> bool:
+        return any(stored.format == format for stored in self.manifest.extras)
 
     def set_extras(self, extras: Extras) -> None:
         """Keep the rest of a checkpoint, in place of any earlier one of its format."""
         self.plan += Plan(files=1, bytes=sum(blob.rows for blob in extras.blobs.values()))
         if not self.run.dry_run and self.run.group.is_chief:
             kept = [stored for stored in self.manifest.extras if stored.format != extras.format]
-            self.change(extras=(*kept, attachments.write_extras(self.files, extras)))
+            written = attachments.write_extras(self.files, extras)
+            self._change(replace(self.manifest, extras=(*kept, written)))
+
+    def restore(self, version: int) -> int:
+        """Go back to what a kept version held. Returns how many `once` keys that forgets."""
+        check_kept(self.root, self.base, version)
+        old = rescue.recovered(self.root, version)
+        if problems := Audit(Snapshot(self.root, old), (), self.run).check_frames():
+            advice = f"{problems[0].message} Version {version} needs it; choose another."
+            raise Damaged(replace(problems[0], message=advice))
+        history = replace(self.manifest.history, once=old.history.once)
+        self.manifest = replace(old, version=self.base.version, history=history)
+        self.files.batches |= old.batches
+        self._must_commit = True
+        return len(self.base.history.once.keys() - old.history.once.keys())
+
+    @property
+    def oldest_version(self) -> int:
+        """The oldest version that is kept once this draft is committed."""
+        return self._next_history().oldest
+
+    def _next_history(self) -> History:
+        return next_history(self.base, replace(self.manifest, version=self.base.version + 1), None)
+
+    def _change_history(self, history: History) -> None:
+        self._change(replace(self.manifest, history=history))
+
+    def set_keep(self, keep: int) -> None:
+        """From now on, keep so many versions that changed rows."""
+        if keep > LARGEST_NUMBER:
+            raise BadInput(f"--keep can be at most {LARGEST_NUMBER}, which keeps every version.")
+        self._change_history(replace(self.manifest.history, keep=keep))
+
+    def prune(self, keep: int) -> None:
+        """Drop the versions before the last `keep` that changed rows."""
+        history = self.manifest.history
+        kept = history.row_versions[-keep:]
+        oldest = kept[0] if len(history.row_versions) >= keep else history.oldest
+        self._change_history(replace(history, oldest=oldest, row_versions=kept))
+
+    def record_lost_versions(self) -> list[int]:
+        """Accept the loss of versions with damaged manifests, which `verify` then passes over."""
+        history = self.manifest.history
+        lost = list(rescue.damaged_manifests(self.root, self.manifest))
+        self._change_history(replace(history, lost=tuple(sorted({*history.lost, *lost}))))
+        return lost
+
+    def free_unused_files(self) -> int:
+        """Commit if that would remove any file, even on a full disk. Returns the bytes freed."""
+        after = replace(self.manifest, history=self._next_history())
+        # Only a commit shows that no running writer owns a file that is meant for this version.
+        unused = (
+            file for made, file in unused_files(self.root, after) if made <= after.version + 1
+        )
+        sizes = [sum(info.size for _, info in file.walk()) for file in unused]
+        self.frees_space = self._must_commit = bool(sizes)
+        return sum(sizes)

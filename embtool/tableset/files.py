@@ -1,17 +1,16 @@
 """The files of one version, by stem: those it was published with, and those being added."""
 
-import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-from embtool.storage import fs
+from embtool.storage.interface import Location
+from embtool.storage.publishing import new_token
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.datafile import Blank, Filler, NewFile, StoredFile
 from embtool.tableset.manifest import Batch, file_name
 
 
 class SetFiles:
-    def __init__(self, root: Path, version: int, batches: Mapping[str, Batch]) -> None:
+    def __init__(self, root: Location, version: int, batches: Mapping[str, Batch]) -> None:
         self.root = root
         self.version = version
         self.batches = dict(batches)
@@ -30,18 +29,18 @@ class SetFiles:
         self.new_stems.append(stem)
         return stem
 
-    def path_for(self, stem: str, number: int = 0) -> Path:
-        path = self.root / file_name(stem, number)
-        fs.make_directories(path.parent)
-        return path
+    def path_for(self, stem: str, number: int = 0) -> Location:
+        return self.root / file_name(stem, number)
 
     def remove(self, stems: Sequence[str]) -> None:
         """Remove files that this process named, and that no version was published with."""
         for stem in stems:
             self.batches.pop(stem, None)
             self._files = {key: file for key, file in self._files.items() if key[0] != stem}
-            for path in self.root.glob(f"{stem}-*"):
-                fs.discard(path)
+            start = self.root / stem
+            for name in start.parent.names():
+                if name.startswith(f"{start.name}-"):
+                    (start.parent / name).delete()
         self.new_stems = [stem for stem in self.new_stems if stem not in stems]
 
 
@@ -49,18 +48,14 @@ class SingleFile:
     """A new batch of one file, whose datasets are each filled from front to back."""
 
     def __init__(self, files: SetFiles, folder: str, datasets: Sequence[Dataset]) -> None:
-        fs.check_space(files.root, sum(item.rows * item.row_type.nbytes for item in datasets))
+        files.root.check_space(sum(item.rows * item.row_type.nbytes for item in datasets))
         self.stem = files.new_stem(folder)
         self._files = files
         self._seed = new_token()
         self._file = NewFile(files.path_for(self.stem), self._seed, 0, Blank.of(datasets))
-        self.fillers = [Filler(self._file.place(*entry)) for entry in enumerate(datasets)]
+        self.fillers = [Filler(self._file, *entry) for entry in enumerate(datasets)]
 
     def finish(self) -> str:
         record = self._file.finish()
         self._files.batches[self.stem] = Batch(self._seed, len(self.fillers), (record,))
         return self.stem
-
-
-def new_token() -> str:
-    return secrets.token_hex(8)

@@ -1,13 +1,10 @@
 """Which versions are kept, and removing the files of those that are not."""
 
-import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
-from embtool.core.errors import damaged
-from embtool.storage import fs
+from embtool.core.errors import BadInput, damaged
+from embtool.storage.interface import Location
 from embtool.tableset import versions
 from embtool.tableset.manifest import FOLDERS, STEM, History, Manifest
 
@@ -36,55 +33,65 @@ def next_history(base: Manifest, new: Manifest, once: str | None) -> History:
     )
 
 
+def check_kept(root: Location, head: Manifest, version: int) -> None:
+    if not head.history.oldest <= version <= head.version:
+        cause = "was pruned" if 1 <= version < head.version else "does not exist"
+        raise BadInput(
+            f"version {version} of {root} {cause}. "
+            f"The versions kept are {head.history.oldest} to {head.version}."
+        )
+
+
 def _row_files(manifest: Manifest) -> dict[str, list[str]]:
     return {table.id: table.stems for table in manifest.tables.values()}
 
 
-def batch_files(root: Path) -> Iterator[tuple[str, int, str]]:
+def batch_files(root: Location) -> Iterator[tuple[str, int, str]]:
     """Each file that is named as a batch's is: its stem, the version it is for, and its path."""
     for folder in FOLDERS:
-        for name in os.listdir(root / folder) if (root / folder).is_dir() else ():
+        for name in (root / folder).names():
             if stem := STEM.match(path := f"{folder}/{name}"):
                 yield stem[0], int(stem[1]), path
 
 
-def unused_files(root: Path, head: Manifest) -> Iterator[tuple[int, Path]]:
+def absent_stems(root: Location, manifest: Manifest) -> set[str]:
+    """The manifest's batches of which no file exists."""
+    return manifest.batches.keys() - {stem for stem, _, _ in batch_files(root)}
+
+
+def unused_files(root: Location, head: Manifest) -> Iterator[tuple[int, Location]]:
     """The files that no kept version needs, each with the version that it was written for."""
     needed = head.batches.keys() | head.history.retired.keys()
     for stem, version, path in batch_files(root):
         if stem not in needed:
             yield version, root / path
-    for name in os.listdir(root / versions.VERSIONS):
+    for name in (root / versions.VERSIONS).names():
         if temporary := versions.TEMPORARY.fullmatch(name):
-            yield int(temporary[1]), root / versions.VERSIONS / name
+            yield int(temporary[1] or 0), root / versions.VERSIONS / name
 
 
-def clean_up(root: Path, head: Manifest) -> None:
+def clean_up(root: Location, head: Manifest) -> None:
     """Remove what no kept version needs, sparing the files of versions still being written."""
     # A manifest that strayed in from another set would make all of this one's files look unused.
-    absent = head.batches.keys() - {stem for stem, _, _ in batch_files(root)}
+    absent = absent_stems(root, head)
     if absent and not versions.is_pruned(root, head.version):
         raise damaged(root, f"{min(absent)}-* is missing.")
     # Files go first, since a full disk may have no room even for a marker.
     for version, path in unused_files(root, head):
         if version <= head.version:
-            fs.discard(path)
-    versions.mark_pruned(root, head)
+            path.delete()
+    versions.mark_pruned(root, head.history.oldest)
 
 
-def disk_bytes(root: Path) -> int:
+def disk_bytes(root: Location) -> int:
     """The size of all of a set's files."""
-    total = 0
-    for folder in (*FOLDERS, versions.VERSIONS):
-        for entry in os.scandir(root / folder) if (root / folder).is_dir() else ():
-            with contextlib.suppress(FileNotFoundError):
-                total += entry.stat().st_size
-    return total
+    folders = (root / name for name in (*FOLDERS, versions.VERSIONS))
+    return sum(info.size for folder in folders for _, info in folder.walk())
 
 
-def check_manifests_remain(root: Path) -> None:
+def check_manifests_remain(root: Location) -> None:
     """Data of a second version or later, with no manifest, is a damaged set and not a new one."""
-    if versions.newest_version(root) or not root.is_dir():
+    if versions.newest_version(root):
         return
     later = any(version > 1 for _, version, _ in batch_files(root))
     if later and not versions.newest_version(root):  # A writer may have published meanwhile.

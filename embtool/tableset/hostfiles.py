@@ -118,7 +118,7 @@ class HostFiles(Sink):
 
         def write(shard: int, row: int, data: memoryview) -> None:
             host, segment = divmod(shard, self._layout.shards_per_host)
-            placed(host).write(segment, row, data)
+            placed(host).write(self._new[host].upload, segment, row, data)
 
         write_slabs(block, values, write, table.block_rows)
 

@@ -4,17 +4,17 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from embtool.core.errors import BadInput, EmbtoolError, damaged
+from embtool.core.errors import BadInput, Damaged, EmbtoolError, damaged
 from embtool.core.layout import Layout, layout_from_json, layout_to_json
 from embtool.core.tables import Table, table_from_json, table_to_json
 
 FORMAT = 1
 DEFAULT_KEEP = 10
+LARGEST_NUMBER = (1 << 62) - 1
 DATA, DELTAS, FDO, EXTRAS = FOLDERS = ("data", "deltas", "fdo", "extras")
 STEM = re.compile(rf"(?:{'|'.join(FOLDERS)})/([0-9]{{8,}})-[0-9a-f]{{16}}")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
@@ -158,6 +158,18 @@ def encode(manifest: Manifest) -> bytes:
     return _first_line(rest) + rest
 
 
+def encode_checked(manifest: Manifest, root: object) -> bytes:
+    """Like `encode`, but it refuses a manifest that would not read back."""
+    try:
+        decode(data := encode(manifest), root)
+    except (ValueError, Damaged):
+        raise BadInput(
+            f"{root} could not be read after this change, since a number in it is out of range. "
+            "Nothing was changed."
+        ) from None
+    return data
+
+
 def _first_line(rest: bytes) -> bytes:
     return b'{"hash": "%s",\n' % xxhash.xxh3_64_hexdigest(rest).encode()
 
@@ -174,7 +186,7 @@ def _table_to_json(table: StoredTable) -> dict[str, Any]:
     }
 
 
-def decode(data: bytes, path: Path) -> Manifest:
+def decode(data: bytes, path: object) -> Manifest:
     first, newline, rest = data.partition(b"\n")
     intact = first + newline == _first_line(rest)
     try:
@@ -220,7 +232,7 @@ def _is_consistent(manifest: Manifest) -> Iterator[bool]:
     """The hash rules out damage, but not a slip by some other program that writes manifests."""
 
     def counts(*numbers: object, least: int = 0) -> bool:
-        return all(type(number) is int and least <= number < 1 << 62 for number in numbers)
+        return all(type(number) is int and least <= number <= LARGEST_NUMBER for number in numbers)
 
     history, batches, layout = manifest.history, manifest.batches, manifest.layout
     yield counts(

@@ -2,15 +2,15 @@
 
 import contextlib
 from dataclasses import replace
-from pathlib import Path
 
 from embtool.core.errors import Damaged, Problem, damaged
+from embtool.storage.interface import Location
 from embtool.tableset import versions
-from embtool.tableset.history import batch_files
+from embtool.tableset.history import absent_stems, batch_files
 from embtool.tableset.manifest import Manifest
 
 
-def recovered(root: Path, version: int) -> Manifest:
+def recovered(root: Location, version: int) -> Manifest:
     """A version's manifest, from the spare copy if its own file is damaged or a stray."""
     try:
         own = versions.manifest_at(root, version)
@@ -21,7 +21,7 @@ def recovered(root: Path, version: int) -> Manifest:
     return own if _has_its_files(root, own) else _spare_for(root, version) or own
 
 
-def _spare_for(root: Path, version: int) -> Manifest | None:
+def _spare_for(root: Location, version: int) -> Manifest | None:
     with contextlib.suppress(Damaged):
         spare = versions.spare_manifest(root)
         if spare and spare.version == version and _has_its_files(root, spare):
@@ -29,12 +29,12 @@ def _spare_for(root: Path, version: int) -> Manifest | None:
     return None
 
 
-def _has_its_files(root: Path, manifest: Manifest) -> bool:
-    """A manifest that strayed in from another set does not."""
-    return manifest.batches.keys() <= {stem for stem, _, _ in batch_files(root)}
+def _has_its_files(root: Location, manifest: Manifest) -> bool:
+    """Whether all the files it names exist. False for a manifest copied from another set."""
+    return not absent_stems(root, manifest)
 
 
-def last_known(root: Path, newest: int) -> Manifest:
+def last_known(root: Location, newest: int) -> Manifest:
     """The newest manifest, or else the last one that can be read, standing in for it.
 
     Nobody knows which files the versions after that one used, so all of theirs are kept.
@@ -59,7 +59,7 @@ def last_known(root: Path, newest: int) -> Manifest:
     return replace(known, version=newest, history=history)
 
 
-def damaged_manifests(root: Path, head: Manifest) -> dict[int, Problem]:
+def damaged_manifests(root: Location, head: Manifest) -> dict[int, Problem]:
     """Of the kept versions, but for those already known to be lost."""
     found = {}
     for version in range(head.history.oldest, head.version + 1):

@@ -2,42 +2,67 @@
 
 import functools
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 
 import xxhash
 
-from embtool.core.errors import BadInput
+from embtool.core.layout import Layout
 from embtool.core.sheets import Sheet
+from embtool.core.tables import Table
 from embtool.engine.rows import RowReader
 from embtool.engine.source import Source, SourceTable
+from embtool.storage.interface import Location
 from embtool.tableset import attachments, versions
 from embtool.tableset.deltas import DeltaFile, OverlaidRows
 from embtool.tableset.files import SetFiles
+from embtool.tableset.history import disk_bytes
 from embtool.tableset.hostfiles import BaseArray
 from embtool.tableset.keys import read_keys
 from embtool.tableset.manifest import Manifest
 
-SET_FORMAT = "set"
+
+@dataclass(frozen=True)
+class DiskUse:
+    """Of a table set, in bytes.
+
+    version_bytes: the files of the version inspected; `delta_bytes` of them are its deltas.
+    keep: how many versions that changed rows the set keeps.
+    """
+
+    total_bytes: int
+    version_bytes: int
+    delta_bytes: int
+    deltas: int
+    oldest_version: int
+    keep: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetSource(Source):
+    """An opened table set, with the version that it reads from."""
+
+    snapshot: "Snapshot"
+
+    def revision(self) -> object:
+        return self.version  # Tables can trade names, which leaves the identity as it was.
 
 
 class Snapshot:
-    def __init__(self, root: Path, manifest: Manifest) -> None:
+    def __init__(self, root: Location, manifest: Manifest) -> None:
         self.root = root
         self.manifest = manifest
         self.files = SetFiles(root, manifest.version, manifest.batches)
 
-    @classmethod
-    def open(cls, root: Path, version: int | None = None) -> "Snapshot":
-        return cls(root, versions.read_manifest(root, version))
+    @property
+    def layout(self) -> Layout:
+        return self.manifest.layout
 
-    @classmethod
-    def behind(cls, source: Source) -> "Snapshot":
-        """The version that an opened set reads from."""
-        assert source.format == SET_FORMAT
-        try:
-            return cls.open(source.paths[0], source.version)
-        except BadInput:
-            raise versions.pruned_meanwhile(source.paths[0], source.version or 0) from None
+    @property
+    def specs(self) -> dict[str, Table]:
+        return {name: table.spec for name, table in self.manifest.tables.items()}
+
+    def spec(self, name: str) -> Table:
+        return self.manifest.tables[name].spec
 
     def table(self, name: str) -> SourceTable:
         stored = self.manifest.tables[name]
@@ -55,12 +80,12 @@ class Snapshot:
         for stored in self.manifest.sheets:
             yield attachments.read_sheet(self.files, stored)
 
-    def source(self, name: str | None = None) -> Source:
+    def source(self, name: str | None = None) -> SetSource:
         manifest = self.manifest
         row_files = [table.stems for table in manifest.tables.values()]
-        return Source(
+        return SetSource(
             name=name or str(self.root),
-            format=SET_FORMAT,
+            format="set",
             paths=(self.root,),
             tables={table: self.table(table) for table in manifest.tables},
             layout=manifest.layout,
@@ -68,4 +93,18 @@ class Snapshot:
             identity=xxhash.xxh3_64_hexdigest(repr(row_files).encode()),
             extras=tuple(attachments.read_extras(self.files, item) for item in manifest.extras),
             sheets=self.sheets,
+            snapshot=self,
+        )
+
+    def disk_use(self) -> DiskUse:
+        manifest = self.manifest
+        deltas = [delta for table in manifest.tables.values() for delta in table.deltas]
+        own = versions.manifest_path(self.root, manifest.version).open().size
+        return DiskUse(
+            total_bytes=disk_bytes(self.root),
+            version_bytes=own + sum(batch.size for batch in manifest.batches.values()),
+            delta_bytes=sum(manifest.batches[delta.stem].size for delta in deltas),
+            deltas=len(deltas),
+            oldest_version=versions.oldest_kept(self.root),
+            keep=manifest.history.keep,
         )

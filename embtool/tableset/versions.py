@@ -1,60 +1,58 @@
 """The `versions` directory: finding, reading and publishing manifests."""
 
 import contextlib
-import errno
-import os
 import re
-import secrets
 from dataclasses import replace
-from pathlib import Path
 
 import xxhash
 
 from embtool.core.errors import BadInput, Conflict, Damaged, SystemFailure, damaged
-from embtool.storage import fs
-from embtool.tableset.manifest import Manifest, decode, encode
+from embtool.storage.interface import Location
+from embtool.tableset.manifest import Manifest, decode
 
 VERSIONS = "versions"
-TEMPORARY = re.compile(r"([0-9]{8,})-[0-9a-f]{16}\.tmp")
+TEMPORARY = re.compile(r"(?:([0-9]{8,})|newest)-[0-9a-f]{16}\.tmp")  # What a killed `put` leaves.
 _MANIFEST = re.compile(r"([0-9]{8,})\.json")
 _NEWEST = "newest"  # A line with the last version published, then a spare copy of its manifest.
 _NOTE_BYTES = 64
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
-def manifest_path(root: Path, version: int) -> Path:
+def manifest_path(root: Location, version: int) -> Location:
     return root / VERSIONS / f"{version:08d}.json"
 
 
-def is_set(path: Path) -> bool:
-    return (path / VERSIONS).is_dir()
+def is_set(path: Location) -> bool:
+    return (path / VERSIONS).is_folder()
 
 
-def newest_version(root: Path) -> int:
+def is_something_else(path: Location) -> bool:
+    """Whether the place is taken by anything but a set or an empty directory."""
+    names = path.names()
+    return (VERSIONS not in names) if names else path.exists() and not path.is_folder()
+
+
+def newest_version(root: Location) -> int:
     """The highest version published, or 0."""
     # Read first: the note is written after its manifest, so the listing cannot be behind it.
     noted = noted_version(root) or 0
-    try:
-        names = os.listdir(root / VERSIONS)
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
+    names = (root / VERSIONS).names()
     return max(noted, *(int(found[1]) for found in map(_MANIFEST.fullmatch, names) if found), 0)
 
 
-def noted_version(root: Path) -> int | None:
+def noted_version(root: Location) -> int | None:
     """A version known to have been published, so that losing the last manifest is noticed."""
-    with contextlib.suppress(OSError, ValueError), (root / VERSIONS / _NEWEST).open("rb") as file:
-        note = file.readline(_NOTE_BYTES)
+    with contextlib.suppress(OSError, ValueError):
+        note = (root / VERSIONS / _NEWEST).get(_NOTE_BYTES).partition(b"\n")[0] + b"\n"
         if note == _note(version := int(note.partition(b" ")[0])):
             return version
     return None
 
 
-def spare_manifest(root: Path) -> Manifest | None:
+def spare_manifest(root: Location) -> Manifest | None:
     """The copy of a recent manifest, nearly always the newest. A crash may leave none."""
     path = root / VERSIONS / _NEWEST
     try:
-        note, newline, data = path.read_bytes().partition(b"\n")
+        note, newline, data = path.get().partition(b"\n")
     except FileNotFoundError:
         return None
     manifest = decode(data, path)
@@ -67,7 +65,7 @@ def _note(version: int) -> bytes:
     return b"%d %s\n" % (version, xxhash.xxh3_64_hexdigest(b"%d" % version).encode())
 
 
-def read_manifest(root: Path, version: int | None = None) -> Manifest:
+def read_manifest(root: Location, version: int | None = None) -> Manifest:
     """The given version, or the newest."""
     newest = newest_version(root)
     if not newest:
@@ -86,11 +84,11 @@ def read_manifest(root: Path, version: int | None = None) -> Manifest:
         raise Damaged(replace(error.problem, message=advice)) from None
 
 
-def manifest_at(root: Path, version: int) -> Manifest:
+def manifest_at(root: Location, version: int) -> Manifest:
     """What the version's own file holds, whether or not the version is kept."""
     path = manifest_path(root, version)
     try:
-        manifest = decode(path.read_bytes(), path)
+        manifest = decode(path.get(), path)
     except FileNotFoundError:
         raise damaged(path, "it is missing.") from None
     if manifest.version != version:
@@ -98,7 +96,7 @@ def manifest_at(root: Path, version: int) -> Manifest:
     return manifest
 
 
-def oldest_kept(root: Path) -> int:
+def oldest_kept(root: Location) -> int:
     """If the newest manifest is damaged, so that nobody knows, every version counts as kept."""
     try:
         return read_manifest(root).history.oldest
@@ -106,96 +104,83 @@ def oldest_kept(root: Path) -> int:
         return 1
 
 
-def is_pruned(root: Path, version: int) -> bool:
+def is_pruned(root: Location, version: int) -> bool:
     return newest_version(root) > version and oldest_kept(root) > version
 
 
-def pruned_meanwhile(root: Path, version: int) -> Conflict:
+def pruned_meanwhile(root: Location, version: int) -> Conflict:
     return Conflict(
         f"version {version} of {root} was pruned while it was being read. Run the command again."
     )
 
 
-def lost_race(root: Path, version: int) -> Conflict:
+def lost_race(root: Location, version: int) -> Conflict:
     return Conflict(
         f"another writer committed version {version} of {root} first. "
         "Nothing was changed; run the command again."
     )
 
 
-def publish(root: Path, manifest: Manifest) -> None:
-    """Make the manifest the set's next version, unless another writer was first."""
-    path, data = manifest_path(root, manifest.version), encode(manifest)
-    temporary = _temporary(root, manifest.version)
+def publish(root: Location, version: int, data: bytes) -> None:
+    """Make an encoded manifest the set's next version, unless another writer was first."""
+    path = manifest_path(root, version)
     try:
-        fs.write_file(temporary, data)
-        fs.sync(temporary)
-        _link(temporary, path)
+        path.put(data, if_absent=True)
     except (FileExistsError, FileNotFoundError):
         # The winner of a race removes the loser's files. And NFS repeats a request whose answer
-        # was lost, and then reports our own link.
-        if path.read_bytes() != data:
-            raise lost_race(root, manifest.version) from None
-    finally:
-        fs.discard(temporary)
+        # was lost, and then reports our own write.
+        if path.get() != data:
+            raise lost_race(root, version) from None
     try:
-        fs.sync(path.parent)
+        path.parent.sync()
     except OSError as error:
         raise SystemFailure(
-            f"version {manifest.version} of {root} is committed, but a power loss could undo it: "
+            f"version {version} of {root} is committed, but a power loss could undo it: "
             f"{error.strerror}."
         ) from None
-    with contextlib.suppress(OSError):
-        _replace(root, manifest.version, path.with_name(_NEWEST), _note(manifest.version) + data)
 
 
-def _link(temporary: Path, path: Path) -> None:
+def write_spare(root: Location, version: int, data: bytes) -> bool:
+    """Returns whether it could be written. A set is whole without it."""
     try:
-        fs.link(temporary, path)
-    except OSError as error:
-        if error.errno not in _NO_LINKS:
-            raise
-        raise SystemFailure(
-            f"{path.parent.parent} is on a file system without hard links, which commits need "
-            f"({error.strerror}). Keep the set on another one."
-        ) from None
+        (root / VERSIONS / _NEWEST).put(_note(version) + data)
+    except OSError:
+        return False
+    return True
 
 
-def may_be_published(root: Path, manifest: Manifest) -> bool:
+def remove_spare(root: Location) -> None:
+    (root / VERSIONS / _NEWEST).delete()
+
+
+def stored_bytes(root: Location, version: int) -> bytes | None:
+    """What the version's manifest file holds, if there is one."""
+    try:
+        return manifest_path(root, version).get()
+    except FileNotFoundError:
+        return None
+
+
+def may_be_published(root: Location, version: int, data: bytes) -> bool:
     """False only if this manifest is surely not the one at its version."""
     try:
-        return manifest_path(root, manifest.version).read_bytes() in (encode(manifest), b"")
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
+        return stored_bytes(root, version) in (data, b"")
+    except OSError:
+        return True
 
 
-def mark_pruned(root: Path, head: Manifest) -> None:
-    """Empty the manifests that are no longer kept. Their names stay, so no number is reused."""
-    for version in range(first_unmarked(root, head.history.oldest), head.history.oldest):
-        _replace(root, head.version, manifest_path(root, version), b"")
+def mark_pruned(root: Location, oldest: int) -> None:
+    """Empty the manifests before `oldest`. Their names stay, so no number is reused."""
+    for version in range(first_unmarked(root, oldest), oldest):
+        manifest_path(root, version).put(b"")
 
 
-def first_unmarked(root: Path, version: int) -> int:
-    """Going back from `version`, the last one before an emptied manifest."""
+def first_unmarked(root: Location, version: int) -> int:
+    """The lowest version from which no manifest up to `version` has been emptied."""
     while version > 1 and not _is_marker(manifest_path(root, version - 1)):
         version -= 1
     return version
 
 
-def _is_marker(path: Path) -> bool:
-    return path.exists() and not path.stat().st_size
-
-
-def _temporary(root: Path, version: int) -> Path:
-    return root / VERSIONS / f"{version:08d}-{secrets.token_hex(8)}.tmp"
-
-
-def _replace(root: Path, version: int, path: Path, data: bytes) -> None:
-    temporary = _temporary(root, version)
-    try:
-        fs.write_file(temporary, data)
-        if data:
-            fs.sync(temporary)
-        fs.rename(temporary, path)
-    finally:
-        fs.discard(temporary)
+def _is_marker(path: Location) -> bool:
+    return (info := path.stat()) is not None and not info.size

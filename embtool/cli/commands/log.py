@@ -8,7 +8,8 @@ from embtool.cli.flags import SetArgument
 from embtool.cli.replies import Reply, table
 from embtool.core.errors import listed
 from embtool.core.layout import Layout
-from embtool.ops.history import LogEntry, log
+from embtool.ops.history import log
+from embtool.tableset import LogEntry
 
 DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 

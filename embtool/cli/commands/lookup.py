@@ -19,7 +19,7 @@ from embtool.engine.run import Run
 from embtool.ops.lookup import Rows, lookup_batches, save_rows
 from embtool.ops.sources import split_version
 from embtool.storage.delimited import parse_integer
-from embtool.storage.files import Scratch
+from embtool.storage.scratch import Scratch
 
 CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
 _PIECE_VALUES = 1 << 16

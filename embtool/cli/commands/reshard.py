@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,15 +11,15 @@ from embtool.cli.flags import (
     SourceArgument,
 )
 from embtool.cli.replies import Reply, commit_reply, tables_in_layout, written_reply
-from embtool.ops.store import reshard
-from embtool.ops.writing import Written
+from embtool.ops.outputs import Written
+from embtool.ops.reshard import reshard
 
 
 def _sharing(source: str, dest: str | None, limits: str | None, spec: str | None) -> Sharing:
     return together([source, dest or source], small_files=[limits, spec])
 
 
-def _written_set(source: str, dest: str | None) -> str | Path | None:
+def _written_set(source: str, dest: str | None) -> str | None:
     root = source_if_set(source)
     return dest if root and dest else root
 

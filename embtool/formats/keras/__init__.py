@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from pathlib import Path
 
 from embtool.engine.source import Source
 from embtool.formats import zips
@@ -11,6 +10,7 @@ from embtool.formats.interface import Format, Hints
 from embtool.formats.keras.files import WEIGHTS, open_model
 from embtool.formats.keras.layers import tables_of
 from embtool.storage import hdf5
+from embtool.storage.interface import Location
 
 # Whichever comes first settles it: a layer's variable, or a table of a plain HDF5 file.
 _TELLING_PATH = re.compile(r"(?:.*/)?(?:(vars/[0-9]+)|parameters)", re.DOTALL)
@@ -21,13 +21,13 @@ def _telling_dataset(key: str, item: object) -> re.Match[str] | None:
     return _TELLING_PATH.fullmatch(key) if hasattr(item, "shape") else None
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     if head.startswith(zips.MAGICS):
         with zips.open_zip(path) as archive:
             return WEIGHTS in archive.namelist()
     if not is_hdf5(path, head):
         return (path / WEIGHTS).is_file()
-    with hdf5.open_hdf5(path) as file:
+    with hdf5.open_hdf5(path.open()) as file:
         if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
             return True
         matches = itertools.starmap(_telling_dataset, hdf5.members(file, path).items())
@@ -35,7 +35,7 @@ def _recognises(path: Path, head: bytes) -> bool:
     return bool(match and match[1])
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     tables, layout = tables_of(open_model(path), hints)
     return Source(str(path), FORMAT.name, (path,), tables, layout)
 

@@ -4,7 +4,6 @@ import json
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from embtool.core.errors import BrokenSource
 from embtool.core.limits import MAX_HEADER_BYTES
@@ -14,7 +13,7 @@ from embtool.formats.hdf5_arrays import stored_arrays
 from embtool.formats.interface import StoredArray
 from embtool.formats.spec_file import read_json
 from embtool.storage import hdf5
-from embtool.storage.extents import Extent
+from embtool.storage.interface import Blob, Location
 
 WEIGHTS = "model.weights.h5"
 _CONFIG = "config.json"
@@ -24,18 +23,18 @@ _CONFIG = "config.json"
 class Model:
     """`names` has a layer's name for each group that records one."""
 
-    path: Path
+    path: Location
     arrays: Mapping[str, StoredArray]
     names: Mapping[str, str]
     config: object = None
 
 
-def open_model(path: Path) -> Model:
-    if path.is_dir():
+def open_model(path: Location) -> Model:
+    if path.is_folder():
         config = read_json(path / _CONFIG) if (path / _CONFIG).is_file() else None
         return replace(open_model(path / WEIGHTS), path=path, config=config)
-    whole = Extent.of_file(path)
-    if not whole.file.read(0, 4).startswith(zips.MAGICS):
+    whole = path.open()
+    if not whole.read(0, 4).startswith(zips.MAGICS):
         return _weights(path, whole)
     members = zips.ZipMembers(path)
     with zips.open_zip(path) as archive:
@@ -45,15 +44,15 @@ def open_model(path: Path) -> Model:
     return Model(path, arrays, model.names, config)
 
 
-def _weights(path: Path, extent: Extent) -> Model:
-    with hdf5.open_hdf5(extent.stream(), path) as file:
+def _weights(path: Location, extent: Blob) -> Model:
+    with hdf5.open_hdf5(extent, path) as file:
         members = hdf5.members(file, path)
         groups = (key for key in members if key.rpartition("/")[2] == "vars")
         names = {key: name for key in groups if (name := hdf5.text_attribute(members[key], "name"))}
         return Model(path, stored_arrays(path, members, extent), names)
 
 
-def _config(members: zips.ZipMembers, archive: zipfile.ZipFile, path: Path) -> object:
+def _config(members: zips.ZipMembers, archive: zipfile.ZipFile, path: Location) -> object:
     if _CONFIG not in archive.namelist():
         return None
     with members.open(archive, archive.getinfo(_CONFIG)) as stream:

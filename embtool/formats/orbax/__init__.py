@@ -1,14 +1,13 @@
 """Orbax checkpoints, above all those of jax-tpu-embedding, read and written without Orbax."""
 
-from pathlib import Path
-
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.formats.orbax.steps import recognises
+from embtool.storage.interface import Location
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     from embtool.formats.orbax.reader import read
 
     return read(path, hints)

@@ -1,5 +1,6 @@
 """One saved step as plain files, and the trees of arrays in its items."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,10 +8,10 @@ from typing import TypedDict
 
 from embtool.core.errors import BrokenSource
 from embtool.formats.orbax import ocdbt
-from embtool.formats.orbax.folders import Files, below, join, parsing
+from embtool.formats.orbax.folders import Files, below, files_in, join, parsing
 from embtool.formats.orbax.steps import STEP_METADATA, TREE_METADATA, Step
 from embtool.formats.orbax.zarr import Array
-from embtool.storage.extents import Extent
+from embtool.storage.interface import Blob
 
 _OF_A_PROCESS = re.compile(r"(?:ocdbt\.|array_metadatas/)process_([0-9]+)")
 DICT_KEY, TUPLE_KEY = 2, 1
@@ -84,15 +85,15 @@ def items_of(files: Iterable[str]) -> list[str]:
 
 def open_step(step: Step) -> Checkpoint:
     """Every array is checked for missing chunks, but none is read."""
-    files, where = step.folder.files(), str(step.folder)
+    files, where = files_in(step.folder), str(step.folder)
     _check_items(files, where)
     processes = {match[1] for match in map(_OF_A_PROCESS.search, files) if match}
     leaves: dict[Leaf, Array | str] = {}
     write_shapes = {}
     for item in items_of(files):
-        folder, inside = str(step.folder.path / item), below(files, item)
+        folder, inside = str(step.folder / item), below(files, item)
         with parsing(f"{folder}/{TREE_METADATA}"):
-            metadata = inside[TREE_METADATA].json()
+            metadata = json.loads(inside[TREE_METADATA].whole())
             if metadata.get("use_ocdbt", ocdbt.MANIFEST in inside):
                 _swap(files, item, inside, ocdbt.flattened(inside, folder))
             complete = bool(metadata.get("store_array_data_equal_to_fill_value"))
@@ -107,7 +108,7 @@ def open_step(step: Step) -> Checkpoint:
     return Checkpoint(where, files, leaves, write_shapes, len(processes))
 
 
-def _swap(files: dict[str, Extent], item: str, old: Files, new: Files) -> None:
+def _swap(files: dict[str, Blob], item: str, old: Files, new: Files) -> None:
     for path in old:
         del files[join(item, path)]
     files.update({join(item, path): extent for path, extent in new.items()})
@@ -117,7 +118,7 @@ def _check_items(files: Files, where: str) -> None:
     if STEP_METADATA not in files:
         return
     with parsing(f"{where}/{STEP_METADATA}"):
-        handlers = files[STEP_METADATA].json().get("item_handlers")
+        handlers = json.loads(files[STEP_METADATA].whole()).get("item_handlers")
     for item, handler in handlers.items() if isinstance(handlers, dict) else ():
         is_tree = str(handler).endswith(("StandardCheckpointHandler", "PyTreeCheckpointHandler"))
         if is_tree and join(item, TREE_METADATA) not in files:

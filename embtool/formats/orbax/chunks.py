@@ -16,8 +16,8 @@ from embtool.core.tables import RowType
 from embtool.engine.rows import ConstantRows, FileRows, RowReader
 from embtool.formats.orbax.zarr import Array
 from embtool.storage import unpacking
-from embtool.storage.extents import Extent
-from embtool.storage.files import Scratch
+from embtool.storage.interface import Blob
+from embtool.storage.scratch import Scratch
 
 Position = tuple[int, int, int]
 _DECODE_BYTES = MIB // 2  # Written out while it is still in the CPU's cache.
@@ -137,17 +137,20 @@ class ChunkedRows(RowReader):
             plain = self._decoded(stored, scratch) if self.unpacks else stored
         except zstandard.ZstdError as error:
             raise BrokenSource(f"{self._array.where} has a damaged chunk: {error}.") from None
-        if plain.size != self._chunk_bytes:
+        self._check_size(plain.size)
+        return FileRows(plain, 0, rows, self._chunk_type)
+
+    def _check_size(self, size: int) -> None:
+        if size != self._chunk_bytes:
             raise BrokenSource(
-                f"{self._array.where} has a chunk of {plain.size:,} bytes instead of "
+                f"{self._array.where} has a chunk of {size:,} bytes instead of "
                 f"{self._chunk_bytes:,}. Was it copied or saved completely?"
             )
-        return FileRows(plain.file, plain.offset, rows, self._chunk_type)
 
-    def _decoded(self, stored: Extent, scratch: Scratch) -> Extent:
+    def _decoded(self, stored: Blob, scratch: Scratch) -> Blob:
         """Decode a chunk to scratch. No more than a chunk's size is ever written."""
         size, done = self._chunk_bytes, 0
-        offset = unpacking.reserve(size, f"a chunk of {self._array.where}", scratch).offset
+        offset = scratch.reserve(size, f"a chunk of {self._array.where}")
         buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
         reader = zstandard.ZstdDecompressor().stream_reader(
             stored.stream(), _DECODE_BYTES, read_across_frames=True
@@ -156,7 +159,8 @@ class ChunkedRows(RowReader):
             if done + got <= size:
                 scratch.write(offset + done, buffer[:got])
             done += got
-        return Extent(scratch, offset, done)
+        self._check_size(done)
+        return scratch.part(offset, size)
 
 
 def _in_three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

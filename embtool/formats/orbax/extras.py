@@ -76,9 +76,7 @@ def json_of(reader: RowReader) -> Any:
 
 class _Joined(RowReader):
     def __init__(self, files: Files) -> None:
-        self._parts = [
-            FileRows(item.file, item.offset, item.size, _BYTE) for item in files.values()
-        ]
+        self._parts = [FileRows(item, 0, item.size, _BYTE) for item in files.values()]
         self._starts = list(itertools.accumulate((part.rows for part in self._parts), initial=0))
         super().__init__(self._starts[-1], _BYTE)
 

@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 from embtool.core.errors import BrokenSource
 from embtool.formats.orbax.folders import Files, check_path, parsing
-from embtool.storage.extents import Extent
+from embtool.storage.interface import Blob, MemoryBlob
 
 MANIFEST = "manifest.ocdbt"
 
 
-def flattened(files: Files, where: object) -> dict[str, Extent]:
+def flattened(files: Files, where: object) -> dict[str, Blob]:
     """An item's files, with the database's own replaced by its keys and values."""
     if MANIFEST not in files:
         raise BrokenSource(f"{where} lacks {MANIFEST}. Was it copied or saved completely?")
@@ -31,7 +31,7 @@ def _belongs_to_database(path: str) -> bool:
     return path == MANIFEST or path.startswith(("d/", "ocdbt.process_"))
 
 
-def _values(files: Files, node: str, prefix: bytes, where: object) -> Iterator[tuple[str, Extent]]:
+def _values(files: Files, node: str, prefix: bytes, where: object) -> Iterator[tuple[str, Blob]]:
     path, extent = _locate(files, node, where)
     alone = f"{node.rsplit(':', 2)[0]}:0:{extent.size}"
     for entry in _decode(path, extent.whole(), alone)["entries"]:
@@ -40,12 +40,12 @@ def _values(files: Files, node: str, prefix: bytes, where: object) -> Iterator[t
             deeper = prefix + entry["subtree_common_prefix"]
             yield from _values(files, entry["location"], deeper, where)
         elif "inline_value" in entry:
-            yield key, Extent.holding(entry["inline_value"])
+            yield key, MemoryBlob(entry["inline_value"], f"{where}/{key}")
         else:
             yield key, _locate(files, entry["indirect_value"], where)[1]
 
 
-def _locate(files: Files, location: str, where: object) -> tuple[str, Extent]:
+def _locate(files: Files, location: str, where: object) -> tuple[str, Blob]:
     _, base, relative, offset, size = location.split(":")
     path = unquote(base + relative)
     if path not in files or int(offset) + int(size) > files[path].size:

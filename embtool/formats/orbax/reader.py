@@ -1,8 +1,8 @@
 """Opening an Orbax checkpoint as a source."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from embtool.core.dtypes import is_float
@@ -27,20 +27,21 @@ from embtool.formats.orbax.spec import (
 )
 from embtool.formats.orbax.stacks import Variables
 from embtool.formats.orbax.steps import find_step
+from embtool.storage.interface import Key, Location
 
 _COUNTERS = (("step",), ("step", "value"), ("global_step",), ("global_step", "value"))
 
 
-def read(path: Path, hints: Hints) -> Source:
+def read(path: Location, hints: Hints) -> Source:
     step = find_step(path, hints.version)
     checkpoint = open_step(step)
     spec, spec_path = _find_spec(checkpoint, hints.spec)
     found = stacks.find_variables(checkpoint, {stack.name for stack in spec.stacks} if spec else ())
-    note_path = next((path for path in checkpoint.files if Path(path).name == NOTE_FILE), None)
+    note_path = next((path for path in checkpoint.files if Key(path).name == NOTE_FILE), None)
     counter = _counter(checkpoint)
     steps = (step.number or 0) if counter is None else counter
     with parsing(checkpoint.where):
-        note = checkpoint.files[note_path].json() if note_path else {}
+        note = json.loads(checkpoint.files[note_path].whole()) if note_path else {}
         if spec:
             tables, layout = _stacked_tables(checkpoint, spec, found, hints, note)
             taken = [leaf for variables in found.values() for leaf in variables.leaves]
@@ -65,7 +66,7 @@ def read(path: Path, hints: Hints) -> Source:
     )
     others = outside(checkpoint.files, set(about.taken))
     rest = {name: item for name, item in others.items() if name not in (note_path, spec_path)}
-    paths = (path, step.folder.path) if path.is_dir() else (path,)
+    paths = (path, step.folder) if path.is_folder() else (path,)
     return Source(
         str(path),
         FORMAT_NAME,
@@ -77,7 +78,7 @@ def read(path: Path, hints: Hints) -> Source:
     )
 
 
-def _find_spec(checkpoint: Checkpoint, given: Path | None) -> tuple[Spec | None, str | None]:
+def _find_spec(checkpoint: Checkpoint, given: Location | None) -> tuple[Spec | None, str | None]:
     with parsing(checkpoint.where):
         paths = spec_paths(checkpoint.files)
     if given is not None:

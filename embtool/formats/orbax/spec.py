@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.sizes import ceil_div
@@ -11,6 +10,7 @@ from embtool.formats.orbax import textproto
 from embtool.formats.orbax.folders import Files, parsing
 from embtool.formats.orbax.textproto import Message, integer, integers, string
 from embtool.storage.inputs import open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import lines
 
 STACKS, TABLES, FEATURES = "stacked_table_specs", "table_specs", "feature_specs"
@@ -70,8 +70,8 @@ def spec_paths(files: Files) -> list[str]:
     return [path for path in texts if STACKS.encode() in files[path].whole()]
 
 
-def read_spec_file(path: Path) -> Spec:
-    with open_input(path / SPEC_FILE if path.is_dir() else path) as stream:
+def read_spec_file(path: Location) -> Spec:
+    with open_input(path / SPEC_FILE if path.is_folder() else path) as stream:
         return parse_spec(list(lines(stream)), path)
 
 

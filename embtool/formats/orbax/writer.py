@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from embtool.formats.orbax import export, textproto
 from embtool.formats.orbax.checkpoint import Leaf
 from embtool.formats.orbax.export import Exported
 from embtool.formats.orbax.extras import FORMAT_NAME, NOTE_FILE, bytes_reader, json_reader
-from embtool.formats.orbax.folders import Folder, join
+from embtool.formats.orbax.folders import join
 from embtool.formats.orbax.frame import Frame
 from embtool.formats.orbax.origin import Origin
 from embtool.formats.orbax.stacks import SLOT, TABLE
@@ -32,8 +31,8 @@ from embtool.formats.orbax.steps import steps_in
 from embtool.formats.orbax.zarr import Grid, Shape
 from embtool.formats.stacked_rows import widened
 from embtool.formats.trainers import warn_of_foreign_extras
-from embtool.storage import fs
-from embtool.storage.files import File
+from embtool.storage.interface import Location, Upload
+from embtool.storage.publishing import Output
 
 _PLAIN_CHUNK_BYTES = 256 * MIB
 _ACCUMULATOR_PADDING = 0.1
@@ -43,19 +42,20 @@ _NOTED = ("shards", "hosts", "topology", "sparsecores_per_device", "batch_size")
 class _ChunkFiles:
     """One array's files. A process knows only those that it made, as a pod has millions."""
 
-    def __init__(self, root: Path, grid: Grid, size: int) -> None:
+    def __init__(self, root: Location, grid: Grid, size: int) -> None:
         self._root = root
         self._grid = grid
         self.size = size
         self.count = math.prod(grid.counts)
-        self.made: dict[int, File] = {}
+        self.made: dict[int, Upload] = {}
 
     def make(self, number: int) -> None:
         if number not in self.made:
-            position = tuple(map(int, np.unravel_index(number, self._grid.counts)))
-            file = self.made[number] = File(self._root / self._grid.path(position), writable=True)
-            fs.make_directories(file.path.parent)
-            file.create(self.size)
+            self.made[number] = self.path(number).create(self.size)
+
+    def path(self, number: int) -> Location:
+        position = tuple(map(int, np.unravel_index(number, self._grid.counts)))
+        return self._root / self._grid.path(position)
 
 
 class CheckpointWriter(Sink):
@@ -68,7 +68,8 @@ class CheckpointWriter(Sink):
         }
         self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps, leaves.values())
         self._layout = destination.layout
-        self._root = _claim_step(destination, frame, steps)
+        self.outputs = [_claim_step(destination, frame, steps)]
+        self._root = self.outputs[0].staging
         self._arrays: list[_ChunkFiles] = []
         self._transfers: list[Transfer] = []
         self._filled: list[tuple[_ChunkFiles, range]] = []  # The files of each transfer.
@@ -185,21 +186,21 @@ class CheckpointWriter(Sink):
         for files, numbers in self._filled:
             for index in group.share(len(numbers)):
                 files.make(numbers[index])
-        self.written_here = [file.path for files in self._arrays for file in files.made.values()]
+        self.written_here = [files.path(number) for files in self._arrays for number in files.made]
         if group.is_chief:
             for name, reader in self._small_files.items():
                 _copy(reader, self._root / name)
 
 
-def _claim_step(destination: Destination, frame: Frame, steps: int) -> Path:
+def _claim_step(destination: Destination, frame: Frame, steps: int) -> Output:
     about, folder = frame.about, destination.path
-    if folder.name.endswith((".tgz", ".tar", ".tar.gz")) and not folder.is_dir():
+    if folder.name.endswith((".tgz", ".tar", ".tar.gz")) and not folder.is_folder():
         raise BadInput(f"{folder} names an archive, but orbax is written as a directory.")
     number = about.step_at(steps)
-    newest = next(iter(steps_in(Folder(folder))), None)
+    newest = next(iter(steps_in(folder)), None)
     if newest and (newest.number or 0) > number:
         log.warning(f"a trainer would restore {newest.folder}, which is later than step {number}")
-    return destination.output(folder / f"{about.prefix}{number:0{about.digits}d}").staging
+    return destination.folder(folder / f"{about.prefix}{number:0{about.digits}d}")
 
 
 def _shapes(
@@ -217,10 +218,7 @@ def _shapes(
     return (padded.rows, *row.shape), part
 
 
-def _copy(reader: RowReader, path: Path) -> None:
-    fs.make_directories(path.parent)
-    file, offset = File(path, writable=True), 0
-    file.create(0)
+def _copy(reader: RowReader, path: Location) -> None:
+    stream = path.create().writer()
     for chunk in reader.chunks():
-        file.write(offset, raw_bytes(chunk))
-        offset += len(chunk)
+        stream.write(raw_bytes(chunk))

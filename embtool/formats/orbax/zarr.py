@@ -13,7 +13,7 @@ from embtool.core.dtypes import FLOATS, INTEGERS, dtype_named
 from embtool.core.errors import BadInput, BrokenSource
 from embtool.core.sizes import ceil_div
 from embtool.formats.orbax.folders import Files, parsing
-from embtool.storage.extents import Extent
+from embtool.storage.interface import Blob
 
 V2_METADATA, V3_METADATA = ".zarray", "zarr.json"
 Shape = tuple[int, ...]
@@ -66,7 +66,7 @@ class Array:
         if not v3 and f"{key}/{V2_METADATA}" not in files:
             raise BrokenSource(f"{where} is missing. Was it copied or saved completely?")
         with parsing(where):
-            metadata = files[f"{key}/{V3_METADATA if v3 else V2_METADATA}"].json()
+            metadata = json.loads(files[f"{key}/{V3_METADATA if v3 else V2_METADATA}"].whole())
             array = cls(_grid(key, metadata, v3), metadata, files, where, complete)
             if not complete:
                 return array
@@ -132,7 +132,7 @@ class Array:
         sharded = len(codecs) == 1 and codecs[0]["name"] == "sharding_indexed"
         return codecs[0]["configuration"] if sharded else None
 
-    def chunk(self, position: Shape) -> Extent | None:
+    def chunk(self, position: Shape) -> Blob | None:
         """A chunk's stored bytes. None for one that holds only the fill value."""
         if not self._sharding:
             return self.files.get(self.grid.path(position))
@@ -150,7 +150,7 @@ class Array:
                 raise self.lacks(f"a part of chunk {path[len(self.grid.key) + 1 :]}")
             return None if offset == _ABSENT else self.files[path].part(offset, size)
 
-    def _index(self, file: Extent, counts: list[int]) -> np.ndarray:
+    def _index(self, file: Blob, counts: list[int]) -> np.ndarray:
         checked = any(item["name"] == "crc32c" for item in self._sharding["index_codecs"])
         size = 16 * math.prod(counts)
         at_start = self._sharding.get("index_location") == "start"

@@ -1,22 +1,21 @@
 """A table as Parquet: a record for each row, with its id, its key and a list for each array."""
 
-from pathlib import Path
-
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.formats.rowwise.encoding import with_gzip
 from embtool.storage.inputs import unzipped
+from embtool.storage.interface import Location
 
 MAGIC = b"PAR1"
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: Location, head: bytes) -> bool:
     start = unzipped(head)[:5]
     return start.startswith(MAGIC) and not start[4:].isalnum() and start[4:] not in b" ,;\t"
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     from embtool.formats.parquet.reader import read
 
     return read(path)

@@ -6,7 +6,6 @@ import json
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -21,13 +20,13 @@ from embtool.engine.rows import LazyRows, RowReader
 from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.formats.arrays import check_slot_shape, file_stem
 from embtool.formats.details import with_details
-from embtool.formats.parquet import FORMAT, MAGIC
+from embtool.formats.parquet import FORMAT
 from embtool.formats.parquet.writer import DETAILS, ID, KEY
 from embtool.formats.rowwise import columns
 from embtool.formats.rowwise.columns import Kind
 from embtool.formats.rowwise.decoding import Decoded, check_dim
-from embtool.storage.files import CHUNK_BYTES, File, spooled
 from embtool.storage.inputs import open_input
+from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.storage.text import column_name
 
 
@@ -41,14 +40,11 @@ class _Columns:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    with contextlib.ExitStack() as stack:
-        plain = path
-        if File(path).read(0, len(MAGIC)) != MAGIC:
-            plain = stack.enter_context(spooled(stack.enter_context(open_input(path)).buffered()))
+def _opened(path: Location) -> Iterator[pq.ParquetFile]:
+    with open_input(path) as stream:
         try:
             yield pq.ParquetFile(
-                stack.enter_context(plain.open("rb")),
+                stream.as_file().open().stream(),
                 buffer_size=CHUNK_BYTES // 16,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -60,7 +56,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
             raise BrokenSource(f"{path} is cut short or damaged: {cause}.") from None
 
 
-def read(path: Path) -> Source:
+def read(path: Location) -> Source:
     with _opened(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
         details = (schema.metadata or {}).get(DETAILS, b"").decode() or None
@@ -84,7 +80,7 @@ def read(path: Path) -> Source:
     return Source(str(path), FORMAT.name, (path,), by_name([table]), unnamed=recorded is None)
 
 
-def _recorded(details: str | None, path: Path) -> Table | None:
+def _recorded(details: str | None, path: Location) -> Table | None:
     try:
         return table_from_json(json.loads(details)) if details else None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -167,7 +163,7 @@ def _row_type(first: pa.RecordBatch, name: str, found: _Columns, recorded: Table
 class _Contents:
     """The file's rows, decoded by whichever thread asks first."""
 
-    def __init__(self, path: Path, found: _Columns, types: Mapping[str, RowType], rows: int):
+    def __init__(self, path: Location, found: _Columns, types: Mapping[str, RowType], rows: int):
         self._path = path
         self._found = found
         self._types = types

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from embtool.engine.reorder import ID, NO_ROW, MovedRows, Moves, Spool
 from embtool.engine.rows import RowReader
 from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.formats.arrays import file_stem
-from embtool.storage.files import CHUNK_BYTES
+from embtool.storage.interface import CHUNK_BYTES, Location
 
 FLOAT32 = np.dtype(np.float32)
 _RECORD_BYTES = 256  # What Python spends on a record beside its values.
@@ -96,7 +95,7 @@ class Decoded:
         }
         return moved, keys and (lambda: map(self._keys.take, origins.chunks(KEY_BATCH)))
 
-    def source(self, path: Path, format: str) -> Source:
+    def source(self, path: Location, format: str) -> Source:
         readers, keys = self.finish()
         table = replace(SourceTable.of(file_stem(path), readers), keys=keys)
         return Source(str(path), format, (path,), by_name([table]), unnamed=True)

@@ -53,7 +53,7 @@ class RowWriter(Sink, ABC):
         if spec.slots and not self.holds_slots:
             log.warning(f"{self.format} holds only parameters: left out {listed(spec.slots)}")
         self._arrays = list(spec.arrays) if self.holds_slots else [PARAMETERS]
-        self._output = destination.output()
+        self.outputs = [destination.file()]
         self._gzip = destination.path.name.lower().endswith(".gz")
         self._file: BinaryIO | None = None
         self.open_parts = contextlib.ExitStack()
@@ -84,7 +84,7 @@ class RowWriter(Sink, ABC):
                 raise self.refuse_key(bad, "which has a line break or a NUL")
 
     def begin(self, group: Group) -> None:
-        self._file = self.stream = self._output.stream()
+        self._file = self.stream = self.outputs[0].stream()
         if self._gzip:
             zipped = gzip.GzipFile("", "wb", _GZIP_LEVEL, self._file, mtime=0)
             self.stream = cast(BinaryIO, self.open_parts.enter_context(zipped))

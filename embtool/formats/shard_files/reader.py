@@ -1,9 +1,9 @@
 """Reading shard files: all of one table's shards, each exactly once, in any order."""
 
+import fnmatch
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +20,7 @@ from embtool.formats.hdf5_arrays import is_hdf5, stored_arrays
 from embtool.formats.interface import Hints
 from embtool.formats.shard_files.writer import DETAILS, IDENTITY, LAYOUT
 from embtool.storage import hdf5
+from embtool.storage.interface import Location
 
 if TYPE_CHECKING:
     import h5py
@@ -43,7 +44,7 @@ class _Header:
 
 @dataclass(frozen=True)
 class _ShardFile:
-    path: Path
+    path: Location
     shard: int
     identity: str | None
     layout: str | None
@@ -52,13 +53,17 @@ class _ShardFile:
     readers: Mapping[str, Mapping[str, RowReader]]
 
 
-def recognises(path: Path, head: bytes) -> bool:
-    if path.is_dir():
-        return any(path.glob(_PATTERN))
+def recognises(path: Location, head: bytes) -> bool:
+    if path.is_folder():
+        return bool(_files_in(path))
     if not is_hdf5(path, head):
         return False
-    with hdf5.open_hdf5(path) as file:
+    with hdf5.open_hdf5(path.open()) as file:
         return LAYOUT in file.attrs or bool(_table_groups(hdf5.members(file, path)))
+
+
+def _files_in(folder: Location) -> list[Location]:
+    return [folder / name for name in fnmatch.filter(folder.names(), _PATTERN)]
 
 
 def _table_groups(members: hdf5.Members) -> list[str]:
@@ -69,11 +74,11 @@ def _table_groups(members: hdf5.Members) -> list[str]:
     ]
 
 
-def read_files(paths: Sequence[Path], hints: Hints) -> Source:
+def read_files(paths: Sequence[Location], hints: Hints) -> Source:
     name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     files: dict[int, _ShardFile] = {}
     first = None
-    for path in (one for item in paths for one in (sorted(item.glob(_PATTERN)) or [item])):
+    for path in (one for item in paths for one in _files_in(item) or [item]):
         file = _open(path)
         first = first or file
         _check_belongs(file, first, alone=hints.shard is not None)
@@ -94,8 +99,8 @@ def read_files(paths: Sequence[Path], hints: Hints) -> Source:
     return Source(name, "shards", tuple(paths), by_name(tables), layout)
 
 
-def _open(path: Path) -> _ShardFile:
-    with hdf5.open_hdf5(path) as file:
+def _open(path: Location) -> _ShardFile:
+    with hdf5.open_hdf5(path.open()) as file:
         members = hdf5.members(file, path)
         arrays: dict[str, dict[str, RowReader]] = {key: {} for key in _table_groups(members)}
         for key, array in stored_arrays(path, members).items():
@@ -117,7 +122,7 @@ def _open(path: Path) -> _ShardFile:
         )
 
 
-def _header(group: "h5py.Group", readers: Mapping[str, RowReader], path: Path) -> _Header:
+def _header(group: "h5py.Group", readers: Mapping[str, RowReader], path: Location) -> _Header:
     attributes = group.attrs
     if absent := [name for name in ("strategy", "rows") if name not in attributes]:
         raise BadInput(

@@ -18,7 +18,7 @@ from embtool.engine.source import Source
 from embtool.formats.details import details_text
 from embtool.formats.hdf5_arrays import group_paths
 from embtool.formats.interface import Destination
-from embtool.storage import fs, hdf5
+from embtool.storage import hdf5
 
 if TYPE_CHECKING:
     import h5py
@@ -43,12 +43,11 @@ class ShardWriter(Sink):
             layout.check_shard(shard)
         names = {shard: file_name(shard, layout.shards) for shard in shards}
         if destination.shards:  # These join whatever shards the directory has already.
-            paths = {
-                key: destination.output(destination.path / names[key]).staging for key in names
-            }
+            self.outputs = [destination.file(destination.path / name) for name in names.values()]
+            paths = {shard: item.staging for shard, item in zip(names, self.outputs, strict=True)}
         else:
-            folder = destination.output().staging
-            paths = {shard: folder / name for shard, name in names.items()}
+            self.outputs = [destination.folder()]
+            paths = {shard: self.outputs[0].staging / name for shard, name in names.items()}
         self._files = {shard: hdf5.FlatFile(path) for shard, path in paths.items()}
         runs = spans(np.diff(shards, prepend=-2) != 1)
         self.transfers = [
@@ -77,9 +76,8 @@ class ShardWriter(Sink):
                 rows = max(1, self._layout.placement(spec).shard_rows(shard))
                 for array, row_type in spec.arrays.items():
                     datasets[f"{self._groups[name]}/{array}"] = rows, row_type
-            fs.make_directories(flat.file.path.parent)
             flat.create(datasets, functools.partial(self._describe, shard))
-        self.written_here = [flat.file.path for flat in files.values()]
+        self.written_here = [flat.path for flat in files.values()]
 
     def _describe(self, shard: int, file: "h5py.File") -> None:
         file.attrs[LAYOUT] = json.dumps(layout_to_json(self._layout))

@@ -1,16 +1,16 @@
 """TensorFlow checkpoints, read and written without TensorFlow."""
 
-from pathlib import Path
-
 from embtool.core.layout import Layout
+from embtool.core.target import Target
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.formats.tensorflow.names import FORMAT_NAME
 from embtool.formats.tensorflow.prefixes import recognises
+from embtool.storage.interface import Location
 
 
-def _read(path: Path, hints: Hints) -> Source:
+def _read(path: Location, hints: Hints) -> Source:
     from embtool.formats.tensorflow.reader import read
 
     return read(path, hints)
@@ -22,10 +22,10 @@ def _write(source: Source, destination: Destination) -> Sink:
     return Writer(source, destination)
 
 
-def _fit_layout(source: Source, destination: Destination) -> Layout:
+def _fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
     from embtool.formats.tensorflow.flavours import fit_layout
 
-    return fit_layout(source, destination)
+    return fit_layout(source, layout, target)
 
 
 FORMAT = Format(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from embtool.core.errors import BrokenSource
@@ -21,7 +20,7 @@ from embtool.formats.tensorflow.variables import (
     VariableRows,
     number_type,
 )
-from embtool.storage.files import File
+from embtool.storage.interface import Blob, Location
 
 _VERSION = 1
 _MOST_AXES = 254
@@ -30,7 +29,7 @@ _MOST_AXES = 254
 class Bundle:
     """An opened checkpoint. Its index has been checked against the sizes of its data files."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Location) -> None:
         self.prefix = prefix
         self.index = index_path(prefix)
         entries = read_index(self.index)
@@ -54,19 +53,18 @@ class Bundle:
             raise BrokenSource(f"{self.index} is {kind}, which embtool does not read.")
         return header.num_shards
 
-    def _open_files(self) -> dict[int, File]:
+    def _open_files(self) -> dict[int, Blob]:
         ends: dict[int, int] = {}
         for variable in self.variables.values():
             for piece in variable.pieces:
                 if not 0 <= piece.file < self.file_count:
                     raise self.damaged(f"{variable.key!r} lies in a file that it does not have")
                 ends[piece.file] = max(ends.get(piece.file, 0), piece.offset + piece.size)
-        files = {number: File(data_path(self.prefix, number, self.file_count)) for number in ends}
-        for number, file in files.items():
-            if not file.path.is_file():
-                raise BrokenSource(f"{file.path} is missing. Copy all files of the checkpoint.")
-            if file.path.stat().st_size < ends[number]:
-                raise file.cut_short()
+        files = {}
+        for number, end in ends.items():
+            if not (path := data_path(self.prefix, number, self.file_count)).is_file():
+                raise BrokenSource(f"{path} is missing. Copy all files of the checkpoint.")
+            files[number] = path.open().part(0, end)
         return files
 
     def stored(self, variable: Variable) -> list[PieceBytes]:

@@ -4,7 +4,6 @@ import bisect
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from embtool.core.dtypes import is_float
 from embtool.core.errors import BadInput, unknown
@@ -16,6 +15,7 @@ from embtool.formats.spec_file import read_json
 from embtool.formats.tensorflow import names
 from embtool.formats.tensorflow.names import OPTIMIZER_SLOT, V1, V2, VALUE
 from embtool.formats.tensorflow.variables import Variable, number_type
+from embtool.storage.interface import Location
 
 # What layers call their tables. `parameters` is TPUEmbedding's word.
 TABLE_WORDS = ("embeddings", "_embeddings", "embedding", "embedding_weights", PARAMETERS)
@@ -146,7 +146,7 @@ def _v2(below: _Below, marked: bool) -> Candidate:
 
 
 def specified(
-    path: Path, variables: Mapping[str, Variable], found: list[Candidate]
+    path: Location, variables: Mapping[str, Variable], found: list[Candidate]
 ) -> list[Candidate]:
     """The tables that a `--spec` file lists."""
     spec = read_json(path)

@@ -6,7 +6,7 @@ import threading
 import google_crc32c
 import numpy as np
 
-from embtool.storage.fs import Bytes
+from embtool.storage.interface import Bytes
 
 _ONES = 0xFFFFFFFF
 _MASK_DELTA = 0xA282EAD8

@@ -9,6 +9,7 @@ from embtool.core.placement import Placement
 from embtool.core.sizes import GIB, round_up
 from embtool.core.stacking import ACTIVATION_BYTES_LIMIT, ALIGNMENT, rotated_stack
 from embtool.core.tables import PARAMETERS, Table
+from embtool.core.target import Target
 from embtool.engine.source import Source
 from embtool.formats.interface import Destination
 from embtool.formats.tensorflow import names
@@ -26,8 +27,7 @@ def flavour_of(table: Table, layout: Layout) -> str:
     return V2 if own == V3 and layout.strategy != SPARSECORE else own
 
 
-def fit_layout(source: Source, destination: Destination) -> Layout:
-    layout, target = destination.layout, destination.target
+def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
     flavours = {Origin.of(spec).flavour for spec in source.specs.values()}
     if V3 in flavours:
         if layout.strategy == SPARSECORE or (layout.sparsecores_per_device and not target.strategy):

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from embtool.core.errors import BrokenSource
 from embtool.core.limits import MAX_HEADER_BYTES
 from embtool.core.sizes import KIB
 from embtool.formats.tensorflow import crc
-from embtool.storage.files import File
+from embtool.storage.interface import Blob, Location
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
@@ -49,17 +48,18 @@ def take_varints(data: bytes, position: int, count: int) -> tuple[list[int], int
     return numbers, position
 
 
-def read_index(path: Path) -> dict[bytes, bytes]:
+def read_index(path: Location) -> dict[bytes, bytes]:
     try:
-        return dict(_entries(File(path), path.stat().st_size - _FOOTER_BYTES))
+        file = path.open()
+        return dict(_entries(file, file.size - _FOOTER_BYTES))
     except Malformed as error:
         raise BrokenSource(f"{path} is damaged: {error}.") from None
 
 
-def _entries(file: File, end: int) -> Iterator[tuple[bytes, bytes]]:
+def _entries(file: Blob, end: int) -> Iterator[tuple[bytes, bytes]]:
     footer = bytes(file.read(end, _FOOTER_BYTES)) if end >= 0 else b""
     if not footer.endswith(_MAGIC):
-        raise BrokenSource(f"{file.path} is cut short, or is not the index of a checkpoint.")
+        raise BrokenSource(f"{file.name} is cut short, or is not the index of a checkpoint.")
     (_, _, offset, size), _ = take_varints(footer, 0, 4)
     position, last = 0, None
     for _, handle in _block_entries(_block(file, offset, size, end)):
@@ -74,7 +74,7 @@ def _entries(file: File, end: int) -> Iterator[tuple[bytes, bytes]]:
         position += size + _TRAILER_BYTES
 
 
-def _block(file: File, offset: int, size: int, end: int) -> bytes:
+def _block(file: Blob, offset: int, size: int, end: int) -> bytes:
     if offset + size + _TRAILER_BYTES > end or size > MAX_HEADER_BYTES:
         raise Malformed(f"it has no room for a block of {size:,} bytes at {offset:,}")
     data = bytes(file.read(offset, size + _TRAILER_BYTES))
@@ -82,7 +82,7 @@ def _block(file: File, offset: int, size: int, end: int) -> bytes:
         raise Malformed(f"the block at byte {offset:,} fails its CRC check")
     if data[size]:
         raise BrokenSource(
-            f"{file.path} is compressed, which embtool does not read. "
+            f"{file.name} is compressed, which embtool does not read. "
             "Save the checkpoint again with TensorFlow 1.0 or later."
         )
     return data[:size]

@@ -1,26 +1,27 @@
 """From what the user names (a prefix, one of its files, a directory) to a checkpoint's prefix."""
 
+import contextlib
 import os
 import re
-from pathlib import Path
 
 from embtool.core.errors import BadInput, BrokenSource, listed
 from embtool.storage.inputs import open_input
+from embtool.storage.interface import Location
 from embtool.storage.text import lines
 
 STATE_FILE = "checkpoint"
 _STATE_FIELD = "model_checkpoint_path"
-_SAVED_MODEL_PREFIX = Path("variables", "variables")
+_SAVED_MODEL_PREFIX = "variables/variables"
 _OWN_FILE = re.compile(r"(.+)\.(?:index|data-[0-9]{5,}-of-[0-9]{5,})", re.DOTALL)
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,18})", re.DOTALL)
 _STATE_LINE = re.compile(rf"""\s*{_STATE_FIELD}\s*:\s*(["'])(.*)\1\s*""")
 
 
-def index_path(prefix: Path) -> Path:
+def index_path(prefix: Location) -> Location:
     return prefix.with_name(f"{prefix.name}.index")
 
 
-def data_path(prefix: Path, number: int, count: int) -> Path:
+def data_path(prefix: Location, number: int, count: int) -> Location:
     return prefix.with_name(f"{prefix.name}.data-{number:05d}-of-{count:05d}")
 
 
@@ -30,52 +31,53 @@ def split_number(name: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (name, None)
 
 
-def files_by_prefix(folder: Path) -> dict[str, list[Path]]:
+def files_by_prefix(folder: Location) -> dict[str, list[Location]]:
     """The index and data files of each checkpoint in a folder, finished or not."""
-    found: dict[str, list[Path]] = {}
-    for file in sorted(folder.glob("*.[di]*")):
-        if match := _OWN_FILE.fullmatch(file.name):
-            found.setdefault(match[1], []).append(file)
+    found: dict[str, list[Location]] = {}
+    with contextlib.suppress(PermissionError):
+        for match in filter(None, map(_OWN_FILE.fullmatch, folder.names())):
+            found.setdefault(match[1], []).append(folder / match[0])
     return found
 
 
-def is_saved_model(folder: Path) -> bool:
+def is_saved_model(folder: Location) -> bool:
     return index_path(folder / _SAVED_MODEL_PREFIX).is_file()
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(path: Location, head: bytes) -> bool:
     if path.is_file():
         if path.name == STATE_FILE:
             return _STATE_FIELD.encode() in head.replace(b"\0", b"")
         match = _OWN_FILE.fullmatch(path.name)
         # Other programs name their files `.index` too. Ours starts with the empty key.
-        return bool(match) and (path.suffix != ".index" or _has_data(path) or head[:2] == b"\0\0")
-    return _holds_checkpoints(path) if path.is_dir() else bool(_of_stem(path))
+        return bool(match) and (
+            path.key.suffix != ".index" or _has_data(path) or head[:2] == b"\0\0"
+        )
+    return _holds_checkpoints(path) if path.is_folder() else bool(_of_stem(path))
 
 
-def _has_data(index: Path) -> bool:
-    return len(files_by_prefix(index.parent).get(index.stem, ())) > 1
+def _has_data(index: Location) -> bool:
+    return len(files_by_prefix(index.parent).get(index.key.stem, ())) > 1
 
 
-def _holds_checkpoints(path: Path) -> bool:
+def _holds_checkpoints(path: Location) -> bool:
     files = [file for some in files_by_prefix(path).values() for file in some]
     return is_saved_model(path) or any(map(_is_ours, files)) or _is_ours(path / STATE_FILE)
 
 
-def _is_ours(file: Path) -> bool:
+def _is_ours(file: Location) -> bool:
     if not file.is_file():
         return False
-    with file.open("rb") as stream:
-        return recognises(file, stream.read(1024))
+    return recognises(file, file.open().stream().read(1024))
 
 
-def _of_stem(path: Path) -> list[str]:
+def _of_stem(path: Location) -> list[str]:
     """The prefixes that are this path, with or without a number after it."""
     names = files_by_prefix(path.parent)
     return [name for name in names if path.name in (name, split_number(name)[0])]
 
 
-def find_prefix(path: Path, number: int | None) -> Path:
+def find_prefix(path: Location, number: int | None) -> Location:
     if path.is_file() and path.name != STATE_FILE:
         prefix = _choose(path.parent, [path.name.rpartition(".")[0]], number, path)
     elif path.exists():
@@ -89,15 +91,15 @@ def find_prefix(path: Path, number: int | None) -> Path:
     return prefix
 
 
-def _in_folder(folder: Path, number: int | None) -> Path:
+def _in_folder(folder: Location, number: int | None) -> Location:
     if number is None and _is_ours(folder / STATE_FILE):
         return folder / _newest_in_state(folder / STATE_FILE)
     if is_saved_model(folder) and not files_by_prefix(folder):
-        folder /= _SAVED_MODEL_PREFIX.parent
+        folder = (folder / _SAVED_MODEL_PREFIX).parent
     return _choose(folder, list(files_by_prefix(folder)), number, folder)
 
 
-def _choose(folder: Path, names: list[str], number: int | None, asked: Path) -> Path:
+def _choose(folder: Location, names: list[str], number: int | None, asked: Location) -> Location:
     """The prefix with this number, or else the newest finished one."""
     fitting = [name for name in names if number in (None, split_number(name)[1])]
     if not fitting:
@@ -109,7 +111,7 @@ def _choose(folder: Path, names: list[str], number: int | None, asked: Path) -> 
     return folder / max(finished, key=lambda name: split_number(name)[1] or 0)
 
 
-def _newest_in_state(state: Path) -> str:
+def _newest_in_state(state: Location) -> str:
     """The state file may hold a path on the trainer's machine, so only its last part counts."""
     from google.protobuf import text_encoding
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from embtool.core.errors import BadInput, listed
 from embtool.core.layout import DIV, MOD, SPARSECORE, Layout, Stack
@@ -24,9 +23,10 @@ from embtool.formats.tensorflow.candidates import (
 from embtool.formats.tensorflow.index import Malformed
 from embtool.formats.tensorflow.names import FORMAT_NAME, V1, V3, VALUE
 from embtool.formats.tensorflow.origin import Origin
-from embtool.formats.tensorflow.prefixes import find_prefix, split_number
+from embtool.formats.tensorflow.prefixes import data_path, find_prefix, split_number
 from embtool.formats.tensorflow.protos import TableLayout
 from embtool.formats.tensorflow.variables import STRING, read_string
+from embtool.storage.interface import Location
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Member(Candidate):
     record: TableLayout = field(kw_only=True)
 
 
-def read(path: Path, hints: Hints) -> Source:
+def read(path: Location, hints: Hints) -> Source:
     bundle = Bundle(find_prefix(path, hints.version))
     try:
         found, records = _candidates(bundle, hints)
@@ -58,7 +58,10 @@ def read(path: Path, hints: Hints) -> Source:
     return Source(
         str(path),
         FORMAT_NAME,
-        (bundle.index, *(file.path for file in bundle.files.values())),
+        (
+            bundle.index,
+            *(data_path(bundle.prefix, number, bundle.file_count) for number in bundle.files),
+        ),
         by_name(tables),
         layout,
         version=split_number(bundle.prefix.name)[1],
@@ -144,7 +147,7 @@ def _partitions(item: Candidate) -> int:
 
 
 def _orders(
-    chosen: Sequence[Candidate], said: SourceLayout | None, where: Path
+    chosen: Sequence[Candidate], said: SourceLayout | None, where: Location
 ) -> dict[str, Placement]:
     """How the rows of each chosen table lie in its variables, stacks aside."""
     plain = [item for item in chosen if item.flavour != V3]
@@ -172,7 +175,7 @@ def _orders(
     return orders
 
 
-def _check_dealt(item: Candidate, shards: int, where: Path) -> None:
+def _check_dealt(item: Candidate, shards: int, where: Location) -> None:
     runs = Placement(item.rows, shards)
     starts = [runs.rows_before(shard) for shard in range(shards)]
     for variable in item.arrays.values():

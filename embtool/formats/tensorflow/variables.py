@@ -14,7 +14,7 @@ from embtool.core.tables import RowType
 from embtool.engine.rows import FileRows, RowReader
 from embtool.formats.tensorflow import crc
 from embtool.formats.tensorflow.index import Malformed, take_varints, varint
-from embtool.storage.files import CHUNK_BYTES, File
+from embtool.storage.interface import CHUNK_BYTES, Blob
 
 STRING, VARIANT = 7, 21
 DTYPE_CODES = {
@@ -99,7 +99,7 @@ class Variable:
 class PieceBytes(RowReader):
     """A piece's bytes. Its one CRC covers them all, so the first use reads them all to check."""
 
-    def __init__(self, file: File, variable: Variable, piece: Piece) -> None:
+    def __init__(self, file: Blob, variable: Variable, piece: Piece) -> None:
         super().__init__(piece.size, BYTE)
         self._file = file
         self._variable = variable
@@ -116,7 +116,7 @@ class PieceBytes(RowReader):
                 box = self._variable.box(self._piece)
                 rows = f", rows {box[0].start:,} to {box[0].stop - 1:,}," if box else ""
                 raise BrokenSource(
-                    f"{self._file.path} is damaged: {self._variable.key!r}{rows} "
+                    f"{self._file.name} is damaged: {self._variable.key!r}{rows} "
                     "fails its CRC check."
                 )
             self._checked = True

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,21 +32,20 @@ from embtool.formats.tensorflow.output import claim
 from embtool.formats.tensorflow.prefixes import STATE_FILE, state_text
 from embtool.formats.tensorflow.variables import DTYPE_CODES, Piece, Variable, read_string
 from embtool.formats.trainers import warn_of_foreign_extras
-from embtool.storage import fs
-from embtool.storage.files import File
+from embtool.storage.interface import Upload
 
 
 @dataclass(frozen=True)
 class _Slice:
     """A piece that is being written."""
 
-    file: File
+    files: Mapping[int, Upload]  # By number, once they are made.
     piece: Piece
     checksum: ScatteredChecksum
 
     def write(self, offset: int, data: memoryview) -> None:
         self.checksum.add(offset, data)
-        self.file.write(self.piece.offset + offset, data)
+        self.files[self.piece.file].write(self.piece.offset + offset, data)
 
 
 class Writer(Sink):
@@ -62,14 +61,15 @@ class Writer(Sink):
         self._extras = source.extras_of(FORMAT_NAME)
         self._step = max(spec.step for spec in source.specs.values())
         self._staging = claim(destination, self._extras, self._step)
-        self._files = [File(path, writable=True) for path in self._staging.data]
-        self._sizes = [0] * len(self._files)
+        self.outputs = self._staging.outputs
+        self._files: dict[int, Upload] = {}
+        self._sizes = [0] * len(self._staging.data)
         self._variables: dict[str, Variable] = {}
         self._slices: dict[str, list[_Slice]] = {}
         self._transfers: list[Transfer] = []
         self._add_others(self._add_tables(destination))
         self.transfers, self.nbytes = self._transfers, sum(self._sizes)
-        self.files = len(self._files) + (2 if self._staging.folder else 1)
+        self.files = len(self._sizes) + (2 if self._staging.folder else 1)
 
     def _add_tables(self, destination: Destination) -> list[Carried]:
         """Returns the records of the SparseCore layouts."""
@@ -136,7 +136,7 @@ class Writer(Sink):
 
     def _files_for(self, slices: int) -> int:
         """Over how many files a variable's slices spread: all, if each gets an equal share."""
-        return 1 if slices % len(self._files) else len(self._files)
+        return 1 if slices % len(self._sizes) else len(self._sizes)
 
     def _place(self, piece: Piece) -> Piece:
         placed = replace(piece, offset=self._sizes[piece.file])
@@ -153,7 +153,7 @@ class Writer(Sink):
         for number, rows in enumerate(filter(None, counts)):
             extents = ((start, rows), *((0, size) for size in row_type.shape)) if sliced else None
             piece = self._place(Piece(extents, number // per_file, 0, rows * row_type.nbytes, 0))
-            slices.append(_Slice(self._files[piece.file], piece, ScatteredChecksum(piece.size)))
+            slices.append(_Slice(self._files, piece, ScatteredChecksum(piece.size)))
             start += rows
         dtype = DTYPE_CODES[row_type.dtype.name]
         self._variables[key] = Variable(key, dtype, (start, *row_type.shape), ())
@@ -199,12 +199,10 @@ class Writer(Sink):
         return Transfer([blob], write, Placement(blob.rows), files=1)
 
     def begin(self, group: Group) -> None:
-        if folder := self._staging.folder:
-            group.from_chief(lambda: fs.mkdir(folder))
-        mine = group.share(len(self._files))
+        mine = group.share(len(self._sizes))
         for number in mine:
-            self._files[number].create(self._sizes[number])
-        self.written_here = [self._files[number].path for number in mine]
+            self._files[number] = self._staging.data[number].create(self._sizes[number])
+        self.written_here = [self._staging.data[number] for number in mine]
 
     def finish(self, group: Group) -> None:
         slices = [item for some in self._slices.values() for item in some]
@@ -215,10 +213,10 @@ class Writer(Sink):
         for key, some in self._slices.items():
             pieces = (replace(it.piece, checksum=it.checksum.result(next(terms))) for it in some)
             self._variables[key] = replace(self._variables[key], pieces=tuple(pieces))
-        index = bundle_index(self._variables.values(), len(self._files))
-        fs.write_file(self._staging.index, index)
+        index = bundle_index(self._variables.values(), len(self._sizes))
+        self._staging.index.write(index)
         if folder := self._staging.folder:
-            fs.write_file(folder / STATE_FILE, state_text(self._staging.index.stem))
+            (folder / STATE_FILE).write(state_text(self._staging.index.key.stem))
 
 
 def _check_alike(stack: Stack, members: Sequence[SourceTable]) -> None:

@@ -1,6 +1,5 @@
 """`axpy`: `y = scale * y + sum(alpha * x)` over a set's tables, in one commit."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,10 +17,10 @@ from embtool.engine.sorted_ids import union
 from embtool.engine.source import Recipe
 from embtool.ops.axpy.arithmetic import Combination, Term
 from embtool.ops.axpy.terms import Operand, TermReader
-from embtool.ops.sets import set_root
-from embtool.ops.sources import ALL, PathLike, Pick
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, Pick
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -46,12 +45,11 @@ def axpy(
     scale = _checked(scale, "--scale")
 
     def edit(draft: Draft) -> Mapping[str, Any]:
-        with contextlib.ExitStack() as spools:
-            reader = TermReader(draft, pick, array, spools)
-            opened = [reader.read(alpha, x, number) for number, (alpha, x) in enumerate(given, 1)]
-            reader.check_renames()
-            by_table = _by_table(reader.picked, opened, scale)
-            rows = _apply(draft, array, scale, by_table)
+        reader = TermReader(draft, pick, array)
+        opened = [reader.read(alpha, x, number) for number, (alpha, x) in enumerate(given, 1)]
+        reader.check_renames()
+        by_table = _by_table(reader.picked, opened, scale)
+        rows = _apply(draft, array, scale, by_table)
         return {
             "tables": list(by_table),
             "array": array,
@@ -60,7 +58,7 @@ def axpy(
             "rows_changed": rows,
         }
 
-    return commit(set_root(path), run, "axpy", edit)
+    return set_to_change(path).commit(run, "axpy", edit)
 
 
 def _checked(value: float, what: str) -> float:

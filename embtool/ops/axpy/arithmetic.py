@@ -13,7 +13,7 @@ from embtool.engine.rows import FileRows, RowReader
 from embtool.engine.sorted_ids import FENCE_ROWS, SortedIds
 from embtool.gradients.steps import Sparse
 from embtool.stepping.spill import Spill
-from embtool.storage.files import Scratch
+from embtool.storage.scratch import Scratch
 
 _ID = RowType(np.dtype(np.int64), ())
 _PIECE_BYTES = 256 * KIB  # Temporaries of this size stay in the CPU's cache.

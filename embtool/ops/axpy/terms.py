@@ -1,12 +1,10 @@
 """Opening the x of a term, and pairing what it holds with the tables of the set."""
 
-import contextlib
 import itertools
 import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,12 +18,12 @@ from embtool.engine.plan import block_bytes
 from embtool.engine.source import Source, SourceTable
 from embtool.gradients.steps import Addressees, Sparse
 from embtool.ops.axpy.arithmetic import RowSums, Term
-from embtool.ops.sources import PathLike, Pick, open_whole, picked_names, split_version
-from embtool.storage.files import Scratch, spooled
-from embtool.storage.inputs import is_stream, open_input
+from embtool.ops.sources import Pick, open_whole, picked_names, split_version
+from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.storage.interface import Location
+from embtool.storage.scratch import Scratch
 from embtool.storage.text import text_head
-from embtool.tableset import versions
-from embtool.tableset.draft import Draft
+from embtool.tableset import Draft, TableSet
 
 if TYPE_CHECKING:
     from embtool.formats.interface import StoredArray
@@ -39,12 +37,11 @@ _TABLE_OR_RECORDS = re.compile(r'PAR1|\s*"?[0-9]+"?[,;\t]|[^\0]*\bids?\b', re.IG
 
 
 class TermReader:
-    def __init__(self, draft: Draft, pick: Pick, array: str, spools: contextlib.ExitStack) -> None:
+    def __init__(self, draft: Draft, pick: Pick, array: str) -> None:
         self._draft = draft
         self._specs = draft.specs
         self._pick = pick
         self._array = array
-        self._spools = spools
         self._scratch = Scratch()
         self._piece_bytes = block_bytes(draft.run.memory)
         self._names_seen: set[str] = set()
@@ -57,26 +54,22 @@ class TermReader:
         if not isinstance(x, str | os.PathLike):
             given, where = x if isinstance(x, Mapping) else {_VALUES[0]: x}, f"term {number}"
             return self._from_arrays(alpha, arrays_in_memory(given, where), where, "")
-        if not is_stream(path := split_version(x)[0]):
-            return self._from_file(alpha, x)
-        with open_input(path) as stream:
-            copy = self._spools.enter_context(spooled(stream.buffered()))
-        try:
-            terms = self._from_file(alpha, copy)
-        except BadInput as error:
-            raise type(error)(str(error).replace(str(copy), stream.name)) from None
-        return {name: replace(term, where=stream.name) for name, term in terms.items()}
+        if (path := locate(x)).is_stream():
+            with open_input(path) as stream:
+                return self._from_file(alpha, stream.as_file())
+        return self._from_file(alpha, path.pinned())
 
-    def _from_file(self, alpha: float, x: PathLike) -> dict[str, Term]:
+    def _from_file(self, alpha: float, x: Location) -> dict[str, Term]:
         from embtool.formats.arrays import file_stem
 
-        where, head = os.fspath(x), _head(Path(x))
+        where, head = str(x), _head(x)
         if _RECORDS.match(head):
             return self._from_records(alpha, x, where)
         if rows := _row_arrays(x):
-            return self._from_arrays(alpha, rows, where, file_stem(Path(x)))
+            return self._from_arrays(alpha, rows, where, file_stem(x))
         try:
             (source,) = open_whole([x], replace(self._pick, tables=()))
+            self._draft.depends_on(source.paths)
             return self._from_source(alpha, source, where)
         except BadInput as as_table:
             if not _TABLE_OR_RECORDS.match(head):
@@ -180,7 +173,7 @@ class TermReader:
             sums.add(checked_ids(some, table, where), rows)
         return sums.term(alpha, where, self._scratch)
 
-    def _from_records(self, alpha: float, path: PathLike, where: str) -> dict[str, Term]:
+    def _from_records(self, alpha: float, path: Location, where: str) -> dict[str, Term]:
         from embtool.gradients.inputs import read_steps
 
         sums: dict[str, RowSums] = {}
@@ -219,19 +212,19 @@ class TermReader:
                 )
 
 
-def _row_arrays(name: PathLike) -> Arrays | None:
+def _row_arrays(name: Location) -> Arrays | None:
     """The arrays of a file that holds rows for tables, as opposed to tables."""
     from embtool.formats.catalog import recognise
 
     path, version = split_version(name)
-    if version is not None or versions.is_set(path) or not (opener := recognise(path).arrays):
+    if version is not None or TableSet(path).exists() or not (opener := recognise(path).arrays):
         return None
     arrays = opener(path)
     leaves = {key.rpartition("/")[2] for key in arrays}
     return arrays if _IDS in leaves or leaves <= set(_VALUES) else None
 
 
-def _head(path: Path) -> str:
+def _head(path: Location) -> str:
     """The start of a file, as text if it is text."""
     from embtool.gradients.inputs import is_binary
 

@@ -16,11 +16,11 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.ops.admit import layout_summary
 from embtool.ops.mesh.layouts import layout_on, stack_arrays
-from embtool.ops.sets import set_root
+from embtool.ops.sets import set_to_change
 from embtool.ops.settings import check_table_ids, with_table_settings
-from embtool.ops.sources import ALL, PathLike, Pick, open_source
-from embtool.tableset.commit import Commit, commit
-from embtool.tableset.draft import Draft
+from embtool.ops.sources import ALL, Pick, open_source
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
 
 if TYPE_CHECKING:
     import jax
@@ -97,7 +97,7 @@ def from_mesh(
     """
     from embtool.ops.mesh.retrieving import group_holding, stack_readers
 
-    root, tables = set_root(path), []
+    table_set, tables = set_to_change(path), []
     stacks = {stack.name: stack for stack in like.layout.stacks_of(like.tables)}
     if not arrays or not arrays.keys() <= stacks.keys():
         raise BadInput(f"arrays must be keyed by stack: {listed(stacks)}; not [{listed(arrays)}].")
@@ -110,8 +110,7 @@ def from_mesh(
     spread = not all(array.is_fully_addressable for array in every_array)
     source = Source("the mesh", "mesh", (), by_name(tables), like.layout)
     with group_holding(every_array, like.layout, run.group) as group:
-        return commit(
-            root,
+        return table_set.commit(
             replace(run, group=group),
             "from_mesh",
             lambda draft: _write(draft, source, like.key_hashes, step, spread),
@@ -147,7 +146,7 @@ def _write(
 
 def _layout_to_write(draft: Draft, source: Source, spread: bool) -> Layout:
     """A process can write only the host files whose rows it holds."""
-    own = draft.manifest.layout
+    own = draft.layout
     if not (spread or draft.is_new):
         return own
     assert source.layout is not None

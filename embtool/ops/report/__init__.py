@@ -1,17 +1,18 @@
 """`report`: one HTML page of pictures, which needs no other file and no network."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from embtool.core.errors import BadInput
-from embtool.engine.group import ALONE
-from embtool.engine.plan import Plan, plan_transfers
+from embtool.engine.group import Group
 from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source
+from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.report.histograms import Survey
-from embtool.ops.sources import ALL, PathLike, Pick, open_source
-from embtool.ops.writing import Written, check_output
-from embtool.storage.outputs import Output, publishing
+from embtool.ops.sources import ALL, Pick, open_source
+from embtool.storage.inputs import PathLike, locate
+from embtool.storage.publishing import Output
 
 MOST_TABLES_PICTURED = 40
 _PICTURE_BYTES = 16_000  # Roughly, for a dry run.
@@ -24,29 +25,27 @@ def report(
 
     It reads every row of the 40 largest picked tables once. The others are only listed.
     """
-    output, opened = _output(dest, run.force), open_source(source, pick, everything=True)
-    check_output(output, opened.paths)
-    largest = sorted(opened.tables.values(), key=lambda table: -table.spec.nbytes)
-    survey = Survey(largest[:MOST_TABLES_PICTURED])
-    size = _PICTURE_BYTES * (1 + len(survey.transfers))
-    if not run.dry_run:
-        from embtool.ops.report.page import render
+    from embtool.formats.catalog import format_by_suffix
 
-        if run.group.is_chief:
-            survey.read(replace(run, group=ALONE))
-            page = render(opened, survey.histograms).encode(errors="backslashreplace")
-            with publishing([output]), output.stream() as stream:
-                size = stream.write(page)
-        size = run.group.from_chief(lambda: size)
-    plan = plan_transfers(survey.transfers, run.memory) + Plan(files=1, bytes=size)
+    # A slip in the arguments must not put a page in place of someone's tables.
+    if not dest or locate(dest).is_folder() or format_by_suffix(locate(dest)):
+        raise BadInput(f"{os.fspath(dest)!r} is no name for a page. Write one like report.html.")
+    opened = open_source(source, pick, everything=True)
+    plan = write_output(_Page(opened, destination_for(dest, run).file()), opened.paths, run)
     return Written(Path(dest), "html", list(opened.tables), None, plan, not run.dry_run)
 
 
-def _output(dest: PathLike, force: bool) -> Output:
-    """A slip in the arguments must not put a page in place of someone's tables."""
-    from embtool.formats.catalog import format_by_suffix
+class _Page(Sink):
+    def __init__(self, source: Source, output: Output) -> None:
+        largest = sorted(source.tables.values(), key=lambda table: -table.spec.nbytes)
+        self._source = source
+        self._survey = Survey(largest[:MOST_TABLES_PICTURED])
+        self.outputs = [output]
+        self.transfers = self._survey.transfers
+        self.nbytes = _PICTURE_BYTES * (1 + len(self.transfers))
 
-    path = Path(dest)
-    if not os.fspath(dest) or path.is_dir() or format_by_suffix(path):
-        raise BadInput(f"{os.fspath(dest)!r} is no name for a page. Write one like report.html.")
-    return Output(path, force)
+    def finish(self, group: Group) -> None:
+        from embtool.ops.report.page import render
+
+        page = render(self._source, self._survey.histograms).encode(errors="backslashreplace")
+        self.nbytes = self.outputs[0].stream().write(page)

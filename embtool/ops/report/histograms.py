@@ -9,9 +9,7 @@ import numpy as np
 
 from embtool.core.placement import Block
 from embtool.core.tables import PARAMETERS
-from embtool.engine.move import move
 from embtool.engine.plan import Transfer
-from embtool.engine.run import Run
 from embtool.engine.source import SourceTable
 
 _PIECE_VALUES = 1 << 17
@@ -90,9 +88,6 @@ class Survey:
             for table in tables
             for array, reader in table.readers.items()
         ]
-
-    def read(self, run: Run) -> None:
-        move(self.transfers, run, "reading")
 
     def _add(self, table: str, array: str, block: Block, values: list[np.ndarray]) -> None:
         step = max(1, _PIECE_VALUES // values[0][0].size)

@@ -1,0 +1,109 @@
+"""The one way out: check, plan, write aside and publish anything but a commit to a set."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+import xxhash
+
+from embtool.core.errors import BadInput
+from embtool.core.layout import Layout
+from embtool.engine.plan import Plan
+from embtool.engine.run import Run
+from embtool.engine.sink import Sink
+from embtool.formats.interface import Destination
+from embtool.storage.inputs import PathLike, check_unchanged, locate
+from embtool.storage.interface import Location
+from embtool.storage.journal import Journal
+from embtool.storage.publishing import Output, new_token, publishing
+from embtool.tableset import TableSet
+
+Details = TypeVar("Details", bound=Mapping[str, object], covariant=True)
+
+
+@dataclass(frozen=True)
+class Written(Generic[Details]):
+    """The outcome of writing files outside a set. After a dry run, `written` is false."""
+
+    path: Path
+    format: str
+    tables: Sequence[str]
+    layout: Layout | None
+    plan: Plan
+    written: bool
+    details: Details = field(default_factory=lambda: cast(Details, {}))
+
+
+def destination_for(name: PathLike, run: Run) -> Destination:
+    """Where the user said to write, with a token that all processes share."""
+    ends_in_slash = os.fspath(name).endswith("/")
+    return Destination(locate(name), run.group.from_chief(new_token), is_folder=ends_in_slash)
+
+
+def write_output(sink: Sink, inputs: Sequence[Location], run: Run, job: str | None = None) -> Plan:
+    """Run a sink and publish its outputs, or in a dry run only check and plan them.
+
+    inputs: no output may overlap them, and nothing is published if one of them has changed.
+    job: names work that can be resumed, so that an earlier attempt's files are reused.
+    """
+    first = sink.outputs[0]
+    run.warn_of_guards(f"writing {first.location}")
+    check_outputs(sink.outputs, inputs, run)
+    if run.dry_run:
+        return sink.plan(run)
+    with _publishing(sink.outputs, inputs, run) if run.group.is_chief else contextlib.nullcontext():
+        plan = sink.write(run, _journal_beside(first, job, run))
+    run.group.barrier()
+    return plan
+
+
+def check_outputs(outputs: Iterable[Output], inputs: Sequence[Location], run: Run) -> None:
+    """Refuse what `write_output` would refuse. Call it first to fail before any long work."""
+
+    def check() -> None:
+        for output in outputs:
+            output.check_place(inputs)
+            _check_harms_no_set(output)
+            output.check_free(run.force)
+
+    run.group.from_chief(check)
+
+
+def _check_harms_no_set(output: Output) -> None:
+    """`--force` is for an earlier output. Only a set may replace a set, and its history."""
+    for found in () if output.is_stdout else TableSet.endangered_by(output.location):
+        if not (output.is_set and found.root == output.location.resolved()):
+            raise BadInput(
+                f"writing {output.location} would destroy or damage the table set {found.root}. "
+                "Write elsewhere, or delete the set first."
+            )
+
+
+@contextlib.contextmanager
+def _publishing(outputs: Sequence[Output], inputs: Sequence[Location], run: Run) -> Iterator[None]:
+    with contextlib.ExitStack() as turns:
+        for output in outputs:
+            if output.is_set and output.location.is_folder():
+                turns.enter_context(TableSet(output.location).writers_turn(run.wait))
+        with publishing(outputs, run.force):
+            yield
+            check_unchanged(inputs)
+            for output in outputs if run.force else ():
+                _check_harms_no_set(output)  # One may have been made there meanwhile.
+
+
+def _journal_beside(output: Output, job: str | None, run: Run) -> Journal | None:
+    """The journals of other jobs for this output are of no more use, and are removed."""
+    if output.is_stdout:
+        return None
+    folder = output.location.parent.resolved()
+    prefix = f".{xxhash.xxh3_64_hexdigest(os.fsencode(output.location.name))}."
+    own = f"{prefix}{job}.journal"
+    with contextlib.suppress(PermissionError):
+        for name in folder.names() if run.group.is_chief else ():
+            if name.startswith(prefix) and name.endswith(".journal") and name != own:
+                (folder / name).delete()
+    return Journal(folder / own, job, output.token, run.group.rank) if job else None

@@ -1,0 +1,379 @@
+"""What embtool needs of a place that keeps bytes, and how it names an object there.
+
+A `Store` has only operations that a bucket has too, or that a bucket can ignore. Nothing above
+this package renames, links or appends.
+"""
+
+import errno
+import fnmatch
+import io
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, BinaryIO, Literal, cast
+
+from embtool.core.errors import BrokenSource
+from embtool.core.limits import MAX_HEADER_BYTES
+from embtool.core.sizes import KIB, MIB, format_size
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
+
+Key = PurePosixPath
+Bytes = bytes | bytearray | memoryview
+Pieces = Iterable[tuple[int, bytes]]  # Parts of a file, each with its offset.
+CHUNK_BYTES = 4 * MIB
+STANDARD_STREAM = "-"
+_WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True)
+class Info:
+    """What a store knows of an object without reading it.
+
+    kind: a stream, such as a pipe, can be read only once.
+    modified: in nanoseconds. Every machine that sees the object sees the same time.
+    tag: it differs once the object has been changed or replaced.
+    """
+
+    kind: Literal["file", "folder", "stream"]
+    size: int = 0
+    modified: int = 0
+    tag: str = ""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What requests to a store cost, by which the planner sizes them.
+
+    gap_bytes: reading through a gap of this size costs as much as one more request.
+    """
+
+    gap_bytes: int = 4 * KIB
+
+
+class Blob(ABC):
+    """Bytes that can be read at any offset, from any thread. `name` is for messages."""
+
+    name: str
+    size: int
+    costs = Costs()
+
+    @abstractmethod
+    def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
+        """Fill `out` with these parts of the bytes, back to back."""
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.read_extents((offset,), (len(out),), out)
+
+    def read(self, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        self.read_into(offset, memoryview(data))
+        return data
+
+    def chunks(self, offset: int, size: int) -> Iterator[bytearray]:
+        for start in range(0, size, CHUNK_BYTES):
+            yield self.read(offset + start, min(CHUNK_BYTES, size - start))
+
+    def whole(self) -> bytes:
+        """All of a file of metadata, which is parsed in memory."""
+        if self.size > MAX_HEADER_BYTES:
+            raise BrokenSource(f"{self.name} is far too large, at {format_size(self.size)}.")
+        return bytes(self.read(0, self.size))
+
+    def part(self, offset: int, size: int, name: str | None = None) -> "Blob":
+        """A range of the bytes, such as a member of an archive."""
+        if not 0 <= offset <= offset + size <= self.size:
+            raise self.cut_short()
+        return _Part(self, offset, size, name or self.name)
+
+    def stream(self) -> BinaryIO:
+        """A seekable stream, for a library that parses the bytes."""
+        return io.BufferedReader(_BlobStream(self))
+
+    def cut_short(self) -> BrokenSource:
+        return BrokenSource(f"{self.name} is cut short. Was it copied or saved completely?")
+
+
+class MemoryBlob(Blob):
+    def __init__(self, data: Bytes, name: str) -> None:
+        self.name, self.size, self._data = name, len(data), data
+
+    def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
+        extents = zip(offsets, sizes, strict=True)
+        data = b"".join(self._data[offset : offset + size] for offset, size in extents)
+        if len(data) < len(out):
+            raise self.cut_short()
+        out[:] = data
+
+
+class _Part(Blob):
+    def __init__(self, whole: Blob, start: int, size: int, name: str) -> None:
+        self.name, self.size, self.costs = name, size, whole.costs
+        self._whole, self._start = whole, start
+
+    def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
+        offsets, sizes = list(offsets), list(sizes)
+        if any(offset + size > self.size for offset, size in zip(offsets, sizes, strict=True)):
+            raise self.cut_short()
+        self._whole.read_extents((self._start + offset for offset in offsets), sizes, out)
+
+
+class _BlobStream(io.RawIOBase):
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._blob.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), self._blob.name)
+        self._position = position
+        return position
+
+    def readinto(self, out: "WriteableBuffer") -> int:
+        view = memoryview(out).cast("B")[: max(0, self._blob.size - self._position)]
+        self._blob.read_into(self._position, view)
+        self._position += len(view)
+        return len(view)
+
+
+class Upload(ABC):
+    """A new object being written. Each byte is written once, from any thread."""
+
+    @abstractmethod
+    def write(self, offset: int, data: Bytes) -> None: ...
+
+    def writer(self) -> BinaryIO:
+        """A stream that writes the object front to back."""
+        return appender(self.write)
+
+
+def appender(write: Callable[[int, memoryview], object]) -> BinaryIO:
+    """A write-only stream that cannot seek, over `write(offset, data)`."""
+    return cast(BinaryIO, _Appender(write))
+
+
+class _Appender(io.RawIOBase):
+    def __init__(self, write: Callable[[int, memoryview], object]) -> None:
+        self._write = write
+        self._size = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, data: "ReadableBuffer") -> int:
+        if self.closed:
+            raise ValueError("write to a closed stream")
+        view = memoryview(data).cast("B")
+        self._write(self._size, view)
+        self._size += len(view)
+        return len(view)
+
+
+class Store(ABC):
+    """A place that keeps objects by key. A folder is the keys that start with its own.
+
+    Callers use it through `Location`. The methods with a body need one only on a disk.
+    """
+
+    costs = Costs()
+
+    @abstractmethod
+    def stat(self, key: Key) -> Info | None: ...
+
+    @abstractmethod
+    def names(self, key: Key) -> list[str]:
+        """The sorted names directly in a folder. There are none if it is no folder."""
+
+    @abstractmethod
+    def walk(self, key: Key) -> Iterator[tuple[Key, Info]]:
+        """Every file at or under the key, in a fixed order."""
+
+    @abstractmethod
+    def open(self, key: Key, size: int, tag: str | None) -> Blob:
+        """With a `tag`, any read raises `SourceChanged` once the object has another."""
+
+    @abstractmethod
+    def get(self, key: Key, most: int | None) -> bytes:
+        """A small object or its start, in one request, so never a mix of two `put`s."""
+
+    @abstractmethod
+    def create(self, key: Key, size: int, pieces: Pieces) -> Upload:
+        """Begin an object that does not exist, of at least `size` bytes, with some known parts."""
+
+    @abstractmethod
+    def put(self, key: Key, data: bytes, *, if_absent: bool) -> None:
+        """Write a small object in one step. With `if_absent`, raise FileExistsError if it exists.
+
+        After any other error, only reading it back can tell whether it was written.
+        """
+
+    @abstractmethod
+    def delete(self, key: Key) -> None:
+        """Remove all that is at or under the key, as far as possible. This never fails."""
+
+    @abstractmethod
+    def lock(self, key: Key, wait: float) -> AbstractContextManager[None]:
+        """Take turns at a folder, which need not exist. Raises `Conflict` after `wait` seconds."""
+
+    @abstractmethod
+    def is_locked(self, key: Key) -> bool: ...
+
+    @abstractmethod
+    def staging(self, key: Key, token: str) -> Key:
+        """Where the writer with this token writes an output until it is published."""
+
+    @abstractmethod
+    def publishing(
+        self, keys: Sequence[Key], token: str, force: bool
+    ) -> AbstractContextManager[None]:
+        """Publish outputs if the body succeeds, the first one last. Otherwise leave no trace.
+
+        With `force` they replace what was there at the start, but nothing that appeared since.
+        """
+
+    def sync(self, key: Key) -> None:  # noqa: B027
+        """Complete an object, or the names in a folder, so that they survive a power loss."""
+
+    def make_folder(self, key: Key) -> None:  # noqa: B027
+        """Make a folder exist while it is still empty."""
+
+    def check_space(self, key: Key, needed: int) -> None:  # noqa: B027
+        """Raise `SystemFailure` unless there is room for so many bytes."""
+
+    def resolve(self, key: Key) -> Key:
+        """The one name of an object that may have several."""
+        return key
+
+
+@dataclass(frozen=True)
+class Location:
+    """An object or a folder in a store, which need not exist. `inputs.locate` parses one.
+
+    pins: for a pinned location, and all that are reached from it, each file as first opened.
+    """
+
+    store: Store
+    key: Key
+    pins: dict[Key, Info] | None = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return str(self.key)
+
+    def __truediv__(self, name: str) -> "Location":
+        return self.at(self.key / name)
+
+    def at(self, key: Key) -> "Location":
+        return Location(self.store, key, self.pins)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def parent(self) -> "Location":
+        return self.at(self.key.parent)
+
+    @property
+    def is_standard_stream(self) -> bool:
+        return str(self.key) == STANDARD_STREAM
+
+    def with_name(self, name: str) -> "Location":
+        return self.at(self.key.with_name(name))
+
+    def resolved(self) -> "Location":
+        return self.at(self.store.resolve(self.key))
+
+    def contains(self, other: "Location") -> bool:
+        """Whether the other is this location or lies under it, by whatever name."""
+        is_here = other.store is self.store
+        return is_here and other.resolved().key.is_relative_to(self.resolved().key)
+
+    def stat(self) -> Info | None:
+        return self.store.stat(self.key)
+
+    def exists(self) -> bool:
+        return self.stat() is not None
+
+    def is_file(self) -> bool:
+        return (info := self.stat()) is not None and info.kind == "file"
+
+    def is_folder(self) -> bool:
+        return (info := self.stat()) is not None and info.kind == "folder"
+
+    def is_stream(self) -> bool:
+        """Whether it can be read only once, front to back."""
+        info = self.stat()
+        return self.is_standard_stream or (info is not None and info.kind == "stream")
+
+    def names(self) -> list[str]:
+        return self.store.names(self.key)
+
+    def walk(self) -> Iterator[tuple["Location", Info]]:
+        """Every file at or under this location."""
+        for key, info in self.store.walk(self.key):
+            yield self.at(key), info
+
+    def glob(self) -> list["Location"]:
+        """What exists and matches this location, read as a shell's pattern. In sorted order."""
+        found = [self.at(Key())]
+        for part in self.key.parts:
+            if not _WILDCARD.search(part):
+                found = [folder / part for folder in found]
+                continue
+            found = [
+                folder / name
+                for folder in found
+                for name in fnmatch.filter(folder.names(), part)
+                if part.startswith(".") or not name.startswith(".")
+            ]
+        return [location for location in found if location.exists()]
+
+    def pinned(self) -> "Location":
+        """The same place, to be read as one version: a file that changes can no longer be read."""
+        return self if self.pins is not None else replace(self, pins={})
+
+    def open(self) -> Blob:
+        info = (self.pins or {}).get(self.key) or self.stat()
+        if info is None or info.kind == "folder":
+            code = errno.EISDIR if info else errno.ENOENT
+            raise OSError(code, os.strerror(code), str(self))
+        if self.pins is None:
+            return self.store.open(self.key, info.size, None)
+        return self.store.open(self.key, info.size, self.pins.setdefault(self.key, info).tag)
+
+    def get(self, most: int | None = None) -> bytes:
+        return self.store.get(self.key, most)
+
+    def create(self, size: int = 0, pieces: Pieces = ()) -> Upload:
+        return self.store.create(self.key, size, pieces)
+
+    def write(self, data: bytes) -> None:
+        """Create a small file that is part of something larger, and is published with it."""
+        self.create(len(data), [(0, data)])
+
+    def put(self, data: bytes, *, if_absent: bool = False) -> None:
+        self.store.put(self.key, data, if_absent=if_absent)
+
+    def delete(self) -> None:
+        self.store.delete(self.key)
+
+    def sync(self) -> None:
+        self.store.sync(self.key)
+
+    def check_space(self, needed: int) -> None:
+        self.store.check_space(self.key, needed)

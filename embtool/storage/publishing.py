@@ -1,0 +1,97 @@
+"""Outputs: files and directories that appear whole or not at all."""
+
+import contextlib
+import secrets
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
+
+from embtool.core.errors import BadInput
+from embtool.storage.inputs import locate
+from embtool.storage.interface import Bytes, Key, Location, appender
+from embtool.storage.scratch import ScratchStore
+from embtool.storage.staging import already_exists
+
+
+def new_token() -> str:
+    """What tells one writer's files from any other's."""
+    return secrets.token_hex(8)
+
+
+class Output:
+    """A file, or with `is_folder` a directory, that the writer with `token` is to publish.
+
+    Write to `staging`, or to `stream()`, inside `with publishing(...)`. `-` is stdout. A symbolic
+    link stays, and what it points at is written. Only an output that `is_set` may replace a set.
+    """
+
+    def __init__(
+        self, location: Location, token: str, *, is_folder: bool = False, is_set: bool = False
+    ) -> None:
+        self.token = token
+        self.is_set = is_set
+        self.is_folder = is_folder
+        self.is_stdout = location.is_standard_stream
+        real = location.resolved()
+        is_own_name = bool(location.name) and real == location.parent.resolved() / location.name
+        self.location = location if is_own_name or location.is_stream() else real
+        if self.is_stdout:
+            self.staging = Location(ScratchStore(), Key("stdout"))
+        elif not self.location.name:
+            raise BadInput(f"{location} holds the working directory. Name a new directory.")
+        else:
+            self.staging = location.at(location.store.staging(self.location.key, token))
+
+    def check_place(self, inputs: Iterable[Location]) -> None:
+        """Refuse to write over or into an input, the working directory or a device."""
+        if self.is_stdout:
+            return
+        location = self.location
+        for source in inputs:
+            if location.contains(source) or source.contains(location):
+                raise BadInput(f"{location} overlaps its source, {source}. Write elsewhere.")
+        if location.contains(locate(".")):
+            raise BadInput(f"{location} holds the working directory. Name a new directory.")
+        if location.is_stream():
+            raise BadInput(f"{location} is a device or a pipe. Write to - and redirect that.")
+
+    def check_free(self, force: bool) -> None:
+        """Refuse to write over anything without `force`, and ever to put a file over a folder."""
+        if self.is_stdout:
+            return
+        location = self.location
+        if location.is_folder() and not self.is_folder:
+            raise BadInput(
+                f"{location} is a directory, but this output is one file. Name a file in it."
+            )
+        if not force and (location.is_file() or location.names()):
+            raise already_exists(location)
+
+    def stream(self) -> BinaryIO:
+        """A stream for a single file that is written front to back."""
+        if self.is_stdout:
+            return appender(lambda _, data: _write_to_stdout(data))
+        return self.staging.create().writer()
+
+
+@contextlib.contextmanager
+def publishing(outputs: Sequence[Output], force: bool) -> Iterator[None]:
+    """Publish the outputs if the body succeeds, the first one last; leave no trace if it fails."""
+    first = outputs[0]
+    if not first.is_stdout:
+        keys = [output.location.key for output in outputs]
+        with first.location.store.publishing(keys, first.token, force):
+            yield
+        return
+    yield
+    if first.staging.exists():  # It was not written in order, so it has waited in scratch.
+        blob = first.staging.open()
+        for chunk in blob.chunks(0, blob.size):
+            _write_to_stdout(chunk)
+    sys.stdout.buffer.flush()
+
+
+def _write_to_stdout(data: Bytes) -> None:
+    rest = memoryview(data)
+    while len(rest):  # An unbuffered stdout may take only a part.
+        rest = rest[sys.stdout.buffer.write(rest) :]
