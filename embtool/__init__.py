@@ -7,7 +7,7 @@ first use, so that a command pays only for the modules that its own work needs.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from embtool.core.version import __version__ as __version__
+from embtool.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from embtool.api import *  # noqa: F403

@@ -2,34 +2,34 @@
 
 from embtool.cluster.processes import join_cluster
 from embtool.cluster.roles import Cluster
-from embtool.core.errors import BadInput, Conflict, Damaged, EmbtoolError, SystemFailure
-from embtool.core.target import Target
 from embtool.engine.run import Run
-from embtool.fdo.records import FdoRecord
-from embtool.ops.axpy import axpy
-from embtool.ops.configure import configure
-from embtool.ops.create import create
+from embtool.errors import BadInput, Conflict, Damaged, EmbtoolError, SystemFailure
+from embtool.fdo.statistics.records import FdoRecord
+from embtool.layout.target import Target
+from embtool.ops.change.axpy.axpy import axpy
+from embtool.ops.change.configure import configure
+from embtool.ops.change.table_names import drop, rename
+from embtool.ops.change.update import update
+from embtool.ops.change.vocabulary import remap, resize
 from embtool.ops.demo import prepare_demo
-from embtool.ops.diff import diff
 from embtool.ops.env import env
-from embtool.ops.fdo_files import fdo_export, fdo_import
-from embtool.ops.fdo_records import fdo_record, fdo_show
-from embtool.ops.fdo_scan import fdo_scan
-from embtool.ops.fdo_stored import fdo_limits
+from embtool.ops.fdo.files import fdo_export, fdo_import
+from embtool.ops.fdo.limits import fdo_limits
+from embtool.ops.fdo.records import fdo_record, fdo_show
+from embtool.ops.fdo.scan import fdo_scan
 from embtool.ops.history import compact, log, prune, rollback
-from embtool.ops.inspect import inspect
-from embtool.ops.load import load
-from embtool.ops.lookup import lookup, lookup_batches, save_rows
-from embtool.ops.mesh import MeshTables, from_mesh, to_mesh
+from embtool.ops.move.create import create
+from embtool.ops.move.load import load
+from embtool.ops.move.mesh.mesh import MeshTables, from_mesh, to_mesh
+from embtool.ops.move.reshard import reshard
+from embtool.ops.move.store import shard, store
 from embtool.ops.plan import plan
-from embtool.ops.report import report
-from embtool.ops.reshard import reshard
+from embtool.ops.read.diff import diff
+from embtool.ops.read.inspect import inspect
+from embtool.ops.read.lookup.lookup import lookup, lookup_batches, save_rows
+from embtool.ops.read.report.report import report
+from embtool.ops.read.verify.verify import follow, verify
 from embtool.ops.sources import Pick
-from embtool.ops.store import shard, store
-from embtool.ops.table_names import drop, rename
-from embtool.ops.update import update
-from embtool.ops.verify import follow, verify
-from embtool.ops.vocabulary import remap, resize
 
 __all__ = [
     "BadInput",

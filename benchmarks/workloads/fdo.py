@@ -13,12 +13,12 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.harness import MIB, Result, Sample
-from embtool.core.tables import parse_shape
-from embtool.core.target import Target, resolve_layout
-from embtool.fdo.advice import Margin, recommend
-from embtool.fdo.batches import Bags
-from embtool.fdo.counting import Subject, count_batches
-from embtool.fdo.scans import Scan
+from embtool.fdo.counting.batches import Subject, count_batches
+from embtool.fdo.limits.advice import Margin, recommend
+from embtool.fdo.logs.batches import Bags
+from embtool.fdo.statistics.scans import Scan
+from embtool.layout.target import Target, resolve_layout
+from embtool.tables.table import parse_shape
 
 ROWS, SAMPLES, IDS, TOPOLOGY = 1 << 22, 65_536, 20, "v5p-16"
 BATCHES, PASSES, ROUNDS = 4, 16, 3

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.harness import EMBTOOL, MIB, Result, Sample, embtool, in_turns, process
 from benchmarks.workloads.reshard import DIM, ROWS
-from embtool.storage import hdf5
+from embtool.containers import hdf5
 from embtool.storage.inputs import locate
 
 LIMIT = 768 * MIB

@@ -48,10 +48,10 @@ def run(scratch: Path) -> Iterator[Result]:
 
 
 def _ours(optimizer: str, ids: np.ndarray, grads: np.ndarray) -> Callable[[], Sample]:
-    from embtool.core.tables import PARAMETERS, Optimizer, RowType, Table
     from embtool.kernels.devices import pick_device
     from embtool.kernels.optimizers import rule_named, settings_for_step
     from embtool.kernels.working_set import Kernel, WorkingSet
+    from embtool.tables.table import PARAMETERS, Optimizer, RowType, Table
 
     initial = {PARAMETERS: 0.5, **rule_named(optimizer).slots}
     arrays = dict.fromkeys(initial, RowType(grads.dtype, (DIM,)))

@@ -14,12 +14,12 @@ import typer
 from embtool.cli import commands
 from embtool.cli.declarations import Declaration, Section, Sharing
 from embtool.cli.flags import CLUSTER_FLAGS, FLAGS, JSON_FLAG, ClusterFlags, Flags
-from embtool.cli.parsers import Command, CommandGroup
-from embtool.cli.progress import Progress
-from embtool.cli.replies import Reply
-from embtool.core.version import __version__
+from embtool.cli.help import Command, CommandGroup
+from embtool.cli.output.progress import Progress
+from embtool.cli.output.replies import Reply
 from embtool.engine.group import ALONE, Group
 from embtool.engine.run import Run
+from embtool.version import __version__
 
 T = TypeVar("T")
 _ALIASES = {"export": "store"}

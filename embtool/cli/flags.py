@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from embtool.core.errors import BadInput
-from embtool.core.sizes import parse_size
-from embtool.core.target import Target
 from embtool.engine.run import Run
+from embtool.errors import BadInput
+from embtool.layout.target import Target
 from embtool.ops.sources import Pick
+from embtool.units import parse_size
 
 
 def pairs(items: Sequence[str] | None, flag: str, last: bool = False) -> dict[str, str]:

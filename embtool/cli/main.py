@@ -13,13 +13,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from embtool.cli import interrupts, supervisor
-from embtool.cli.progress import Progress, progress_bar
-from embtool.core.errors import BadInput, EmbtoolError, SystemFailure, log
+from embtool.cli import interrupts
+from embtool.cli.cluster import supervisor
+from embtool.cli.output.progress import Progress, progress_bar
+from embtool.errors import BadInput, EmbtoolError, SystemFailure, log
 
 if TYPE_CHECKING:
     from embtool.cli.app import Invocation
-    from embtool.cli.replies import Reply
+    from embtool.cli.output.replies import Reply
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
 _BAD_PATH = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -97,7 +98,7 @@ def _perform(
 ) -> "Reply | int":
     if not invocation.cluster_flags.is_given:
         return invocation.call(progress=progress)
-    from embtool.cli.cluster import run_in_cluster
+    from embtool.cli.cluster.joining import run_in_cluster
 
     return run_in_cluster(invocation, arguments, progress)
 
@@ -131,7 +132,7 @@ def explained(error: Exception) -> EmbtoolError:
 
 
 def report_failure(code: int, message: str, as_json: bool) -> int:
-    from embtool.cli.replies import to_json
+    from embtool.cli.output.replies import to_json
 
     _print_to_stderr(f"error: {message}")
     if as_json:
@@ -141,7 +142,7 @@ def report_failure(code: int, message: str, as_json: bool) -> int:
 
 
 def _print_to_stderr(message: str) -> None:
-    from embtool.cli.replies import escape_controls
+    from embtool.cli.output.replies import escape_controls
 
     with contextlib.suppress(OSError):  # Nobody reading stderr is no reason to stop the work.
         print(escape_controls(f"embtool: {message}"), file=sys.stderr)

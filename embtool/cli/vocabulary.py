@@ -5,8 +5,8 @@ from typing import Annotated, cast
 
 import typer
 
-from embtool.core.sizes import counted
-from embtool.ops.vocabulary import RowCounts
+from embtool.ops.change.vocabulary import RowCounts
+from embtool.units import counted
 
 InitOption = Annotated[str, typer.Option(metavar="HOW", help="New rows: normal, uniform or zeros.")]
 SeedOption = Annotated[int, typer.Option(metavar="N", help="The same new rows in any layout.")]

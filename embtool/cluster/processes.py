@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from embtool import errors
 from embtool.cluster.roles import Cluster, warn_if_loopback
-from embtool.core import errors
-from embtool.core.errors import BadInput, Damaged, EmbtoolError, Problem, SystemFailure
-from embtool.core.version import __version__
 from embtool.engine.group import ALONE, Group
+from embtool.errors import BadInput, Damaged, EmbtoolError, Problem, SystemFailure
+from embtool.version import __version__
 
 if TYPE_CHECKING:
     from embtool.cluster.transport import Transport

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from embtool.core.errors import BadInput, log, unknown
+from embtool.errors import BadInput, log, unknown
 
 CHIEF, MASTER, WORKER, PS, EVALUATOR = TASK_TYPES = ("chief", "master", "worker", "ps", "evaluator")
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", re.A)

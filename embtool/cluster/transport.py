@@ -11,8 +11,8 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from embtool.cluster.roles import Cluster, split_address
-from embtool.core.errors import SystemFailure
-from embtool.core.sizes import KIB, MIB, ceil_div
+from embtool.errors import SystemFailure
+from embtool.units import KIB, MIB, ceil_div
 
 _AXIS = "processes"
 _HEADER_WORDS = 3  # The parcel's size, the sender's largest, and its signal.

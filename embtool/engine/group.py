@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from embtool.core.errors import BadInput
-from embtool.core.sizes import ceil_div
+from embtool.errors import BadInput
+from embtool.units import ceil_div
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from embtool.core.placement import Block
-from embtool.core.sizes import round_up
 from embtool.engine.plan import Transfer
+from embtool.layout.placement import Block
 from embtool.storage.journal import Journal
+from embtool.units import round_up
 
 Piece = tuple[Transfer, Block]
 _BUFFER_ALIGNMENT = 64

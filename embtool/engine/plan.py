@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embtool.core.placement import Block, Placement
-from embtool.core.sizes import KIB, MIB, ceil_div
-from embtool.engine.rows import RowReader
+from embtool.layout.placement import Block, Placement
+from embtool.rows.readers import RowReader
+from embtool.units import KIB, MIB, ceil_div
 
 _USUAL_BLOCK = 32 * MIB  # Larger blocks gain nothing, unless the source has very many shards.
 _LEAST_SOURCE_SLAB = 4 * KIB

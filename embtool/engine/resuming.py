@@ -4,12 +4,12 @@ import json
 
 import xxhash
 
-from embtool.core.layout import Layout, layout_to_json
-from embtool.core.sizes import MIB
-from embtool.core.tables import table_to_json
-from embtool.core.version import __version__
 from embtool.engine.run import Run
 from embtool.engine.source import Source
+from embtool.layout.layout import Layout, layout_to_json
+from embtool.tables.table import table_to_json
+from embtool.units import MIB
+from embtool.version import __version__
 
 LONG_BYTES = 256 * MIB
 

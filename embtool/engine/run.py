@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from embtool.core.errors import BadInput, log
-from embtool.core.sizes import MIB
 from embtool.engine.group import ALONE, Group
+from embtool.errors import BadInput, log
+from embtool.units import MIB
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from embtool.core.placement import Block
-from embtool.core.sizes import ceil_div
 from embtool.engine.group import Group
 from embtool.engine.pieces import Ledger, Piece, buffer_bytes, bundled, carve, read_block
 from embtool.engine.plan import Transfer, block_bytes, tile
 from embtool.engine.run import Run
+from embtool.layout.placement import Block
+from embtool.units import ceil_div
 
 _SYNC_SECONDS = 1.0
 _BLOCKS_PER_PROCESS = 4  # So that processes finish at about the same time.

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from embtool.core.errors import BadInput
 from embtool.engine.group import ALONE, Group
 from embtool.engine.move import move
 from embtool.engine.plan import Plan, Transfer, plan_transfers
 from embtool.engine.run import Run
+from embtool.errors import BadInput
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal
 from embtool.storage.publishing import Output

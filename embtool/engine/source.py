@@ -6,13 +6,13 @@ from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 
-from embtool.core.layout import Layout
-from embtool.core.placement import Block
-from embtool.core.sheets import Sheet
-from embtool.core.tables import Feature, Optimizer, RowType, Table
-from embtool.engine.rows import RowReader
+from embtool.layout.layout import Layout
+from embtool.layout.placement import Block
+from embtool.rows.readers import RowReader
 from embtool.storage.inputs import innermost
 from embtool.storage.interface import Info, Location
+from embtool.tables.statistics import Sheet
+from embtool.tables.table import Feature, Optimizer, RowType, Table
 
 Keys = Callable[[], Iterator[list[str]]]
 

@@ -2,23 +2,25 @@
 
 import functools
 import importlib
-import pkgutil
 from collections.abc import Mapping
 
-import embtool.formats
-from embtool.core.errors import BadInput, listed, unknown
+from embtool.errors import BadInput, listed, unknown
 from embtool.formats.interface import Format, StoredArray
 from embtool.storage.inputs import HEAD_BYTES, check_exists
 from embtool.storage.interface import Location
 
+_MODULES = (
+    *(f"arrays.{name}" for name in ("h5", "increment", "npy", "npz", "safetensors")),
+    *(f"checkpoints.{name}" for name in ("keras", "orbax", "tensorflow")),
+    *(f"records.{name}" for name in ("csv", "glove", "parquet", "tsv", "word2vec")),
+    "records.word2vec_binary",
+    *(f"shards.{name}" for name in ("per_shard", "shard_files")),
+)
+
 
 @functools.cache
 def all_formats() -> dict[str, Format]:
-    modules = (
-        importlib.import_module(f"embtool.formats.{module.name}")
-        for module in pkgutil.iter_modules(embtool.formats.__path__)
-    )
-    found = [module.FORMAT for module in modules if hasattr(module, "FORMAT")]
+    found = [importlib.import_module(f"embtool.formats.{name}").FORMAT for name in _MODULES]
     return {item.name: item for item in sorted(found, key=lambda item: -item.specificity)}
 
 

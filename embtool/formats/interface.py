@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from embtool.core.errors import BadInput
-from embtool.core.layout import Layout
-from embtool.core.target import KEEP_LAYOUT, SourceLayout, Target
-from embtool.engine.rows import RowReader
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
+from embtool.errors import BadInput
+from embtool.layout.layout import Layout
+from embtool.layout.target import KEEP_LAYOUT, SourceLayout, Target
+from embtool.rows.readers import RowReader
 from embtool.storage.interface import Location
 from embtool.storage.publishing import Output
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from embtool.core.dtypes import is_number
-from embtool.core.errors import BadInput, unknown
-from embtool.core.ids import checked_ids
-from embtool.core.tables import Table
-from embtool.engine.rows import OffsetRows
+from embtool.errors import BadInput, unknown
 from embtool.formats.interface import StoredArray
 from embtool.gradients.bags import StoredBags
 from embtool.gradients.steps import Addressees, Dense, Sparse, Step, check_width, checked_gradients
+from embtool.rows.readers import OffsetRows
+from embtool.tables.dtypes import is_number
+from embtool.tables.ids import checked_ids
+from embtool.tables.table import Table
 
 _KEYS = ("ids", "grads", "offsets", "weights")
 _MOST_EMPTY_STEPS = 100_000  # They take no bytes, so a file's size does not bound their number.

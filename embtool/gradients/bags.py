@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embtool.core.dtypes import is_number
-from embtool.core.errors import BadInput, unknown
-from embtool.core.ids import checked_ids
-from embtool.core.tables import Table
+from embtool.errors import BadInput, unknown
 from embtool.formats.interface import StoredArray
 from embtool.gradients.steps import Sparse, checked_gradients
+from embtool.tables.dtypes import is_number
+from embtool.tables.ids import checked_ids
+from embtool.tables.table import Table
 
 COMBINERS = ("sum", "mean", "sqrtn")
 

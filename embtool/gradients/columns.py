@@ -9,9 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embtool.core.errors import BadInput, BrokenSource
-from embtool.core.ids import spans, starts_of_runs
-from embtool.core.tables import Table
+from embtool.errors import BadInput, BrokenSource
 from embtool.gradients.bags import Bags
 from embtool.gradients.records import (
     Labelled,
@@ -24,6 +22,8 @@ from embtool.gradients.steps import Addressees, check_width
 from embtool.storage.inputs import Input
 from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.storage.text import column_name
+from embtool.tables.ids import spans, starts_of_runs
+from embtool.tables.table import Table
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _MOST_BATCH_ROWS = 1 << 16

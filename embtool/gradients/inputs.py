@@ -8,10 +8,9 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from embtool.core.dtypes import is_number, raw_bytes
-from embtool.core.errors import BadInput
 from embtool.engine.group import ALONE
-from embtool.formats.arrays import array_in_memory
+from embtool.errors import BadInput
+from embtool.formats.arrays.tables import array_in_memory
 from embtool.formats.catalog import open_arrays
 from embtool.formats.interface import StoredArray
 from embtool.gradients.arrays import array_steps
@@ -21,6 +20,7 @@ from embtool.gradients.text import csv_pieces, json_pieces
 from embtool.storage.inputs import Input, check_exists, locate, open_input
 from embtool.storage.interface import Location
 from embtool.storage.text import text_head
+from embtool.tables.dtypes import is_number, raw_bytes
 
 Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = _COLUMNAR = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"

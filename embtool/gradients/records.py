@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from embtool.core.errors import BadInput, log, unknown
+from embtool.errors import BadInput, log, unknown
 from embtool.gradients.steps import Addressees, Sparse, Step
 
 FIELDS = ("id", "grad", "step", "table", "weights")

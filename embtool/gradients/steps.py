@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embtool.core.dtypes import per_row
-from embtool.core.errors import BadInput, listed, unknown
-from embtool.core.tables import Table
 from embtool.engine.group import ALONE, Group
-from embtool.engine.rows import RowReader
+from embtool.errors import BadInput, listed, unknown
+from embtool.rows.readers import RowReader
+from embtool.tables.dtypes import per_row
+from embtool.tables.table import Table
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embtool.core.errors import BadInput, log
-from embtool.core.ids import check_id
-from embtool.core.tables import Table
+from embtool.errors import BadInput, log
 from embtool.gradients.bags import Bags
 from embtool.gradients.records import (
     Labelled,
@@ -24,6 +22,8 @@ from embtool.gradients.steps import Addressees, check_width, checked_gradients
 from embtool.storage.delimited import Delimited, is_number, parse_integer
 from embtool.storage.inputs import Input
 from embtool.storage.text import column_name, json_lines
+from embtool.tables.ids import check_id
+from embtool.tables.table import Table
 
 _NUMBERS = {int, float}
 _EXACT = 2**53  # From here on, neighbouring whole numbers are one float.

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from embtool.core.errors import BadInput
-from embtool.core.tables import Setting
+from embtool.errors import BadInput
 from embtool.kernels.rule import Array, Bound, Knob, Number, Rule, Settings, Slots, Switch, math_of
+from embtool.tables.table import Setting
 
 COMMON_SETTINGS: Mapping[str, Knob] = {
     "clip_gradient_min": Bound(),

@@ -2,7 +2,7 @@
 
 import jax
 
-from embtool.core.errors import BadInput, unknown
+from embtool.errors import BadInput, unknown
 
 DEVICE_KINDS = ("auto", "cpu", "gpu", "tpu")
 

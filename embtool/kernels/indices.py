@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from embtool.core.ids import sorted_with_order, starts_of_runs
-from embtool.core.sizes import ceil_div
+from embtool.tables.ids import sorted_with_order, starts_of_runs
+from embtool.units import ceil_div
 
 NOWHERE = np.iinfo(np.int32).max  # Past the end of any array, so kernels drop what goes there.
 _CHUNK_VALUES = 1 << 16

@@ -7,11 +7,11 @@ import pkgutil
 from collections.abc import Collection, Mapping
 
 import embtool.kernels.rules
-from embtool.core.dtypes import is_float
-from embtool.core.errors import BadInput, unknown
-from embtool.core.tables import Optimizer, Setting, Table
+from embtool.errors import BadInput, unknown
 from embtool.kernels.common import COMMON_SETTINGS, check_bounds
 from embtool.kernels.rule import NO_BOUND, Bound, Knob, Number, Rule
+from embtool.tables.dtypes import is_float
+from embtool.tables.table import Optimizer, Setting, Table
 
 
 @functools.cache

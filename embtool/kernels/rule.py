@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from embtool.core.errors import BadInput, listed
-from embtool.core.tables import Setting
+from embtool.errors import BadInput, listed
+from embtool.tables.table import Setting
 
 Array = Any  # Of JAX, or of any library with the array API.
 Slots = Mapping[str, Array]

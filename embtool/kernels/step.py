@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from embtool.core.tables import PARAMETERS, Setting
 from embtool.kernels.common import full_step
 from embtool.kernels.indices import chunk_rows
 from embtool.kernels.rule import Rule, Settings
+from embtool.tables.table import PARAMETERS, Setting
 
 # A chunk is so small that splitting it among threads costs a CPU more than it saves.
 _jit = functools.partial(

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 import jax
 import numpy as np
 
-from embtool.core.dtypes import per_row
-from embtool.core.sizes import ceil_div, round_up
-from embtool.core.tables import PARAMETERS, Setting, Table
 from embtool.kernels.indices import chunk_rows, distinct_with_places, padded_indices, padded_size
 from embtool.kernels.optimizers import is_traced
 from embtool.kernels.rule import Rule
 from embtool.kernels.step import Program, add_gradients, step_rows
+from embtool.tables.dtypes import per_row
+from embtool.tables.table import PARAMETERS, Setting, Table
+from embtool.units import ceil_div, round_up
 
 # Gradient rows, each with its place among the rows that take the step.
 Pieces = Iterable[tuple[np.ndarray, np.ndarray]]

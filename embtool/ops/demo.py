@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 
-from embtool.core.errors import BadInput
+from embtool.errors import BadInput
 from embtool.storage.inputs import PathLike, locate
 
 _ROWS, _DIM, _STEPS, _BATCH = 100_000, 16, 3, 2048

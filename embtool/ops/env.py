@@ -6,9 +6,9 @@ import platform
 from typing import Any
 
 from embtool.cluster.roles import Cluster
-from embtool.core.errors import log
-from embtool.core.version import __version__
+from embtool.errors import log
 from embtool.tableset import FORMAT_VERSION
+from embtool.version import __version__
 
 _LIBRARIES = ("numpy", "jax", "jaxlib", "h5py", "tensorstore", "pyarrow", "typer")
 

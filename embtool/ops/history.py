@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
-from embtool.core.errors import BadInput
 from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.errors import BadInput
 from embtool.ops.sets import set_to_change
 from embtool.ops.sources import ALL, Pick, picked_names, split_version
 from embtool.storage.inputs import PathLike

@@ -9,12 +9,12 @@ from typing import Generic, TypeVar, cast
 
 import xxhash
 
-from embtool.core.errors import BadInput
-from embtool.core.layout import Layout
 from embtool.engine.plan import Plan
 from embtool.engine.run import Run
 from embtool.engine.sink import Sink
+from embtool.errors import BadInput
 from embtool.formats.interface import Destination
+from embtool.layout.layout import Layout
 from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal

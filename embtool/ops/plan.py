@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from embtool.core.errors import BadInput, log
-from embtool.core.layout import SPARSECORE, Layout, Stack
-from embtool.core.sizes import ceil_div
-from embtool.core.stacking import PaddedStack, pad_stack
-from embtool.core.tables import PARAMETERS, Table, parse_shape
-from embtool.core.target import Target, adopt_stacks, resolve_layout
-from embtool.core.topology import GENERATIONS, Generation, Topology, parse_topology
-from embtool.engine.initializers import initial_rows
 from embtool.engine.source import Source, SourceTable
+from embtool.errors import BadInput, log
+from embtool.layout.layout import SPARSECORE, Layout, Stack
+from embtool.layout.stacking import PaddedStack, pad_stack
+from embtool.layout.target import Target, adopt_stacks, resolve_layout
+from embtool.layout.topology import GENERATIONS, Generation, Topology, parse_topology
 from embtool.ops.settings import configured
 from embtool.ops.sources import ALL, Pick, as_list, open_whole, pick_tables, split_version
+from embtool.rows.initializers import initial_rows
 from embtool.storage.inputs import PathLike
+from embtool.tables.table import PARAMETERS, Table, parse_shape
+from embtool.units import ceil_div
 
 _SHAPE = re.compile(r".*:[^/]*")
 

@@ -1,6 +1,6 @@
 """Naming a SET that is to be changed."""
 
-from embtool.core.errors import BadInput
+from embtool.errors import BadInput
 from embtool.ops.sources import split_version
 from embtool.storage.inputs import PathLike
 from embtool.tableset import TableSet

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from embtool.core.dtypes import arithmetic_dtype
-from embtool.core.errors import BadInput, listed, log, unknown
-from embtool.core.sizes import MIB, format_size
-from embtool.core.tables import PARAMETERS, Optimizer, RowType, Table
-from embtool.engine.rows import ConstantRows
 from embtool.engine.source import SourceTable
+from embtool.errors import BadInput, listed, log, unknown
 from embtool.kernels import optimizers
 from embtool.kernels.common import check_bounds
 from embtool.kernels.rule import Rule
+from embtool.rows.readers import ConstantRows
 from embtool.storage.inputs import locate, open_input
+from embtool.tables.dtypes import arithmetic_dtype
+from embtool.tables.table import PARAMETERS, Optimizer, RowType, Table
+from embtool.units import MIB, format_size
 
 # The attributes of the Load ops, and the step count. All other settings are the optimizer's.
 TABLE_SETTINGS = ("table_id", "config", "config_file", "step")

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from embtool.core.errors import BadInput, listed, log, unknown
-from embtool.core.limits import MAX_TABLES
-from embtool.core.tables import Table
-from embtool.core.target import parse_source_layout
 from embtool.engine.source import Source, SourceTable
+from embtool.errors import BadInput, listed, log, unknown
+from embtool.layout.target import parse_source_layout
 from embtool.storage.inputs import PathLike, locate, open_input
 from embtool.storage.interface import Location
+from embtool.tables.bounds import MAX_TABLES
+from embtool.tables.table import Table
 from embtool.tableset import TableSet
 
 if TYPE_CHECKING:

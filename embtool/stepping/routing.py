@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from embtool.core.dtypes import raw_bytes
-from embtool.core.errors import BadInput
+from embtool.errors import BadInput
 from embtool.gradients.steps import Dense, InputStep, Sparse, Step, table_dtype
+from embtool.tables.dtypes import raw_bytes
 from embtool.tableset import Draft
 
 _NOTHING = np.empty(0, np.uint8)

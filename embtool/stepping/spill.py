@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embtool.core.dtypes import raw_bytes
-from embtool.core.ids import sorted_with_order
-from embtool.core.tables import RowType
-from embtool.engine.rows import FileRows
-from embtool.engine.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.gradients.steps import Sparse
+from embtool.rows.readers import FileRows
+from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.storage.scratch import Scratch
+from embtool.tables.dtypes import raw_bytes
+from embtool.tables.ids import sorted_with_order
+from embtool.tables.table import RowType
 
 
 class Spill:

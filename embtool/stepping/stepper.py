@@ -6,17 +6,17 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from embtool.core.errors import BadInput
-from embtool.core.ids import distinct
-from embtool.core.placement import Block
-from embtool.core.sizes import MIB
-from embtool.core.tables import Table
 from embtool.engine.source import Recipe
+from embtool.errors import BadInput
 from embtool.gradients.steps import Dense, Sparse, checked_gradients, table_dtype
 from embtool.kernels.optimizers import settings_for_step
 from embtool.kernels.working_set import Kernel, Pieces, WorkingSet
+from embtool.layout.placement import Block
 from embtool.stepping.spill import Spill
+from embtool.tables.ids import distinct
+from embtool.tables.table import Table
 from embtool.tableset import Draft
+from embtool.units import MIB
 
 # The gradients of a step on all rows: for some sorted ids, pieces with places among them.
 FullStep = Callable[[np.ndarray], Pieces]

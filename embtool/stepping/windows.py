@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from embtool.core.ids import distinct
 from embtool.gradients.steps import Dense, Sparse, Step
 from embtool.kernels.devices import pick_device
 from embtool.stepping.spill import Spill
 from embtool.stepping.stepper import FullStep, Stepper
 from embtool.storage.scratch import Scratch
+from embtool.tables.ids import distinct
 from embtool.tableset import Draft
 
 _PIECE_OVERHEAD = 1024

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embtool.core.errors import BadInput, log
-from embtool.core.limits import MAX_LINE_LENGTH
+from embtool.errors import BadInput, log
 from embtool.storage.inputs import Input
 from embtool.storage.text import column_name, lines
+from embtool.tables.bounds import MAX_LINE_LENGTH
 
 Row = tuple[int, list[str]]
 _SEPARATORS = "\t;|,"  # A comma comes last, since it may be a decimal mark beside the others.

@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from embtool.core.errors import BadInput, SystemFailure
-from embtool.core.sizes import format_size
+from embtool.errors import BadInput, SystemFailure
 from embtool.storage.interface import Bytes
+from embtool.units import format_size
 
 NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2

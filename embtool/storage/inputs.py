@@ -10,11 +10,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO, cast
 
-from embtool.core.errors import BadInput, BrokenSource, SourceChanged
-from embtool.core.sizes import KIB
+from embtool.errors import BadInput, BrokenSource, SourceChanged
 from embtool.storage.interface import Key, Location
 from embtool.storage.local import LOCAL
 from embtool.storage.scratch import Scratch, ScratchStore
+from embtool.units import KIB
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

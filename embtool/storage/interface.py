@@ -16,9 +16,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO, Literal, cast
 
-from embtool.core.errors import BrokenSource
-from embtool.core.limits import MAX_HEADER_BYTES
-from embtool.core.sizes import KIB, MIB, format_size
+from embtool.errors import BrokenSource
+from embtool.tables.bounds import MAX_HEADER_BYTES
+from embtool.units import KIB, MIB, format_size
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import xxhash
 
-from embtool.core.errors import BrokenSource
+from embtool.errors import BrokenSource
 from embtool.storage import fs
 from embtool.storage.interface import Blob, Bytes, Location
 from embtool.storage.local import LOCAL, LocalFile, noting_writes

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from embtool.core.errors import BadInput, Conflict, SourceChanged, SystemFailure, log
-from embtool.core.sizes import KIB
+from embtool.errors import BadInput, Conflict, SourceChanged, SystemFailure, log
 from embtool.storage import fs
 from embtool.storage.interface import Blob, Bytes, Info, Key, Pieces, Store, Upload
 from embtool.storage.staging import Stage, Staged
 from embtool.storage.traffic import TRAFFIC
+from embtool.units import KIB
 
 MOST_OPEN_FILES = 96
 _WRITEBACK_BYTES = 256 * KIB

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
-from embtool.core.errors import BadInput
+from embtool.errors import BadInput
 from embtool.storage.inputs import locate
 from embtool.storage.interface import Bytes, Key, Location, appender
 from embtool.storage.scratch import ScratchStore

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from embtool.core.errors import Conflict, SystemFailure
+from embtool.errors import Conflict, SystemFailure
 from embtool.storage import fs
 from embtool.storage.interface import (
     CHUNK_BYTES,

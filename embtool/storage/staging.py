@@ -12,7 +12,7 @@ from pathlib import Path
 
 import xxhash
 
-from embtool.core.errors import BadInput, Conflict, log
+from embtool.errors import BadInput, Conflict, log
 from embtool.storage import fs
 
 _LONGEST_STEM = 200  # In bytes. A name may have 255.

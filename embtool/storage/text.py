@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from embtool.core.errors import BadInput
-from embtool.core.limits import MAX_LINE_LENGTH
+from embtool.errors import BadInput
 from embtool.storage.inputs import Input, unzipped
+from embtool.tables.bounds import MAX_LINE_LENGTH
 
 _BATCH_LENGTH = 1 << 15
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that could not be decoded become surrogates.

@@ -8,9 +8,9 @@ import threading
 import weakref
 from pathlib import Path
 
-from embtool.core.errors import SystemFailure, log
-from embtool.core.sizes import MIB, format_size
+from embtool.errors import SystemFailure, log
 from embtool.storage.scratch import Scratch
+from embtool.units import MIB, format_size
 
 SMALL_BYTES = 4 * MIB
 _MOST_FILES = 32

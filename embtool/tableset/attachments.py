@@ -3,12 +3,12 @@
 import numpy as np
 import xxhash
 
-from embtool.core.sheets import Sheet
-from embtool.core.tables import RowType
-from embtool.engine.rows import LazyRows, RowReader
+from embtool.containers import hdf5
 from embtool.engine.source import Extras
-from embtool.storage import hdf5
+from embtool.rows.readers import LazyRows, RowReader
 from embtool.storage.interface import MemoryBlob
+from embtool.tables.statistics import Sheet
+from embtool.tables.table import RowType
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.files import SetFiles, SingleFile
 from embtool.tableset.manifest import (

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from embtool.core.errors import Damaged, Problem
 from embtool.engine.plan import worker_count
 from embtool.engine.run import Run
+from embtool.errors import Damaged, Problem
 from embtool.tableset import attachments, rescue, versions
 from embtool.tableset.checksums import CheckedRows
 from embtool.tableset.deltas import DeltaFile

@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from embtool.core.dtypes import raw_bytes
-from embtool.core.errors import Damaged
-from embtool.core.ids import starts_of_runs
-from embtool.core.sizes import KIB, MIB
-from embtool.core.tables import RowType
-from embtool.engine.rows import FileRows, RowReader
+from embtool.errors import Damaged
+from embtool.rows.readers import FileRows, RowReader
 from embtool.storage.interface import Blob, Upload
+from embtool.tables.dtypes import raw_bytes
+from embtool.tables.ids import starts_of_runs
+from embtool.tables.table import RowType
+from embtool.units import KIB, MIB
 
 CHECKSUM = RowType(np.dtype("<u8"), ())
 _BLOCK_BYTES = 4 * KIB

@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar, cast
 
-from embtool.core.errors import BadInput, Conflict, Damaged, log
-from embtool.core.version import __version__
 from embtool.engine.plan import Plan
 from embtool.engine.run import Run
+from embtool.errors import BadInput, Conflict, Damaged, log
 from embtool.storage.inputs import check_unchanged
 from embtool.storage.interface import Location
 from embtool.storage.publishing import new_token
@@ -24,6 +23,7 @@ from embtool.tableset.history import (
 )
 from embtool.tableset.manifest import Manifest, encode_checked
 from embtool.tableset.rescue import last_known
+from embtool.version import __version__
 
 Details = TypeVar("Details", bound=Mapping[str, object], covariant=True)
 

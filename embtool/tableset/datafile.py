@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from embtool.core.dtypes import raw_bytes
-from embtool.core.errors import BrokenSource, Damaged, Problem, damaged
-from embtool.storage import hdf5
+from embtool.containers import hdf5
+from embtool.errors import BrokenSource, Damaged, Problem, damaged
 from embtool.storage.interface import Blob, Location
+from embtool.tables.dtypes import raw_bytes
 from embtool.tableset import versions
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed, first_seed
 from embtool.tableset.manifest import Batch, FileRecord, file_name

@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from embtool.core.sizes import ceil_div
-from embtool.core.tables import RowType
-from embtool.engine.rows import RowReader
-from embtool.engine.sorted_ids import FENCE_ROWS, SortedIds, union
+from embtool.rows.readers import RowReader
+from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
+from embtool.tables.table import RowType
 from embtool.tableset.checksums import CheckedRows, Dataset
 from embtool.tableset.files import SetFiles, SingleFile
 from embtool.tableset.manifest import DELTAS, Delta, StoredTable
+from embtool.units import ceil_div
 
 Changes = Iterable[tuple[np.ndarray, Mapping[str, np.ndarray]]]
 _ID = RowType(np.dtype("<i8"), ())

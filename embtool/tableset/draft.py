@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from embtool.core.errors import BadInput, Damaged
-from embtool.core.layout import Layout
-from embtool.core.limits import MAX_TABLES
-from embtool.core.sheets import Sheet
-from embtool.core.tables import Table
 from embtool.engine.plan import Plan, block_bytes
 from embtool.engine.resuming import resumable_job
 from embtool.engine.run import Run
 from embtool.engine.sink import run_sink
 from embtool.engine.source import Extras, Keys, Recipe, SourceTable
+from embtool.errors import BadInput, Damaged
+from embtool.layout.layout import Layout
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal
 from embtool.storage.publishing import new_token
+from embtool.tables.bounds import MAX_TABLES
+from embtool.tables.statistics import Sheet
+from embtool.tables.table import Table
 from embtool.tableset import attachments, rescue
 from embtool.tableset.audit import Audit
 from embtool.tableset.checksums import block_rows_for

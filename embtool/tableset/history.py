@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from embtool.core.errors import BadInput, damaged
+from embtool.errors import BadInput, damaged
 from embtool.storage.interface import Location
 from embtool.tableset import versions
 from embtool.tableset.manifest import FOLDERS, STEM, History, Manifest

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embtool.core.layout import Layout
-from embtool.core.placement import Block, Index
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
-from embtool.engine.rows import RowReader
-from embtool.engine.sharded import ShardedRows, write_slabs
 from embtool.engine.sink import Sink
 from embtool.engine.source import Recipe
+from embtool.layout.layout import Layout
+from embtool.layout.placement import Block, Index
+from embtool.rows.readers import RowReader
+from embtool.rows.sharded import ShardedRows, write_slabs
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed
 from embtool.tableset.datafile import Blank, NewFile
 from embtool.tableset.files import SetFiles

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embtool.core.errors import BadInput
-from embtool.core.tables import RowType, Table
-from embtool.engine.key_lists import BYTE, KeyText, decode_batches
 from embtool.engine.source import Keys
+from embtool.errors import BadInput
+from embtool.rows.sorting.key_lists import BYTE, KeyText, decode_batches
+from embtool.tables.table import RowType, Table
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.files import SetFiles, SingleFile
 from embtool.tableset.manifest import DATA, KeyFile

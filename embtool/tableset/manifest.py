@@ -8,9 +8,9 @@ from typing import Any
 
 import xxhash
 
-from embtool.core.errors import BadInput, Damaged, EmbtoolError, damaged
-from embtool.core.layout import Layout, layout_from_json, layout_to_json
-from embtool.core.tables import Table, table_from_json, table_to_json
+from embtool.errors import BadInput, Damaged, EmbtoolError, damaged
+from embtool.layout.layout import Layout, layout_from_json, layout_to_json
+from embtool.tables.table import Table, table_from_json, table_to_json
 
 FORMAT = 1
 DEFAULT_KEEP = 10

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 
-from embtool.core.errors import Damaged, Problem, damaged
+from embtool.errors import Damaged, Problem, damaged
 from embtool.storage.interface import Location
 from embtool.tableset import versions
 from embtool.tableset.history import absent_stems, batch_files

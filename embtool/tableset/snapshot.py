@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import xxhash
 
-from embtool.core.layout import Layout
-from embtool.core.sheets import Sheet
-from embtool.core.tables import Table
-from embtool.engine.rows import RowReader
 from embtool.engine.source import Source, SourceTable
+from embtool.layout.layout import Layout
+from embtool.rows.readers import RowReader
 from embtool.storage.interface import Location
+from embtool.tables.statistics import Sheet
+from embtool.tables.table import Table
 from embtool.tableset import attachments, versions
 from embtool.tableset.deltas import DeltaFile, OverlaidRows
 from embtool.tableset.files import SetFiles

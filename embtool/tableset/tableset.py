@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from embtool.core.errors import BadInput, Damaged, log
 from embtool.engine.run import Run
+from embtool.errors import BadInput, Damaged, log
 from embtool.storage.inputs import check_exists
 from embtool.storage.interface import Location
 from embtool.tableset import rescue, versions

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import xxhash
 
-from embtool.core.errors import BadInput, Conflict, Damaged, SystemFailure, damaged
+from embtool.errors import BadInput, Conflict, Damaged, SystemFailure, damaged
 from embtool.storage.interface import Location
 from embtool.tableset.manifest import Manifest, decode
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from embtool.core.dtypes import dtype_named
-from embtool.core.tables import Optimizer, RowType, Table
 from embtool.kernels.optimizers import all_rules, settings_for_step
 from embtool.kernels.step import add_gradients, step_rows
 from embtool.kernels.working_set import Kernel
+from embtool.tables.dtypes import dtype_named
+from embtool.tables.table import Optimizer, RowType, Table
 
 ROWS, TOUCHED, PIECE, DIM = 1 << 18, 49_152, 8192, 64
 FLOAT = np.dtype(np.float32)

@@ -4,11 +4,11 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, PickAndRename, SetArgument
-from embtool.cli.replies import Reply, commit_reply, named_tables
-from embtool.core.errors import BadInput
-from embtool.core.sizes import counted
-from embtool.core.tables import PARAMETERS
-from embtool.ops.axpy import axpy
+from embtool.cli.output.replies import Reply, commit_reply, named_tables
+from embtool.errors import BadInput
+from embtool.ops.change.axpy.axpy import axpy
+from embtool.tables.table import PARAMETERS
+from embtool.units import counted
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 

@@ -1,8 +1,8 @@
 from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
 from embtool.cli.flags import Committing, PickTables, SetArgument
-from embtool.cli.replies import Reply, commit_reply, named_tables
-from embtool.core.sizes import counted
+from embtool.cli.output.replies import Reply, commit_reply, named_tables
 from embtool.ops.history import compact
+from embtool.units import counted
 
 DECLARATION = Declaration(Section.HISTORY, lambda: Sharing.TOGETHER, watched_set=set_argument)
 

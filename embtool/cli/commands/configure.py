@@ -13,9 +13,9 @@ from embtool.cli.flags import (
     SettingsOption,
     pairs,
 )
-from embtool.cli.replies import Reply, commit_reply, named_tables
-from embtool.core.sizes import counted
-from embtool.ops.configure import configure
+from embtool.cli.output.replies import Reply, commit_reply, named_tables
+from embtool.ops.change.configure import configure
+from embtool.units import counted
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 

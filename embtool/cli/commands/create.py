@@ -11,8 +11,8 @@ from embtool.cli.flags import (
     SettingsOption,
     pairs,
 )
-from embtool.cli.replies import Reply, commit_reply, tables_in_layout
-from embtool.ops.create import create
+from embtool.cli.output.replies import Reply, commit_reply, tables_in_layout
+from embtool.ops.move.create import create
 
 DECLARATION = Declaration(Section.MOVE, lambda: Sharing.TOGETHER, watched_set=set_argument)
 

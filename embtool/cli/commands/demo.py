@@ -8,8 +8,8 @@ import typer
 from embtool.cli.app import Invocation
 from embtool.cli.declarations import Declaration, Section
 from embtool.cli.main import parse
-from embtool.cli.replies import Reply
-from embtool.core.errors import SystemFailure
+from embtool.cli.output.replies import Reply
+from embtool.errors import SystemFailure
 from embtool.ops.demo import prepare_demo
 
 DECLARATION = Declaration(Section.OTHER)

@@ -5,10 +5,10 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, together
 from embtool.cli.flags import PickFromSource, Reading
-from embtool.cli.replies import Reply
-from embtool.core.errors import listed
-from embtool.core.sizes import counted
-from embtool.ops.diff import Difference, diff
+from embtool.cli.output.replies import Reply
+from embtool.errors import listed
+from embtool.ops.read.diff import Difference, diff
+from embtool.units import counted
 
 DECLARATION = Declaration(Section.READ, lambda a, b, spec: together([a, b], small_files=[spec]))
 

@@ -1,7 +1,7 @@
 from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, PickTables, SetArgument
-from embtool.cli.replies import Reply, commit_reply, named_tables
-from embtool.ops.table_names import drop
+from embtool.cli.output.replies import Reply, commit_reply, named_tables
+from embtool.ops.change.table_names import drop
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 

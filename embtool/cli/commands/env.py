@@ -1,5 +1,5 @@
 from embtool.cli.declarations import Declaration, Section
-from embtool.cli.replies import Reply, table
+from embtool.cli.output.replies import Reply, table
 from embtool.cluster.roles import Cluster
 from embtool.ops.env import env
 

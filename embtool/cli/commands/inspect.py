@@ -4,14 +4,14 @@ from typing import Annotated, TypedDict
 
 import typer
 
-from embtool.cli.bars import bar
 from embtool.cli.declarations import Declaration, Section, source_if_set
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
-from embtool.cli.replies import Reply, table
-from embtool.core.layout import layout_to_json
-from embtool.core.sizes import counted, format_size
-from embtool.core.tables import Table
-from embtool.ops.inspect import Inspection, inspect
+from embtool.cli.output.bars import bar
+from embtool.cli.output.replies import Reply, table
+from embtool.layout.layout import layout_to_json
+from embtool.ops.read.inspect import Inspection, inspect
+from embtool.tables.table import Table
+from embtool.units import counted, format_size
 
 DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 

@@ -12,9 +12,9 @@ from embtool.cli.flags import (
     SettingsOption,
     pairs,
 )
-from embtool.cli.replies import Reply, commit_reply, named_tables, tables_in_layout
-from embtool.core.sizes import counted
-from embtool.ops.load import load
+from embtool.cli.output.replies import Reply, commit_reply, named_tables, tables_in_layout
+from embtool.ops.move.load import load
+from embtool.units import counted
 
 
 def _sharing(sources: list[str], slots: list[str] | None, spec: str | None) -> Sharing:

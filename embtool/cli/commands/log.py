@@ -5,9 +5,9 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import SetArgument
-from embtool.cli.replies import Reply, table
-from embtool.core.errors import listed
-from embtool.core.layout import Layout
+from embtool.cli.output.replies import Reply, table
+from embtool.errors import listed
+from embtool.layout.layout import Layout
 from embtool.ops.history import log
 from embtool.tableset import LogEntry
 

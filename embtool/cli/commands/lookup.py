@@ -11,15 +11,15 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, source_if_set
 from embtool.cli.flags import Flags, PickFromSource, SourceArgument
-from embtool.cli.replies import Reply, to_json
-from embtool.core.errors import BadInput
-from embtool.core.sizes import counted
-from embtool.core.tables import PARAMETERS
+from embtool.cli.output.replies import Reply, to_json
 from embtool.engine.run import Run
-from embtool.ops.lookup import Rows, lookup_batches, save_rows
+from embtool.errors import BadInput
+from embtool.ops.read.lookup.lookup import Rows, lookup_batches, save_rows
 from embtool.ops.sources import split_version
 from embtool.storage.delimited import parse_integer
 from embtool.storage.scratch import Scratch
+from embtool.tables.table import PARAMETERS
+from embtool.units import counted
 
 CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
 _PIECE_VALUES = 1 << 16

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from embtool.cli.bars import bar
 from embtool.cli.declarations import Declaration, Section
 from embtool.cli.flags import OptimizerOption, PickFromSource
-from embtool.cli.replies import Reply, named_tables, table
-from embtool.core.sizes import counted, format_size, parse_size
+from embtool.cli.output.bars import bar
+from embtool.cli.output.replies import Reply, named_tables, table
 from embtool.ops.plan import Planning, SlicePlan, plan
+from embtool.units import counted, format_size, parse_size
 
 _PARTS = ("parameters", "slots", "padding", "reserve", "total")
 _MOST_STACK_LINES = 8

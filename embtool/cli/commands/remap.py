@@ -5,9 +5,9 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, PickTables, SetArgument
-from embtool.cli.replies import Reply, commit_reply
+from embtool.cli.output.replies import Reply, commit_reply
 from embtool.cli.vocabulary import InitOption, SeedOption, row_counts
-from embtool.ops.vocabulary import remap
+from embtool.ops.change.vocabulary import remap
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 

@@ -4,9 +4,9 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, SetArgument, pairs
-from embtool.cli.replies import Reply, commit_reply
-from embtool.core.errors import listed
-from embtool.ops.table_names import rename
+from embtool.cli.output.replies import Reply, commit_reply
+from embtool.errors import listed
+from embtool.ops.change.table_names import rename
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 

@@ -4,9 +4,9 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, source_if_set
 from embtool.cli.flags import PickFromSource, SourceArgument, Writing
-from embtool.cli.replies import Reply, written_reply
-from embtool.core.errors import BadInput
-from embtool.ops.report import report
+from embtool.cli.output.replies import Reply, written_reply
+from embtool.errors import BadInput
+from embtool.ops.read.report.report import report
 
 DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 

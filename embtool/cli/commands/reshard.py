@@ -10,9 +10,9 @@ from embtool.cli.flags import (
     PickAndRename,
     SourceArgument,
 )
-from embtool.cli.replies import Reply, commit_reply, tables_in_layout, written_reply
+from embtool.cli.output.replies import Reply, commit_reply, tables_in_layout, written_reply
+from embtool.ops.move.reshard import reshard
 from embtool.ops.outputs import Written
-from embtool.ops.reshard import reshard
 
 
 def _sharing(source: str, dest: str | None, limits: str | None, spec: str | None) -> Sharing:

@@ -4,9 +4,9 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, set_argument
 from embtool.cli.flags import Committing, SetArgument
-from embtool.cli.replies import Reply, commit_reply
-from embtool.core.sizes import counted
+from embtool.cli.output.replies import Reply, commit_reply
 from embtool.ops.history import rollback
+from embtool.units import counted
 
 DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 

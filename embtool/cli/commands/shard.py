@@ -4,8 +4,8 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together
 from embtool.cli.flags import LayoutFlags, PickAndRename, SourceArgument, Writing
-from embtool.cli.replies import Reply, written_reply
-from embtool.ops.store import shard
+from embtool.cli.output.replies import Reply, written_reply
+from embtool.ops.move.store import shard
 
 
 def _sharing(source: str, directory: str, spec: str | None) -> Sharing:

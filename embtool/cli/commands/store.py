@@ -4,9 +4,9 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together
 from embtool.cli.flags import LayoutFlags, LimitsOption, PickAndRename, SourceArgument, Writing
-from embtool.cli.replies import Reply, written_reply
-from embtool.core.errors import BadInput
-from embtool.ops.store import store
+from embtool.cli.output.replies import Reply, written_reply
+from embtool.errors import BadInput
+from embtool.ops.move.store import store
 
 
 def _sharing(

@@ -6,9 +6,9 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
 from embtool.cli.flags import Committing, PickTables, SetArgument, SettingsOption, pairs
-from embtool.cli.replies import Reply, commit_reply, named_tables
-from embtool.core.sizes import counted
-from embtool.ops.update import update
+from embtool.cli.output.replies import Reply, commit_reply, named_tables
+from embtool.ops.change.update import update
+from embtool.units import counted
 
 DECLARATION = Declaration(
     Section.CHANGE,

@@ -5,10 +5,10 @@ import typer
 
 from embtool.cli.declarations import Declaration, Section, Sharing, together
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
-from embtool.cli.replies import Reply
-from embtool.core.sizes import counted
+from embtool.cli.output.replies import Reply
+from embtool.ops.read.verify.verify import Verification, follow, verify
 from embtool.ops.sources import split_version
-from embtool.ops.verify import Verification, follow, verify
+from embtool.units import counted
 
 
 def _sharing(source: str, following: bool, spec: str | None) -> Sharing:

@@ -2,11 +2,11 @@ from typing import Annotated
 
 import typer
 
-from embtool.cli import fdo_replies as shared
 from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import SetArgument, Writing
-from embtool.cli.replies import Reply, written_reply
-from embtool.ops.fdo_files import fdo_export
+from embtool.cli.output import fdo as shared
+from embtool.cli.output.replies import Reply, written_reply
+from embtool.ops.fdo.files import fdo_export
 
 DECLARATION = Declaration(watched_set=set_argument)
 

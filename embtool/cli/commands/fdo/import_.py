@@ -2,14 +2,14 @@ from typing import Annotated
 
 import typer
 
-from embtool.cli import fdo_replies as shared
 from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import Committing, SetArgument
-from embtool.cli.replies import Reply, commit_reply
-from embtool.core.errors import listed
-from embtool.core.sizes import counted
-from embtool.core.target import Target
-from embtool.ops.fdo_files import fdo_import
+from embtool.cli.output import fdo as shared
+from embtool.cli.output.replies import Reply, commit_reply
+from embtool.errors import listed
+from embtool.layout.target import Target
+from embtool.ops.fdo.files import fdo_import
+from embtool.units import counted
 
 DECLARATION = Declaration(watched_set=set_argument)
 

@@ -1,8 +1,8 @@
-from embtool.cli import fdo_replies as shared
 from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import SetArgument
-from embtool.cli.replies import Reply
-from embtool.ops.fdo_stored import fdo_limits
+from embtool.cli.output import fdo as shared
+from embtool.cli.output.replies import Reply
+from embtool.ops.fdo.limits import fdo_limits
 
 DECLARATION = Declaration(watched_set=set_argument)
 

@@ -4,12 +4,12 @@ import typer
 
 from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import Committing, SetArgument
-from embtool.cli.replies import Reply, commit_reply
-from embtool.core.errors import BadInput, listed
-from embtool.core.sizes import counted
-from embtool.fdo.records import FIELDS, FdoRecord, record_from_json
-from embtool.ops.fdo_records import fdo_record
+from embtool.cli.output.replies import Reply, commit_reply
+from embtool.errors import BadInput, listed
+from embtool.fdo.statistics.records import FIELDS, FdoRecord, record_from_json
+from embtool.ops.fdo.records import fdo_record
 from embtool.ops.sources import Pick, only_table, open_source
+from embtool.units import counted
 
 DECLARATION = Declaration(watched_set=set_argument)
 

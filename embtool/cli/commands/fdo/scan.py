@@ -2,13 +2,13 @@ from typing import Annotated
 
 import typer
 
-from embtool.cli import fdo_replies as shared
 from embtool.cli.declarations import Declaration, source_if_set, together
 from embtool.cli.flags import Committing, PickFromSource, SourceArgument
-from embtool.cli.replies import Reply, commit_reply
-from embtool.core.errors import BadInput
-from embtool.core.sizes import counted
-from embtool.ops.fdo_scan import fdo_scan
+from embtool.cli.output import fdo as shared
+from embtool.cli.output.replies import Reply, commit_reply
+from embtool.errors import BadInput
+from embtool.ops.fdo.scan import fdo_scan
+from embtool.units import counted
 
 DECLARATION = Declaration(
     sharing=lambda source, logs, spec: together([source, *logs], small_files=[spec]),

@@ -3,14 +3,14 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from embtool.cli import fdo_replies as shared
 from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import SetArgument
-from embtool.cli.replies import Reply, table, to_json
-from embtool.fdo.records import FIELDS
-from embtool.fdo.stored import stored_in
-from embtool.ops.fdo_records import record_rows
-from embtool.ops.fdo_stored import matching
+from embtool.cli.output import fdo as shared
+from embtool.cli.output.replies import Reply, table, to_json
+from embtool.fdo.statistics.records import FIELDS
+from embtool.fdo.statistics.stored import stored_in
+from embtool.ops.fdo.limits import matching
+from embtool.ops.fdo.records import record_rows
 from embtool.ops.sources import ALL, open_source
 
 _RECORD = ("program", "table", "ids", "uniques", "samples", "replicas", "width", "cores", "splits")

@@ -1,0 +1,1 @@
+"""Running a command as one process of a cluster."""

@@ -1,1 +1,0 @@
-"""Pure, frozen descriptions: tables, topologies, layouts and errors. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Counting what each batch asks of each SparseCore."""

@@ -1,0 +1,1 @@
+"""From statistics to limits, and from limits to a layout."""

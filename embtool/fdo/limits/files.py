@@ -1,0 +1,142 @@
+"""The limits in the JSON of `fdo scan` or `fdo limits`, checked against a layout."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from embtool.errors import BadInput, listed
+from embtool.fdo.limits.advice import ESTIMATED
+from embtool.fdo.statistics.stored import same_stacking
+from embtool.layout.layout import Layout, Limits, Stack
+from embtool.layout.slices import Slice
+from embtool.layout.topology import parse_topology
+from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.tables.bounds import MAX_HEADER_BYTES
+
+T = TypeVar("T")
+_MOST = 2**31 - 1
+
+
+class GivenLimits(NamedTuple):
+    """The name of a file of limits, and its list of them."""
+
+    name: str
+    records: Sequence[object]
+
+
+def read_limits(path: PathLike) -> GivenLimits:
+    with open_input(locate(path)) as stream:
+        data = stream.buffered().read(MAX_HEADER_BYTES)
+    try:
+        found = json.loads(data)
+    except json.JSONDecodeError as error:
+        if error.doc.lstrip().startswith("{"):
+            raise _not_json(stream.name, error) from None
+        found = None
+    except (ValueError, RecursionError):
+        found = None
+    if isinstance(found, dict) and isinstance(found.get("error"), dict):
+        cause = found["error"].get("message")
+        raise BadInput(f"{stream.name} holds no limits, since the command before failed: {cause}")
+    if not isinstance(found, dict) or not isinstance(found.get("limits"), list):
+        raise BadInput(f"{stream.name} is not the output of fdo scan --json or fdo limits --json.")
+    return GivenLimits(stream.name, found["limits"])
+
+
+def _not_json(name: str, error: json.JSONDecodeError) -> BadInput:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    is_trailing_comma = before.endswith(",") and after.startswith(("]", "}"))
+    # Before Python 3.13, the parser's own message does not mention the comma.
+    cause = f"a trailing comma before {after[0]}" if is_trailing_comma else error.msg
+    return BadInput(
+        f"{name}, line {error.lineno}, column {error.colno}: not valid JSON: {cause}. "
+        "Correct it, or write it again with fdo scan --json or fdo limits --json."
+    )
+
+
+def limits_by_stack(
+    name: str, records: Sequence[object], layout: Layout, stacks: Sequence[Stack]
+) -> dict[tuple[str, ...], Limits]:
+    """Return the limits of each stack that has some, by its tables."""
+    entries = _entries_for(name, records, layout)
+    found = {}
+    for stack in stacks:
+        fitting = {item.limits for item in entries if item.limits and _is_for(item, stack, layout)}
+        if len(fitting) > 1:
+            raise BadInput(f"{name} has several limits for stack {stack.name!r}. Keep one.")
+        if fitting:
+            found[stack.tables] = fitting.pop()
+    uncovered = {table for stack in stacks if stack.tables not in found for table in stack.tables}
+    strays = [
+        entry.name
+        for entry in entries
+        if not any(_is_for(entry, stack, layout) for stack in stacks)
+        and (not entry.tables or uncovered.intersection(entry.tables))
+    ]
+    if strays or not found:
+        raise BadInput(
+            f"{name} was measured for another stacking, with "
+            f"{listed(strays or [entry.name for entry in entries])}, but the stacks here are "
+            f"{listed(stack.name for stack in stacks)}. Give both commands the same --stack."
+        )
+    return found
+
+
+def _is_for(entry: Stack, stack: Stack, layout: Layout) -> bool:
+    """An entry that lists no tables, as in a file written by hand, is matched by its name."""
+    if not entry.tables:
+        return entry.name == stack.name
+    return same_stacking(entry.tables, entry.rotations, stack, layout.shards)
+
+
+def _entries_for(name: str, records: Sequence[object], layout: Layout) -> list[Stack]:
+    """Return the file's stacks, with their limits, for the layout's slice and batch size."""
+    entries = [_entry(record, f"{name}, limit {n}") for n, record in enumerate(records, 1)]
+    size = layout.batch_size
+    sizes = list(dict.fromkeys(on.batch_size for on, _ in entries if on.is_on(layout)))
+    if not sizes:
+        slices = dict.fromkeys(on.name for on, _ in entries)
+        raise BadInput(
+            f"{name} was measured for {listed(slices) or 'nothing'}, not for the topology "
+            f"{layout.topology or layout}. Run fdo scan with that --topology."
+        )
+    if size is None and len(sizes) > 1:
+        raise BadInput(f"{name} has the batch sizes {listed(sizes)}. Choose with --batch-size.")
+    if size is not None and size not in sizes:
+        raise BadInput(
+            f"{name} was measured for batch size {listed(size or 'unknown' for size in sizes)}, "
+            f"not {size}. Give both commands the same --batch-size."
+        )
+    return [stack for on, stack in entries if on.holds_for(layout)]
+
+
+def _entry(record: object, where: str) -> tuple[Slice, Stack]:
+    if not isinstance(record, dict) or not isinstance(record.get("stack"), str):
+        raise BadInput(f"{where}: expected an object that names its stack.")
+    named = record.get("topology")
+    topology = None if named is None else parse_topology(str(named))
+    if topology is None and "shards" not in record:
+        raise BadInput(f"{where}: it names no topology.")
+    limits = Limits(
+        _count(record, "max_ids_per_partition", where),
+        _count(record, "max_unique_ids_per_partition", where),
+        topology.sparsecores if topology else _count(record, "shards", where),
+        None if record.get("batch_size") is None else _count(record, "batch_size", where),
+        estimated=record.get("basis") == ESTIMATED,
+    )
+    tables, rotations = _list(record, "tables", str, where), _list(record, "rotations", int, where)
+    measured_on = Slice(topology.name if topology else None, limits.shards, None, limits.batch_size)
+    return measured_on, Stack(record["stack"], tables, rotations, limits)
+
+
+def _count(record: Mapping[str, object], key: str, where: str) -> int:
+    if type(value := record.get(key)) is not int or not 1 <= value <= _MOST:
+        raise BadInput(f"{where}: {key} must be an integer from 1 to {_MOST}, not {value!r:.40}.")
+    return value
+
+
+def _list(record: Mapping[str, object], key: str, kind: type[T], where: str) -> tuple[T, ...]:
+    values = record.get(key, [])
+    if not isinstance(values, list) or any(type(value) is not kind for value in values):
+        raise BadInput(f"{where}: {key} must be a list of {kind.__name__}.")
+    return tuple(values)

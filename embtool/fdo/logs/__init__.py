@@ -1,0 +1,1 @@
+"""Reading logs of ids as batches of samples."""

@@ -1,0 +1,1 @@
+"""FDO statistics as a set stores them, and as trainers exchange them."""

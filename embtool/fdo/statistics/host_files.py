@@ -1,0 +1,175 @@
+"""jax-tpu-embedding's FDO files: one for each host, with four statistics for each stack."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from embtool.containers.spreadsheets import guard, unguard
+from embtool.errors import BadInput, listed
+from embtool.fdo.counting.splits import BUCKETS
+from embtool.fdo.statistics.scans import Scan, Setup, grid_step
+from embtool.layout.stacking import ALIGNMENT
+from embtool.storage.delimited import Delimited, parse_integer
+from embtool.storage.inputs import Input
+from embtool.storage.text import column_name
+from embtool.units import ceil_div
+
+FORMATS = ("npz", "csv")
+FILE_NAME = re.compile(r"fdo_stats_([0-9]{1,9})_([0-9]{1,30})\.(?:npz|csv)(?:\.gz)?")
+IDS, UNIQUES, BUFFER, DROPS = _SUFFIXES = (
+    "_max_ids",
+    "_max_unique_ids",
+    "_required_buffer_size",
+    "_id_drop_counters",
+)
+_MOST = 2**31 - 1
+Statistics = Mapping[str, np.ndarray]  # By suffix, each `[steps, n]`.
+
+
+def read_csv(stream: Input) -> dict[str, np.ndarray]:
+    table = Delimited(stream)
+    if [column_name(cell) for cell in table.first] != ["key", "values"]:
+        raise BadInput(f"{stream.name} is not an FDO file: its header is not key,values.")
+    next(table.rows)
+    steps: dict[str, list[np.ndarray]] = {}
+    for number, (key, text) in table.rows:
+        where = f"{stream.name}, line {number}"
+        values = [parse_integer(cell, where) for cell in text.split()]
+        if not values or not 0 <= min(values) <= max(values) <= _MOST:
+            raise BadInput(f"{where}: expected counts from 0 to {_MOST}.")
+        earlier = steps.setdefault(unguard(key.strip()), [])
+        if earlier and len(earlier[0]) != len(values):
+            raise BadInput(f"{where}: {len(values)} values, but {key!r} had {len(earlier[0])}.")
+        earlier.append(np.array(values, np.int32))
+    return {key: np.stack(rows) for key, rows in steps.items()}
+
+
+def by_stack(arrays: Mapping[str, np.ndarray], where: str) -> dict[str, dict[str, np.ndarray]]:
+    stacks: dict[str, dict[str, np.ndarray]] = {}
+    for key, values in arrays.items():
+        suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), None)
+        if suffix is None:
+            raise BadInput(
+                f"{where}: {key!r} is no FDO statistic: those end in {listed(_SUFFIXES)}."
+            )
+        is_counts = values.dtype.kind in "iu" and values.size and values.ndim <= 2
+        if not is_counts or not 0 <= values.min() <= values.max() <= _MOST:
+            raise BadInput(f"{where}: {key!r} must hold counts from 0 to {_MOST}, a row a step.")
+        stacks.setdefault(key.removesuffix(suffix), {})[suffix] = np.atleast_2d(values)
+    if not stacks:
+        raise BadInput(f"{where} holds no statistics.")
+    for name, found in stacks.items():
+        if missing := [name + suffix for suffix in (IDS, UNIQUES, BUFFER) if suffix not in found]:
+            raise BadInput(f"{where} lacks {listed(missing)}. Is it cut short?")
+        if len({len(found[suffix]) for suffix in (IDS, UNIQUES, BUFFER)}) > 1:
+            raise BadInput(f"{where}: the statistics of {name!r} differ in steps. Is it cut short?")
+    return stacks
+
+
+class Importer:
+    """Joins the hosts' statistics of one stack, step by step."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.hosts = 0  # As the files' widths imply.
+        self._steps = np.zeros((5, 0), np.int64)  # Ids, uniques, both buffers, drops.
+        side = ceil_div(setup.shards, grid_step(setup.shards))
+        self._grids = np.zeros((2, side, side), np.int64)
+        self._shards = np.zeros((2, setup.shards), np.int64)
+        self._buffers = np.zeros(setup.shards, np.int64)
+
+    def add(self, host: int, found: Statistics, where: str) -> None:
+        shards, per_device = self.setup.shards, self.setup.sparsecores_per_device
+        senders = self._senders_of(host, found, where)
+        steps, buffers = len(found[IDS]), found[BUFFER].astype(np.int64)
+        peaks = np.stack([found[IDS], found[UNIQUES]]).reshape(2, steps, -1, shards)
+        # Each further minibatch of a partition wastes at most 8 places more.
+        further = np.clip(peaks[1].astype(np.int64) - 1, 0, BUCKETS - 1).sum(axis=2) * ALIGNMENT
+        split = buffers + np.repeat(further, per_device, axis=1)
+        demand = np.stack([*peaks.max(axis=(2, 3)), buffers.max(axis=1), split.max(axis=1)])
+        self._steps = np.pad(self._steps, ((0, 0), (0, max(0, steps - self._steps.shape[1]))))
+        self._steps[:4, :steps] = np.maximum(self._steps[:4, :steps], demand)
+        drops = found.get(DROPS, np.zeros(0, np.int64)).reshape(-1)[:steps].astype(np.int64)
+        self._steps[4, : len(drops)] += drops
+        by_sender = np.repeat(peaks.max(axis=1), per_device, axis=1).astype(np.int64)
+        step = grid_step(shards)
+        for grid, values in zip(self._grids, by_sender, strict=True):
+            np.maximum.at(grid, np.ix_(senders // step, np.arange(shards) // step), values)
+        np.maximum(self._shards, by_sender.max(axis=1), out=self._shards)
+        self._buffers[senders] = buffers.max(axis=0)
+
+    def _senders_of(self, host: int, found: Statistics, where: str) -> np.ndarray:
+        setup, senders = self.setup, found[BUFFER].shape[1]
+        devices, spare = divmod(senders, setup.sparsecores_per_device)
+        hosts, unshared = divmod(setup.shards, senders)
+        widths = {found[IDS].shape[1], found[UNIQUES].shape[1]}
+        fits = widths == {devices * setup.shards} and self.hosts in (0, hosts) and host < hosts
+        if spare or unshared or not fits:
+            raise BadInput(
+                f"{where} is not from {setup.slice_name}: it is host {host}, with {senders} "
+                f"SparseCores and {min(widths)} partitions. Name its slice with --topology."
+            )
+        self.hosts = hosts
+        return np.arange(host * senders, (host + 1) * senders)
+
+    def scan(self, program_key: str) -> Scan:
+        ids, uniques, buffer_size, split_buffer_size, dropped = self._steps
+        return Scan(
+            setup=self.setup,
+            program_key=program_key,
+            origin="import",
+            max_ids=ids,
+            max_uniques=uniques,
+            buffer_size=buffer_size,
+            split_buffer_size=split_buffer_size,
+            dropped=dropped,
+            shard_ids=self._shards[0],
+            shard_uniques=self._shards[1],
+            sender_buffers=self._buffers,
+            peak_ids=self._grids[0],
+            peak_uniques=self._grids[1],
+        )
+
+
+def host_arrays(scans: Sequence[Scan], host: int, hosts: int) -> dict[str, np.ndarray]:
+    """A host's statistics as one step: the worst of each over all batches."""
+    arrays: dict[str, np.ndarray] = {}
+    for scan in scans:
+        for suffix, values in _host_statistics(scan, host, hosts).items():
+            key = scan.setup.stack + suffix
+            arrays[key] = np.maximum(arrays.get(key, 0), values)
+    return arrays
+
+
+def _host_statistics(scan: Scan, host: int, hosts: int) -> Statistics:
+    shards, step = scan.setup.shards, grid_step(scan.setup.shards)
+    senders = np.arange(shards).reshape(hosts, -1, scan.setup.sparsecores_per_device)[host]
+
+    def by_device(grid: np.ndarray, by_batch: np.ndarray) -> np.ndarray:
+        if not grid.size:
+            return np.full(len(senders) * shards, by_batch.max())
+        return grid[senders // step].max(axis=1)[:, np.arange(shards) // step].reshape(-1)
+
+    buffers = scan.sender_buffers
+    if not buffers.size:
+        buffers = np.full(shards, scan.buffer_size.max())
+    return {
+        IDS: by_device(scan.peak_ids, scan.max_ids),
+        UNIQUES: by_device(scan.peak_uniques, scan.max_uniques),
+        BUFFER: buffers[senders.reshape(-1)],
+        DROPS: np.array([0 if host else scan.dropped.max(initial=0)]),
+    }
+
+
+def write_host_file(stream: BinaryIO, arrays: Mapping[str, np.ndarray], format: str) -> None:
+    if format == "npz":
+        np.savez(stream, **arrays)  # type: ignore[arg-type]
+        return
+    text = io.StringIO()
+    rows = ((guard(key), " ".join(map(str, values.tolist()))) for key, values in arrays.items())
+    csv.writer(text).writerows([("key", "values"), *rows])
+    stream.write(text.getvalue().encode())

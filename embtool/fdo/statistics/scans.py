@@ -1,0 +1,168 @@
+"""The stored form of a scan: what one stack demanded of one slice, batch by batch.
+
+A partition is the ids that one SparseCore (the sender) has for one shard in one batch.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+
+import numpy as np
+
+from embtool.errors import BadInput, BrokenSource
+from embtool.layout.layout import Layout, Stack
+from embtool.layout.slices import Slice
+from embtool.tables.statistics import Sheet
+from embtool.units import ceil_div
+
+KIND = "scan"
+GRID_SIDE = 256
+_INT32_MAX = 2**31 - 1
+
+
+def grid_step(shards: int) -> int:
+    """How many senders, and how many shards, share a cell of a scan's grids."""
+    return ceil_div(shards, GRID_SIDE)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The limits that batches were tried under. None is no limit. The buffer is a device's."""
+
+    max_ids: int | None = None
+    max_uniques: int | None = None
+    buffer_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 1 <= value <= _INT32_MAX:
+                flag = "--" + name.replace("_", "-")
+                raise BadInput(f"{flag} must be from 1 to {_INT32_MAX}, not {value}.")
+
+    def __bool__(self) -> bool:
+        return self != Trial()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The slice and stack that a scan counted, as it is stored. Records name no topology."""
+
+    topology: str | None
+    shards: int
+    sparsecores_per_device: int
+    hosts: int
+    batch_size: int | None
+    stack: str
+    tables: tuple[str, ...]
+    rotations: tuple[int, ...]
+
+    @classmethod
+    def of(cls, layout: Layout, stack: Stack) -> "Setup":
+        assert layout.sparsecores_per_device
+        return cls(
+            topology=layout.topology,
+            shards=layout.shards,
+            sparsecores_per_device=layout.sparsecores_per_device,
+            hosts=layout.hosts,
+            batch_size=layout.batch_size,
+            stack=stack.name,
+            tables=stack.tables,
+            rotations=tuple(rotation % layout.shards for rotation in stack.rotations),
+        )
+
+    @property
+    def slice(self) -> Slice:
+        return Slice(self.topology, self.shards, self.sparsecores_per_device, self.batch_size)
+
+    @property
+    def slice_name(self) -> str:
+        return self.slice.name
+
+
+def _unknown() -> np.ndarray:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scan:
+    """One stack's demand. An array is empty if its `origin` (scan, import, record) lacks it.
+
+    By batch:
+      max_ids, max_uniques: the most ids, and distinct ids, in a partition.
+      buffer_size: the most places that a sender fills without minibatching.
+      split_buffer_size: the most that it can fill, however the batch is split.
+      ids: the ids in the batch, repeats included.
+      dropped, dropped_with_minibatching, minibatches: the outcome under `trial`.
+      splits: the cuts that this stack asks for, as TensorFlow's bit mask.
+    By SparseCore:
+      shard_ids, shard_uniques, shard_senders: a shard's largest partition, and who sent it.
+      shard_totals: the ids that a shard received in all.
+      sender_buffers: a sender's largest `buffer_size`.
+    Grids `[sender, shard]`, with `grid_step(shards)` of each to a cell:
+      loads: the ids sent in all. peak_ids, peak_uniques: the largest partition.
+    Histograms:
+      partitions_by_ids, partitions_by_uniques: how many partitions had each size.
+    hottest: rows of shard, index into `setup.tables`, id and count; each shard's hottest first.
+    """
+
+    setup: Setup
+    program_key: str
+    origin: str = "scan"
+    flavor: str = "jax"
+    trial: Trial = field(default_factory=Trial)
+    samples: int | None = None
+    hottest_is_exact: bool = True
+
+    max_ids: np.ndarray
+    max_uniques: np.ndarray
+    buffer_size: np.ndarray
+    split_buffer_size: np.ndarray
+    ids: np.ndarray = field(default_factory=_unknown)
+    dropped: np.ndarray = field(default_factory=_unknown)
+    dropped_with_minibatching: np.ndarray = field(default_factory=_unknown)
+    minibatches: np.ndarray = field(default_factory=_unknown)
+    splits: np.ndarray = field(default_factory=_unknown)
+
+    shard_ids: np.ndarray = field(default_factory=_unknown)
+    shard_uniques: np.ndarray = field(default_factory=_unknown)
+    shard_senders: np.ndarray = field(default_factory=_unknown)
+    shard_totals: np.ndarray = field(default_factory=_unknown)
+    sender_buffers: np.ndarray = field(default_factory=_unknown)
+
+    loads: np.ndarray = field(default_factory=_unknown)
+    peak_ids: np.ndarray = field(default_factory=_unknown)
+    peak_uniques: np.ndarray = field(default_factory=_unknown)
+
+    partitions_by_ids: np.ndarray = field(default_factory=_unknown)
+    partitions_by_uniques: np.ndarray = field(default_factory=_unknown)
+    hottest: np.ndarray = field(default_factory=_unknown)
+
+    @property
+    def batches(self) -> int:
+        return len(self.max_ids)
+
+
+def to_sheet(scan: Scan) -> Sheet:
+    values = {item.name: getattr(scan, item.name) for item in fields(Scan)}
+    columns = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    about = {name: value for name, value in values.items() if name not in columns}
+    setup = scan.setup
+    about["setup"] = asdict(setup) | {"tables": [*setup.tables], "rotations": [*setup.rotations]}
+    about["trial"] = asdict(scan.trial)
+    return Sheet(KIND, about, {name: value for name, value in columns.items() if value.size})
+
+
+def from_sheets(sheets: Iterable[Sheet]) -> list[Scan]:
+    """Return the scans among these sheets, oldest first."""
+    return [_from_sheet(sheet) for sheet in sheets if sheet.kind == KIND]
+
+
+def _from_sheet(sheet: Sheet) -> Scan:
+    try:
+        about = dict(sheet.about)
+        setup = about["setup"] | {
+            key: tuple(about["setup"][key]) for key in ("tables", "rotations")
+        }
+        about |= {"setup": Setup(**setup), "trial": Trial(**about["trial"])}
+        return Scan(**{**about, **sheet.columns})
+    except (KeyError, TypeError) as error:
+        raise BrokenSource(f"a stored FDO scan is incomplete or too new: {error}.") from None

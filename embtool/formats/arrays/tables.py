@@ -1,0 +1,203 @@
+"""Named arrays, whatever holds them, and which of them make tables."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from embtool.engine.source import Source, SourceTable, by_name
+from embtool.errors import BadInput, BrokenSource, listed, log
+from embtool.formats.interface import StoredArray
+from embtool.rows.readers import FileRows, LazyRows, MemoryRows, RowReader
+from embtool.storage.interface import Blob, Key, Location
+from embtool.tables.bounds import MAX_DIM
+from embtool.tables.dtypes import is_float, is_number
+from embtool.tables.table import PARAMETERS, ROW_SCALES, RowType
+
+_PICKLED = np.dtype(object, metadata={"pickled": True})  # HDF5's strings are objects too.
+
+
+def array_in_memory(values: np.ndarray) -> StoredArray:
+    def rows(lead: int) -> RowReader:
+        return MemoryRows(values.reshape(math.prod(values.shape[:lead]), *values.shape[lead:]))
+
+    return StoredArray(values.shape, values.dtype, rows)
+
+
+def array_in_file(
+    file: Blob, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool = False
+) -> StoredArray:
+    def rows(lead: int) -> RowReader:
+        if fortran and len(shape) > 1:
+            flat = FileRows(file, offset, math.prod(shape), RowType(dtype, ()))
+            return _FortranRows(flat, shape[:lead], shape[lead:])
+        return FileRows(file, offset, math.prod(shape[:lead]), RowType(dtype, shape[lead:]))
+
+    return StoredArray(shape, dtype, rows)
+
+
+def lazy_array(
+    shape: tuple[int, ...], dtype: np.dtype, make: Callable[[], StoredArray]
+) -> StoredArray:
+    """An array that is costly to reach: each reader calls `make` when it is first read."""
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+
+    def rows(lead: int) -> RowReader:
+        row_type = RowType(native, shape[lead:])
+        return LazyRows(math.prod(shape[:lead]), row_type, lambda: make().rows(lead))
+
+    return StoredArray(shape, dtype, rows)
+
+
+def pickled_array(shape: tuple[int, ...], where: object) -> StoredArray:
+    """An array of Python objects. It is listed, so that its absence changes no meaning."""
+
+    def refuse(lead: int) -> RowReader:
+        raise BadInput(f"{where} holds pickled objects, which embtool never loads.")
+
+    return StoredArray(shape, _PICKLED, refuse)
+
+
+def _is_pickled(array: StoredArray) -> bool:
+    return array.dtype.metadata == _PICKLED.metadata
+
+
+def check_fits(shape: Sequence[int], dtype: np.dtype, available: int, where: object) -> None:
+    """A header is believed only as far as there are bytes behind it."""
+    needed = math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or needed > available:
+        raise BrokenSource(
+            f"{where} is cut short: {list(shape)} {dtype.name} takes {needed:,} bytes, "
+            f"but only {max(available, 0):,} are there."
+        )
+
+
+class _FortranRows(RowReader):
+    """Rows of an array whose first axis varies fastest: each column lies in one piece."""
+
+    def __init__(self, flat: RowReader, lead: tuple[int, ...], rest: tuple[int, ...]) -> None:
+        super().__init__(math.prod(lead), RowType(flat.row_type.dtype, rest))
+        self._flat = flat
+        self._lead = lead
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        if len(self._lead) > 1:
+            self.gather(np.arange(start, start + len(out)), out)
+            return
+        for first, column in self._columns(out):
+            column[...] = self._flat.slice(first + start, first + start + len(out))
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        places = np.ravel_multi_index(np.unravel_index(ids, self._lead), self._lead, order="F")
+        order = np.argsort(places)
+        for first, column in self._columns(out):
+            column[order] = self._flat.take(first + places[order])
+
+    def _columns(self, out: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
+        for number, index in enumerate(np.ndindex(self.row_type.shape[::-1])):
+            yield number * self.rows, out[(slice(None), *index[::-1])]
+
+
+def source_from_arrays(path: Location, format: str, arrays: Mapping[str, StoredArray]) -> Source:
+    """Tables saved as `<table>/parameters` with their slots; else each matrix under its key."""
+    groups: dict[str | None, dict[str, StoredArray]] = {}
+    for key, array in arrays.items():
+        prefix, slash, last = key.rpartition("/")
+        if not _is_pickled(array):
+            groups.setdefault(prefix if slash else None, {})[last] = array
+        elif last == PARAMETERS or len(arrays) == 1:
+            raise BadInput(f"{path}: {key!r} holds pickled objects, which embtool never loads.")
+        else:
+            log.warning(f"{path}: left out {key!r}: embtool never loads pickled objects")
+    saved = {prefix: group for prefix, group in groups.items() if PARAMETERS in group}
+    if len(arrays) == 1 and not saved:
+        saved = {None: {PARAMETERS: next(iter(arrays.values()))}}
+        groups = {}
+    tables = [_table(prefix or file_stem(path), group, path) for prefix, group in saved.items()]
+    loose = {
+        key: array
+        for prefix, group in groups.items()
+        if prefix not in saved
+        for last, array in group.items()
+        if is_matrix(array) and (key := last if prefix is None else f"{prefix}/{last}")
+    }
+    for key, array in loose.items():
+        table = SourceTable.of(key, {PARAMETERS: array.rows(1)})
+        tables.append(replace(table, implied=not saved and len(loose) == 1))
+    if not tables:
+        found = listed(f"{key} {array}" for key, array in arrays.items()) or "nothing"
+        raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {found}.")
+    if len(by_name(tables)) < len(tables):
+        raise BadInput(f"{path}: two of its tables would have the same name.")
+    unnamed = list(saved) == [None] and not loose
+    return Source(str(path), format, (path,), by_name(tables), unnamed=unnamed)
+
+
+def file_stem(path: Location) -> str:
+    name = path.resolved().name if path.name in ("", "..") else path.name
+    return name if path.is_folder() else Key(name.removesuffix(".gz")).stem
+
+
+def is_matrix(array: StoredArray) -> bool:
+    shape = array.shape
+    return len(shape) == 2 and is_float(array.dtype) and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
+
+
+def _table(name: str, group: Mapping[str, StoredArray], path: Location) -> SourceTable:
+    if group[PARAMETERS].dtype == np.int8 and ROW_SCALES in group:
+        group = _dequantized(group, f"{path}: table {name!r}")
+    parameters = group[PARAMETERS]
+    if not is_matrix(parameters):
+        raise BadInput(
+            f"{path}: table {name!r} is {parameters}, but must be [rows, dim] of floats, "
+            "with at least one row and one column."
+        )
+    readers = {PARAMETERS: parameters.rows(1)}
+    for slot, array in group.items():
+        if not array.shape or not is_number(array.dtype):
+            log.warning(f"{path}: table {name!r}: left out {slot!r}, {array}, which is no slot")
+        elif slot != PARAMETERS:
+            check_slot_shape(
+                array.shape, parameters.shape, f"{path}: table {name!r}: slot {slot!r}"
+            )
+            readers[slot] = array.rows(1)
+    return SourceTable.of(name, readers)
+
+
+def _dequantized(group: Mapping[str, StoredArray], where: str) -> dict[str, StoredArray]:
+    rest = dict(group)
+    levels, scales = rest[PARAMETERS], rest.pop(ROW_SCALES)
+    if len(levels.shape) != 2 or scales.shape != levels.shape[:1] or not is_float(scales.dtype):
+        raise BadInput(f"{where} is {levels}, so {ROW_SCALES} must be a float a row, not {scales}.")
+    log.warning(f"{where} was rounded to int8; it is read as float32, times its {ROW_SCALES}")
+    values = _ScaledRows(levels.rows(1), scales.rows(1))
+    return rest | {PARAMETERS: StoredArray(levels.shape, values.row_type.dtype, lambda _: values)}
+
+
+class _ScaledRows(RowReader):
+    def __init__(self, levels: RowReader, scales: RowReader) -> None:
+        super().__init__(levels.rows, RowType(np.dtype(np.float32), levels.row_type.shape))
+        self._levels = levels
+        self._scales = scales
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        out[...] = self._levels.slice(start, start + len(out))
+        out *= self._scales.slice(start, start + len(out)).astype(np.float32)[:, None]
+
+
+def check_slot_shape(shape: tuple[int, ...], table_shape: tuple[int, ...], what: str) -> None:
+    if shape not in (table_shape, table_shape[:1]):
+        raise BadInput(
+            f"{what} has shape {list(shape)}, but must be {list(table_shape)} or "
+            f"[{table_shape[0]}] to move with the rows."
+        )
+
+
+def keyed_readers(source: Source) -> dict[str, RowReader]:
+    """Every array under the key `<table>/<array>`."""
+    return {
+        f"{name}/{array}": reader
+        for name, table in source.tables.items()
+        for array, reader in table.readers.items()
+    }

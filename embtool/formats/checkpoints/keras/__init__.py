@@ -1,0 +1,49 @@
+"""Keras models: `.h5`, `.weights.h5` and `.keras`, zipped or not. They are read, not written."""
+
+import itertools
+import re
+
+from embtool.containers import hdf5, zips
+from embtool.engine.source import Source
+from embtool.formats.arrays.hdf5_arrays import is_hdf5
+from embtool.formats.checkpoints.keras.files import WEIGHTS, open_model
+from embtool.formats.checkpoints.keras.layers import tables_of
+from embtool.formats.interface import Format, Hints
+from embtool.storage.interface import Location
+
+# Whichever comes first settles it: a layer's variable, or a table of a plain HDF5 file.
+_TELLING_PATH = re.compile(r"(?:.*/)?(?:(vars/[0-9]+)|parameters)", re.DOTALL)
+_LEGACY_ATTRIBUTES = ("layer_names", "layer_names0", "keras_version", "model_config")
+
+
+def _telling_dataset(key: str, item: object) -> re.Match[str] | None:
+    return _TELLING_PATH.fullmatch(key) if hasattr(item, "shape") else None
+
+
+def _recognises(path: Location, head: bytes) -> bool:
+    if head.startswith(zips.MAGICS):
+        with zips.open_zip(path) as archive:
+            return WEIGHTS in archive.namelist()
+    if not is_hdf5(path, head):
+        return (path / WEIGHTS).is_file()
+    with hdf5.open_hdf5(path.open()) as file:
+        if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
+            return True
+        matches = itertools.starmap(_telling_dataset, hdf5.members(file, path).items())
+        match = next(filter(None, matches), None)
+    return bool(match and match[1])
+
+
+def _read(path: Location, hints: Hints) -> Source:
+    tables, layout = tables_of(open_model(path), hints)
+    return Source(str(path), FORMAT.name, (path,), tables, layout)
+
+
+FORMAT = Format(
+    "keras",
+    _recognises,
+    _read,
+    suffixes=(".keras",),
+    specificity=10,
+    arrays=lambda path: open_model(path).arrays,
+)

@@ -1,0 +1,99 @@
+"""Finding the step to read: in a manager's directory, an archive, or the one named."""
+
+import contextlib
+import json
+import re
+import tarfile
+import zlib
+from dataclasses import dataclass
+
+from embtool.errors import BadInput, BrokenSource, listed, log
+from embtool.formats.checkpoints.orbax.folders import names_in, parsing, unpack_archive
+from embtool.storage.interface import Location
+
+STEP_METADATA, TREE_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
+_TEMPORARY = ".orbax-checkpoint-tmp"
+_STEP_NAME = re.compile(rf"(.+_)?([0-9]{{1,18}})({re.escape(_TEMPORARY)}.*)?")
+_TAR_MAGIC = slice(257, 262)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A saved step. Its manager names steps `prefix` and at least `digits` digits."""
+
+    folder: Location
+    number: int | None
+    prefix: str = ""
+    digits: int = 1
+
+
+def recognises(path: Location, head: bytes) -> bool:
+    if path.is_folder():
+        return _is_step(path) or bool(steps_in(path))
+    with contextlib.suppress(zlib.error):
+        head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, _TAR_MAGIC.stop)
+    return head[_TAR_MAGIC] == b"ustar" and b"\0" in head[: _TAR_MAGIC.start]
+
+
+def find_step(path: Location, wanted: int | None) -> Step:
+    folder = path if path.is_folder() else _unpacked(path)
+    if _is_step(folder):
+        match = _STEP_NAME.fullmatch(folder.resolved().name)
+        steps = [Step(folder, int(match[2]) if match else None)]
+    elif not (steps := steps_in(folder)):
+        raise BadInput(f"{path} holds no Orbax checkpoint.")
+    chosen = [step for step in steps if wanted in (None, step.number)]
+    if not chosen:
+        numbers = listed((step.number for step in steps if step.number is not None), 20)
+        raise BadInput(f"{path} has no step {wanted}. Its steps: {numbers or 'not numbered'}.")
+    complete = next((step for step in chosen if not _unfinished(step.folder)), None)
+    if complete is None:
+        raise BrokenSource(
+            f"{chosen[0].folder} is an unfinished save. Wait for it, or use an earlier step."
+        )
+    if complete.number != chosen[0].number:
+        log.warning(f"{chosen[0].folder} is an unfinished save, so step {complete.number} is read")
+    return complete
+
+
+def _unpacked(path: Location) -> Location:
+    try:
+        folder = unpack_archive(path)
+    except tarfile.TarError as error:
+        raise BrokenSource(f"{path} is cut short or damaged: {error}.") from None
+    while len(names := names_in(folder)) == 1 and not (steps_in(folder) or _is_step(folder)):
+        folder = folder / names[0]
+    return folder
+
+
+def _is_step(folder: Location) -> bool:
+    names = names_in(folder)
+    if STEP_METADATA in names or TREE_METADATA in names or _TEMPORARY in folder.resolved().name:
+        return True
+    items = (name for name in names if not (_STEP_NAME.fullmatch(name) or name[0] == "."))
+    found = (names_in(folder / name) for name in items)
+    # A child with step metadata is a checkpoint of its own, not an item of this one.
+    return any(TREE_METADATA in inside and STEP_METADATA not in inside for inside in found)
+
+
+def steps_in(folder: Location) -> list[Step]:
+    """A manager's steps, newest first."""
+    steps = [
+        Step(child, int(match[2]), match[1] or "", len(match[2]) if match[2][0] == "0" else 1)
+        for name in names_in(folder)
+        if (match := _STEP_NAME.fullmatch(name)) and _is_step(child := folder / name)
+    ]
+    return sorted(steps, key=lambda step: -(step.number or 0))
+
+
+def _unfinished(folder: Location) -> bool:
+    names = names_in(folder)
+    if any(_TEMPORARY in name for name in (folder.resolved().name, *names)):
+        return True
+    if STEP_METADATA not in names:
+        return False
+    with parsing(folder / STEP_METADATA):
+        return (
+            json.loads((folder / STEP_METADATA).open().whole()).get("commit_timestamp_nsecs", 0)
+            is None
+        )

@@ -1,0 +1,33 @@
+"""One table's rows, out of and into the padded array of its SparseCore stack."""
+
+import numpy as np
+
+from embtool.layout.placement import Placement
+from embtool.rows.readers import ConvertedRows, RowReader
+from embtool.rows.sharded import ShardedRows
+from embtool.tables.table import RowType
+
+
+def unstacked(stack: RowReader, placement: Placement, row_offset: int, dim: int) -> RowReader:
+    """The table that starts at `row_offset` in each shard, and is `dim` wide."""
+    shard_rows, row_type = stack.rows // placement.shards, stack.row_type
+    if row_type.shape not in ((), (dim,)):
+        stack = ConvertedRows(stack, RowType(row_type.dtype, (dim,)), lambda rows, _: rows[:, :dim])
+    return ShardedRows(
+        placement,
+        stack.row_type,
+        lambda shard: (shard * 0, shard * shard_rows + row_offset),
+        lambda _: stack,
+        unpacks=stack.unpacks,
+    )
+
+
+def widened(table: RowReader, wide: RowType, fill: float) -> RowReader:
+    """A table's rows, padded with columns of `fill` to the width of its stack."""
+
+    def pad(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        out, dim = wide.empty(len(rows)), rows.shape[1]
+        out[:, :dim], out[:, dim:] = rows, fill
+        return out
+
+    return table if table.row_type == wide else ConvertedRows(table, wide, pad)

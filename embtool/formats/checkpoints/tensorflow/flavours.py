@@ -1,0 +1,168 @@
+"""The flavour, layout and keys under which each table is written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from embtool.engine.source import Source
+from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.tensorflow import names
+from embtool.formats.checkpoints.tensorflow.names import V1, V2, V3
+from embtool.formats.checkpoints.tensorflow.origin import Origin
+from embtool.formats.checkpoints.tensorflow.stacks import cores_per_chip
+from embtool.formats.interface import Destination
+from embtool.layout.layout import DIV, MOD, SPARSECORE, Layout, Stack
+from embtool.layout.placement import Placement
+from embtool.layout.stacking import ACTIVATION_BYTES_LIMIT, ALIGNMENT, rotated_stack
+from embtool.layout.target import Target
+from embtool.tables.table import PARAMETERS, Table
+from embtool.units import GIB, round_up
+
+_CHIP_BYTES_LIMIT = 2 * GIB
+_WHOLE = (DIV, 1)
+
+
+def flavour_of(table: Table, layout: Layout) -> str:
+    """A table stays in its flavour, but v3 needs SparseCores."""
+    own = Origin.of(table).flavour
+    return V2 if own == V3 and layout.strategy != SPARSECORE else own
+
+
+def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
+    flavours = {Origin.of(spec).flavour for spec in source.specs.values()}
+    if V3 in flavours:
+        if layout.strategy == SPARSECORE or (layout.sparsecores_per_device and not target.strategy):
+            return _for_sparsecores(source, layout, target.stack == "auto")
+        log.warning(f"{layout} has no SparseCores, so the stacks are taken apart into v2 tables")
+    if layout.strategy == SPARSECORE:
+        if target.strategy == SPARSECORE:
+            raise BadInput(
+                "only tables from a v3 checkpoint are written in TensorFlow's SparseCore layout. "
+                "Choose div, or --format orbax."
+            )
+        log.warning("v1 and v2 checkpoints have no SparseCore layout, so each host gets a shard")
+        was_mod = source.layout is not None and source.layout.strategy == MOD
+        layout = Layout(MOD if was_mod else DIV, layout.hosts, layout.hosts, layout.topology)
+    if layout.strategy == MOD and flavours != {V1}:
+        if target.strategy == MOD:
+            raise BadInput("TensorFlow reads a v2 checkpoint as div, so mod would scramble it.")
+        return replace(layout, strategy=DIV)
+    return layout
+
+
+def _for_sparsecores(source: Source, layout: Layout, regroup: bool) -> Layout:
+    per_chip = cores_per_chip(layout)
+    if layout.sparsecores_per_device not in (None, per_chip):
+        log.warning(
+            f"{layout.shards} shards do not fill chips of {layout.sparsecores_per_device} "
+            f"SparseCores, so the checkpoint is laid out for chips of {per_chip}"
+        )
+    specs = {
+        name: spec for name, spec in source.specs.items() if Origin.of(spec).member is not None
+    }
+    fitted = replace(layout, strategy=SPARSECORE, sparsecores_per_device=per_chip)
+    if regroup:
+        groups = _auto_groups(list(specs.values()), fitted)
+        stacks = [Stack("_".join(map(member_name, group)), _names(group), ()) for group in groups]
+    elif fitted == layout:
+        return layout
+    else:
+        stacks = list(layout.stacks)
+    rotated = (rotated_stack(item.name, item.tables, layout.shards, per_chip) for item in stacks)
+    return replace(fitted, stacks=tuple(rotated))
+
+
+def _names(tables: Sequence[Table]) -> tuple[str, ...]:
+    return tuple(table.name for table in tables)
+
+
+def _auto_groups(tables: Sequence[Table], layout: Layout) -> list[list[Table]]:
+    """TensorFlow's rule. Unlike JAX's it goes by name, and bounds a stack's bytes on a chip."""
+    chips = layout.shards // cores_per_chip(layout)
+
+    def kind(table: Table) -> object:
+        return owner_of(table), round_up(table.dim, ALIGNMENT), table.optimizer, table.slots
+
+    def fits(group: list[Table]) -> bool:
+        row_bytes = 4 * round_up(group[0].dim, ALIGNMENT)
+        samples = len(group) * ((layout.batch_size or 0) // layout.shards)
+        rows = sum(round_up(table.rows, ALIGNMENT * layout.shards) for table in group) // chips
+        return row_bytes * samples < ACTIVATION_BYTES_LIMIT and row_bytes * rows < _CHIP_BYTES_LIMIT
+
+    groups: list[list[Table]] = []
+    for table in sorted(tables, key=member_name):
+        alike = (group for group in groups if kind(group[0]) == kind(table))
+        if group := next((group for group in alike if fits([*group, table])), None):
+            group.append(table)
+        else:
+            groups.append([table])
+    return groups
+
+
+def placement_of(table: Table, destination: Destination) -> Placement:
+    """Where a v1 or v2 table's rows go. Unless asked, each stays partitioned as it was."""
+    layout, origin = destination.layout, Origin.of(table)
+    if layout.strategy == SPARSECORE:  # It lies beside stacks, as a dense model's table does.
+        strategy, shards = origin.order or _WHOLE
+    elif origin.layout and not origin.sliced and origin.order == _WHOLE:
+        strategy, shards = _WHOLE  # Its trainer partitions other tables, but not this one.
+    elif origin.order and origin.was_saved_in(layout) and not destination.target:
+        strategy, shards = origin.order
+    else:
+        strategy, shards = layout.strategy, layout.shards
+    return Placement(table.rows, shards, strategy == MOD)
+
+
+def warn_of_orders(placements: Mapping[str, Placement], source: Source, asked: bool) -> None:
+    in_mod, reordered = [], []
+    for name, placement in placements.items():
+        strategy, shards = Origin.of(source.tables[name].spec).order or _WHOLE
+        if placement.interleaved and placement.shards > 1:
+            in_mod.append(f"{name} (mod:{placement.shards})")
+        elif strategy == MOD and shards > 1 and placement.shards > 1 and not asked:
+            reordered.append(name)
+    if in_mod:
+        log.warning(
+            f"a v1 checkpoint does not record that rows are in mod order: {listed(in_mod)}. "
+            "Restore it with as many partitions, and read it with --source-layout mod"
+        )
+    if reordered:
+        log.warning(f"{listed(reordered)} came in mod order but is written in div: see --strategy")
+
+
+def owner_of(table: Table) -> str:
+    """The path of the object that holds a v2 or v3 table."""
+    return names.split_object_key(Origin.of(table).keys[PARAMETERS])[0]
+
+
+def member_name(table: Table) -> str:
+    """What the trainer calls a v3 table."""
+    origin = Origin.of(table)
+    return origin.member if origin.member and table.name == origin.name else table.name
+
+
+def object_keys(table: Table, name: str) -> dict[str, str]:
+    """TPUEmbedding's keys for a table or a stack of this name."""
+    slots = {slot: f"{name}/{slot}" for slot in table.slots}
+    local = {PARAMETERS: name, **slots}
+    return {array: names.object_key(owner_of(table), text) for array, text in local.items()}
+
+
+def keys_of(table: Table) -> dict[str, str]:
+    """The key of each array of a table that is written by itself."""
+    origin = Origin.of(table)
+    flavour, old = origin.flavour, origin.keys
+    if flavour == V3:
+        return object_keys(table, member_name(table))
+    renamed = origin.name != table.name
+    if flavour == V2:
+        name = table.name if renamed else names.split_object_key(old[PARAMETERS])[1]
+        keys = object_keys(table, name)
+        return keys if renamed else {array: old.get(array, key) for array, key in keys.items()}
+    base = table.name if renamed else old[PARAMETERS]
+    keys = {slot: f"{base}/{suffix}" for slot, suffix in names.estimator_suffixes(table).items()}
+    # A v1 key names its optimizer, so it holds only while the table keeps that one.
+    if origin.optimizer in (None, table.optimizer and table.optimizer.name):
+        for slot in keys.keys() & old.keys():
+            suffix = old[slot].removeprefix(f"{old[PARAMETERS]}/")
+            keys[slot] = old[slot] if suffix == old[slot] else f"{base}/{suffix}"
+    return {PARAMETERS: base, **keys}

@@ -1,0 +1,85 @@
+"""Tables under the optimizers that TensorFlow's trainers have."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from embtool.engine.source import SourceTable
+from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.tensorflow import flavours
+from embtool.formats.checkpoints.tensorflow.names import SPELLINGS, V1, V3
+from embtool.formats.checkpoints.tensorflow.origin import Origin
+from embtool.formats.checkpoints.trainers import PLAIN, UNCLIPPED, in_force, unlike
+from embtool.rows.readers import ConvertedRows
+from embtool.tables.table import Optimizer, Setting, Table
+
+_IN_V1 = {"sgd", *(item.optimizer for item in SPELLINGS)}
+_IN_TPU_EMBEDDING = {"sgd", "adagrad", "adagrad_momentum", "adam", "ftrl"}
+# Settings that TensorFlow's rules for tables lack, with the values that they always use.
+_FIXED: Mapping[str, Mapping[str, Setting]] = {
+    "adagrad": {"epsilon": 0.0, "update_slots": True},
+    "rmsprop": {"epsilon_inside_sqrt": True},
+    "centered_rmsprop": {"epsilon_inside_sqrt": True},
+    "adam": {"bias_correction": "none"},
+}
+_CPU_ADAM: Mapping[str, Setting] = {"bias_correction": "step_size", "sum_inside_sqrt": False}
+# Settings that a trainer has, but that are easily forgotten, as no key hints at them.
+_OFF: Mapping[str, Setting] = {
+    **PLAIN,
+    "use_nesterov": False,
+    "multiply_linear_by_lr": False,
+    "l2_shrinkage": 0.0,
+}
+
+
+def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
+    """The table with slots as TensorFlow means them. Warns of whatever would train otherwise."""
+    spec, optimizer = table.spec, table.spec.optimizer
+    if optimizer is None:
+        return table
+    what, settings = f"table {spec.name!r}", in_force(optimizer)
+    offered = _IN_V1 if flavour == V1 else _IN_TPU_EMBEDDING
+    if optimizer.name not in {*offered, Origin.of(spec).optimizer}:
+        log.warning(
+            f"{what}: TensorFlow has no {optimizer.name} for {flavour} tables, so its slots go "
+            f"under their own names: {listed(spec.slots) or 'none'}"
+        )
+        return table
+    fixed = _fixed(spec, optimizer, flavour)
+    if lost := unlike(settings, fixed):
+        log.warning(f"{what}: TensorFlow's {optimizer.name} will train without {lost}")
+    if unsaved := unlike(settings, {key: off for key, off in _OFF.items() if key not in fixed}):
+        log.warning(f"{what}: a checkpoint does not record {unsaved}: set the same in the trainer")
+    if settings.get("momentum") and not settings.get("lr_inside_momentum", True):
+        return _with_lr_inside_momentum(table, optimizer)
+    return table
+
+
+def _fixed(table: Table, optimizer: Optimizer, flavour: str) -> Mapping[str, Setting]:
+    fixed = _FIXED.get(optimizer.name, {})
+    if flavour == V3:
+        return {**fixed, **UNCLIPPED, "weight_decay": 0.0}
+    if optimizer.name != "adam":
+        return {**fixed, "lazy": True}
+    on_cpu = flavours.keys_of(table).get("momenta", "").endswith("/Adam")
+    return _CPU_ADAM if on_cpu else fixed
+
+
+def _with_lr_inside_momentum(table: SourceTable, optimizer: Optimizer) -> SourceTable:
+    """Left as it is, the buffer would move the weights 1/lr times too far."""
+    name, mom = table.spec.name, table.readers["mom"]
+    if "lr" not in optimizer.settings:
+        raise BadInput(
+            f"table {name!r}: converting RMSProp's momentum takes the learning rate "
+            "that it was trained with. Record it with configure --set lr=X."
+        )
+    lr = float(optimizer.settings["lr"])
+    log.warning(
+        f"table {name!r}: TensorFlow has no lr_inside_momentum=false, so mom is multiplied by "
+        f"lr={lr}, which takes the same steps at a constant learning rate"
+    )
+    scaled = ConvertedRows(mom, mom.row_type, lambda rows, _: rows.astype(np.float64) * lr)
+    settings = {**optimizer.settings, "lr_inside_momentum": True}
+    table = table.with_readers({**table.readers, "mom": scaled})
+    return table.with_spec(optimizer=replace(optimizer, settings=settings))

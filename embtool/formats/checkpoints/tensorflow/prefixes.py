@@ -1,0 +1,134 @@
+"""From what the user names (a prefix, one of its files, a directory) to a checkpoint's prefix."""
+
+import contextlib
+import os
+import re
+
+from embtool.errors import BadInput, BrokenSource, listed
+from embtool.storage.inputs import open_input
+from embtool.storage.interface import Location
+from embtool.storage.text import lines
+
+STATE_FILE = "checkpoint"
+_STATE_FIELD = "model_checkpoint_path"
+_SAVED_MODEL_PREFIX = "variables/variables"
+_OWN_FILE = re.compile(r"(.+)\.(?:index|data-[0-9]{5,}-of-[0-9]{5,})", re.DOTALL)
+_NUMBERED = re.compile(r"(.*)-([0-9]{1,18})", re.DOTALL)
+_STATE_LINE = re.compile(rf"""\s*{_STATE_FIELD}\s*:\s*(["'])(.*)\1\s*""")
+
+
+def index_path(prefix: Location) -> Location:
+    return prefix.with_name(f"{prefix.name}.index")
+
+
+def data_path(prefix: Location, number: int, count: int) -> Location:
+    return prefix.with_name(f"{prefix.name}.data-{number:05d}-of-{count:05d}")
+
+
+def split_number(name: str) -> tuple[str, int | None]:
+    """`model.ckpt-100` is number 100 of `model.ckpt`."""
+    match = _NUMBERED.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+def files_by_prefix(folder: Location) -> dict[str, list[Location]]:
+    """The index and data files of each checkpoint in a folder, finished or not."""
+    found: dict[str, list[Location]] = {}
+    with contextlib.suppress(PermissionError):
+        for match in filter(None, map(_OWN_FILE.fullmatch, folder.names())):
+            found.setdefault(match[1], []).append(folder / match[0])
+    return found
+
+
+def is_saved_model(folder: Location) -> bool:
+    return index_path(folder / _SAVED_MODEL_PREFIX).is_file()
+
+
+def recognises(path: Location, head: bytes) -> bool:
+    if path.is_file():
+        if path.name == STATE_FILE:
+            return _STATE_FIELD.encode() in head.replace(b"\0", b"")
+        match = _OWN_FILE.fullmatch(path.name)
+        # Other programs name their files `.index` too. Ours starts with the empty key.
+        return bool(match) and (
+            path.key.suffix != ".index" or _has_data(path) or head[:2] == b"\0\0"
+        )
+    return _holds_checkpoints(path) if path.is_folder() else bool(_of_stem(path))
+
+
+def _has_data(index: Location) -> bool:
+    return len(files_by_prefix(index.parent).get(index.key.stem, ())) > 1
+
+
+def _holds_checkpoints(path: Location) -> bool:
+    files = [file for some in files_by_prefix(path).values() for file in some]
+    return is_saved_model(path) or any(map(_is_ours, files)) or _is_ours(path / STATE_FILE)
+
+
+def _is_ours(file: Location) -> bool:
+    if not file.is_file():
+        return False
+    return recognises(file, file.open().stream().read(1024))
+
+
+def _of_stem(path: Location) -> list[str]:
+    """The prefixes that are this path, with or without a number after it."""
+    names = files_by_prefix(path.parent)
+    return [name for name in names if path.name in (name, split_number(name)[0])]
+
+
+def find_prefix(path: Location, number: int | None) -> Location:
+    if path.is_file() and path.name != STATE_FILE:
+        prefix = _choose(path.parent, [path.name.rpartition(".")[0]], number, path)
+    elif path.exists():
+        prefix = _in_folder(path.parent if path.is_file() else path, number)
+    elif number is None and path.name in _of_stem(path):
+        prefix = path
+    else:
+        prefix = _choose(path.parent, _of_stem(path), number, path)
+    if not index_path(prefix).is_file():
+        raise BrokenSource(f"{index_path(prefix)} is missing. Did the save finish?")
+    return prefix
+
+
+def _in_folder(folder: Location, number: int | None) -> Location:
+    if number is None and _is_ours(folder / STATE_FILE):
+        return folder / _newest_in_state(folder / STATE_FILE)
+    if is_saved_model(folder) and not files_by_prefix(folder):
+        folder = (folder / _SAVED_MODEL_PREFIX).parent
+    return _choose(folder, list(files_by_prefix(folder)), number, folder)
+
+
+def _choose(folder: Location, names: list[str], number: int | None, asked: Location) -> Location:
+    """The prefix with this number, or else the newest finished one."""
+    fitting = [name for name in names if number in (None, split_number(name)[1])]
+    if not fitting:
+        raise BadInput(f"{asked} has no checkpoint @{number}. It has: {listed(names) or 'none'}.")
+    finished = [name for name in fitting if index_path(folder / name).is_file()] or fitting
+    parts = [split_number(name) for name in finished]
+    if len(parts) > 1 and any(stem != parts[0][0] or at is None for stem, at in parts):
+        raise BadInput(f"{asked} holds several checkpoints. Name one: {listed(finished)}.")
+    return folder / max(finished, key=lambda name: split_number(name)[1] or 0)
+
+
+def _newest_in_state(state: Location) -> str:
+    """The state file may hold a path on the trainer's machine, so only its last part counts."""
+    from google.protobuf import text_encoding
+
+    with open_input(state) as stream:
+        match = next(filter(None, map(_STATE_LINE.fullmatch, lines(stream))), None)
+    try:
+        path = text_encoding.CUnescape(match[2]).decode() if match else ""
+    except ValueError:
+        path = ""
+    name = re.split(r"[/\\]", path)[-1]
+    if name in ("", ".", "..") or "\0" in name or len(name.encode()) > 200:
+        raise BrokenSource(f"{state} names no checkpoint. Name the checkpoint's prefix instead.")
+    return name
+
+
+def state_text(name: str) -> bytes:
+    from google.protobuf import text_encoding
+
+    quoted = f'"{text_encoding.CEscape(os.fsencode(name), as_utf8=False)}"'
+    return f"{_STATE_FIELD}: {quoted}\nall_{_STATE_FIELD}s: {quoted}\n".encode()

@@ -1,0 +1,103 @@
+"""The parts of TensorFlow's protos that embtool uses. Other fields pass through unchanged."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+
+from embtool.formats.checkpoints.tensorflow.index import Malformed
+
+# Each field is its number and its type. `[]` repeats it.
+_MESSAGES = {
+    "Version": {"producer": (1, "int32"), "min_consumer": (2, "int32")},
+    "Header": {"num_shards": (1, "int32"), "endianness": (2, "int32"), "version": (3, "Version")},
+    "Dim": {"size": (1, "int64")},
+    "Shape": {"dim": (2, "Dim[]")},
+    "Extent": {"start": (1, "int64"), "length": (2, "int64")},
+    "Slice": {"extent": (1, "Extent[]")},
+    "Entry": {
+        "dtype": (1, "int32"),
+        "shape": (2, "Shape"),
+        "shard_id": (3, "int32"),
+        "offset": (4, "int64"),
+        "size": (5, "int64"),
+        "crc32c": (6, "fixed32"),
+        "slices": (7, "Slice[]"),
+    },
+    "TableLayout": {
+        "table_name": (1, "string"),
+        "stacked_table_name": (2, "string"),
+        "num_sparse_cores": (3, "int64"),
+        "num_partitions": (4, "int64"),
+        "total_rows_per_sparse_core_shard": (5, "int64"),
+        "unsharded_shape": (6, "int64[]"),
+        "unsharded_padded_shape": (7, "int64[]"),
+        "sparse_core_shard_row_offset": (8, "int64"),
+        "sparse_core_shard_rotation": (9, "int64"),
+        "per_sparse_core_batch_size": (10, "int64"),
+    },
+    "TableLayouts": {"tables": (1, "TableLayout[]")},
+    "Child": {"node_id": (1, "int32"), "local_name": (2, "string")},
+    "Attribute": {"name": (1, "string"), "checkpoint_key": (3, "string")},
+    "Slot": {"original_variable_node_id": (1, "int32"), "slot_variable_node_id": (3, "int32")},
+    "Flag": {"value": (1, "bool")},
+    "Node": {
+        "children": (1, "Child[]"),
+        "attributes": (2, "Attribute[]"),
+        "slot_variables": (3, "Slot[]"),
+        "has_checkpoint_values": (5, "Flag"),
+    },
+    "ObjectGraph": {"nodes": (1, "Node[]")},
+}
+
+
+class TableLayout(Protocol):
+    """Where a v3 table lies in its stack."""
+
+    table_name: str
+    stacked_table_name: str
+    num_sparse_cores: int
+    num_partitions: int
+    total_rows_per_sparse_core_shard: int
+    unsharded_shape: Sequence[int]
+    sparse_core_shard_row_offset: int
+    sparse_core_shard_rotation: int
+
+    def SerializeToString(self) -> bytes: ...
+
+
+def _build() -> dict[str, type[message.Message]]:
+    file = descriptor_pb2.FileDescriptorProto(name="bundle.proto", package="tf", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        described = file.message_type.add(name=name)
+        for field_name, (number, kind) in fields.items():
+            base = kind.removesuffix("[]")
+            field = described.field.add(name=field_name, number=number)
+            field.label = field.LABEL_OPTIONAL if base == kind else field.LABEL_REPEATED
+            if base in _MESSAGES:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".tf.{base}"
+            else:
+                field.type = getattr(field, f"TYPE_{base.upper()}")
+    extent = next(item for item in file.message_type if item.name == "Extent")
+    extent.oneof_decl.add(name="has_length")  # No length means the whole axis; 0 means none of it.
+    extent.field[1].oneof_index = 0
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tf.{name}"))
+        for name in _MESSAGES
+    }
+
+
+_CLASSES = _build()
+
+
+def new(kind: str, **fields: object) -> Any:
+    return _CLASSES[kind](**fields)
+
+
+def parse(kind: str, data: bytes) -> Any:
+    try:
+        return _CLASSES[kind].FromString(data)
+    except message.DecodeError:
+        raise Malformed(f"a record ({kind}) cannot be decoded") from None

@@ -1,0 +1,189 @@
+"""Per-shard arrays, as the Retrieve ops give them: one plain file for each `{shard}`."""
+
+import glob
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from embtool.engine.group import Group
+from embtool.engine.sink import Sink
+from embtool.engine.source import Source
+from embtool.errors import BadInput, BrokenSource, listed, log
+from embtool.formats.arrays.tables import source_from_arrays
+from embtool.formats.catalog import format_to_write, open_arrays
+from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.layout.layout import Layout
+from embtool.layout.placement import Placement
+from embtool.layout.target import SourceLayout
+from embtool.rows.readers import RowReader
+from embtool.rows.sharded import OneShard, ShardedRows
+from embtool.storage.interface import Key, Location
+from embtool.tables.table import PARAMETERS
+
+_PLACEHOLDER = re.compile(r"\{shard(?::0?([0-9])d?)?\}")
+NAME = "per-shard"
+
+
+def is_pattern(path: Location) -> bool:
+    return _PLACEHOLDER.search(str(path)) is not None
+
+
+def _find(pattern: Location) -> list[Location]:
+    """The files by number, so that `host10` follows `host9`. Zeros in front do not matter."""
+    parts = _PLACEHOLDER.split(str(pattern))[::2]
+    matcher = re.compile("([0-9]+)".join(map(re.escape, parts)))
+    found: dict[int, Location] = {}
+    for file in pattern.at(Key("[0-9]*".join(map(glob.escape, parts)))).glob():
+        match = matcher.fullmatch(str(file))
+        if match and len(numbers := set(map(int, match.groups()))) == 1:
+            if (shard := numbers.pop()) in found:
+                raise BrokenSource(f"{found[shard]} and {file} are both shard {shard}.")
+            found[shard] = file
+    if not found:
+        raise BadInput(f"no file matches {pattern}.")
+    if missing := [shard for shard in range(len(found)) if shard not in found]:
+        raise BrokenSource(
+            f"{pattern}: the files go up to shard {max(found)}, but shard {missing[0]} is missing."
+        )
+    return [found[shard] for shard in range(len(found))]
+
+
+def sharded_arrays(
+    pattern: Location, hint: SourceLayout | None
+) -> tuple[dict[str, StoredArray], Layout, list[Location]]:
+    """The files' arrays joined in id order, their layout, and the files."""
+    paths = _find(pattern)
+    if hint is None:
+        raise BadInput(
+            f"{pattern}: per-shard arrays do not record which ids they hold. "
+            "Pass --source-layout div, mod or a topology."
+        )
+    layout = hint.layout(len(paths), pattern)
+    shards = [_without_file_name(open_arrays(path), path) for path in paths]
+    for path, arrays in zip(paths, shards, strict=True):
+        if arrays.keys() != shards[0].keys():
+            raise BrokenSource(
+                f"{path} holds {listed(arrays)}, but {paths[0]} {listed(shards[0])}."
+            )
+    joined = {
+        key: _joined([arrays[key] for arrays in shards], layout, paths, key)
+        for key, array in shards[0].items()
+        if array.shape
+    }
+    return joined, layout, paths
+
+
+def _without_file_name(
+    arrays: Mapping[str, StoredArray], path: Location
+) -> Mapping[str, StoredArray]:
+    return {PARAMETERS: arrays[path.key.stem]} if list(arrays) == [path.key.stem] else arrays
+
+
+def _joined(
+    parts: Sequence[StoredArray], layout: Layout, paths: Sequence[Location], key: str
+) -> StoredArray:
+    first = parts[0]
+    for path, part in zip(paths, parts, strict=True):
+        if not part.shape or (part.shape[1:], part.dtype.name) != (
+            first.shape[1:],
+            first.dtype.name,
+        ):
+            raise BrokenSource(f"{path}: {key!r} is {part}, but in {paths[0]} it is {first}.")
+    placement = Placement(sum(part.shape[0] for part in parts), layout.shards, layout.interleaved)
+
+    def rows(lead: int) -> RowReader:
+        for shard, (path, part) in enumerate(zip(paths, parts, strict=True)):
+            if part.shape[0] != placement.shard_rows(shard):
+                raise BrokenSource(
+                    f"{path}: {key!r} has {part.shape[0]} rows, but of {placement.rows} rows in "
+                    f"{layout.shards} shards, shard {shard} holds {placement.shard_rows(shard)}."
+                )
+        return ShardedRows.from_shards(placement, [part.rows(1) for part in parts])
+
+    return StoredArray((placement.rows, *first.shape[1:]), first.dtype, rows)
+
+
+def _read(pattern: Location, hints: Hints) -> Source:
+    arrays, layout, paths = sharded_arrays(pattern, hints.layout)
+    stem = _PLACEHOLDER.sub("", pattern.key.stem).strip("-_. ") or "table"
+    source = source_from_arrays(pattern, NAME, arrays)
+    if source.unnamed:
+        source = source.with_tables(table.with_spec(name=stem) for table in source.tables.values())
+    for name, spec in source.specs.items():
+        if spec.rows == layout.shards > 1:
+            log.warning(
+                f"{pattern}: every shard of {name!r} has one row. If the table has fewer rows "
+                "than shards, its last ones here are the ops' dummy rows"
+            )
+    return replace(source, paths=tuple(paths), layout=layout)
+
+
+class PerShardWriter(Sink):
+    """Each shard's rows as the tables of one plain file."""
+
+    sequential = True
+
+    def __init__(self, source: Source, destination: Destination, format: str | None = None) -> None:
+        layout, pattern = destination.layout, destination.path
+        if not is_pattern(pattern):
+            raise BadInput(
+                f"{pattern} needs {{shard}} in its name, to write a file for each shard."
+            )
+        write = format_to_write(pattern, format).write
+        assert write is not None
+        for name, spec in source.specs.items():
+            if layout.placement(spec).rotation:
+                raise BadInput(
+                    f"table {name!r} is rotated in its stack, which per-shard arrays cannot "
+                    "record. Pass --stack none, or use the shard command."
+                )
+        self._sinks = [
+            write(
+                _shard_of(source, layout, shard), replace(destination, path=_path(pattern, shard))
+            )
+            for shard in range(layout.shards)
+        ]
+        self.transfers = [transfer for sink in self._sinks for transfer in sink.transfers]
+        self.outputs = [output for sink in self._sinks for output in sink.outputs]
+        self.files = len(self._sinks)
+        self.nbytes = sum(sink.nbytes for sink in self._sinks)
+        if _path(pattern, layout.shards).exists():
+            raise BadInput(
+                f"{_path(pattern, layout.shards)} exists, and would later be read as one of these "
+                f"{layout.shards} shards. Remove the old files, or write elsewhere."
+            )
+
+    def begin(self, group: Group) -> None:
+        for sink in self._sinks:
+            sink.begin(group)
+
+    def finish(self, group: Group) -> None:
+        for sink in self._sinks:
+            sink.finish(group)
+
+    def abandon(self) -> None:
+        for sink in self._sinks:
+            sink.abandon()
+
+
+def _path(pattern: Location, shard: int) -> Location:
+    name = _PLACEHOLDER.sub(lambda match: str(shard).zfill(int(match[1] or 0)), str(pattern))
+    return pattern.at(Key(name))
+
+
+def _shard_of(source: Source, layout: Layout, shard: int) -> Source:
+    tables = (
+        replace(table, keys=None).with_readers(
+            {
+                array: OneShard(reader, layout.placement(table.spec), shard)
+                for array, reader in table.readers.items()
+            }
+        )
+        for table in source.tables.values()
+    )
+    return replace(source.with_tables(tables), layout=None, sheets=tuple)
+
+
+FORMAT = Format(
+    NAME, lambda path, _: is_pattern(path), _read, PerShardWriter, specificity=9, has_layout=True
+)

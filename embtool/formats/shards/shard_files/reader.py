@@ -1,0 +1,219 @@
+"""Reading shard files: all of one table's shards, each exactly once, in any order."""
+
+import fnmatch
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embtool.containers import hdf5
+from embtool.engine.source import Source, SourceTable, by_name
+from embtool.errors import BadInput, BrokenSource, listed
+from embtool.formats.arrays.details import with_details
+from embtool.formats.arrays.hdf5_arrays import is_hdf5, stored_arrays
+from embtool.formats.arrays.tables import check_slot_shape
+from embtool.formats.interface import Hints
+from embtool.formats.shards.shard_files.writer import DETAILS, IDENTITY, LAYOUT
+from embtool.layout.layout import SPARSECORE, Layout, Stack, layout_from_json
+from embtool.rows.readers import RowReader
+from embtool.rows.sharded import ShardedRows
+from embtool.storage.interface import Location
+from embtool.tables.table import PARAMETERS, RowType
+
+if TYPE_CHECKING:
+    import h5py
+
+_PATTERN = "shard-*-of-*.h5"
+
+
+@dataclass(frozen=True)
+class _Header:
+    """What every shard of a table must agree on."""
+
+    num_shards: int
+    strategy: str
+    rotation: int
+    rows: int
+    step: int
+    table_id: int
+    config: bytes
+    arrays: Mapping[str, RowType]
+
+
+@dataclass(frozen=True)
+class _ShardFile:
+    path: Location
+    shard: int
+    identity: str | None
+    layout: str | None
+    headers: Mapping[str, _Header]
+    details: Mapping[str, str | None]
+    readers: Mapping[str, Mapping[str, RowReader]]
+
+
+def recognises(path: Location, head: bytes) -> bool:
+    if path.is_folder():
+        return bool(_files_in(path))
+    if not is_hdf5(path, head):
+        return False
+    with hdf5.open_hdf5(path.open()) as file:
+        return LAYOUT in file.attrs or bool(_table_groups(hdf5.members(file, path)))
+
+
+def _files_in(folder: Location) -> list[Location]:
+    return [folder / name for name in fnmatch.filter(folder.names(), _PATTERN)]
+
+
+def _table_groups(members: hdf5.Members) -> list[str]:
+    return [
+        key
+        for key, item in members.items()
+        if f"{key}/{PARAMETERS}" in members and {"num_shards", "shard_id"} <= item.attrs.keys()
+    ]
+
+
+def read_files(paths: Sequence[Location], hints: Hints) -> Source:
+    name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
+    files: dict[int, _ShardFile] = {}
+    first = None
+    for path in (one for item in paths for one in _files_in(item) or [item]):
+        file = _open(path)
+        first = first or file
+        _check_belongs(file, first, alone=hints.shard is not None)
+        if file.shard in files:
+            raise BrokenSource(
+                f"{path} repeats shard {file.shard}, as in {files[file.shard].path}."
+            )
+        files[file.shard] = replace(file, headers={}, details={}, layout=None)
+    assert first is not None
+    layout = _layout(first)
+    wanted = range(layout.shards) if hints.shard is None else [hints.shard]
+    if missing := [shard for shard in wanted if shard not in files]:
+        raise BrokenSource(
+            f"{name}: the shard files of {listed(map(repr, first.headers), 3)} are incomplete: "
+            f"of {layout.shards} shards, these are missing: {listed(missing)}."
+        )
+    tables = [_table(table, first, files, layout) for table in first.headers]
+    return Source(name, "shards", tuple(paths), by_name(tables), layout)
+
+
+def _open(path: Location) -> _ShardFile:
+    with hdf5.open_hdf5(path.open()) as file:
+        members = hdf5.members(file, path)
+        arrays: dict[str, dict[str, RowReader]] = {key: {} for key in _table_groups(members)}
+        for key, array in stored_arrays(path, members).items():
+            group, _, last = key.rpartition("/")
+            if group in arrays and array.shape:
+                arrays[group][last] = array.rows(1)
+        names = {key: hdf5.text_attribute(members[key], "table_name") or key for key in arrays}
+        shards = {int(members[key].attrs["shard_id"]) for key in arrays}
+        if len(shards) != 1:
+            raise BrokenSource(f"{path} is not a shard file: its tables need one shard_id.")
+        return _ShardFile(
+            path,
+            shards.pop(),
+            hdf5.text_attribute(file, IDENTITY),
+            hdf5.text_attribute(file, LAYOUT),
+            {names[key]: _header(members[key], arrays[key], path) for key in arrays},
+            {names[key]: hdf5.text_attribute(members[key], DETAILS) for key in arrays},
+            {names[key]: readers for key, readers in arrays.items()},
+        )
+
+
+def _header(group: "h5py.Group", readers: Mapping[str, RowReader], path: Location) -> _Header:
+    attributes = group.attrs
+    if absent := [name for name in ("strategy", "rows") if name not in attributes]:
+        raise BadInput(
+            f"{path}: {group.name} has no attribute {listed(absent)}, so its rows' ids are unknown."
+        )
+    config = attributes.get("config", b"")
+    if isinstance(config, np.ndarray | np.void):
+        config = config.tobytes()
+    return _Header(
+        int(attributes["num_shards"]),
+        hdf5.text_attribute(group, "strategy") or "",
+        int(attributes.get("rotation", 0)),
+        int(attributes["rows"]),
+        int(attributes.get("step", 0)),
+        int(attributes.get("table_id", -1)),
+        config.encode(errors="surrogateescape") if isinstance(config, str) else bytes(config),
+        {array: reader.row_type for array, reader in readers.items()},
+    )
+
+
+def _check_belongs(file: _ShardFile, first: _ShardFile, alone: bool) -> None:
+    """With `alone`, only one shard will be read, so the files may be of different times."""
+    foreign = f"{file.path} does not belong with {first.path}"
+    if file.headers.keys() != first.headers.keys():
+        raise BrokenSource(
+            f"{foreign}: it holds {listed(file.headers)}, not {listed(first.headers)}."
+        )
+    for table, header in file.headers.items():
+        if not 0 <= file.shard < header.num_shards:
+            raise BrokenSource(
+                f"{file.path}: there is no shard {file.shard} of {header.num_shards}."
+            )
+        for name in (item.name for item in fields(header) if not (alone and item.name == "step")):
+            here, there = getattr(header, name), getattr(first.headers[table], name)
+            if here != there:
+                values = f" ({here}, not {there})" if isinstance(here, int | str) else ""
+                raise BrokenSource(f"{foreign}: table {table!r} differs in {name}{values}.")
+    if not alone and file.identity and first.identity and file.identity != first.identity:
+        raise BrokenSource(f"{foreign}: they were written from different sources or versions.")
+
+
+def _layout(file: _ShardFile) -> Layout:
+    """The attributes say where rows lie. Hosts and stacks are as recorded, if that agrees."""
+    kinds = {(header.strategy, header.num_shards) for header in file.headers.values()}
+    if len(kinds) > 1:
+        raise BadInput(f"{file.path}: its tables differ in strategy or num_shards.")
+    layout = Layout(*kinds.pop())
+    rotations = {name: header.rotation % layout.shards for name, header in file.headers.items()}
+    if layout.strategy != SPARSECORE:
+        if any(rotations.values()):
+            raise BadInput(f"{file.path}: a {layout.strategy} layout has no rotation.")
+        rotations = {}
+    stacks = tuple(Stack(name, (name,), (turn,)) for name, turn in rotations.items() if turn)
+    try:
+        recorded = layout_from_json(json.loads(file.layout or ""))
+        agrees = (recorded.strategy, recorded.shards) == (layout.strategy, layout.shards) and all(
+            (stack := recorded.stack_of(name)).rotations[stack.tables.index(name)] == turn
+            for name, turn in rotations.items()
+        )
+    except (ValueError, KeyError, TypeError, IndexError):
+        agrees = False
+    return recorded if agrees else replace(layout, stacks=stacks)
+
+
+def _table(
+    name: str, first: _ShardFile, files: Mapping[int, _ShardFile], layout: Layout
+) -> SourceTable:
+    header = first.headers[name]
+    order = sorted(header.arrays, key=lambda array: array != PARAMETERS)
+    table = SourceTable.of(name, {array: first.readers[name][array] for array in order})
+    placement = layout.placement(replace(table.spec, rows=header.rows))
+    for shard, file in files.items():
+        expected = placement.shard_rows(shard)
+        for array, reader in file.readers[name].items():
+            what = f"{file.path}: table {name!r}: {array!r}"
+            if reader.rows not in (expected, max(1, expected)):
+                raise BrokenSource(
+                    f"{what} has {reader.rows} rows, but this shard holds {expected}."
+                )
+            check_slot_shape(
+                (reader.rows, *reader.row_type.shape), (reader.rows, table.spec.dim), what
+            )
+
+    def joined(array: str) -> RowReader:
+        return ShardedRows(
+            placement,
+            header.arrays[array],
+            lambda shard: (shard, shard * 0),
+            lambda shard: files[shard].readers[name][array],
+        )
+
+    table = table.with_readers({array: joined(array) for array in order})
+    table = with_details(table, first.details[name], first.path)
+    return table.with_spec(step=header.step, table_id=header.table_id, config=header.config)

@@ -1,0 +1,1 @@
+"""Operations that change a set's tables."""

@@ -1,0 +1,1 @@
+"""`axpy`, with its terms and arithmetic."""

@@ -1,0 +1,234 @@
+"""Opening the x of a term, and pairing what it holds with the tables of the set."""
+
+import itertools
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from embtool.engine.plan import block_bytes
+from embtool.engine.source import Source, SourceTable
+from embtool.errors import BadInput, listed, unknown
+from embtool.gradients.steps import Addressees, Sparse
+from embtool.ops.change.axpy.arithmetic import RowSums, Term
+from embtool.ops.sources import Pick, open_whole, picked_names, split_version
+from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.storage.interface import Location
+from embtool.storage.scratch import Scratch
+from embtool.storage.text import text_head
+from embtool.tables.dtypes import is_number
+from embtool.tables.ids import checked_ids
+from embtool.tables.table import PARAMETERS, RowType, Table
+from embtool.tableset import Draft, TableSet
+
+if TYPE_CHECKING:
+    from embtool.formats.interface import StoredArray
+
+Operand = PathLike | np.ndarray | Mapping[str, ArrayLike]
+Arrays = Mapping[str, "StoredArray"]
+_IDS, _VALUES = "ids", ("values", "grads")
+# JSON Lines and Arrow hold only records. Parquet, and columns with ids, may hold a whole table.
+_RECORDS = re.compile(r'[\s\[]*\{\s*"|ARROW1|\xff{4}')
+_TABLE_OR_RECORDS = re.compile(r'PAR1|\s*"?[0-9]+"?[,;\t]|[^\0]*\bids?\b', re.IGNORECASE)
+
+
+class TermReader:
+    def __init__(self, draft: Draft, pick: Pick, array: str) -> None:
+        self._draft = draft
+        self._specs = draft.specs
+        self._pick = pick
+        self._array = array
+        self._scratch = Scratch()
+        self._piece_bytes = block_bytes(draft.run.memory)
+        self._names_seen: set[str] = set()
+        self.picked = picked_names(self._specs.values(), pick, draft.root)
+
+    def read(self, alpha: float, x: Operand, number: int) -> dict[str, Term]:
+        """The term for each table of the set that `x` has rows for."""
+        from embtool.gradients.inputs import arrays_in_memory
+
+        if not isinstance(x, str | os.PathLike):
+            given, where = x if isinstance(x, Mapping) else {_VALUES[0]: x}, f"term {number}"
+            return self._from_arrays(alpha, arrays_in_memory(given, where), where, "")
+        if (path := locate(x)).is_stream():
+            with open_input(path) as stream:
+                return self._from_file(alpha, stream.as_file())
+        return self._from_file(alpha, path.pinned())
+
+    def _from_file(self, alpha: float, x: Location) -> dict[str, Term]:
+        from embtool.formats.arrays.tables import file_stem
+
+        where, head = str(x), _head(x)
+        if _RECORDS.match(head):
+            return self._from_records(alpha, x, where)
+        if rows := _row_arrays(x):
+            return self._from_arrays(alpha, rows, where, file_stem(x))
+        try:
+            (source,) = open_whole([x], replace(self._pick, tables=()))
+            self._draft.depends_on(source.paths)
+            return self._from_source(alpha, source, where)
+        except BadInput as as_table:
+            if not _TABLE_OR_RECORDS.match(head):
+                raise
+            try:
+                return self._from_records(alpha, x, where)
+            except BadInput as as_rows:
+                raise BadInput(f"as a table, {as_table}\nAs sparse rows, {as_rows}") from None
+
+    def check_renames(self) -> None:
+        for old in self._pick.rename:
+            if old not in self._names_seen:
+                raise unknown("table", old, sorted(self._names_seen), "--rename")
+
+    def _pairs(
+        self, names: Collection[str], optional: Collection[str], unnamed: bool, where: str
+    ) -> dict[str, str]:
+        """For tables of the set, the name in x of what goes to each. `optional` ones may not."""
+        self._names_seen.update(names, optional)
+        renamed = {name: self._pick.rename.get(name, name) for name in (*names, *optional)}
+        picked = set(self.picked)
+        pairs = {new: old for old, new in renamed.items() if new in picked}
+        if len(pairs) < sum(new in picked for new in renamed.values()):
+            raise BadInput(f"{where}: after --rename, two of its tables have the same name.")
+        strays = [renamed[name] for name in names if renamed[name] not in self._specs]
+        if not pairs and len(names) == len(picked) == 1 and (strays or unnamed):
+            return {self.picked[0]: next(iter(names))}
+        if not pairs and unnamed:
+            raise BadInput(
+                f"{where} does not say which table it is for. "
+                f"Pick one with --table: {listed(self.picked)}."
+            )
+        if not pairs:
+            raise BadInput(
+                f"{where} has nothing for {listed(map(repr, self.picked))}: it holds "
+                f"{listed(map(repr, renamed)) or 'no table'}. Pair them with --rename OLD=NEW."
+            )
+        if strays and not (self._pick.tables or self._pick.table_ids):
+            raise BadInput(
+                f"{where} holds {listed(map(repr, strays))}, which {self._draft.root} does not. "
+                "Pick the others with --table, or pair them with --rename OLD=NEW."
+            )
+        return pairs
+
+    def _from_source(self, alpha: float, source: Source, where: str) -> dict[str, Term]:
+        implied = [name for name, table in source.tables.items() if table.implied]
+        optional = [name for name, table in source.tables.items() if not table.implied]
+        terms = {}
+        for name, own in self._pairs(implied, optional, source.unnamed, where).items():
+            table = source.tables[own]
+            array = PARAMETERS if source.unnamed and not table.spec.slots else self._array
+            if array not in table.readers:
+                raise unknown("array", array, table.readers, f"{where}: table {own!r}")
+            reader = table.readers[array]
+            self._check_shape((reader.rows, *reader.row_type.shape), self._specs[name], where)
+            self._check_keys(table, name, where)
+            terms[name] = Term(alpha, where, reader)
+        return terms
+
+    def _from_arrays(self, alpha: float, arrays: Arrays, where: str, stem: str) -> dict[str, Term]:
+        groups: dict[str, dict[str, StoredArray]] = {}
+        for key, array in arrays.items():
+            prefix, _, last = key.rpartition("/")
+            groups.setdefault(prefix, {})[last] = array
+        if "" in groups and len(groups) > 1:
+            raise BadInput(f"{where} has arrays both under a table's name and under none.")
+        if unnamed := "" in groups:
+            groups = {stem: groups[""]}
+        return {
+            name: self._term(alpha, groups[own], self._specs[name], where)
+            for name, own in self._pairs(groups, (), unnamed, where).items()
+        }
+
+    def _term(self, alpha: float, group: Arrays, table: Table, where: str) -> Term:
+        prefix, wanted = f"{where}: table {table.name!r}:", (self._array, *_VALUES)
+        keys = [key for key in wanted if key in group]
+        if len(keys) != 1:
+            raise BadInput(f"{prefix} one of {listed(wanted)} is needed; it has {listed(group)}.")
+        if bags := {"offsets", "weights"}.intersection(group).difference(table.arrays):
+            raise BadInput(f"{prefix} it has {listed(sorted(bags))}, but only update takes bags.")
+        values, ids = group[keys[0]], group.get(_IDS)
+        if not is_number(values.dtype):
+            raise BadInput(f"{prefix} {keys[0]} is {values}, but must hold numbers.")
+        if ids is None:
+            self._check_shape(values.shape, table, where)
+            return Term(alpha, where, values.rows(1))
+        shape = (*ids.shape, *self._row(table).shape)
+        if not ids.shape or not is_number(ids.dtype) or values.shape != shape:
+            raise BadInput(
+                f"{prefix} ids is {ids} and {keys[0]} is {values}, but they must be "
+                f"integers [n] and numbers [{listed(('n', *self._row(table).shape))}]."
+            )
+        return self._sparse(alpha, ids, values, table, where)
+
+    def _sparse(
+        self, alpha: float, ids: "StoredArray", values: "StoredArray", table: Table, where: str
+    ) -> Term:
+        sums, lead = RowSums(self._row(table), Scratch(), self._piece_bytes), len(ids.shape)
+        chunks = (array.rows(lead).chunks(sums.piece_rows) for array in (ids, values))
+        for some, rows in zip(*chunks, strict=True):
+            sums.add(checked_ids(some, table, where), rows)
+        return sums.term(alpha, where, self._scratch)
+
+    def _from_records(self, alpha: float, path: Location, where: str) -> dict[str, Term]:
+        from embtool.gradients.inputs import read_steps
+
+        sums: dict[str, RowSums] = {}
+        runs, to = Scratch(), Addressees(self._specs, self.picked, self._piece_bytes)
+        for piece in itertools.chain.from_iterable(read_steps([path], to)):
+            assert isinstance(piece, Sparse)
+            if not (row := self._row(self._specs[piece.table])).shape:
+                raise BadInput(f"{where} has whole rows, but {self._array!r} has one number a row.")
+            sums.setdefault(piece.table, RowSums(row, runs, self._piece_bytes))
+            sums[piece.table].add(piece.ids, piece.gradients)
+        return {name: item.term(alpha, where, self._scratch) for name, item in sums.items()}
+
+    def _row(self, table: Table) -> RowType:
+        if self._array not in table.arrays:
+            raise unknown("array", self._array, table.arrays, f"table {table.name!r}")
+        return table.arrays[self._array]
+
+    def _check_shape(self, shape: tuple[int, ...], table: Table, where: str) -> None:
+        if shape != (own := (table.rows, *self._row(table).shape)):
+            raise BadInput(
+                f"{where} has shape {list(shape)}, but {self._array!r} of table {table.name!r} "
+                f"has {list(own)}. Sparse rows need an array named ids beside them."
+            )
+
+    def _check_keys(self, theirs: SourceTable, name: str, where: str) -> None:
+        """Rows pair by id, which would mix up two vocabularies."""
+        ours = self._draft.table(name).keys
+        if ours is None or theirs.keys is None:
+            return
+        both = (itertools.chain.from_iterable(keys()) for keys in (ours, theirs.keys))
+        for row, (own, other) in enumerate(zip(*both, strict=False)):
+            if own != other:
+                raise BadInput(
+                    f"{where}: table {name!r}: id {row} has the key {other!r}, but {own!r} in "
+                    f"{self._draft.root}. Bring them into one order with remap first."
+                )
+
+
+def _row_arrays(name: Location) -> Arrays | None:
+    """The arrays of a file that holds rows for tables, as opposed to tables."""
+    from embtool.formats.catalog import recognise
+
+    path, version = split_version(name)
+    if version is not None or TableSet(path).exists() or not (opener := recognise(path).arrays):
+        return None
+    arrays = opener(path)
+    leaves = {key.rpartition("/")[2] for key in arrays}
+    return arrays if _IDS in leaves or leaves <= set(_VALUES) else None
+
+
+def _head(path: Location) -> str:
+    """The start of a file, as text if it is text."""
+    from embtool.gradients.inputs import is_binary
+
+    if not path.is_file():
+        return ""
+    with open_input(path) as stream:
+        return stream.head.decode("latin-1") if is_binary(stream) else text_head(stream)

@@ -1,0 +1,127 @@
+"""`configure`: changing what a set stores about its tables and its history."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import SourceTable
+from embtool.errors import BadInput, listed, log
+from embtool.kernels import optimizers
+from embtool.ops.sets import set_to_change
+from embtool.ops.settings import check_table_ids, configured
+from embtool.ops.sources import ALL, Pick, picked_names
+from embtool.storage.inputs import PathLike
+from embtool.tables.table import Table
+from embtool.tableset import Commit, Draft
+
+
+def configure(
+    path: PathLike,
+    *,
+    pick: Pick = ALL,
+    optimizer: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    keep: int | None = None,
+    run: Run = DEFAULT_RUN,
+) -> Commit:
+    """Change the picked tables' optimizer or settings, or how many versions the set keeps.
+
+    Another `optimizer` starts from its default settings. Of the old one's slots, it keeps those
+    that it has too and drops the rest; `details["changes"]` names them, and those it makes.
+    """
+    if optimizer is None and not settings and keep is None:
+        raise BadInput("configure needs something to change: --optimizer, --set or --keep.")
+    if keep is not None and not (isinstance(keep, int) and keep >= 1):
+        raise BadInput(f"--keep must be at least 1, not {keep!r}.")
+
+    def edit(draft: Draft) -> Mapping[str, Any]:
+        names = picked_names(draft.specs.values(), pick, draft.root)
+        details: dict[str, Any] = {"tables": [], "changes": []}
+        if optimizer is not None or settings:
+            details = _configure_tables(draft, names, optimizer, settings or {})
+        return details if keep is None else {**details, **_set_keep(draft, keep)}
+
+    return set_to_change(path).commit(run, "configure", edit)
+
+
+def _configure_tables(
+    draft: Draft, names: Sequence[str], optimizer: str | None, settings: Mapping[str, object]
+) -> dict[str, Any]:
+    before = draft.specs
+    tables = [_changed(draft.table(name), optimizer, settings) for name in names]
+    tables = [table for table in tables if table.spec != before[table.spec.name]]
+    after = {**before, **{table.spec.name: table.spec for table in tables}}
+    check_table_ids(after.values(), draft.root)
+    _warn_of_mixed_stacks(draft, after, {table.spec.name for table in tables})
+    rewritten = []
+    for table in tables:
+        if table.spec.arrays == (arrays := before[table.spec.name].arrays):
+            draft.describe(replace(table.spec, arrays=arrays))  # In the order of its files.
+        else:
+            rewritten.append((table.spec, table.copies()))
+    draft.rewrite(rewritten)
+    return {
+        "tables": [table.spec.name for table in tables],
+        "changes": [_change(before[table.spec.name], table.spec) for table in tables],
+    }
+
+
+def _changed(
+    table: SourceTable, optimizer: str | None, settings: Mapping[str, object]
+) -> SourceTable:
+    spec = table.spec
+    if optimizer is None:
+        return configured(table, None, settings)
+    rule = optimizers.rule_named(optimizer)
+    old = optimizers.all_rules().get(spec.optimizer.name) if spec.optimizer else None
+    for slot in set(rule.slots).intersection(spec.slots):
+        if spec.arrays[slot].shape != (spec.dim,) and old is not rule:
+            raise BadInput(
+                f"table {spec.name!r} has a slot {slot!r} with one number a row, "
+                f"but {rule.name} needs one of the table's shape."
+            )
+    # Only a known optimizer's own slots go: any other array may be all that its owner has.
+    dropped = set(old.slots if old else ()).difference(rule.slots)
+    readers = {name: reader for name, reader in table.readers.items() if name not in dropped}
+    return configured(table.with_readers(readers), optimizer, settings, fill=True)
+
+
+def _change(old: Table, new: Table) -> dict[str, Any]:
+    was, now = _settings(old), _settings(new)
+    other_rule = (old.optimizer and old.optimizer.name) != (new.optimizer and new.optimizer.name)
+    if other_rule and new.optimizer:
+        was = _settings(replace(old, optimizer=None))
+    changed = {key: value for key, value in now.items() if was.get(key) != value}
+    if old.config != new.config:
+        changed["config_bytes"] = len(new.config)
+    return {
+        "table": new.name,
+        "optimizer": new.optimizer and asdict(new.optimizer),
+        "previous_optimizer": old.optimizer and old.optimizer.name,
+        "settings": changed,
+        "slots_made": [slot for slot in new.slots if slot not in old.slots],
+        "slots_dropped": [slot for slot in old.slots if slot not in new.slots],
+        "slots_kept": [slot for slot in new.slots if slot in old.slots],
+    }
+
+
+def _settings(table: Table) -> dict[str, Any]:
+    own = table.optimizer.settings if table.optimizer else {}
+    return {**own, "table_id": table.table_id, "step": table.step}
+
+
+def _warn_of_mixed_stacks(draft: Draft, specs: Mapping[str, Table], changed: set[str]) -> None:
+    for stack in draft.layout.stacks:
+        first, *others = (specs[name].optimizer for name in stack.tables)
+        if changed.intersection(stack.tables) and any(item != first for item in others):
+            log.warning(
+                f"stack {stack.name!r} has one optimizer on a TPU, but its tables now differ. "
+                f"Configure all of {listed(stack.tables)}, or reshard with --stack auto."
+            )
+
+
+def _set_keep(draft: Draft, keep: int) -> dict[str, int]:
+    before = draft.oldest_version
+    draft.set_keep(keep)
+    return {"keep": keep, "versions_pruned": draft.oldest_version - before}

@@ -1,0 +1,66 @@
+"""`update`: optimizer steps, all in one commit."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.errors import BadInput, unknown
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, Pick, picked_names
+from embtool.storage.inputs import PathLike
+from embtool.tableset import Commit, Draft
+from embtool.units import MIB
+
+if TYPE_CHECKING:
+    from embtool.gradients.inputs import Gradients
+
+_PIECES_PER_BUDGET = 16
+_MOST_PIECE_BYTES = 32 * MIB
+
+
+def update(
+    path: PathLike,
+    gradients: "Gradients | Iterable[Gradients]",
+    *,
+    pick: Pick = ALL,
+    lr: float | None = None,
+    settings: Mapping[str, object] | None = None,
+    combiner: str | None = None,
+    device: str = "auto",
+    run: Run = DEFAULT_RUN,
+) -> Commit:
+    """Apply each table's optimizer to gradients: files, or mappings with a file's keys.
+
+    Gradients of a repeated id are summed. `lr` and `settings` hold for this call only.
+    `combiner` says how bags were pooled: `sum`, `mean` or `sqrtn`; by default, as each table
+    records, else `sum`.
+    """
+    from embtool.gradients.bags import COMBINERS
+    from embtool.gradients.inputs import read_steps
+    from embtool.gradients.steps import Addressees
+    from embtool.stepping.routing import Router
+    from embtool.stepping.windows import Windows
+
+    inputs = [gradients] if isinstance(gradients, str | os.PathLike | Mapping) else gradients
+    overrides = dict(settings or {})
+    if lr is not None and overrides.setdefault("lr", lr) is not lr:
+        raise BadInput("give the learning rate once: --lr, or --set lr=X.")
+    if "combiner" in overrides:
+        if combiner is not None:
+            raise BadInput("give the combiner once: --combiner, or --set combiner=C.")
+        combiner = str(overrides.pop("combiner"))
+    if combiner is not None and combiner not in COMBINERS:
+        raise unknown("combiner", combiner, COMBINERS)
+
+    def edit(draft: Draft) -> Mapping[str, Any]:
+        picked = picked_names(draft.specs.values(), pick, draft.root)
+        windows = Windows(draft, overrides, device)
+        piece_bytes = min(run.memory // _PIECES_PER_BUDGET, _MOST_PIECE_BYTES)
+        to = Addressees(draft.specs, picked, piece_bytes // run.group.size, combiner, run.group)
+        router = Router(draft, windows.is_lazy)
+        for step in router.steps(read_steps(inputs, to)):
+            windows.take(step)
+        return {**windows.finish(), "gradient_rows": router.gradient_rows()}
+
+    return set_to_change(path).commit(run, "update", edit)

@@ -1,0 +1,1 @@
+"""Operations on FDO statistics and limits."""

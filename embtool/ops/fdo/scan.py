@@ -1,0 +1,227 @@
+"""`fdo scan`: what slices would see of a log of ids, from one pass over it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import Source
+from embtool.errors import BadInput, listed, log, unknown
+from embtool.fdo.counting.batches import Subject, count_batches
+from embtool.fdo.counting.replay import Replay
+from embtool.fdo.counting.splits import FLAVORS
+from embtool.fdo.limits.advice import FdoLimits, Margin, limits_by_setup
+from embtool.fdo.logs.batches import Samples, in_batches
+from embtool.fdo.logs.cells import Column
+from embtool.fdo.logs.opening import Spelling, open_logs
+from embtool.fdo.statistics import scans
+from embtool.fdo.statistics.scans import Scan, Trial
+from embtool.layout.layout import Layout, Stack
+from embtool.layout.target import Target
+from embtool.ops.fdo.limits import check_program_key, slice_layout
+from embtool.ops.sets import set_to_change
+from embtool.ops.sources import ALL, Pick, as_list, open_source
+from embtool.storage.inputs import PathLike, locate
+from embtool.storage.interface import Location
+from embtool.tableset import Commit, Draft, SetSource, TableSet
+from embtool.units import round_up
+
+_MOST_SAMPLES = 1 << 26  # In a batch.
+
+
+@dataclass(frozen=True)
+class FdoScan:
+    """A scan and its limits for each topology and stack, and the commit if they were saved."""
+
+    scans: list[Scan]
+    limits: list[FdoLimits]
+    commit: Commit | None
+
+    @property
+    def dropped_ids(self) -> int:
+        return sum(int(scan.dropped.sum()) for scan in self.scans)
+
+
+@dataclass(frozen=True)
+class _Logs:
+    """The logs, their columns with each one's table, and how they write ids."""
+
+    paths: Sequence[Location]
+    features: Sequence[tuple[str, str]]
+    spelling: Spelling
+
+
+@dataclass(frozen=True)
+class _Options:
+    """How to count and what to recommend. `fdo_scan` describes the fields."""
+
+    margin: Margin
+    trial: Trial
+    check: bool
+    flavor: str
+    program_key: str
+
+    def __post_init__(self) -> None:
+        if self.flavor not in FLAVORS:
+            raise unknown("--flavor", self.flavor, FLAVORS)
+        check_program_key(self.program_key)
+
+    def trial_for(self, stack: Stack) -> Trial:
+        return _recorded(stack) if self.check and not self.trial else self.trial
+
+
+def fdo_scan(
+    source: PathLike,
+    logs: PathLike | Iterable[PathLike],
+    *,
+    features: Mapping[str, str] | Sequence[tuple[str, str]] = (),
+    topologies: Sequence[str] = (),
+    batch_size: int | None = None,
+    stack: str | None = None,
+    id_format: str = "int",
+    list_separator: str | None = None,
+    padding: str | None = None,
+    flavor: str = "jax",
+    max_ids: int | None = None,
+    max_uniques: int | None = None,
+    buffer_size: int | None = None,
+    check: bool = False,
+    quantile: float = 1.0,
+    headroom: float = 1.0,
+    save: bool = False,
+    program_key: str = "scan",
+    pick: Pick = ALL,
+    run: Run = DEFAULT_RUN,
+) -> FdoScan:
+    """Count the logs' ids as each topology would: by default, the source's own.
+
+    features: columns with their tables. By default, those named like features or tables.
+    max_ids, max_uniques, buffer_size: limits under which to count drops and minibatches.
+    check: without such limits, use the ones that the source records.
+    """
+    margin, trial = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
+    options = _Options(margin, trial, check, flavor, program_key)
+    pairs = list(features.items() if isinstance(features, Mapping) else features)
+    spelling = Spelling(id_format, list_separator, padding)
+    inputs = _Logs([locate(name) for name in as_list(logs)], pairs, spelling)
+    opened = open_source(source, pick, everything=True)
+    if save and not isinstance(opened, SetSource):
+        raise BadInput(f"--save needs a table set, but {opened.name} is {opened.format}.")
+    table_set = set_to_change(source) if save else None
+    layouts = _layouts(opened, topologies, Target(batch_size=batch_size, stack=stack))
+    result = _scan(opened, inputs, layouts, options, run)
+    return replace(result, commit=_save(table_set, result.scans, run)) if table_set else result
+
+
+def _scan(
+    source: Source, logs: _Logs, layouts: Sequence[Layout], options: _Options, run: Run
+) -> FdoScan:
+    replay = Replay(run.group)
+    with open_logs(logs.paths, source, logs.features, logs.spelling, run.memory) as opened:
+        columns, samples = opened
+        subjects = [
+            item for layout in layouts for item in _subjects(source, layout, columns, options)
+        ]
+        batches = _reported(in_batches(samples, layouts[0].batch_size or 0), run)
+        found = count_batches(
+            batches if options.margin.covers_all else replay.keeping(batches),
+            subjects,
+            flavor=options.flavor,
+            program_key=options.program_key,
+            group=run.group,
+        )
+    _check_samples(list(found.values()), logs.paths)
+    advice = limits_by_setup(found.values(), options.margin)
+    limits = [
+        replay.with_exact_drops(advice[scan.setup], subject, scan)
+        for subject, scan in found.items()
+    ]
+    return FdoScan(list(found.values()), limits, None)
+
+
+def _layouts(source: Source, topologies: Sequence[str], target: Target) -> list[Layout]:
+    names = [topologies] if isinstance(topologies, str) else topologies
+    targets = [replace(target, topology=name) for name in names] or [target]
+    layouts = list(dict.fromkeys(slice_layout(source, item) for item in targets))
+    for layout in layouts:
+        size, shards, name = layout.batch_size, layout.shards, layout.topology or source.name
+        if size is None:
+            raise BadInput(f"{source.name} records no batch size. Pass the global --batch-size.")
+        if size > _MOST_SAMPLES:
+            raise BadInput(f"--batch-size must be at most {_MOST_SAMPLES}, not {size}.")
+        if size % shards:
+            raise BadInput(
+                f"the {shards} SparseCores of {name} cannot share a batch of {size} "
+                f"equally. Pass a --batch-size such as {round_up(size, shards)}."
+            )
+        if shards & (shards - 1):
+            log.warning(
+                f"{name} has {shards} SparseCores, but jax-tpu-embedding prepares "
+                "input only for a power of two"
+            )
+    return layouts
+
+
+def _subjects(
+    source: Source, layout: Layout, columns: Sequence[Column], options: _Options
+) -> Iterator[Subject]:
+    features, specs = [column.table.name for column in columns], source.specs
+    own_size = source.layout and source.layout.batch_size
+    for stack in layout.stacks_of(specs):
+        unseen = [name for name in stack.tables if name not in features]
+        if len(unseen) == len(stack.tables):
+            continue
+        if unseen:
+            log.warning(
+                f"stack {stack.name!r}: no column looks up {listed(unseen)}, "
+                "so its limits will be too low if the model does"
+            )
+        for feature in (item for name in stack.tables for item in specs[name].features):
+            if own_size and feature.samples > own_size:
+                log.warning(
+                    f"feature {feature.name!r} has {feature.samples} samples in a batch of "
+                    f"{own_size}, but a row of the log counts as one: give it a column for each"
+                )
+        yield Subject(layout, stack, specs, features, options.trial_for(stack))
+
+
+def _recorded(stack: Stack) -> Trial:
+    if (limits := stack.limits) is None:
+        raise BadInput(
+            f"--check needs limits, and stack {stack.name!r} records none. "
+            "Pass --max-ids and --max-uniques."
+        )
+    if limits.estimated:
+        log.warning(
+            f"stack {stack.name!r}: the limits that are checked, "
+            f"{limits.max_ids}/{limits.max_uniques}, are estimates"
+        )
+    return Trial(limits.max_ids or None, limits.max_uniques or None)
+
+
+def _reported(batches: Iterable[tuple[int, Samples]], run: Run) -> Iterator[tuple[int, Samples]]:
+    done = 0
+    for real, batch in batches:
+        done += sum(bags.ids.nbytes for bags in batch)
+        run.report("counting ids", done, 0)
+        yield real, batch
+
+
+def _check_samples(found: Sequence[Scan], paths: Sequence[Location]) -> None:
+    samples, size = found[0].samples, found[0].setup.batch_size or 0
+    if not samples:
+        raise BadInput(f"there are no samples in {listed(paths)}.")
+    if idle := {scan.setup.stack: None for scan in found if not scan.ids.any()}:
+        log.warning(f"every cell for {listed(idle)} is empty, so its limits say nothing")
+    if samples < size:
+        log.warning(
+            f"{samples:,} samples do not fill one batch of {size:,}, so the limits may be too low"
+        )
+
+
+def _save(table_set: TableSet, found: Sequence[Scan], run: Run) -> Commit:
+    def edit(draft: Draft) -> Mapping[str, object]:
+        for scan in found:
+            draft.add_sheet(scans.to_sheet(scan))
+        return {"scans": len(found)}
+
+    return table_set.commit(run, "fdo scan", edit)

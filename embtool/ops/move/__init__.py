@@ -1,0 +1,1 @@
+"""Operations that move tables in, out or to another layout."""

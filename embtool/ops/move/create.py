@@ -1,0 +1,51 @@
+"""`create`: new tables with seeded rows."""
+
+from collections.abc import Mapping, Sequence
+
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import Source, SourceTable, by_name
+from embtool.errors import BadInput
+from embtool.layout.target import KEEP_LAYOUT, Target
+from embtool.ops.move.add_tables import MovedTables, add_tables
+from embtool.ops.sets import set_to_change
+from embtool.ops.settings import configured
+from embtool.rows.initializers import initial_rows
+from embtool.storage.inputs import PathLike
+from embtool.tables.table import PARAMETERS, parse_shape
+from embtool.tableset import Commit, Draft
+
+
+def create(
+    path: PathLike,
+    tables: str | Sequence[str],
+    *,
+    optimizer: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    init: str = "normal",
+    seed: int = 0,
+    dtype: str = "float32",
+    target: Target = KEEP_LAYOUT,
+    run: Run = DEFAULT_RUN,
+) -> Commit[MovedTables]:
+    """Add tables, each given as `NAME:ROWS:DIM`, to the set at `path`, making it if need be.
+
+    A seed gives a table of the same name the same rows in any layout.
+    """
+    table_set = set_to_change(path)
+    specs = [parse_shape(text, dtype) for text in ([tables] if isinstance(tables, str) else tables)]
+    new = by_name(
+        configured(
+            SourceTable(spec, {PARAMETERS: initial_rows(spec, init, seed)}),
+            optimizer,
+            settings or {},
+        )
+        for spec in specs
+    )
+    if not specs or len(new) < len(specs):
+        raise BadInput("create needs one or more tables, each with a name of its own.")
+    source = Source("the new tables", "new", (), new)
+
+    def edit(draft: Draft) -> MovedTables:
+        return add_tables(draft, [source], target, replacing=False)
+
+    return table_set.commit(run, "create", edit, create=True)

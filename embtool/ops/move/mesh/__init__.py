@@ -1,0 +1,1 @@
+"""Tables as arrays on a JAX mesh."""

@@ -1,0 +1,35 @@
+"""Working out the layout that tables move to, for every kind of `reshard` and `store`."""
+
+from dataclasses import replace
+
+from embtool.engine.source import Source
+from embtool.errors import BadInput
+from embtool.fdo.limits.choosing import limits_for_checkpoint, limits_for_set
+from embtool.fdo.limits.files import GivenLimits
+from embtool.formats.interface import Format
+from embtool.layout.layout import Layout
+from embtool.layout.target import Target, resolve_layout, with_batch_size
+
+
+def relayout(
+    source: Source, target: Target, limits: GivenLimits | None, format: Format | None
+) -> tuple[Source, Layout]:
+    """The new layout with its limits, and the source with its features at the new batch size.
+
+    `format` is the one to be written, or none for a table set. No file is touched.
+    """
+    layout = resolve_layout(target, source.layout, list(source.specs.values()))
+    if format is not None and format.fit_layout:
+        layout = format.fit_layout(source, layout, target)
+    if format is None:
+        layout = limits_for_set(source, layout, limits)
+    elif format.has_limits:
+        layout = limits_for_checkpoint(source, layout, limits)
+    elif limits is not None:
+        raise BadInput(f"{format.name} has no place for FDO limits, so leave out --limits.")
+    old_batch = source.layout.batch_size if source.layout else None
+    scaled = source.with_tables(
+        replace(table, spec=with_batch_size(table.spec, old_batch, layout.batch_size))
+        for table in source.tables.values()
+    )
+    return scaled, layout

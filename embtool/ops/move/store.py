@@ -1,0 +1,98 @@
+"""`store` and `shard`: any source to any format, with no set between."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from embtool.engine.resuming import resumable_job
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import Source
+from embtool.errors import BadInput, log
+from embtool.fdo.limits.files import GivenLimits, read_limits
+from embtool.formats.catalog import format_to_write
+from embtool.formats.interface import Format
+from embtool.formats.shards import per_shard, shard_files
+from embtool.layout.target import KEEP_LAYOUT, Target
+from embtool.ops.move.dtypes import Conversion, without_slots
+from embtool.ops.move.relayout import relayout
+from embtool.ops.outputs import Written, destination_for, write_output
+from embtool.ops.sources import ALL, Pick, open_source
+from embtool.storage.inputs import PathLike, locate
+
+
+def store(
+    source: PathLike,
+    dest: PathLike,
+    *,
+    pick: Pick = ALL,
+    format: str | None = None,
+    slots: bool = True,
+    dtype: str | None = None,
+    since: int | None = None,
+    limits: PathLike | None = None,
+    target: Target = KEEP_LAYOUT,
+    run: Run = DEFAULT_RUN,
+) -> Written:
+    """Write tables to `dest`, in `format` or the one that its suffix names.
+
+    With `{shard}` in `dest`, each shard's rows go to a file of their own.
+    """
+    path = locate(dest)
+    if per_shard.is_pattern(path):
+        write = functools.partial(per_shard.PerShardWriter, format=format)
+        chosen = replace(per_shard.FORMAT, write=write)
+    else:
+        chosen = format_to_write(path, format)
+    if target and not chosen.has_layout:
+        log.warning(f"{chosen.name} holds rows in id order, so the layout does not apply to it")
+    opened = open_source(source, pick)
+    if not slots:
+        opened = opened.with_tables(map(without_slots, opened.tables.values()))
+    if since is not None:
+        from embtool.ops.move.increments import store_since
+
+        return store_since(opened, pick, since, dest, chosen, dtype, run)
+    conversion = Conversion(opened, dtype, chosen)
+    given = None if limits is None else read_limits(limits)
+    written = write_tables(conversion.source, dest, chosen, target, run, limits=given)
+    return replace(written, details=conversion.report(run))
+
+
+def shard(
+    source: PathLike,
+    directory: PathLike,
+    *,
+    pick: Pick = ALL,
+    shard_ids: Sequence[int] = (),
+    target: Target = KEEP_LAYOUT,
+    run: Run = DEFAULT_RUN,
+) -> Written:
+    """Write one standalone HDF5 file for each shard, or for each of `shard_ids`."""
+    opened = open_source(source, pick)
+    return write_tables(opened, directory, shard_files.FORMAT, target, run, shards=shard_ids)
+
+
+def write_tables(
+    source: Source,
+    dest: PathLike,
+    format: Format,
+    target: Target,
+    run: Run,
+    *,
+    shards: Sequence[int] = (),
+    limits: GivenLimits | None = None,
+    resume: bool = False,
+) -> Written:
+    """Write an opened source in a format. With `resume`, a long job keeps a journal."""
+    assert format.write is not None
+    destination = destination_for(dest, run)
+    if format.has_layout and destination.path.is_standard_stream:
+        raise BadInput(f"{format.name} is made of several files, so it cannot go to stdout.")
+    run.group.agree("source", source.identity)
+    source, layout = relayout(source, target, limits, format)
+    sink = format.write(source, replace(destination, layout=layout, target=target, shards=shards))
+    job = resumable_job(source, layout, run) if resume else None
+    plan = write_output(sink, source.paths, run, job)
+    shown = layout if format.has_layout else None
+    return Written(Path(dest), format.name, list(source.tables), shown, plan, not run.dry_run)

@@ -1,0 +1,105 @@
+"""`inspect`: what a source holds. It reads no rows unless asked for statistics."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from embtool.engine.group import ALONE
+from embtool.engine.move import move
+from embtool.engine.plan import Transfer
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import Source
+from embtool.layout.layout import Layout
+from embtool.layout.placement import Block
+from embtool.ops.sources import ALL, Pick, open_source
+from embtool.storage.inputs import PathLike
+from embtool.tables.table import Table
+from embtool.tableset import DiskUse, SetSource
+
+_PIECE_VALUES = 1 << 16
+
+
+@dataclass
+class Statistics:
+    """Of one array. All but `not_finite` describe its finite values, and are NaN without any."""
+
+    count: int = 0
+    not_finite: int = 0
+    zeros: int = 0
+    min: float = math.nan
+    max: float = math.nan
+    mean: float = math.nan
+    std: float = math.nan
+
+    def _add(self, values: np.ndarray) -> None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            finite = (wide := values.astype(np.float64))[np.isfinite(wide)]
+            self.not_finite += values.size - finite.size
+            if not finite.size:
+                return
+            total, mean, variance = self.count + finite.size, finite.mean(), finite.var()
+            if self.count:  # Pooled, since a running sum of squares loses the small differences.
+                old, new, shift = self.count / total, finite.size / total, mean - self.mean
+                variance = old * np.square(self.std) + new * variance + old * new * shift * shift
+                mean = self.mean + new * shift
+        self.count, self.mean, self.std = total, float(mean), float(np.sqrt(variance))
+        self.zeros += finite.size - int(np.count_nonzero(finite))
+        self.min = float(np.fmin(self.min, finite.min()))
+        self.max = float(np.fmax(self.max, finite.max()))
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A source's tables and layout. `statistics` is by table and array, if it was asked for."""
+
+    name: str
+    format: str
+    version: int | None
+    layout: Layout
+    tables: Mapping[str, Table]
+    keyed: frozenset[str]
+    statistics: Mapping[str, Mapping[str, Statistics]] = field(default_factory=dict)
+    disk: DiskUse | None = None
+
+    def shard_rows(self, table: str) -> list[int]:
+        """How many of a table's rows each shard holds."""
+        placement = self.layout.placement(self.tables[table])
+        return placement.shard_rows(np.arange(self.layout.shards)).tolist()
+
+
+def inspect(
+    source: PathLike, *, pick: Pick = ALL, stats: bool = False, run: Run = DEFAULT_RUN
+) -> Inspection:
+    """Describe a source. With `stats`, stream all of its values too."""
+    opened = open_source(source, pick, everything=True)
+    return Inspection(
+        opened.name,
+        opened.format,
+        opened.version,
+        opened.layout or Layout(),
+        opened.specs,
+        frozenset(name for name, table in opened.tables.items() if table.keys),
+        _statistics(opened, run) if stats else {},
+        opened.snapshot.disk_use() if isinstance(opened, SetSource) else None,
+    )
+
+
+def _statistics(source: Source, run: Run) -> dict[str, dict[str, Statistics]]:
+    def add(statistics: Statistics, block: Block, values: list[np.ndarray]) -> None:
+        flat = values[0].reshape(-1)
+        for start in range(0, len(flat), _PIECE_VALUES):
+            statistics._add(flat[start : start + _PIECE_VALUES])
+
+    found = {
+        name: {array: Statistics() for array in spec.arrays} for name, spec in source.specs.items()
+    }
+    transfers = [
+        Transfer.in_id_order([reader], functools.partial(add, found[name][array]))
+        for name, table in source.tables.items()
+        for array, reader in table.readers.items()
+    ]
+    move(transfers, replace(run, group=ALONE), "reading", ordered=True)
+    return found

@@ -1,0 +1,1 @@
+"""`lookup`, with the forms of its ids and results."""

@@ -1,0 +1,1 @@
+"""`report`, with its figures and markup."""

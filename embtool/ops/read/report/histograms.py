@@ -1,0 +1,103 @@
+"""Histograms in one pass and fixed memory, without knowing the range beforehand."""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from embtool.engine.plan import Transfer
+from embtool.engine.source import SourceTable
+from embtool.layout.placement import Block
+from embtool.tables.table import PARAMETERS
+
+_PIECE_VALUES = 1 << 17
+_SHIFT = 16  # What is left of a float32 is its sign, exponent and 7 bits: bins under 1% wide.
+_SIGN = 1 << (31 - _SHIFT)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_LOGARITHMIC_SPAN = 100
+
+
+class Histogram:
+    """Counts numbers by their leading bits. `low` and `high` leave out zeros, NaN and infinity."""
+
+    def __init__(self) -> None:
+        self.count = self.zeros = self.not_finite = 0
+        self.low, self.high = math.inf, -math.inf
+        self._bins = np.zeros(2 * _SIGN, np.int64)
+        self._lock = threading.Lock()
+
+    def add(self, values: np.ndarray) -> None:
+        finite = np.isfinite(values)
+        usable = finite & (values != 0)
+        some = values if usable.all() else values[usable]
+        if some.dtype != np.float32:
+            some = np.clip(some.astype(np.float64), -_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+        counts = np.bincount(some.view(np.uint32) >> _SHIFT)
+        used, finite_count = np.flatnonzero(counts), int(np.count_nonzero(finite))
+        low, high = float(some.min(initial=math.inf)), float(some.max(initial=-math.inf))
+        with self._lock:
+            self._bins[used] += counts[used]
+            self.count += len(values)
+            self.zeros += finite_count - len(some)
+            self.not_finite += len(values) - finite_count
+            self.low, self.high = min(self.low, low), max(self.high, high)
+
+    @property
+    def varies(self) -> bool:
+        return self.low < self.high
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return 0 < self.low * _LOGARITHMIC_SPAN < self.high
+
+    def bars(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The heights and the edges of `count` bars from `low` to `high`."""
+        spaced = np.geomspace if self.is_logarithmic else np.linspace
+        edges = spaced(self.low, self.high, count + 1)
+        below = np.rint(np.interp(edges, *self._cumulative())).astype(np.int64)
+        below[0], below[-1] = 0, self._bins.sum()
+        return np.diff(below), edges
+
+    @property
+    def median(self) -> float:
+        values, below = self._cumulative()
+        return float(np.interp(below[-1] / 2, below, values))
+
+    def _cumulative(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each used bin's two ends in ascending order, and how many numbers lie below each."""
+        keys = np.flatnonzero(self._bins).astype(np.uint32)
+        ends = (np.stack([keys, keys + 1], axis=1) << _SHIFT).view(np.float32).astype(np.float64)
+        ends = np.sort(ends, axis=1)
+        order = np.argsort(ends[:, 0])
+        counts = self._bins[keys[order]]
+        below = np.stack([counts.cumsum() - counts, counts.cumsum()], axis=1)
+        return ends[order].clip(self.low, self.high).reshape(-1), below.reshape(-1)
+
+
+class Survey:
+    """For each table, a histogram of its rows' norms under `parameters`, and one of each slot."""
+
+    def __init__(self, tables: Sequence[SourceTable]) -> None:
+        self.histograms = {
+            table.spec.name: {array: Histogram() for array in table.readers} for table in tables
+        }
+        self.transfers = [
+            Transfer.in_id_order([reader], functools.partial(self._add, table.spec.name, array))
+            for table in tables
+            for array, reader in table.readers.items()
+        ]
+
+    def _add(self, table: str, array: str, block: Block, values: list[np.ndarray]) -> None:
+        step = max(1, _PIECE_VALUES // values[0][0].size)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(values[0]), step):
+                rows = values[0][start : start + step]
+                numbers = _norms(rows) if array == PARAMETERS else rows.reshape(-1)
+                self.histograms[table][array].add(numbers)
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    wide = rows.astype(np.float64)
+    return np.sqrt(np.einsum("ij,ij->i", wide, wide))

@@ -1,0 +1,1 @@
+"""`verify`, with its checks of values."""

@@ -1,0 +1,196 @@
+"""The reader interface, "these rows of this array", and its small general forms."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from embtool.layout.placement import Placement
+from embtool.storage.interface import CHUNK_BYTES, Blob, Costs
+from embtool.tables.dtypes import raw_bytes
+from embtool.tables.ids import spans
+from embtool.tables.table import RowType
+
+
+class RowReader(ABC):
+    """An array of `rows` rows. Calls may come from several threads and in any order.
+
+    `placement` tells the planner how the rows lie in storage, if they are sharded, and
+    `unpacks` that a part of the storage is decoded whole to read any row of it.
+    """
+
+    placement: Placement | None = None
+    unpacks = False
+
+    def __init__(self, rows: int, row_type: RowType) -> None:
+        self.rows = rows
+        self.row_type = row_type
+
+    @abstractmethod
+    def read(self, start: int, out: np.ndarray) -> None:
+        """Fill `out`, a contiguous array of this row type, with the rows from `start` on."""
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out` with the rows `ids`, which are sorted and distinct."""
+        row_bytes = max(1, self.row_type.nbytes)
+        apart = np.diff(ids, prepend=-1) * row_bytes > self.gap_bytes + row_bytes
+        first = apart | (np.diff(ids // self.chunk_rows, prepend=-1) != 0)
+        for start, stop in spans(first):
+            lowest = int(ids[start])
+            run = self.slice(lowest, int(ids[stop - 1]) + 1)
+            out[start:stop] = run[ids[start:stop] - lowest]
+
+    @property
+    def gap_bytes(self) -> int:
+        """`gather` reads through gaps up to this size."""
+        return Costs().gap_bytes
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows make a temporary buffer of modest size."""
+        return max(1, CHUNK_BYTES // max(1, self.row_type.nbytes))
+
+    def slice(self, start: int, stop: int) -> np.ndarray:
+        out = self.row_type.empty(stop - start)
+        if len(out):
+            self.read(start, out)
+        return out
+
+    def take(self, ids: np.ndarray) -> np.ndarray:
+        out = self.row_type.empty(len(ids))
+        if len(out):
+            self.gather(ids, out)
+        return out
+
+    def chunks(self, rows: int | None = None) -> Iterator[np.ndarray]:
+        """All rows in order, a few at a time."""
+        step = rows or self.chunk_rows
+        for start in range(0, self.rows, step):
+            yield self.slice(start, min(start + step, self.rows))
+
+
+class MemoryRows(RowReader):
+    def __init__(self, values: np.ndarray) -> None:
+        super().__init__(len(values), RowType(values.dtype.newbyteorder("="), values.shape[1:]))
+        self._values = values
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        out[...] = self._values[start : start + len(out)]
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        out[...] = self._values[ids]
+
+
+class ConstantRows(RowReader):
+    def __init__(self, rows: int, row_type: RowType, value: float) -> None:
+        super().__init__(rows, row_type)
+        self._value = value
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        out[...] = self._value
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        out[...] = self._value
+
+
+class FileRows(RowReader):
+    """Rows back to back in a file, in either byte order. They come out in the machine's."""
+
+    def __init__(self, file: Blob, offset: int, rows: int, row_type: RowType) -> None:
+        self._swap = not row_type.dtype.isnative
+        native = row_type.dtype.newbyteorder("=") if self._swap else row_type.dtype
+        super().__init__(rows, RowType(native, row_type.shape))
+        self._file = file
+        self._offset = offset
+
+    @property
+    def gap_bytes(self) -> int:
+        return self._file.costs.gap_bytes
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        self._file.read_into(self._offset + start * self.row_type.nbytes, raw_bytes(out))
+        if self._swap:
+            out.byteswap(inplace=True)
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        row_bytes = self.row_type.nbytes
+        step = max(1, CHUNK_BYTES // (row_bytes + self.gap_bytes))
+        for start in range(0, len(ids), step):
+            some = ids[start : start + step]
+            gaps = np.diff(some, prepend=some[0] - 1)
+            first = (gaps - 1) * row_bytes > self.gap_bytes
+            first[0] = True
+            positions = np.cumsum(np.where(first, 1, gaps)) - 1
+            buffer = self.row_type.empty(int(positions[-1]) + 1)
+            sizes = np.diff(positions[first], append=len(buffer)) * row_bytes
+            offsets = self._offset + some[first] * row_bytes
+            self._file.read_extents(offsets.tolist(), sizes.tolist(), raw_bytes(buffer))
+            out[start : start + step] = buffer[positions]
+        if self._swap:
+            out.byteswap(inplace=True)
+
+
+class LazyRows(RowReader):
+    """A reader that is costly to make, such as one that first decodes to scratch: made once."""
+
+    def __init__(self, rows: int, row_type: RowType, make: Callable[[], RowReader]) -> None:
+        super().__init__(rows, row_type)
+        self._make = make
+        self._made: RowReader | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def _reader(self) -> RowReader:
+        with self._lock:
+            if self._made is None:
+                self._made = self._make()
+            return self._made
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        self._reader.read(start, out)
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        self._reader.gather(ids, out)
+
+
+class OffsetRows(RowReader):
+    """`rows` of another reader's rows, from `first` on."""
+
+    def __init__(self, inner: RowReader, first: int, rows: int) -> None:
+        super().__init__(rows, inner.row_type)
+        self.unpacks = inner.unpacks
+        self._inner = inner
+        self._first = first
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        self._inner.read(self._first + start, out)
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        self._inner.gather(self._first + ids, out)
+
+
+class ConvertedRows(RowReader):
+    """Another reader's rows, passed through `convert(values, ids)`: a cast, say, or a cut."""
+
+    def __init__(
+        self,
+        inner: RowReader,
+        row_type: RowType,
+        convert: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    ) -> None:
+        super().__init__(inner.rows, row_type)
+        self.placement, self.unpacks = inner.placement, inner.unpacks
+        self._inner = inner
+        self._convert = convert
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        self.gather(np.arange(start, start + len(out)), out)
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        inner = self._inner
+        for done in range(0, len(ids), inner.chunk_rows):
+            some = ids[done : done + inner.chunk_rows]
+            first, stop = int(some[0]), int(some[-1]) + 1
+            values = inner.slice(first, stop) if stop - first == len(some) else inner.take(some)
+            out[done : done + len(some)] = self._convert(values, some)

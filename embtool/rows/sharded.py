@@ -1,0 +1,126 @@
+"""Arrays that are stored shard by shard, read and written by id."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from embtool.layout.placement import Block, Index, Placement
+from embtool.rows.readers import RowReader
+from embtool.tables.dtypes import raw_bytes
+from embtool.tables.ids import spans, starts_of_runs
+from embtool.tables.table import RowType
+from embtool.units import KIB
+
+_SMALL_SLAB = 32 * KIB  # Below this, one gather for each part beats one read for each shard.
+_PIECE_BYTES = 512 * KIB  # Reordered and checksummed while it is still in the CPU's cache.
+
+
+class ShardedRows(RowReader):
+    """Rows in id order from shards that lie in parts: files, chunks or one big array.
+
+    `where` maps shards to the number of the part that holds each and its first row there.
+    `part` gives a part's reader. Neither needs a list of all shards.
+    """
+
+    placement: Placement
+
+    def __init__(
+        self,
+        placement: Placement,
+        row_type: RowType,
+        where: Callable[[Index], tuple[Index, Index]],
+        part: Callable[[int], RowReader],
+        *,
+        unpacks: bool = False,
+    ) -> None:
+        super().__init__(placement.rows, row_type)
+        self.placement, self.unpacks = placement, unpacks
+        self._where = where
+        self._part = part
+
+    @classmethod
+    def from_shards(cls, placement: Placement, shards: Sequence[RowReader]) -> "ShardedRows":
+        """One reader for each shard."""
+        return cls(
+            placement,
+            shards[0].row_type,
+            lambda shard: (shard, shard * 0),
+            shards.__getitem__,
+            unpacks=any(shard.unpacks for shard in shards),
+        )
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        placement = self.placement
+        slab_rows = len(out) // placement.shards if placement.interleaved else len(out)
+        if min(slab_rows, placement.longest_shard) * self.row_type.nbytes < _SMALL_SLAB:
+            self.gather(np.arange(start, start + len(out)), out)
+            return
+        buffer = self.row_type.empty(min(self.chunk_rows, slab_rows + 1))
+        for shard, row, which in placement.slabs(start, start + len(out)):
+            number, first = self._where(shard)
+            reader, slab = self._part(int(number)), out[which]
+            if slab.flags.c_contiguous:
+                reader.read(int(first) + row, slab)
+                continue
+            for done in range(0, len(slab), len(buffer)):
+                piece = buffer[: len(slab) - done]
+                reader.read(int(first) + row + done, piece)
+                copy_rows(slab[done : done + len(piece)], piece)
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        shards, rows = self.placement.locate(ids)
+        # NumPy radix-sorts 16-bit keys.
+        keys = shards.astype(np.uint16) if self.placement.shards <= 1 << 16 else shards
+        order = np.argsort(keys, kind="stable")
+        parts, firsts = self._where(shards[order])
+        rows = rows[order] + firsts
+        for start, stop in spans(starts_of_runs(parts)):
+            reader = self._part(int(parts[start]))
+            for done in range(start, stop, self.chunk_rows):
+                some = slice(done, min(done + self.chunk_rows, stop))
+                out[order[some]] = reader.take(rows[some])
+
+
+class OneShard(RowReader):
+    """One shard's rows, in the shard's order, from a reader in id order."""
+
+    def __init__(self, whole: RowReader, placement: Placement, shard: int) -> None:
+        super().__init__(placement.shard_rows(shard), whole.row_type)
+        self.unpacks = whole.unpacks
+        self._whole = whole
+        self._placement = placement
+        self._shard = shard
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        if self._placement.interleaved:
+            self.gather(np.arange(start, start + len(out)), out)
+        else:
+            self._whole.read(int(self._placement.id_at(self._shard, start)), out)
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        self._whole.gather(self._placement.id_at(self._shard, ids), out)
+
+
+def copy_rows(destination: np.ndarray, source: np.ndarray) -> None:
+    """Copy strided rows, each as one item: faster than number by number, and bit for bit."""
+    if destination.ndim == 1:
+        destination[...] = source
+    else:
+        row = np.dtype((np.void, source.shape[1] * source.itemsize))
+        destination.view(row)[...] = source.view(row)
+
+
+def write_slabs(
+    block: Block, values: np.ndarray, write: Callable[[int, int, memoryview], None], align: int = 1
+) -> None:
+    """Call `write(shard, first row, bytes)` for all of a block, at multiples of `align` rows."""
+    row_type = RowType(values.dtype, values.shape[1:])
+    piece_rows = max(1, _PIECE_BYTES // (row_type.nbytes * align)) * align
+    buffer = row_type.empty(min(piece_rows, len(block.rows)))
+    for shard, slab in block.slabs(values):
+        for done in range(0, len(slab), piece_rows):
+            piece = slab[done : done + piece_rows]
+            if not piece.flags.c_contiguous:
+                copy_rows(buffer[: len(piece)], piece)
+                piece = buffer[: len(piece)]
+            write(shard, block.rows.start + done, raw_bytes(piece))

@@ -1,0 +1,1 @@
+"""Sorting and joining ids and keys in scratch, in bounded memory."""

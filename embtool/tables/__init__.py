@@ -1,0 +1,1 @@
+"""What a table is: its shapes, dtypes, ids and statistics. Pure and frozen."""

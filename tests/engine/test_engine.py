@@ -1,0 +1,126 @@
+"""The planner and the streaming loop, on arrays in memory."""
+
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embtool import Run
+from embtool.engine.move import move
+from embtool.engine.plan import Transfer, plan_transfers
+from embtool.layout.placement import Placement
+from embtool.rows.readers import ConstantRows, MemoryRows
+from embtool.rows.sharded import ShardedRows
+from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
+from embtool.tables.table import RowType
+from tests.layout.test_layout import ids_by_shard, placements
+from tests.support import in_group
+
+
+def sharded(placement):
+    """A table whose rows hold their own ids, stored shard by shard."""
+    parts = [MemoryRows(np.array(ids, np.int64)[:, None]) for ids in ids_by_shard(placement)]
+    return ShardedRows.from_shards(placement, parts)
+
+
+@given(
+    placements(),
+    placements(),
+    st.integers(1, 4),
+    st.sampled_from([1, 2000, 1 << 20]),
+    st.integers(1, 3),
+)
+def test_each_row_reaches_its_place_once_from_its_owner(source, shape, align, memory, processes):
+    placement = Placement(source.rows, shape.shards, shape.interleaved, shape.rotation)
+    written, writers, lock = {}, {}, threading.Lock()
+
+    def work(group):
+        def write(block, values):
+            assert block.rows.start % align == 0
+            assert values[0][:, 0].tolist() == block.ids().tolist()
+            for shard, slab in block.slabs(values[0]):
+                for row, value in enumerate(slab[:, 0].tolist(), block.rows.start):
+                    with lock:
+                        assert (shard, row) not in written
+                        assert writers.setdefault(shard, group.rank) == group.rank
+                        written[shard, row] = value
+
+        transfer = Transfer([sharded(source)], write, placement, align, files=placement.shards)
+        move([transfer], Run(memory=memory, group=group), "moving")
+
+    in_group(processes, work)
+    expected = ids_by_shard(placement)
+    assert written == {
+        (shard, row): id for shard, ids in enumerate(expected) for row, id in enumerate(ids)
+    }
+
+
+@given(
+    st.integers(1, 10**11),
+    st.sampled_from([1, 64, 4096]),
+    st.sampled_from([1, 7, 32, 32768]),
+    st.booleans(),
+    st.integers(20, 32),
+)
+def test_the_plan_keeps_to_the_budget_at_any_size(rows, dim, shards, interleaved, memory_bits):
+    reader = ConstantRows(rows, RowType(np.dtype("f4"), (dim,)), 0)
+    transfer = Transfer([reader], None, Placement(rows, shards, interleaved), max(1, 1024 // dim))
+    assert 0 < plan_transfers([transfer], 1 << memory_bits).peak_memory <= 1 << memory_bits
+
+
+def test_an_ordered_move_writes_in_order_and_reports_progress():
+    seen, reports = [], []
+    transfer = Transfer.in_id_order(
+        [MemoryRows(np.arange(5000))], lambda _, values: seen.extend(values[0])
+    )
+    move(
+        [transfer], Run(memory=9000, progress=lambda *report: reports.append(report)), "work", True
+    )
+    assert seen == list(range(5000))
+    assert len(reports) > 10
+    assert reports[-1] == ("work", 40000, 40000)
+
+
+def test_no_thread_writes_after_a_failure():
+    def write(block, values):
+        raise OSError("full")
+
+    with pytest.raises(OSError, match="full"):
+        move([Transfer.in_id_order([MemoryRows(np.arange(5000))], write)], Run(memory=9000), "work")
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("embtool")]
+
+
+@pytest.mark.parametrize("most", [1, 700, 10**6])
+def test_sorted_lists_are_searched_and_merged(most):
+    random = np.random.default_rng(0)
+    lists = [np.sort(random.integers(0, 2000, size)) for size in (0, 3, 1500, 4000)]
+    stored = [SortedIds(MemoryRows(ids), ids[::FENCE_ROWS]) for ids in lists]
+    assert np.concatenate(list(union(stored, most))).tolist() == sorted(set(np.concatenate(lists)))
+    assert [stored[3].position(value) for value in range(0, 2002, 7)] == [
+        (lists[3] < value).sum() for value in range(0, 2002, 7)
+    ]
+    ids, asked = np.unique(lists[3]), np.arange(0, 2100, 3)
+    found, positions = SortedIds(MemoryRows(ids), ids[::FENCE_ROWS]).find(asked)
+    assert asked[found].tolist() == ids[positions].tolist() == np.intersect1d(ids, asked).tolist()
+
+
+@pytest.mark.parametrize(("shards", "files"), [(4, 2), (512, 8)])
+def test_no_owner_is_sent_more_than_its_budget(shards, files):
+    rows, memory, largest = MemoryRows(np.zeros((32768, 64), np.float32)), 1 << 20, []
+
+    def work(group):
+        exchange = group.exchange
+
+        def measured(parcels):
+            received = exchange(parcels)
+            largest.append(sum(map(len, received)))
+            return received
+
+        group.exchange = measured
+        transfer = Transfer([rows], lambda *_: None, Placement(rows.rows, shards, True), 16, files)
+        move([transfer], Run(memory=memory, group=group), "moving")
+
+    in_group(16, work)
+    assert memory / 50 < max(largest) <= memory / 2

@@ -1,0 +1,266 @@
+"""`fdo scan`: its counts against a plain model, its limits, and groups of processes."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embtool
+from embtool.engine.group import Group
+from embtool.fdo.counting import batches as counting
+from embtool.fdo.counting import hot
+from embtool.fdo.counting.highway import highway_hash
+from embtool.fdo.statistics import scans
+from embtool.ops.fdo.scan import fdo_scan
+from tests.support import files_under, peak_memory
+from tests.support.fdo_cases import SLICES, model_partitions, random_case
+
+
+def assert_matches_model(result, batches, shards, per_device):
+    """`batches` has `(table, samples)` for each feature."""
+    rotations = {name: index * per_device for index, name in enumerate(result["tables"])}
+    counted = [
+        model_partitions([item for item in batch if item[0] in rotations], shards, rotations)
+        for batch in batches
+    ]
+    ours = result["per_batch"]
+    for number, partitions in enumerate(counted):
+        buffers = Counter()
+        for (sender, _), ids in partitions.items():
+            buffers[sender] += -(-ids.total() // 8) * 8
+        assert ours["max_ids"][number] == max(map(Counter.total, partitions.values()), default=0)
+        assert ours["max_uniques"][number] == max(map(len, partitions.values()), default=0)
+        assert ours["buffer_size_per_sc"][number] == max(buffers.values(), default=0)
+    received = [[] for _ in range(shards)]
+    for partitions in counted:
+        for (sender, shard), ids in partitions.items():
+            received[shard].append((ids, sender))
+    for shard, parts in zip(result["shards"], received, strict=True):
+        total = sum((ids for ids, _ in parts), Counter())
+        fullest = max(((ids.total(), -sender) for ids, sender in parts), default=(0, 0))
+        assert (shard["ids"], -shard["sender"], shard["total_ids"]) == (*fullest, total.total())
+        assert [top["count"] for top in shard["top"]] == [n for _, n in total.most_common(3)]
+        assert all(total[top["table"], top["id"]] == top["count"] for top in shard["top"])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_counts_match_a_plain_model(cli, seed, monkeypatch):
+    monkeypatch.setattr(counting, "_PART_IDS", 50 if seed % 2 else 1 << 16)
+    case = random_case(seed)
+    devices, per_device = SLICES[case.topology]
+    tables = [table for _, table in case.features]
+    batches = [list(zip(tables, batch, strict=True)) for batch in case.batches]
+    for result in cli.json(f"{case.write()} --per-batch")["results"]:
+        assert_matches_model(result, batches, devices * per_device, per_device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_samples_of_equal_length_match_the_model(cli, seed, monkeypatch):
+    monkeypatch.setattr(counting, "_PART_IDS", 50 if seed % 2 else 1 << 16)
+    rng, (topology, shards) = (
+        np.random.default_rng(seed),
+        [("v5p-8", 16), ("v5p-24", 48)][seed // 4],
+    )
+    rows = {"a": int(rng.choice([7, 128, 3000])), "b": 200}
+    log = {
+        name: rng.zipf(1.4, (288, 1 + (seed + n) % 5)) % rows[name] for n, name in enumerate(rows)
+    }
+    log["a"][::7] = rows["a"] - 1
+    np.savez("log.npz", **log, c=np.zeros((288, 0), int))
+    cli(f"create t.emb a:{rows['a']}:4 b:200:4 c:9:4 --topology {topology} --batch-size 144")
+    batches = [
+        [(name, ids[at : at + 144].tolist()) for name, ids in log.items()] for at in (0, 144)
+    ]
+    for stack in ("auto", "none"):
+        for result in cli.json(f"fdo scan t.emb log.npz --stack {stack} --per-batch")["results"]:
+            assert_matches_model(result, batches, shards, 4)
+
+
+def test_several_slices_in_one_pass_and_a_partial_batch(cli):
+    ids = np.random.default_rng(0).integers(0, 5000, (2000, 3))
+    np.savez("log.npz", ads=ids)
+    cli("create t.emb ads:5000:4")
+    slices = "--topology v5p-24 --topology v6e-256 --topology v5p:2x2x3"
+    outcome = cli(f"fdo scan t.emb log.npz {slices} --batch-size 1536 --per-batch --json")
+    assert "power of two" in outcome.err
+    batches = [[("ads", ids[:1536].tolist())], [("ads", ids[1536:].tolist() + [[]] * 1072)]]
+    for result, shards in zip(outcome.json["results"], (48, 512), strict=True):
+        assert (result["batches"], result["samples"], result["padded_samples"]) == (2, 2000, 1072)
+        assert_matches_model(result, batches, shards, 4)
+
+
+def test_grids_of_a_large_slice_are_bounded_and_add_up(cli):
+    np.savez("log.npz", ads=np.random.default_rng(0).integers(0, 5000, (4096, 3)))
+    cli("create t.emb ads:5000:4")
+    (scan,) = fdo_scan("t.emb", "log.npz", topologies=["v5p-1024"], batch_size=4096).scans
+    assert scan.loads.shape == (256, 256)
+    assert scan.loads.sum(axis=0).tolist() == scan.shard_totals.reshape(256, 8).sum(axis=1).tolist()
+    assert scan.peak_ids.max() == scan.max_ids.max()
+
+
+def test_highway_hash_gives_the_librarys_buckets():
+    hashes = highway_hash(np.arange(5000) % 8)
+    assert hashes[0] == 0x286118C966BAFB07
+    assert (hashes[-8:] % 64).tolist() == [7, 39, 13, 35, 34, 53, 9, 54]
+
+
+@pytest.fixture
+def rising(cli):
+    """Ten batches, in which one sender has 10, 20, ... 100 distinct ids for shard 0."""
+    cli("create t.emb ads:1000:4 --topology v6e-1 --batch-size 2")
+    lists = (" ".join(str(2 * id) for id in range(10 * batch)) for batch in range(1, 11))
+    Path("log.csv").write_text("ads\n" + "".join(f"{ids}\n1\n" for ids in lists))
+    return "fdo scan t.emb log.csv"
+
+
+@pytest.mark.parametrize(
+    ("margin", "limit", "lost"),
+    [
+        ("", 100, 0),
+        ("--headroom 1.1", 110, 0),
+        ("--quantile 0.7", 70, 60),
+        ("--quantile 0.71", 80, 30),
+    ],
+)
+def test_limits_follow_quantile_and_headroom(cli, rising, margin, limit, lost):
+    (scanned,) = cli.json(f"{rising} {margin} --save")["limits"]
+    (stored,) = cli.json(f"fdo limits t.emb {margin}")["limits"]
+    for limits in (scanned, stored):
+        assert limits["max_ids_per_partition"] == limits["max_unique_ids_per_partition"] == limit
+        assert limits["drop_rate"] == pytest.approx(lost / 560)
+        assert (limits["basis"], limits["needs_minibatching"]) == ("measured", lost > 0)
+    assert (scanned["drop_rate_is_exact"], stored["drop_rate_is_exact"]) == (True, not lost)
+    pasted = {}
+    exec(f"limits = dict(\n{cli(f'fdo limits t.emb {margin}').out})", pasted)
+    assert len(pasted["limits"]) == 3
+    assert pasted["limits"].items() <= scanned.items()
+
+
+def test_check(cli, rising):
+    cli(f"{rising} --max-ids 100 --max-uniques 100 --check")
+    assert cli.json(f"{rising} --max-ids 99")["results"][0]["dropped_ids"] == 1
+    failed = cli(f"{rising} --max-uniques 85 --check", code=1)
+    assert "20 ids dropped" in failed.out
+    assert "minibatches" in failed.out
+    cli.fails(f"{rising} --check", "needs limits")
+    Path("low.json").write_text(cli(f"{rising} --quantile 0.9 --json").out)
+    cli("reshard t.emb --topology v6e-1 --limits low.json")
+    assert cli.json(f"{rising} --check", code=1)["results"][0]["dropped_ids"] == 10
+
+
+def test_text_has_a_bar_for_each_shard(cli, rising):
+    lines = cli(rising).out.splitlines()
+    full, light = (line for line in lines if line.split()[:1] in (["0"], ["1"]))
+    assert full.split()[:5] == ["0", "100", "100", "ads", "0"]
+    assert (len(full.split()[-1]), len(light.split()[-1])) == (24, 1)
+    assert "  fullest partition: SparseCore 0 to shard 0" in lines
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--batch-size 3", "such as 4"),
+        ("--batch-size 0", "at least 1"),
+        ("--topology v3-8", "no SparseCores"),
+        ("--quantile 0", "--quantile"),
+        ("--quantile nan", "--quantile"),
+        ("--headroom inf", "--headroom"),
+        ("--max-ids 0", "--max-ids"),
+        ("--flavor torch", "jax"),
+        ("--id-format float", "hash"),
+        ("--feature ads", "COLUMN=TABLE"),
+        ("--feature ads=adz", "'ads'"),
+        ("--feature adz=ads", "'ads'"),
+        ("missing.csv", "does not exist"),
+    ],
+)
+def test_bad_usage_changes_nothing(cli, rising, flags, words):
+    before = files_under("t.emb")
+    cli.fails(f"{rising} --save {flags}", words)
+    assert files_under("t.emb") == before
+
+
+def test_any_source_is_scanned_but_only_a_set_saves(cli, rising):
+    cli("store t.emb t.npz")
+    cli.fails("fdo scan t.npz log.csv", "--topology")
+    cli.fails("fdo scan t.npz log.csv --topology v6e-1", "--batch-size")
+    scan = "fdo scan t.npz log.csv --topology v6e-1 --batch-size 2"
+    assert cli.json(scan) == cli.json(rising)
+    cli.fails(f"{scan} --save", "table set")
+    assert not cli.json(f"{rising} --save --dry-run")["committed"]
+    assert cli.json("fdo show t.emb")["summaries"] == []
+
+
+def test_hot_ids_of_a_long_log_are_marked_as_estimates(cli, monkeypatch):
+    for name, value in (("_COUNTED_IN_FULL", 2000), ("_MOST_KEPT", 200), ("_MOST_WAITING", 100)):
+        monkeypatch.setattr(hot, name, value)
+    rng = np.random.default_rng(0)
+    ids = np.where(rng.random(40_000) < 0.2, 77, rng.integers(0, 100_000, 40_000))
+    np.savez("log.npz", ads=ids)
+    cli("create t.emb ads:100000:1 --topology v6e-4 --batch-size 128")
+    (result,) = cli.json("fdo scan t.emb log.npz")["results"]
+    top = result["shards"][77 % 8]["top"][0]
+    assert (top["id"], result["top_is_exact"]) == (77, False)
+    assert top["count"] == pytest.approx(8000, rel=0.2)
+
+
+class ThreadGroup(Group):
+    def __init__(self, rank, posts, gate):
+        self.rank, self.size, self._posts, self._gate = rank, len(posts), posts, gate
+
+    def exchange(self, parcels):
+        self._posts[self.rank] = parcels
+        self._gate.wait(20)
+        received = [post[self.rank] for post in self._posts]
+        self._gate.wait(20)
+        return received
+
+
+def on_threads(size, work):
+    posts, gate = [None] * size, threading.Barrier(size)
+    runs = [embtool.Run(group=ThreadGroup(rank, posts, gate)) for rank in range(size)]
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(work, runs))
+
+
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_a_group_shares_the_batches_and_saves_once(cli, size, monkeypatch):
+    case = random_case(4, batches=5)
+    case.write()
+    options = {"features": case.features, "topologies": [case.topology], "batch_size": case.size}
+    options |= {"stack": "auto", "max_ids": 4, "max_uniques": 3, "quantile": 0.4}
+    alone = fdo_scan("case4.emb", "case4.jsonl", **options)
+    counted, add = [], counting._add
+    monkeypatch.setattr(counting, "_add", lambda *args: (counted.append(args[3]), add(*args)))
+    results = on_threads(
+        size, lambda run: fdo_scan("case4.emb", "case4.jsonl", **options, save=True, run=run)
+    )
+    replayed = sum(item.batches_over for item in alone.limits)
+    assert len(counted) == 5 * len(alone.scans) + replayed > 5
+    stored = embtool.fdo_show("case4.emb").scans
+    for found in (stored, *(result.scans for result in results)):
+        for ours, expected in zip(found, alone.scans, strict=True):
+            assert scans.to_sheet(ours).same_as(scans.to_sheet(expected))
+    for result in results:
+        assert list(map(asdict, result.limits)) == list(map(asdict, alone.limits))
+        assert result.commit.version == 2
+
+
+def test_a_group_notices_different_logs(cli, rising):
+    Path("short.csv").write_text("ads\n1\n2\n")
+    with pytest.raises(embtool.BadInput, match="different logs"):
+        on_threads(
+            2, lambda run: fdo_scan("t.emb", ["log.csv", "short.csv"][run.group.rank], run=run)
+        )
+
+
+@pytest.mark.slow
+def test_memory_is_flat_in_the_logs_length(cli):
+    cli("create t.emb ads:1000000:1 --init zeros --topology v5p-16 --batch-size 8192")
+    np.savez("log.npz", ads=np.random.default_rng(0).integers(0, 1_000_000, (1 << 18, 16)))
+    short, long = (peak_memory("fdo", "scan", "t.emb", *["log.npz"] * n) for n in (1, 16))
+    assert long < short + (24 << 20)  # The long log's ids alone are 512 MiB.

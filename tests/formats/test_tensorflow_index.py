@@ -1,0 +1,168 @@
+"""The index parser gives BrokenSource for anything wrong: no other error, and no wrong row."""
+
+import contextlib
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from embtool.errors import BadInput, BrokenSource
+from embtool.formats.checkpoints.tensorflow import crc, protos
+from embtool.formats.checkpoints.tensorflow.bundle import Bundle, slice_key
+from embtool.formats.checkpoints.tensorflow.index import index_bytes, read_index, varint
+from embtool.formats.checkpoints.tensorflow.reader import read
+from embtool.formats.checkpoints.tensorflow.variables import read_string, string_bytes
+from embtool.formats.interface import Hints
+from embtool.storage.inputs import locate
+from tests.support import FIXTURES
+
+INDEX, DATA = Path("ckpt.index"), Path("ckpt.data-00000-of-00001")
+LAYOUTS = "embedding/_sparse_core_table_layouts/.ATTRIBUTES/VARIABLE_VALUE"
+ABSURD = st.sampled_from([-(2**63), -2, -1, 0, 1, 3, 7, 191, 2**31 - 1, 2**40, 2**63 - 1])
+
+
+def fresh_copy(flavour="v3"):
+    shutil.copytree(FIXTURES / "tensorflow" / f"ckpt_{flavour}", ".", dirs_exist_ok=True)
+
+
+def everything():
+    """All that the checkpoint holds, which must take little memory whatever it claims."""
+    tracemalloc.start()
+    try:
+        source = read(locate("ckpt"), Hints())
+        readers = [item for table in source.tables.values() for item in table.readers.values()]
+        readers += source.extras[0].blobs.values()
+        return [reader.slice(0, reader.rows).tobytes() for reader in readers]
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 16 << 20
+
+
+def sealed(block, compression=b"\0"):
+    return block + compression + crc.checksum(block + compression).to_bytes(4, "little")
+
+
+def index_of(block, compression=b"\0", repeats=1):
+    """An index around one block of any bytes, with right checksums."""
+    handle = varint(0) + varint(len(block))
+    top = (bytes([0, 1, len(handle)]) + b"~" + handle) * repeats + bytes(4) + b"\1\0\0\0"
+    footer = bytes(2) + varint(len(block) + 5) + varint(len(top))
+    magic = bytes.fromhex("57fb808b247547db")
+    return sealed(block, compression) + sealed(top) + footer.ljust(40, b"\0") + magic
+
+
+@given(st.sampled_from(["v2", "v3", "maxshard"]), st.data())
+def test_a_flipped_bit_is_found_or_changes_nothing(flavour, data):
+    fresh_copy(flavour)
+    before, flipped = everything(), bytearray(INDEX.read_bytes())
+    flipped[data.draw(st.integers(0, len(flipped) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    INDEX.write_bytes(flipped)
+    with contextlib.suppress(BrokenSource):
+        assert everything() == before  # The footer's padding and the empty meta block are unused.
+
+
+@given(st.data())
+def test_a_cut_index_is_refused(data):
+    fresh_copy()
+    whole = INDEX.read_bytes()
+    start = data.draw(st.integers(0, len(whole) - 49))
+    INDEX.write_bytes(whole[:start] + whole[data.draw(st.integers(start + 1, len(whole))) :])
+    with pytest.raises(BrokenSource):
+        everything()
+
+
+@settings(max_examples=200)
+@given(st.binary(max_size=60) | st.binary(max_size=30).map(lambda data: data + bytes(4)))
+def test_any_bytes_behind_a_right_checksum_are_refused(block):
+    INDEX.write_bytes(index_of(block))
+    with pytest.raises(BrokenSource):
+        everything()
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(["v2", "v3", "maxshard"]), ABSURD, st.data())
+def test_absurd_numbers_in_an_entry_are_refused(flavour, number, data):
+    fresh_copy(flavour)
+    before, entries = everything(), read_index(locate(INDEX))
+    key = data.draw(st.sampled_from(sorted(entries)[1:]))
+    entry = protos.parse("Entry", entries[key])
+    places = [(dim, "size") for dim in entry.shape.dim]
+    places += [(at, end) for it in entry.slices for at in it.extent for end in ("start", "length")]
+    places += [(entry, field) for field in ("offset", "size", "shard_id")]
+    message, field = places[data.draw(st.integers(0, len(places) - 1))]
+    setattr(message, field, max(-1, min(number, 2**31 - 1)) if field == "shard_id" else number)
+    INDEX.write_bytes(index_bytes(entries | {key: entry.SerializeToString()}))
+    with contextlib.suppress(BrokenSource):
+        assert everything() == before
+
+
+@given(ABSURD, st.integers(0, 3), st.integers(0, 5))
+def test_absurd_sparsecore_layouts_are_refused(number, table, field):
+    fresh_copy()
+    bundle, entries = Bundle(locate("ckpt")), read_index(locate(INDEX))
+    record = protos.parse("TableLayouts", read_string(bundle.stored(bundle.variables[LAYOUTS])[0]))
+    layout = record.tables[table]
+    if field < 2:
+        layout.unsharded_shape[field] = number
+    else:
+        names = ("num_sparse_cores", "num_partitions", "total_rows_per_sparse_core_shard")
+        setattr(layout, (*names, "sparse_core_shard_row_offset")[field - 2], number)
+    stored, checksum = string_bytes(record.SerializeToString())
+    place = {"offset": DATA.stat().st_size, "size": len(stored), "crc32c": checksum}
+    entries[LAYOUTS.encode()] = protos.new("Entry", dtype=7, **place).SerializeToString()
+    DATA.write_bytes(DATA.read_bytes() + stored)
+    INDEX.write_bytes(index_bytes(entries))
+    try:
+        assert sum(map(len, everything())) < DATA.stat().st_size
+    except BrokenSource:
+        return
+    assert 0 <= number < 200
+
+
+def test_a_few_bytes_cannot_stand_for_gigabytes():
+    first = bytes([0]) + varint(50_000) + bytes([0]) + b"k" * 50_000
+    longer = b"".join(varint(50_000 + count) + b"\1\0k" for count in range(20_000))
+    INDEX.write_bytes(index_of(first + longer + bytes(4)))
+    with pytest.raises(BrokenSource, match="does not fit"):
+        everything()
+    INDEX.write_bytes(index_of(bytes(4), repeats=2))
+    with pytest.raises(BrokenSource, match="overlap"):
+        everything()
+
+
+def test_what_embtool_does_not_read_is_named():
+    fresh_copy()
+    header = protos.new("Header", num_shards=1, endianness=1).SerializeToString()
+    INDEX.write_bytes(index_bytes(read_index(locate(INDEX)) | {b"": header}))
+    with pytest.raises(BadInput, match="big-endian"):
+        everything()
+    INDEX.write_bytes(index_of(bytes(4), compression=b"\1"))
+    with pytest.raises(BadInput, match="compressed"):
+        everything()
+
+
+@given(st.dictionaries(st.binary(max_size=12), st.binary(max_size=200), max_size=50))
+def test_an_index_reads_back(entries):
+    INDEX.write_bytes(index_bytes(entries))
+    assert read_index(locate(INDEX)) == entries
+
+
+def test_slice_keys_use_tensorflows_encoding():
+    key = slice_key(b"t", ((8192, 64), (0, -1)))
+    assert key == b"\0t\0\1\1\2" + bytes.fromhex("e02000 c040 80 7f")
+
+
+@given(st.binary(max_size=300), st.lists(st.integers(0, 300)), st.integers(0, 70_000))
+def test_checksums_of_scattered_parts_combine(data, cuts, zeros):
+    edges = sorted({0, len(data), *(min(cut, len(data)) for cut in cuts)})
+    processes = [crc.ScatteredChecksum(len(data) + zeros) for _ in range(2)]
+    for turn in np.random.default_rng(0).permutation(len(edges) - 1):
+        processes[turn % 2].add(edges[turn], data[edges[turn] : edges[turn + 1]])
+    combined = processes[0].result(processes[0].terms ^ processes[1].terms)
+    assert combined == crc.mask(google_crc32c.value(data + bytes(zeros)))
