@@ -10,7 +10,7 @@ import numpy as np
 
 from embtool import errors
 from embtool.cluster.roles import Cluster, warn_if_loopback
-from embtool.engine.group import ALONE, Group
+from embtool.engine.group import ALONE, NO_BYTES, Group
 from embtool.errors import BadInput, Damaged, EmbtoolError, Problem, SystemFailure
 from embtool.version import __version__
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _DATA, _BUSY, _FAILED = range(3)
 _BUSY_SECONDS = 5.0
-_NOTHING = np.empty(0, np.uint8)
 
 
 class Processes(Group):
@@ -52,7 +51,7 @@ class Processes(Group):
             if _FAILED in signals:
                 # An exchange can complete behind the back of a process that was interrupted in
                 # it. Only a second one shows that all have heard of the failure.
-                self._transport.exchange([_NOTHING] * self.size, _FAILED)
+                self._transport.exchange([NO_BYTES] * self.size, _FAILED)
         except BaseException as error:  # After half an exchange, no other can follow.
             self._broken = error
             raise
@@ -71,7 +70,7 @@ class Processes(Group):
         def send_keepalives() -> None:
             try:
                 while not done.wait(_BUSY_SECONDS):
-                    self._send([_NOTHING] * self.size, _BUSY)
+                    self._send([NO_BYTES] * self.size, _BUSY)
             except EmbtoolError as error:
                 heard.append(error)
 

@@ -10,6 +10,7 @@ from embtool.errors import BadInput
 from embtool.units import ceil_div
 
 T = TypeVar("T")
+NO_BYTES = np.empty(0, np.uint8)  # The parcel for a process that gets nothing.
 
 
 class Group:

@@ -37,11 +37,15 @@ class _Changes(_Settings, total=False):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make some `arrays` of a table, block by block, from the same rows of `readers`."""
+    """How to make some `arrays` of a table, block by block, from the same rows of `readers`.
+
+    check: refuses the input that `compute` would refuse. A dry run calls it in its place.
+    """
 
     arrays: Sequence[str]
     readers: Sequence[RowReader]
     compute: Callable[[Block, list[np.ndarray]], Sequence[np.ndarray]] = lambda _, values: values
+    check: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from embtool.tables.table import PARAMETERS, Setting, Table
 from embtool.units import ceil_div, round_up
 
 # Gradient rows, each with its place among the rows that take the step.
-Pieces = Iterable[tuple[np.ndarray, np.ndarray]]
+PlacedGradients = Iterable[tuple[np.ndarray, np.ndarray]]
 _ALIGNMENT = 64  # On a CPU, JAX reads an array that is aligned so without copying it.
 _CHUNKS_PER_ADD = 4
 # With rows of any other width, a TPU copies the whole array into another layout at each step.
@@ -98,21 +98,21 @@ class WorkingSet:
             self._sums = jax.device_put(sums, kernel.device)
 
     def step(self, ids: np.ndarray, gradients: Sequence[np.ndarray], step: int) -> None:
-        """Step some rows. `gradients` has a row for each id, in pieces. Repeats are summed."""
+        """Step some rows. `gradients` has a row for each id, in parts. Repeats are summed."""
         touched, places = distinct_with_places(ids)
         is_whole = self._ids[-1] == len(self._ids) - 1
         positions = touched if is_whole else np.searchsorted(self._ids, touched)
-        parts = np.split(places, np.cumsum([len(piece) for piece in gradients[:-1]], dtype=int))
-        self._step(positions, zip(parts, gradients, strict=True), step)
+        split = np.split(places, np.cumsum([len(part) for part in gradients[:-1]], dtype=int))
+        self._step(positions, zip(split, gradients, strict=True), step)
 
-    def step_all(self, pieces: Pieces, step: int) -> None:
-        """Step every row, with a gradient of zero where the pieces have none."""
-        self._step(np.arange(len(self._ids)), pieces, step)
+    def step_all(self, gradients: PlacedGradients, step: int) -> None:
+        """Step every row, with a gradient of zero where it has none."""
+        self._step(np.arange(len(self._ids)), gradients, step)
 
-    def _step(self, positions: np.ndarray, pieces: Pieces, step: int) -> None:
+    def _step(self, positions: np.ndarray, gradients: PlacedGradients, step: int) -> None:
         kernel = self._kernel
         with kernel.precision():
-            self._add(pieces)
+            self._add(gradients)
             self._state, self._sums = step_rows(
                 self._state,
                 self._sums,
@@ -123,16 +123,16 @@ class WorkingSet:
                 kernel.program,
             )
 
-    def _add(self, pieces: Pieces) -> None:
+    def _add(self, gradients: PlacedGradients) -> None:
         """Pass gradients of any number and size to the device through two buffers."""
         size, filled = len(self._staged), 0
         staged_places = np.empty(size, np.int32)
-        for places, gradients in pieces:
+        for places, values in gradients:
             while len(places):
                 count = min(size - filled, len(places))
                 staged_places[filled : filled + count] = places[:count]
-                self._staged[filled : filled + count] = gradients[:count]
-                places, gradients, filled = places[count:], gradients[count:], filled + count
+                self._staged[filled : filled + count] = values[:count]
+                places, values, filled = places[count:], values[count:], filled + count
                 if filled == size:
                     self._add_staged(staged_places.copy())
                     filled = 0
@@ -151,7 +151,7 @@ class WorkingSet:
         """The rows in the kernel's dtype, already rounded to their stored dtypes."""
         return self._kernel.split(np.asarray(self._state)[: len(self._ids)])
 
-    def spoiled(self) -> tuple[int, str] | None:
+    def first_non_finite(self) -> tuple[int, str] | None:
         """The id and array of a row that was finite and no longer is, as after 0/0."""
         state = np.asarray(self._state)
         if not (rows := self._were_finite & ~self._finite_rows(state)).any():

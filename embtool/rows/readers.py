@@ -63,6 +63,11 @@ class RowReader(ABC):
             self.gather(ids, out)
         return out
 
+    def fetch(self, ids: np.ndarray) -> np.ndarray:
+        """Like `take`, but consecutive ids are read as one slice. There is at least one id."""
+        first, stop = int(ids[0]), int(ids[-1]) + 1
+        return self.slice(first, stop) if stop - first == len(ids) else self.take(ids)
+
     def chunks(self, rows: int | None = None) -> Iterator[np.ndarray]:
         """All rows in order, a few at a time."""
         step = rows or self.chunk_rows
@@ -191,6 +196,4 @@ class ConvertedRows(RowReader):
         inner = self._inner
         for done in range(0, len(ids), inner.chunk_rows):
             some = ids[done : done + inner.chunk_rows]
-            first, stop = int(some[0]), int(some[-1]) + 1
-            values = inner.slice(first, stop) if stop - first == len(some) else inner.take(some)
-            out[done : done + len(some)] = self._convert(values, some)
+            out[done : done + len(some)] = self._convert(inner.fetch(some), some)

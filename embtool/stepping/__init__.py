@@ -1,1 +1,1 @@
-"""Running gradient steps on a draft of a set, within a memory budget."""
+"""Running gradient steps on tables, within a memory budget."""

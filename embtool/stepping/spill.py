@@ -18,12 +18,12 @@ class Spill:
         self._scratch = scratch
         self._runs: list[tuple[SortedIds, FileRows]] = []
 
-    def add(self, piece: Sparse) -> None:
+    def add(self, item: Sparse) -> None:
         # Stable, so that a repeated id's gradients are summed in the order in which they came.
-        ids, order = sorted_with_order(piece.ids)
+        ids, order = sorted_with_order(item.ids)
         if len(ids):
             sorted_ids = SortedIds(self._stored(ids), ids[::FENCE_ROWS].copy())
-            self._runs.append((sorted_ids, self._stored(piece.gradients.take(order, axis=0))))
+            self._runs.append((sorted_ids, self._stored(item.gradients.take(order, axis=0))))
 
     def _stored(self, values: np.ndarray) -> FileRows:
         offset = self._scratch.append(raw_bytes(values))

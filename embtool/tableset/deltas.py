@@ -1,22 +1,27 @@
 """Deltas: sorted ids with the new values of their rows, laid over a table's base."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 
 import numpy as np
 
+from embtool.engine.group import Group
+from embtool.engine.plan import block_bytes
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.tables.table import RowType
 from embtool.tableset.checksums import CheckedRows, Dataset
 from embtool.tableset.files import SetFiles, SingleFile
-from embtool.tableset.manifest import DELTAS, Delta, StoredTable
+from embtool.tableset.manifest import DELTAS, Batch, Delta, FileRecord, StoredTable
 from embtool.units import ceil_div
 
 Changes = Iterable[tuple[np.ndarray, Mapping[str, np.ndarray]]]
 _ID = RowType(np.dtype("<i8"), ())
 _FIRST_ARRAY = 2  # After `ids` and `fences`.
 _MERGE_RATIO = 2
+_MOST_DELTAS_EACH = 8  # For each process of a group.
 
 
 def _datasets(table: StoredTable, rows: int) -> list[Dataset]:
@@ -90,36 +95,87 @@ class OverlaidRows(RowReader):
         out[pending] = self._base.take(ids[pending])
 
 
-def write_delta(files: SetFiles, table: StoredTable, rows: int, changes: Changes) -> Delta:
-    """Store `rows` rows, which come as batches of ascending ids with all of their arrays."""
-    file = SingleFile(files, DELTAS, _datasets(table, rows))
-    id_filler, fence_filler, *array_fillers = file.fillers
-    written = 0
-    for ids, arrays in changes:
-        id_filler.append(ids)
-        fence_filler.append(ids[-written % FENCE_ROWS :: FENCE_ROWS])
-        for filler, array in zip(array_fillers, table.spec.arrays, strict=True):
-            filler.append(arrays[array])
-        written += len(ids)
-    assert written == rows
-    return Delta(file.finish(), rows)
+class DeltaWriter:
+    """Writes and merges the deltas of a draft. Each method returns tables as they then are.
+
+    In a group, a process alone knows of the deltas that it wrote, until all call `pool`.
+    """
+
+    def __init__(self, files: SetFiles, group: Group, memory: int) -> None:
+        self._files = files
+        self._group = group
+        self._memory = memory
+        self._unpooled: set[str] = set()
+
+    def append(self, table: StoredTable, rows: int, changes: Changes) -> StoredTable:
+        """Add a delta of `rows` rows, which come as batches of ascending ids with all arrays."""
+        file = SingleFile(self._files, DELTAS, _datasets(table, rows))
+        id_filler, fence_filler, *array_fillers = file.fillers
+        written = 0
+        for ids, arrays in changes:
+            id_filler.append(ids)
+            fence_filler.append(ids[-written % FENCE_ROWS :: FENCE_ROWS])
+            for filler, array in zip(array_fillers, table.spec.arrays, strict=True):
+                filler.append(arrays[array])
+            written += len(ids)
+        assert written == rows
+        delta = Delta(file.finish(), rows)
+        self._unpooled.add(delta.stem)
+        return replace(table, deltas=(*table.deltas, delta))
+
+    def merge(
+        self, table: StoredTable, start: int, readers: Mapping[str, RowReader]
+    ) -> StoredTable:
+        """Replace the deltas from `start` on by one. `readers` read the table as it is now."""
+        id_lists = [DeltaFile(self._files, table, delta).ids for delta in table.deltas[start:]]
+        most = max(1, block_bytes(self._memory) // table.spec.row_bytes)
+        changes = (
+            (ids, {array: reader.take(ids) for array, reader in readers.items()})
+            for ids in union(id_lists, most)
+        )
+        rows = sum(map(len, union(id_lists, most)))
+        return self.append(replace(table, deltas=table.deltas[:start]), rows, changes)
+
+    def start_of_own_merge(self, table: StoredTable) -> int | None:
+        """From which delta on this process should merge, if its new deltas have piled up."""
+        # In a group, the older deltas hold the other processes' rows too, and so are left alone.
+        first = len(self._pooled(table)) if self._group.size > 1 else 0
+        return _merge_start(table.deltas, first)
+
+    def start_of_pooled_merge(self, table: StoredTable) -> int | None:
+        """From which delta on the chief should merge, if a group has left very many."""
+        if self._group.size > 1 and len(table.deltas) > _MOST_DELTAS_EACH * self._group.size:
+            return _merge_start(table.deltas, 0)
+        return None
+
+    def pool(self, tables: Mapping[str, StoredTable]) -> list[StoredTable]:
+        """Tell each other of the new deltas. All processes put them in the order of ranks."""
+        mine = [
+            (name, asdict(delta), asdict(self._files.batches[delta.stem]))
+            for name, table in tables.items()
+            for delta in table.deltas
+            if delta.stem in self._unpooled
+        ]
+        deltas = {name: self._pooled(table) for name, table in tables.items()}
+        for name, delta, batch in itertools.chain(*self._group.collect(mine)):
+            deltas[name].append(Delta(**delta))
+            files = tuple(FileRecord(**file) for file in batch["files"])
+            self._files.batches[delta["stem"]] = Batch(batch["seed"], batch["datasets"], files)
+        self._unpooled.clear()
+        return [replace(table, deltas=tuple(deltas[name])) for name, table in tables.items()]
+
+    def _pooled(self, table: StoredTable) -> list[Delta]:
+        return [delta for delta in table.deltas if delta.stem not in self._unpooled]
 
 
-def merge_start(deltas: Sequence[Delta]) -> int | None:
-    """Where the newest deltas have outgrown the one before them, so that all should be merged.
+def _merge_start(deltas: Sequence[Delta], first: int) -> int | None:
+    """The oldest delta from `first` on that the newer ones have outgrown, so that all are merged.
 
     Sizes then fall geometrically: a table has few deltas, and a row is rewritten few times.
     """
-    newer = sum(delta.rows for delta in deltas)
-    for index, delta in enumerate(deltas):
+    newer = sum(delta.rows for delta in deltas[first:])
+    for index, delta in enumerate(deltas[first:], first):
         newer -= delta.rows
         if newer >= _MERGE_RATIO * delta.rows:
             return index
     return None
-
-
-def changed_ids(
-    files: SetFiles, table: StoredTable, deltas: Sequence[Delta], most: int
-) -> Iterator[np.ndarray]:
-    """The ids that any of these deltas holds, ascending, in batches."""
-    return union([DeltaFile(files, table, delta).ids for delta in deltas], most)

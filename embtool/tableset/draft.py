@@ -2,13 +2,12 @@
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from embtool.engine.plan import Plan, block_bytes
+from embtool.engine.plan import Plan
 from embtool.engine.resuming import resumable_job
 from embtool.engine.run import Run
 from embtool.engine.sink import run_sink
@@ -24,16 +23,13 @@ from embtool.tables.table import Table
 from embtool.tableset import attachments, rescue
 from embtool.tableset.audit import Audit
 from embtool.tableset.checksums import block_rows_for
-from embtool.tableset.deltas import Changes, changed_ids, merge_start, write_delta
+from embtool.tableset.deltas import Changes, DeltaWriter
 from embtool.tableset.history import check_kept, next_history, unused_files
 from embtool.tableset.hostfiles import HostFiles
 from embtool.tableset.keys import write_keys
 from embtool.tableset.manifest import (
     DATA,
     LARGEST_NUMBER,
-    Batch,
-    Delta,
-    FileRecord,
     History,
     Manifest,
     StoredSheet,
@@ -41,7 +37,6 @@ from embtool.tableset.manifest import (
 )
 from embtool.tableset.snapshot import Snapshot
 
-_MOST_DELTAS_EACH = 8
 _SMALL_SHEET_BYTES = 256 << 10  # A sheet joins a file below this size, so that files stay few.
 _Rewrite = tuple[Table, Sequence[Recipe]]
 
@@ -61,7 +56,7 @@ class Draft(Snapshot):
         self.frees_space = False
         self.inputs: list[Location] = []
         self._must_commit = False
-        self._unpooled: set[str] = set()  # Deltas that the rest of the group does not know of.
+        self._deltas = DeltaWriter(self.files, run.group, run.memory)
 
     @property
     def is_changed(self) -> bool:
@@ -185,7 +180,11 @@ class Draft(Snapshot):
             first_dataset += len(spec.arrays)
         sink = HostFiles(self.files, layout, stored, [recipes for _, recipes in tables], seed)
         self.plan += sink.plan(self.run)
-        if not self.run.dry_run:
+        if self.run.dry_run:
+            for _, recipes in tables:
+                for recipe in recipes:
+                    recipe.check()
+        else:
             run_sink(sink, self.root, self.run, journal)
             self.files.batches[stem] = sink.batch
         return stored
@@ -204,60 +203,24 @@ class Draft(Snapshot):
         stored = self.manifest.tables[name]
         self.plan += Plan(files=bool(rows), bytes=rows * (stored.spec.row_bytes + 8))
         if rows and not self.run.dry_run:
-            delta = write_delta(self.files, stored, rows, changes)
-            self._put(replace(stored, deltas=(*stored.deltas, delta)))
-            # In a group, the older deltas hold the other processes' rows too.
-            older = [item for item in stored.deltas if item.stem not in self._unpooled]
-            self._unpooled.add(delta.stem)
-            self._merge_deltas(name, len(older) if self.run.group.size > 1 else 0)
+            self._put(self._deltas.append(stored, rows, changes))
+            self._merge_deltas(name, self._deltas.start_of_own_merge(self.manifest.tables[name]))
 
-    def pool_deltas(self, last: bool = False) -> None:
-        """Let every process see the deltas of all, which must hold different ids.
+    def pool_deltas(self) -> None:
+        """Let every process see the deltas of all, which must hold different ids."""
+        if self.run.group.size > 1:
+            self._put(*self._deltas.pool(self.manifest.tables))
 
-        The `last` time, the chief merges them if they have become very many.
-        """
-        group, tables = self.run.group, self.manifest.tables
-        if group.size == 1:
-            return
-        mine = [
-            (name, vars(delta), batch.seed, batch.datasets, vars(batch.files[0]))
-            for name, table in tables.items()
-            for delta in table.deltas
-            if delta.stem in self._unpooled and (batch := self.files.batches[delta.stem])
-        ]
-        deltas = {
-            name: [item for item in table.deltas if item.stem not in self._unpooled]
-            for name, table in tables.items()
-        }
-        for name, delta, seed, datasets, file in itertools.chain(*group.collect(mine)):
-            deltas[name].append(Delta(**delta))
-            self.files.batches[delta["stem"]] = Batch(seed, datasets, (FileRecord(**file),))
-        self._unpooled.clear()
-        self._put(*(replace(table, deltas=tuple(deltas[name])) for name, table in tables.items()))
-        for name in (
-            name for name in tables if last and len(deltas[name]) > _MOST_DELTAS_EACH * group.size
-        ):
-            group.from_chief(functools.partial(self._merge_deltas, name, 0))
+    def merge_pooled_deltas(self) -> None:
+        """Have the chief merge deltas that have become very many. No edit may follow."""
+        for name, stored in self.manifest.tables.items():
+            if (start := self._deltas.start_of_pooled_merge(stored)) is not None:
+                self.run.group.from_chief(functools.partial(self._merge_deltas, name, start))
 
-    def _merge_deltas(self, name: str, spared: int) -> None:
-        """Merge a table's newest deltas if they have piled up, but not the first `spared`."""
-        stored = self.manifest.tables[name]
-        if (start := merge_start(stored.deltas[spared:])) is None:
-            return
-        start += spared
-        readers = self.table(name).readers
-        most = max(1, block_bytes(self.run.memory) // stored.spec.row_bytes)
-
-        def batches() -> Iterable[np.ndarray]:
-            return changed_ids(self.files, stored, stored.deltas[start:], most)
-
-        changes = (
-            (ids, {array: reader.take(ids) for array, reader in readers.items()})
-            for ids in batches()
-        )
-        merged = write_delta(self.files, stored, sum(map(len, batches())), changes)
-        self._unpooled.add(merged.stem)
-        self._put(replace(stored, deltas=(*stored.deltas[:start], merged)))
+    def _merge_deltas(self, name: str, start: int | None) -> None:
+        if start is not None:
+            stored = self.manifest.tables[name]
+            self._put(self._deltas.merge(stored, start, self.table(name).readers))
 
     def add_sheet(self, sheet: Sheet, join: Callable[[Sheet, Sheet], Sheet] | None = None) -> None:
         """With `join`, it is joined to the last sheet of its kind while that one is small."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput, unknown
@@ -19,6 +19,13 @@ _PIECES_PER_BUDGET = 16
 _MOST_PIECE_BYTES = 32 * MIB
 
 
+class Updated(TypedDict):
+    tables: list[str]
+    steps: int
+    device: str
+    gradient_rows: int
+
+
 def update(
     path: PathLike,
     gradients: "Gradients | Iterable[Gradients]",
@@ -29,7 +36,7 @@ def update(
     combiner: str | None = None,
     device: str = "auto",
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[Updated]:
     """Apply each table's optimizer to gradients: files, or mappings with a file's keys.
 
     Gradients of a repeated id are summed. `lr` and `settings` hold for this call only.
@@ -39,8 +46,8 @@ def update(
     from embtool.gradients.bags import COMBINERS
     from embtool.gradients.inputs import read_steps
     from embtool.gradients.steps import Addressees
+    from embtool.stepping.executor import Executor
     from embtool.stepping.routing import Router
-    from embtool.stepping.windows import Windows
 
     inputs = [gradients] if isinstance(gradients, str | os.PathLike | Mapping) else gradients
     overrides = dict(settings or {})
@@ -53,14 +60,26 @@ def update(
     if combiner is not None and combiner not in COMBINERS:
         raise unknown("combiner", combiner, COMBINERS)
 
-    def edit(draft: Draft) -> Mapping[str, Any]:
+    def edit(draft: Draft) -> Updated:
         picked = picked_names(draft.specs.values(), pick, draft.root)
-        windows = Windows(draft, overrides, device)
+        executor = Executor(draft, overrides, device)
         piece_bytes = min(run.memory // _PIECES_PER_BUDGET, _MOST_PIECE_BYTES)
         to = Addressees(draft.specs, picked, piece_bytes // run.group.size, combiner, run.group)
-        router = Router(draft, windows.is_lazy)
-        for step in router.steps(read_steps(inputs, to)):
-            windows.take(step)
-        return {**windows.finish(), "gradient_rows": router.gradient_rows()}
+        router = Router(
+            run.group,
+            draft.layout,
+            draft.specs.values(),
+            is_lazy=lambda name: executor.profile(name).is_lazy,
+            report=lambda bytes_read: run.report("updating", bytes_read, 0),
+        )
+        step_counts = executor.run(router.steps(read_steps(inputs, to)), run.memory)
+        draft.pool_deltas()
+        draft.merge_pooled_deltas()
+        return {
+            "tables": list(step_counts),
+            "steps": max(step_counts.values(), default=0),
+            "device": executor.device.platform,
+            "gradient_rows": router.gradient_rows(),
+        }
 
     return set_to_change(path).commit(run, "update", edit)
