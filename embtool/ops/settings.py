@@ -11,7 +11,7 @@ from embtool.kernels.rule import Rule
 from embtool.rows.readers import ConstantRows
 from embtool.storage.inputs import locate, open_input
 from embtool.tables.dtypes import arithmetic_dtype
-from embtool.tables.table import PARAMETERS, Optimizer, RowType, Table
+from embtool.tables.table import PARAMETERS, Optimizer, RowType, Setting, Table
 from embtool.units import MIB, format_size
 
 # The attributes of the Load ops, and the step count. All other settings are the optimizer's.
@@ -21,9 +21,9 @@ _MAX_CONFIG_BYTES = 16 * MIB  # Every version's manifest holds a copy.
 
 
 def configured(
-    table: SourceTable, optimizer: str | None, settings: Mapping[str, object], fill: bool = False
+    table: SourceTable, optimizer: str | None, settings: Mapping[str, object], *, fill: bool = False
 ) -> SourceTable:
-    """Apply an optimizer, or else the table's own, and the settings of `--set`.
+    """Apply an optimizer, or else the table's own, and settings from `with_config_read`.
 
     A table with none of the optimizer's slots gets them at their initial values.
     With `fill`, a table that has only some of the slots gets the rest.
@@ -39,13 +39,11 @@ def configured(
     check_bounds(chosen.settings, spec.name)
     if optimizer is None and spec.optimizer is None:
         _warn_of_inference(spec, rule, chosen)
-    return _with_slots(table.with_spec(optimizer=chosen), rule, chosen, fill)
+    return _with_slots(table.with_spec(optimizer=chosen), rule, chosen, fill=fill)
 
 
-def _choose_rule(
-    spec: Table, name: str | None
-) -> tuple[Rule | None, Mapping[str, float | bool | str]]:
-    """The named optimizer, else the recorded one, else one that fits the slots."""
+def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping[str, Setting]]:
+    """Take the named optimizer, else the recorded one, else one that fits the slots."""
     own = spec.optimizer
     if name is not None:
         rule = optimizers.rule_named(name)
@@ -83,7 +81,7 @@ def _refuse_setting(name: str, spec: Table) -> None:
     raise BadInput(f"table {spec.name!r} has {has}no optimizer to take {name!r}. Pass --optimizer.")
 
 
-def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer, fill: bool) -> SourceTable:
+def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer, *, fill: bool) -> SourceTable:
     spec = table.spec
     missing = [slot for slot in rule.slots if slot not in spec.arrays]
     if 0 < len(missing) < len(rule.slots) and not fill:
@@ -113,16 +111,22 @@ def with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> S
         table = table.with_spec(table_id=_integer("table_id", value, -1, _INT32_MAX))
     if (value := settings.get("step")) is not None:
         table = table.with_spec(step=_integer("step", value, 0, _INT64_MAX))
-    if "config" in settings and "config_file" in settings:
-        raise BadInput("give config or config_file, but not both.")
-    if (value := settings.get("config")) is not None:
+    if (value := with_config_read(settings).get("config")) is not None:
         config = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
         table = table.with_spec(config=_checked_config(config, "config"))
-    if (value := settings.get("config_file")) is not None:
-        with open_input(locate(str(value)), gunzip=False) as stream:
-            config = stream.buffered().read(_MAX_CONFIG_BYTES + 1)  # A pipe has no size to check.
-        table = table.with_spec(config=_checked_config(config, f"config_file {str(value)!r}"))
     return table
+
+
+def with_config_read(settings: Mapping[str, object]) -> dict[str, object]:
+    """Replace `config_file` by `config`. Call it once for all tables, since it may be a pipe."""
+    if "config" in settings and "config_file" in settings:
+        raise BadInput("give config or config_file, but not both.")
+    found = dict(settings)
+    if (name := found.pop("config_file", None)) is not None:
+        with open_input(locate(str(name)), gunzip=False) as stream:
+            config = stream.buffered().read(_MAX_CONFIG_BYTES + 1)  # A pipe has no size to check.
+        found["config"] = _checked_config(config, f"config_file {str(name)!r}")
+    return found
 
 
 def _checked_config(config: bytes, name: str) -> bytes:

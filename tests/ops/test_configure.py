@@ -148,3 +148,17 @@ def test_a_config_can_come_from_a_pipe(cli, start):
     threading.Thread(target=Path("pipe").write_bytes, args=[config], daemon=True).start()
     cli("configure s --table ads --set config_file=pipe")
     assert spec().config == config
+
+
+@pytest.mark.parametrize("line", ["configure s", "create new ads:4:2 other:4:2"])
+def test_a_piped_config_reaches_every_table(cli, start, line):
+    reading, writing = os.pipe()
+    os.write(writing, b"\x08\x01")
+    os.close(writing)
+    cli(f"{line} --set config_file=/dev/fd/{reading}")
+    os.close(reading)
+    tables = embtool.inspect(line.split()[1]).tables
+    assert {name: table.config for name, table in tables.items()} == {
+        "ads": b"\x08\x01",
+        "other": b"\x08\x01",
+    }

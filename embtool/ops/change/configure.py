@@ -1,19 +1,41 @@
 """`configure`: changing what a set stores about its tables and its history."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
+from typing import NotRequired, TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.kernels import optimizers
 from embtool.ops.sets import set_to_change
-from embtool.ops.settings import check_table_ids, configured
+from embtool.ops.settings import check_table_ids, configured, with_config_read
 from embtool.ops.sources import ALL, Pick, picked_names
 from embtool.storage.inputs import PathLike
-from embtool.tables.table import Table
+from embtool.tables.table import Setting, Table
 from embtool.tableset import Commit, Draft
+
+
+class OptimizerJson(TypedDict):
+    name: str
+    settings: dict[str, Setting]
+
+
+class TableChange(TypedDict):
+    table: str
+    optimizer: OptimizerJson | None
+    previous_optimizer: str | None
+    settings: dict[str, Setting]
+    slots_made: list[str]
+    slots_dropped: list[str]
+    slots_kept: list[str]
+
+
+class Configured(TypedDict):
+    tables: list[str]
+    changes: list[TableChange]
+    keep: NotRequired[int]
+    versions_pruned: NotRequired[int]
 
 
 def configure(
@@ -24,7 +46,7 @@ def configure(
     settings: Mapping[str, object] | None = None,
     keep: int | None = None,
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[Configured]:
     """Change the picked tables' optimizer or settings, or how many versions the set keeps.
 
     Another `optimizer` starts from its default settings. Of the old one's slots, it keeps those
@@ -35,19 +57,23 @@ def configure(
     if keep is not None and not (isinstance(keep, int) and keep >= 1):
         raise BadInput(f"--keep must be at least 1, not {keep!r}.")
 
-    def edit(draft: Draft) -> Mapping[str, Any]:
-        names = picked_names(draft.specs.values(), pick, draft.root)
-        details: dict[str, Any] = {"tables": [], "changes": []}
+    def edit(draft: Draft) -> Configured:
+        names, changes = picked_names(draft.specs.values(), pick, draft.root), []
         if optimizer is not None or settings:
-            details = _configure_tables(draft, names, optimizer, settings or {})
-        return details if keep is None else {**details, **_set_keep(draft, keep)}
+            changes = _configure_tables(draft, names, optimizer, with_config_read(settings or {}))
+        details: Configured = {"tables": [item["table"] for item in changes], "changes": changes}
+        if keep is not None:
+            oldest = draft.oldest_version
+            draft.set_keep(keep)
+            details["keep"], details["versions_pruned"] = keep, draft.oldest_version - oldest
+        return details
 
     return set_to_change(path).commit(run, "configure", edit)
 
 
 def _configure_tables(
     draft: Draft, names: Sequence[str], optimizer: str | None, settings: Mapping[str, object]
-) -> dict[str, Any]:
+) -> list[TableChange]:
     before = draft.specs
     tables = [_changed(draft.table(name), optimizer, settings) for name in names]
     tables = [table for table in tables if table.spec != before[table.spec.name]]
@@ -61,10 +87,7 @@ def _configure_tables(
         else:
             rewritten.append((table.spec, table.copies()))
     draft.rewrite(rewritten)
-    return {
-        "tables": [table.spec.name for table in tables],
-        "changes": [_change(before[table.spec.name], table.spec) for table in tables],
-    }
+    return [_change(before[table.spec.name], table.spec) for table in tables]
 
 
 def _changed(
@@ -75,8 +98,8 @@ def _changed(
         return configured(table, None, settings)
     rule = optimizers.rule_named(optimizer)
     old = optimizers.all_rules().get(spec.optimizer.name) if spec.optimizer else None
-    for slot in set(rule.slots).intersection(spec.slots):
-        if spec.arrays[slot].shape != (spec.dim,) and old is not rule:
+    for slot in rule.slots:
+        if slot in spec.slots and spec.arrays[slot].shape != (spec.dim,) and old is not rule:
             raise BadInput(
                 f"table {spec.name!r} has a slot {slot!r} with one number a row, "
                 f"but {rule.name} needs one of the table's shape."
@@ -87,18 +110,18 @@ def _changed(
     return configured(table.with_readers(readers), optimizer, settings, fill=True)
 
 
-def _change(old: Table, new: Table) -> dict[str, Any]:
-    was, now = _settings(old), _settings(new)
-    other_rule = (old.optimizer and old.optimizer.name) != (new.optimizer and new.optimizer.name)
-    if other_rule and new.optimizer:
-        was = _settings(replace(old, optimizer=None))
-    changed = {key: value for key, value in now.items() if was.get(key) != value}
+def _change(old: Table, new: Table) -> TableChange:
+    previous, optimizer = old.optimizer.name if old.optimizer else None, new.optimizer
+    if optimizer and optimizer.name != previous:  # Then all of its settings count as changed.
+        old = replace(old, optimizer=None)
+    was = _settings(old)
+    changed = {key: value for key, value in _settings(new).items() if was.get(key) != value}
     if old.config != new.config:
         changed["config_bytes"] = len(new.config)
     return {
         "table": new.name,
-        "optimizer": new.optimizer and asdict(new.optimizer),
-        "previous_optimizer": old.optimizer and old.optimizer.name,
+        "optimizer": optimizer and {"name": optimizer.name, "settings": dict(optimizer.settings)},
+        "previous_optimizer": previous,
         "settings": changed,
         "slots_made": [slot for slot in new.slots if slot not in old.slots],
         "slots_dropped": [slot for slot in old.slots if slot not in new.slots],
@@ -106,7 +129,7 @@ def _change(old: Table, new: Table) -> dict[str, Any]:
     }
 
 
-def _settings(table: Table) -> dict[str, Any]:
+def _settings(table: Table) -> dict[str, Setting]:
     own = table.optimizer.settings if table.optimizer else {}
     return {**own, "table_id": table.table_id, "step": table.step}
 
@@ -119,9 +142,3 @@ def _warn_of_mixed_stacks(draft: Draft, specs: Mapping[str, Table], changed: set
                 f"stack {stack.name!r} has one optimizer on a TPU, but its tables now differ. "
                 f"Configure all of {listed(stack.tables)}, or reshard with --stack auto."
             )
-
-
-def _set_keep(draft: Draft, keep: int) -> dict[str, int]:
-    before = draft.oldest_version
-    draft.set_keep(keep)
-    return {"keep": keep, "versions_pruned": draft.oldest_version - before}

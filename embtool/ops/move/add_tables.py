@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypedDict
+from typing import TypedDict, final
 
 from embtool.engine.source import Source, by_name
 from embtool.errors import BadInput, listed, log
@@ -23,6 +23,7 @@ class LayoutSummary(TypedDict):
     batch_size: int | None
 
 
+@final
 class MovedTables(TypedDict):
     tables: list[str]
     layout: LayoutSummary

@@ -8,7 +8,7 @@ from embtool.errors import BadInput
 from embtool.layout.target import KEEP_LAYOUT, Target
 from embtool.ops.move.add_tables import MovedTables, add_tables
 from embtool.ops.sets import set_to_change
-from embtool.ops.settings import configured
+from embtool.ops.settings import configured, with_config_read
 from embtool.rows.initializers import initial_rows
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, parse_shape
@@ -33,16 +33,11 @@ def create(
     """
     table_set = set_to_change(path)
     specs = [parse_shape(text, dtype) for text in ([tables] if isinstance(tables, str) else tables)]
-    new = by_name(
-        configured(
-            SourceTable(spec, {PARAMETERS: initial_rows(spec, init, seed)}),
-            optimizer,
-            settings or {},
-        )
-        for spec in specs
-    )
-    if not specs or len(new) < len(specs):
+    if not specs or len({spec.name for spec in specs}) < len(specs):
         raise BadInput("create needs one or more tables, each with a name of its own.")
+    given = with_config_read(settings or {})
+    seeded = (SourceTable(spec, {PARAMETERS: initial_rows(spec, init, seed)}) for spec in specs)
+    new = by_name(configured(table, optimizer, given) for table in seeded)
     source = Source("the new tables", "new", (), new)
 
     def edit(draft: Draft) -> MovedTables:

@@ -4,22 +4,44 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TypedDict
 
 import numpy as np
 
-from embtool.engine.run import Run
+from embtool.engine.group import Group
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, log, unknown
+from embtool.formats.interface import Format
 from embtool.rows.readers import ConvertedRows, RowReader
 from embtool.tables.dtypes import FLOATS, arithmetic_dtype, dtype_named, is_float, per_row
 from embtool.tables.table import PARAMETERS, ROW_SCALES, QuantizedTable, RowType
 
-if TYPE_CHECKING:
-    from embtool.formats.interface import Format
-
 INT8 = "int8"
 _INT8_MAX = 127
+
+
+class RoundingError(TypedDict):
+    max_abs_error: float
+    rms_error: float
+    relative_error: float
+
+
+class TableRounding(RoundingError):
+    name: str
+
+
+class Rounding(RoundingError):
+    dtype: str
+    tables: list[TableRounding]
+
+
+class StoreDetails(TypedDict, total=False):
+    """`conversion` comes with a `dtype`, and the others with `since`."""
+
+    conversion: Rounding
+    since: int
+    version: int | None
+    rows_changed: int
 
 
 def without_slots(table: SourceTable) -> SourceTable:
@@ -38,7 +60,7 @@ class _Error:
 
     def add(self, exact: np.ndarray, written: np.ndarray) -> None:
         difference = np.abs(written - exact)
-        largest, squares, signal = difference.max(initial=0), *map(_squares, (difference, exact))
+        largest, squares, signal = difference.max(initial=0), _squares(difference), _squares(exact)
         with self.lock:
             self.largest = max(self.largest, float(largest))
             self.squares += squares
@@ -52,9 +74,9 @@ def _squares(values: np.ndarray) -> float:
 
 
 class Conversion:
-    """`source` is the one given, with its parameters in `dtype` if there is one."""
+    """Converts a source's parameters to `dtype`, if there is one. `source` is the result."""
 
-    def __init__(self, source: Source, dtype: str | None, format: "Format") -> None:
+    def __init__(self, source: Source, dtype: str | None, format: Format) -> None:
         if dtype not in (None, *FLOATS, INT8):
             raise unknown("dtype", str(dtype), (*FLOATS, INT8))
         if dtype == INT8 and not format.has_scales:
@@ -76,13 +98,13 @@ class Conversion:
             return _quantized(table, error)
         return _cast(table, dtype_named(self._dtype), error)
 
-    def report(self, run: Run) -> dict[str, Any]:
-        """What to tell the user once the rows are written."""
-        if self._dtype is None or run.dry_run:
+    def report(self, group: Group) -> StoreDetails:
+        """Sum up the rounding errors of all processes, once the rows are written."""
+        if self._dtype is None:
             return {}
         own = [[e.largest, e.squares, e.signal, e.count] for e in self._errors.values()]
-        by_table = np.array(run.group.collect(own)).reshape(run.group.size, -1, 4).swapaxes(0, 1)
-        tables = [
+        by_table = np.array(group.collect(own)).reshape(group.size, -1, 4).swapaxes(0, 1)
+        tables: list[TableRounding] = [
             {"name": name, **_summary(parts)}
             for name, parts in zip(self._errors, by_table, strict=True)
         ]
@@ -90,7 +112,7 @@ class Conversion:
         return {"conversion": {"dtype": self._dtype, **whole, "tables": tables}}
 
 
-def _summary(parts: np.ndarray) -> dict[str, float]:
+def _summary(parts: np.ndarray) -> RoundingError:
     squares, signal, count = parts[:, 1:].sum(axis=0).tolist()
     return {
         "max_abs_error": float(parts[:, 0].max(initial=0)),
@@ -145,7 +167,7 @@ def _cast(table: SourceTable, dtype: np.dtype, error: _Error) -> SourceTable:
 
 
 def _quantized(table: SourceTable, error: _Error) -> SourceTable:
-    """Each row as whole numbers from -127 to 127, times a float32 scale of its own."""
+    """Write each row as whole numbers from -127 to 127, times a float32 scale of its own."""
     spec, parameters = table.spec, table.readers[PARAMETERS]
     if ROW_SCALES in spec.arrays:
         raise BadInput(f"table {spec.name!r} has a slot named {ROW_SCALES!r}. Pass --no-slots.")
@@ -169,5 +191,4 @@ def _quantized(table: SourceTable, error: _Error) -> SourceTable:
         ROW_SCALES: _narrowed(parameters, RowType(dtype_named("float32"), ()), scales),
     }
     arrays = {name: reader.row_type for name, reader in readers.items()}
-    details: dict[str, Any] = vars(spec) | {"arrays": arrays}
-    return replace(table, spec=QuantizedTable(**details), readers=readers)
+    return replace(table, spec=QuantizedTable(**vars(spec) | {"arrays": arrays}), readers=readers)

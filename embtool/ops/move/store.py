@@ -14,7 +14,8 @@ from embtool.formats.catalog import format_to_write
 from embtool.formats.interface import Format
 from embtool.formats.shards import per_shard, shard_files
 from embtool.layout.target import KEEP_LAYOUT, Target
-from embtool.ops.move.dtypes import Conversion, without_slots
+from embtool.ops.move.dtypes import Conversion, StoreDetails, without_slots
+from embtool.ops.move.increments import store_since
 from embtool.ops.move.relayout import relayout
 from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.sources import ALL, Pick, open_source
@@ -33,7 +34,7 @@ def store(
     limits: PathLike | None = None,
     target: Target = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
-) -> Written:
+) -> Written[StoreDetails]:
     """Write tables to `dest`, in `format` or the one that its suffix names.
 
     With `{shard}` in `dest`, each shard's rows go to a file of their own.
@@ -50,13 +51,11 @@ def store(
     if not slots:
         opened = opened.with_tables(map(without_slots, opened.tables.values()))
     if since is not None:
-        from embtool.ops.move.increments import store_since
-
         return store_since(opened, pick, since, dest, chosen, dtype, run)
     conversion = Conversion(opened, dtype, chosen)
     given = None if limits is None else read_limits(limits)
     written = write_tables(conversion.source, dest, chosen, target, run, limits=given)
-    return replace(written, details=conversion.report(run))
+    return replace(written, details=conversion.report(run.group)) if written.written else written
 
 
 def shard(
