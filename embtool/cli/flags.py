@@ -39,11 +39,12 @@ class Flag:
 
     def parameter(self, field: str, hidden: bool = False) -> inspect.Parameter:
         option = typer.Option(self.name, metavar=self.metavar, help=self.help, hidden=hidden)
+        is_switch = self.type is bool and "/" not in self.name  # A pair may also be left out.
         return inspect.Parameter(
             field,
             inspect.Parameter.KEYWORD_ONLY,
-            default=False if self.type is bool else None,
-            annotation=Annotated[self.type if self.type is bool else self.type | None, option],
+            default=False if is_switch else None,
+            annotation=Annotated[self.type if is_switch else self.type | None, option],
         )
 
 
@@ -64,6 +65,14 @@ FLAGS: Mapping[str, Flag] = {
         "div[:N], mod[:N] or a topology, if the source does not say.",
     ),
     "spec": Flag("--spec", str, "FILE", "A checkpoint's embedding spec, if it lies elsewhere."),
+    "separator": Flag("--separator", str, "S", "What is between the cells of text, such as ::."),
+    "header": Flag("--header/--no-header", bool, None, "Whether the first row names the columns."),
+    "id_column": Flag("--id-column", str, "C", "The column of ids."),
+    "key_column": Flag("--key-column", str, "C", "The column of keys."),
+    "value_columns": Flag("--value-column", list[str], "C", "A column of values (repeats)."),
+    "encoding": Flag("--encoding", str, "E", "The encoding of text (default utf-8)."),
+    "encoding_errors": Flag("--encoding-errors", str, "HOW", "strict (default) or replace."),
+    "repeated_keys": Flag("--repeated-keys", str, "HOW", "error (default), or first to keep that."),
     "topology": Flag("--topology", str, "T", "A slice: v5p-16, v6e-8, tpu7x-16, v5p:2x2x2, ..."),
     "shards": Flag("--shards", int, "N", "A shard count, instead of a topology."),
     "hosts": Flag("--hosts", int, "H", "Hosts that share those shards (default 1)."),
@@ -114,11 +123,25 @@ class Flags:
 
 
 _TABLES, _HINTS = ("tables", "table_ids"), ("source_layout", "spec")
+_TEXT = ("encoding", "encoding_errors")
+_RECORDS = (
+    "separator",
+    "header",
+    "id_column",
+    "key_column",
+    "value_columns",
+    *_TEXT,
+    "repeated_keys",
+)
 _COMMIT = ("dry_run", "wait", "if_version", "once")
 
 PickTables = Annotated[Pick, Flags(*_TABLES)]
-PickFromSource = Annotated[Pick, Flags(*_TABLES, *_HINTS)]
-PickAndRename = Annotated[Pick, Flags(*_TABLES, "rename", *_HINTS)]
+PickForKeys = Annotated[Pick, Flags(*_TABLES, *_TEXT, "repeated_keys")]
+PickForGradients = Annotated[
+    Pick, Flags(*_TABLES, "separator", "header", "id_column", "value_columns", *_TEXT)
+]
+PickFromSource = Annotated[Pick, Flags(*_TABLES, *_HINTS, *_RECORDS)]
+PickAndRename = Annotated[Pick, Flags(*_TABLES, "rename", *_HINTS, *_RECORDS)]
 LayoutFlags = Annotated[
     Target, Flags("topology", "shards", "hosts", "strategy", "stack", "batch_size")
 ]

@@ -4,16 +4,18 @@ import functools
 import importlib
 from collections.abc import Mapping
 
+from embtool.containers.arrays import StoredArray
+from embtool.containers.detect import Container, open_container
+from embtool.containers.kinds import WAYS_OUT, Kind
 from embtool.errors import BadInput, listed, unknown
-from embtool.formats.interface import Format, StoredArray
-from embtool.storage.inputs import HEAD_BYTES, check_exists
+from embtool.formats.interface import Format
 from embtool.storage.interface import Location
 
 _MODULES = (
     *(f"arrays.{name}" for name in ("h5", "increment", "npy", "npz", "safetensors")),
     *(f"checkpoints.{name}" for name in ("keras", "orbax", "tensorflow")),
     *(f"records.{name}" for name in ("csv", "glove", "parquet", "tsv", "word2vec")),
-    "records.word2vec_binary",
+    *(f"records.{name}" for name in ("arrow", "json_lines", "word2vec_binary")),
     *(f"shards.{name}" for name in ("per_shard", "shard_files")),
 )
 
@@ -54,29 +56,24 @@ def format_to_write(path: Location, name: str | None) -> Format:
     return by_suffix
 
 
-def recognise(path: Location) -> Format:
-    head = b""
-    if path.is_file():
-        head = path.open().stream().read(HEAD_BYTES)
-        if not head:
-            raise BadInput(f"{path} is empty.")
+def recognise(container: Container) -> Format:
     for candidate in all_formats().values():
-        if candidate.recognises(path, head):
+        kind = container.content if candidate.has_parts else container.kind
+        if kind in candidate.kinds and (candidate.claims is None or candidate.claims(container)):
             return candidate
-    check_exists(path)
-    if path.is_folder():
-        raise BadInput(f"{path} holds no table set, checkpoint, shard files or parameters.npy.")
-    if named := format_by_suffix(path):
+    name, named = container.name, format_by_suffix(container.location)
+    if container.kind is Kind.FOLDER and container.content not in WAYS_OUT:
+        raise BadInput(f"{name} holds no table set, checkpoint, shard files or parameters.npy.")
+    if container.kind in (Kind.BINARY, Kind.TEXT) and named:
         raise BadInput(
-            f"{path} does not start like a {named.name} file. Is it cut short or damaged?"
+            f"{name} does not start like a {named.name} file. Is it cut short or damaged?"
         )
-    raise BadInput(
-        f"{path} is in no format that embtool reads ({listed(sorted(all_formats()), 20)})."
-    )
+    raise container.refusal(f"a table in one of these formats: {listed(sorted(all_formats()), 20)}")
 
 
 def open_arrays(path: Location) -> Mapping[str, StoredArray]:
-    found = recognise(path)
-    if found.arrays is None:
-        raise BadInput(f"{path} is {found.name}, but a file of plain arrays is needed here.")
-    return found.arrays(path)
+    with open_container(path) as container:
+        found = recognise(container)
+        if found.arrays is None:
+            raise BadInput(f"{path} is {found.name}, but a file of plain arrays is needed here.")
+        return found.arrays(container.file())

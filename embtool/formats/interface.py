@@ -1,16 +1,17 @@
 """What a format module provides, and what it is given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from embtool.containers.arrays import StoredArray
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
+from embtool.containers.options import NO_OPTIONS, RecordOptions
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput
 from embtool.layout.layout import Layout
 from embtool.layout.target import KEEP_LAYOUT, SourceLayout, Target
-from embtool.rows.readers import RowReader
 from embtool.storage.interface import Location
 from embtool.storage.publishing import Output
 
@@ -22,6 +23,7 @@ class Hints:
     version: the N of `SOURCE@N`.
     tables: the names asked for, if any. A reader may leave the others out.
     shard: only this shard's rows will be read, so the others may be absent.
+    records: how to read text and columns. The container was opened with them.
     """
 
     layout: SourceLayout | None = None
@@ -29,6 +31,7 @@ class Hints:
     version: int | None = None
     tables: Sequence[str] = ()
     shard: int | None = None
+    records: RecordOptions = NO_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -62,26 +65,16 @@ class Destination:
 
 
 @dataclass(frozen=True)
-class StoredArray:
-    """An array of any rank in a file. `rows(n)` reads it with its first n axes as the rows."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    rows: Callable[[int], RowReader]
-
-    def __str__(self) -> str:
-        return f"{list(self.shape)} {self.dtype.name}"
-
-
-@dataclass(frozen=True)
 class Format:
     """A format. Importing its module must be quick, so heavy libraries are imported on use.
 
-    recognises: given a path, which need not exist, and the first bytes of the file there.
+    kinds: of the containers that it reads.
+    claims: whether such a container is its own, where the kind alone does not say.
     specificity: formats are asked from the highest down, so a special case comes first.
     read_together: for a format of many files that may be named one by one.
     arrays: for a plain container of named arrays, which may hold gradients too.
     fit_layout: the layout that it will write, where that may not be the destination's.
+    has_parts: it also reads a folder or a glob of files of its kinds.
     has_layout: it stores rows by shard. Otherwise in id order.
     has_limits: it records the FDO limits of the layout's stacks.
     has_versions: `SOURCE@N` means something.
@@ -90,14 +83,16 @@ class Format:
     """
 
     name: str
-    recognises: Callable[[Location, bytes], bool]
-    read: Callable[[Location, Hints], Source]
+    kinds: Collection[Kind]
+    read: Callable[[Container, Hints], Source]
     write: Callable[[Source, Destination], Sink] | None = None
     suffixes: tuple[str, ...] = ()
+    claims: Callable[[Container], bool] | None = None
     specificity: int = 0
     read_together: Callable[[Sequence[Location], Hints], Source] | None = None
     arrays: Callable[[Location], Mapping[str, StoredArray]] | None = None
     fit_layout: Callable[[Source, Layout, Target], Layout] | None = None
+    has_parts: bool = False
     has_layout: bool = False
     has_limits: bool = False
     has_versions: bool = False

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from embtool.containers.arrays import StoredArray
 from embtool.errors import BadInput, unknown
-from embtool.formats.interface import StoredArray
 from embtool.gradients.bags import StoredBags
 from embtool.gradients.steps import Addressees, Dense, Sparse, Step, check_width, checked_gradients
 from embtool.rows.readers import OffsetRows

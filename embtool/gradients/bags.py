@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embtool.containers.arrays import StoredArray
 from embtool.errors import BadInput, unknown
-from embtool.formats.interface import StoredArray
 from embtool.gradients.steps import Sparse, checked_gradients
 from embtool.tables.dtypes import is_number
 from embtool.tables.ids import checked_ids

@@ -8,11 +8,10 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
+from embtool.containers.arrays import StoredArray, array_in_memory
 from embtool.engine.group import ALONE
 from embtool.errors import BadInput
-from embtool.formats.arrays.tables import array_in_memory
 from embtool.formats.catalog import open_arrays
-from embtool.formats.interface import StoredArray
 from embtool.gradients.arrays import array_steps
 from embtool.gradients.records import record_steps
 from embtool.gradients.steps import Addressees, InputStep, Step

@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
 
 import xxhash
 
+from embtool.containers.options import RecordOptions
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.target import parse_source_layout
-from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
 from embtool.tables.bounds import MAX_TABLES
 from embtool.tables.table import Table
@@ -24,13 +25,15 @@ _VERSIONED = re.compile(r"(.+)@([0-9]{1,18})")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pick:
+class Pick(RecordOptions):
     """Which tables to take from a source, and what it does not record about itself.
 
     tables, table_ids: with neither, all. For a lone unnamed array, they give its name and id.
     rename: new names for picked tables.
     source_layout: `div[:N]`, `mod[:N]` or a topology.
     spec: a SparseCore checkpoint's spec, if it lies elsewhere.
+
+    The keywords of `RecordOptions` say how to read every file of text or columns in the call.
     """
 
     tables: Sequence[str] = ()
@@ -40,8 +43,16 @@ class Pick:
     spec: PathLike | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if isinstance(self.tables, str):
             object.__setattr__(self, "tables", (self.tables,))
+
+    @property
+    def records(self) -> RecordOptions:
+        """Just the keywords for files of records."""
+        return RecordOptions(
+            **{item.name: getattr(self, item.name) for item in fields(RecordOptions)}
+        )
 
 
 ALL = Pick()
@@ -89,42 +100,47 @@ def hints_of(pick: Pick, version: int | None = None, shard: int | None = None) -
     from embtool.formats.interface import Hints
 
     layout = None if pick.source_layout is None else parse_source_layout(pick.source_layout)
-    return Hints(layout, locate(pick.spec) if pick.spec else None, version, pick.tables, shard)
+    spec = locate(pick.spec) if pick.spec else None
+    return Hints(layout, spec, version, pick.tables, shard, pick.records)
 
 
 def _open_outside(
     named: Sequence[tuple[Location, int | None]], pick: Pick, shard: int | None
 ) -> list[Source]:
+    from embtool.containers.detect import open_container
     from embtool.formats.catalog import all_formats, recognise
 
     sources = []
     together: dict[str, list[Location]] = {}
-    for given, version in named:
-        path = _seekable(given)
-        found = recognise(path)
-        if version is not None and not found.has_versions:
-            raise BadInput(f"{given} is {found.name}, which has no versions: leave out @{version}.")
-        if found.read_together:
-            together.setdefault(found.name, []).append(path)
-        else:
-            sources.append(found.read(path, hints_of(pick, version, shard)))
+    for path, version in named:
+        with open_container(path, pick.records) as container:
+            found = recognise(container)
+            if version is not None and not found.has_versions:
+                raise BadInput(
+                    f"{path} is {found.name}, which has no versions: leave out @{version}."
+                )
+            if found.read_together:
+                together.setdefault(found.name, []).append(container.file())
+            else:
+                source = found.read(container, hints_of(pick, version, shard))
+                sources.append(_as_read_from(path, source))
     for name, paths in together.items():
         read_together = all_formats()[name].read_together
         assert read_together is not None
         sources.append(read_together(paths, hints_of(pick, None, shard)))
-    return list(map(_identified, sources))
+    return [_identified(source, pick.records) for source in sources]
 
 
-def _seekable(path: Location) -> Location:
-    if not path.is_stream():
-        return path
-    with open_input(path) as stream:
-        return stream.as_file()
+def _as_read_from(path: Location, source: Source) -> Source:
+    """Name the user's own file in place of a copy in scratch. No two pipes are the same source."""
+    if path.is_stream():
+        return replace(source, paths=(), identity=os.urandom(8).hex())
+    return replace(source, paths=tuple(path if p.key == path.key else p for p in source.paths))
 
 
-def _identified(source: Source) -> Source:
+def _identified(source: Source, options: RecordOptions) -> Source:
     states = [(info.size, info.modified) for _, info in source.files()]
-    identity = xxhash.xxh3_64_hexdigest(repr((states, source.version)).encode())
+    identity = xxhash.xxh3_64_hexdigest(repr((states, source.version, options)).encode())
     return replace(source, identity=source.identity or identity)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.formats.arrays import hdf5_arrays
+from embtool.containers import hdf5_arrays
 from embtool.formats.catalog import open_arrays
 from embtool.storage import unpacking
 from embtool.storage.inputs import locate

@@ -104,7 +104,7 @@ def test_any_order_of_bytes_or_axes_is_ordinary_input(cli, save, tmp_path):
 
 
 def test_a_dataset_chunked_by_columns_is_unpacked_in_tiles(monkeypatch):
-    monkeypatch.setattr("embtool.formats.arrays.hdf5_arrays._BAND_BYTES", 1000)
+    monkeypatch.setattr("embtool.containers.hdf5_arrays._BAND_BYTES", 1000)
     save_h5("w.h5", {"w": random_rows(700, 7)}, chunks=(700, 2))
     assert_same_bits(arrays_of("w.h5"), {"parameters": random_rows(700, 7)})
 

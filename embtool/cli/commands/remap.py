@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from embtool.cli.declarations import Declaration, Section, set_argument
-from embtool.cli.flags import Committing, PickTables, SetArgument
+from embtool.cli.flags import Committing, PickForKeys, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.cli.vocabulary import InitOption, SeedOption, row_counts
 from embtool.ops.change.vocabulary import remap
@@ -14,7 +14,7 @@ DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    pick: PickTables,
+    pick: PickForKeys,
     run: Committing,
     new_keys: Annotated[
         str | None, typer.Option(metavar="FILE", help="The new vocabulary, one key a line.")

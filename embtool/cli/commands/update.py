@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
-from embtool.cli.flags import Committing, PickTables, SetArgument, SettingsOption, pairs
+from embtool.cli.flags import Committing, PickForGradients, SetArgument, SettingsOption, pairs
 from embtool.cli.output.replies import Reply, commit_reply, named_tables
 from embtool.ops.change.update import update
 from embtool.units import counted
@@ -23,7 +23,7 @@ def command(
     gradients: Annotated[
         list[str], typer.Argument(metavar="GRADIENTS...", help="Files, in order, or - for stdin.")
     ],
-    pick: PickTables,
+    pick: PickForGradients,
     run: Committing,
     lr: Annotated[
         float | None, typer.Option(metavar="X", help="The learning rate for this run.")

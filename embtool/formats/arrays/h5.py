@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embtool.containers import hdf5
+from embtool.containers.arrays import StoredArray
+from embtool.containers.detect import Container
+from embtool.containers.hdf5_arrays import group_paths, hdf5_arrays, stored_arrays, tiles
+from embtool.containers.kinds import Kind
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Keys, Source, SourceTable
 from embtool.errors import BadInput
 from embtool.formats.arrays.details import details_text, with_details
-from embtool.formats.arrays.hdf5_arrays import group_paths, is_hdf5, stored_arrays, tiles
 from embtool.formats.arrays.tables import source_from_arrays
-from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout, layout_from_json, layout_to_json
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
@@ -37,12 +40,8 @@ _DETAILS = "embtool"
 _STACKS = "embtool_stacks"
 
 
-def _arrays(path: Location) -> dict[str, StoredArray]:
-    with hdf5.open_hdf5(path.open()) as file:
-        return stored_arrays(path, hdf5.members(file, path))
-
-
-def _read(path: Location, hints: Hints) -> Source:
+def _read(container: Container, hints: Hints) -> Source:
+    path = container.file()
     with hdf5.open_hdf5(path.open()) as file:
         members = hdf5.members(file, path)
         arrays = stored_arrays(path, members)
@@ -192,5 +191,12 @@ def _key_type(keys: Keys, table: str) -> np.dtype:
 
 
 FORMAT = Format(
-    "h5", is_hdf5, _read, _Writer, (".h5", ".hdf5"), arrays=_arrays, has_keys=True, has_scales=True
+    "h5",
+    {Kind.HDF5},
+    _read,
+    _Writer,
+    (".h5", ".hdf5"),
+    arrays=hdf5_arrays,
+    has_keys=True,
+    has_scales=True,
 )

@@ -9,13 +9,15 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from embtool.containers.arrays import StoredArray
+from embtool.containers.detect import Container, open_container
+from embtool.containers.kinds import Kind
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, BrokenSource
 from embtool.formats.arrays import h5, npz, safetensors
-from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.formats.interface import Destination, Format, Hints
 from embtool.rows.readers import MemoryRows, RowReader
-from embtool.storage.inputs import HEAD_BYTES
 from embtool.storage.interface import Location
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.tables.table import PARAMETERS, RowType, Table
@@ -91,16 +93,13 @@ def _hdf5_writer(groups: Mapping[str, Mapping[str, RowReader]], destination: Des
     return h5.ArraysWriter(readers, destination, lambda file: file.attrs.create(_MARK, 1))
 
 
-def _arrays(path: Location, head: bytes) -> Mapping[str, StoredArray]:
-    if _MARK.encode() in head:
-        for container in CONTAINERS.values():
-            if container.arrays and container.recognises(path, head):
-                return container.arrays(path)
-    return {}
+def _arrays(container: Container) -> Mapping[str, StoredArray]:
+    return container.arrays() if _MARK.encode() in container.head and container.has_arrays else {}
 
 
 def open_increment(path: Location) -> Increment:
-    arrays = _arrays(path, path.open().stream().read(HEAD_BYTES))
+    with open_container(path) as container:
+        arrays = _arrays(container)
     if (text := arrays.get(f"{_MARK}/{_ABOUT}")) is None:
         raise BadInput(f"{path} is not from store --since. Load tables and increments apart.")
     try:
@@ -130,13 +129,14 @@ def _changed_rows(name: str, header: Header, arrays: Mapping[str, StoredArray]) 
     return ChangedRows(header, ids, values)
 
 
-def _refuse(path: Location, hints: Hints) -> Source:
-    raise NotATable(path)
+def _refuse(container: Container, hints: Hints) -> Source:
+    raise NotATable(container.file())
 
 
 FORMAT = Format(
     "increment",
-    lambda path, head: f"{_MARK}/{_ABOUT}" in _arrays(path, head),
+    {Kind.HDF5, Kind.ZIP, Kind.SAFETENSORS},
     _refuse,
+    claims=lambda container: f"{_MARK}/{_ABOUT}" in _arrays(container),
     specificity=100,
 )

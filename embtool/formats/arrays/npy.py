@@ -1,54 +1,23 @@
 """NumPy's `.npy`: one array, or a directory with `parameters.npy` and a file for each slot."""
 
-import fnmatch
 import io
-import tokenize
-from typing import IO
 
 import numpy as np
 
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
+from embtool.containers.numpy_files import npy_arrays
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
-from embtool.errors import BadInput, BrokenSource, listed, log
+from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.streams import StreamSink
 from embtool.formats.arrays.tables import (
-    array_in_file,
-    check_fits,
-    pickled_array,
     source_from_arrays,
 )
-from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.formats.interface import Destination, Format, Hints
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Location
 from embtool.storage.publishing import Output
 from embtool.tables.table import PARAMETERS
-
-_MOST_HEADER_BYTES = 1 << 16
-
-
-def read_header(stream: IO[bytes], where: object) -> tuple[tuple[int, ...], bool, np.dtype, int]:
-    """The shape, whether the order is Fortran's, the dtype and the header's length."""
-    head = io.BytesIO(stream.read(_MOST_HEADER_BYTES))
-    try:
-        major, _ = np.lib.format.read_magic(head)
-        parse = (
-            np.lib.format.read_array_header_1_0
-            if major == 1
-            else np.lib.format.read_array_header_2_0
-        )
-        shape, fortran, dtype = parse(head)
-        if any(type(size) is not int for size in shape):  # NumPy lets True pass for 1.
-            raise ValueError
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
-        raise BrokenSource(
-            f"{where} has no whole .npy header. Is it cut short or damaged?"
-        ) from None
-    if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:
-        raise BadInput(
-            f"{where} holds 2-byte values of no recorded type, which is how NumPy saves bfloat16. "
-            "Save it as .safetensors, or as float32."
-        )
-    return shape, fortran, dtype, head.tell()
 
 
 def header_for(key: str, reader: RowReader) -> bytes:
@@ -66,27 +35,12 @@ def header_for(key: str, reader: RowReader) -> bytes:
     return header.getvalue()
 
 
-def _array(path: Location) -> StoredArray:
-    file = path.open()
-    shape, fortran, dtype, offset = read_header(file.stream(), path)
-    if dtype.hasobject:
-        return pickled_array(shape, path)
-    check_fits(shape, dtype, file.size - offset, path)
-    return array_in_file(file, offset, shape, dtype, fortran)
+def _claims(container: Container) -> bool:
+    return container.kind is Kind.NPY or f"{PARAMETERS}.npy" in container.names
 
 
-def _arrays(path: Location) -> dict[str, StoredArray]:
-    names = fnmatch.filter(path.names(), "[!.]*.npy")
-    files = [path / name for name in names] if path.is_folder() else [path]
-    return {file.key.stem: _array(file) for file in files}
-
-
-def _recognises(path: Location, head: bytes) -> bool:
-    return head.startswith(np.lib.format.MAGIC_PREFIX) or (path / f"{PARAMETERS}.npy").is_file()
-
-
-def _read(path: Location, hints: Hints) -> Source:
-    return source_from_arrays(path, FORMAT.name, _arrays(path))
+def _read(container: Container, hints: Hints) -> Source:
+    return source_from_arrays(container.file(), FORMAT.name, npy_arrays(container.file()))
 
 
 def _write(source: Source, destination: Destination) -> Sink:
@@ -105,4 +59,12 @@ def npy_sink(output: Output, name: str, reader: RowReader) -> Sink:
     return StreamSink(output, {name: reader}, header_for(f"table {name!r}", reader))
 
 
-FORMAT = Format("npy", _recognises, _read, _write, (".npy",), arrays=_arrays)
+FORMAT = Format(
+    "npy",
+    {Kind.NPY, Kind.FOLDER},
+    _read,
+    _write,
+    (".npy",),
+    claims=_claims,
+    arrays=npy_arrays,
+)

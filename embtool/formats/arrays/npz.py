@@ -3,55 +3,22 @@
 import contextlib
 import zipfile
 from collections.abc import Mapping
-from typing import IO, BinaryIO, cast
+from typing import BinaryIO, cast
 
-from embtool.containers import zips
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
+from embtool.containers.numpy_files import NPY_SUFFIX, npz_arrays
 from embtool.engine.group import Group
 from embtool.engine.source import Source
-from embtool.errors import BadInput
-from embtool.formats.arrays.npy import header_for, read_header
+from embtool.formats.arrays.npy import header_for
 from embtool.formats.arrays.streams import StreamSink
 from embtool.formats.arrays.tables import (
-    array_in_file,
-    check_fits,
     keyed_readers,
-    lazy_array,
-    pickled_array,
     source_from_arrays,
 )
-from embtool.formats.interface import Format, Hints, StoredArray
+from embtool.formats.interface import Format, Hints
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Location
 from embtool.storage.publishing import Output
-
-_SUFFIX = ".npy"
-
-
-def _arrays(path: Location) -> dict[str, StoredArray]:
-    members, arrays = zips.ZipMembers(path), {}
-    with zips.open_zip(path) as archive:
-        for member in archive.infolist():
-            key = member.filename.removesuffix(_SUFFIX)
-            if key in arrays:
-                raise BadInput(f"{path} holds {key!r} twice.")
-            if key != member.filename:
-                with members.open(archive, member) as stream:
-                    arrays[key] = _array(members, member, stream, f"{path}: {key!r}")
-    return arrays
-
-
-def _array(
-    members: zips.ZipMembers, member: zipfile.ZipInfo, stream: IO[bytes], where: str
-) -> StoredArray:
-    shape, fortran, dtype, header_bytes = read_header(stream, where)
-    if dtype.hasobject:
-        return pickled_array(shape, where)
-    check_fits(shape, dtype, member.file_size - header_bytes, where)
-
-    def locate() -> StoredArray:
-        return array_in_file(members.locate(member), header_bytes, shape, dtype, fortran)
-
-    return lazy_array(shape, dtype, locate)
 
 
 class NpzSink(StreamSink):
@@ -68,7 +35,7 @@ class NpzSink(StreamSink):
 
     def start_array(self, key: str) -> BinaryIO:
         self._member_open.close()
-        member = self._archive.open(zipfile.ZipInfo(key + _SUFFIX), "w", force_zip64=True)
+        member = self._archive.open(zipfile.ZipInfo(key + NPY_SUFFIX), "w", force_zip64=True)
         self._member_open.enter_context(member).write(self._headers[key])
         return cast(BinaryIO, member)
 
@@ -82,16 +49,17 @@ class NpzSink(StreamSink):
             self.stream.close()
 
 
-def _read(path: Location, hints: Hints) -> Source:
-    return source_from_arrays(path, FORMAT.name, _arrays(path))
+def _read(container: Container, hints: Hints) -> Source:
+    return source_from_arrays(container.file(), FORMAT.name, container.arrays())
 
 
 FORMAT = Format(
     "npz",
-    lambda _, head: head.startswith(zips.MAGICS),
+    {Kind.ZIP},
     _read,
     lambda source, destination: NpzSink(destination.file(), keyed_readers(source)),
     (".npz",),
-    arrays=_arrays,
+    claims=lambda container: container.has_arrays,
+    arrays=npz_arrays,
     has_scales=True,
 )

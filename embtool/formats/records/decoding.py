@@ -1,53 +1,51 @@
-"""Rows that can only be read front to back, decoded once into scratch."""
+"""Rows that can only be read front to back, decoded once into scratch and put in id order."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from embtool.engine.source import Keys, Source, SourceTable, by_name
-from embtool.errors import BadInput
-from embtool.formats.arrays.tables import file_stem
+from embtool.engine.source import Keys
+from embtool.errors import BadInput, log
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.key_lists import KEY_BATCH, KeyList
 from embtool.rows.sorting.reorder import ID, NO_ROW, MovedRows, Moves, Spool
-from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.tables.bounds import MAX_DIM
-from embtool.tables.table import PARAMETERS, RowType
+from embtool.tables.table import RowType
 
-FLOAT32 = np.dtype(np.float32)
-_RECORD_BYTES = 256  # What Python spends on a record beside its values.
-_USE_AS_KEYS = "If they are names and not row numbers, call that column 'key'."
-
-
-class Record(NamedTuple):
-    line: int
-    values: np.ndarray
-    key: str | None = None
-    id: int | None = None
+if TYPE_CHECKING:
+    from embtool.containers.records import Batch
 
 
 class Decoded:
-    """A table's rows in the order of their file. Messages count in `unit`: lines or rows."""
+    """A table's rows in the order of their files, with the line or row that each came from.
 
-    def __init__(self, name: str, unit: str) -> None:
+    ids_advice: ends a message about ids that are no row numbers.
+    """
+
+    def __init__(self, name: str, ids_advice: str) -> None:
         self._name = name
-        self._unit = unit
+        self._ids_advice = ids_advice
         self._arrays: dict[str, Spool] = {}
-        self._places, self._ids, self._keys = Spool(ID), Spool(ID), KeyList()
+        self._numbers, self._ids, self._keys = Spool(ID), Spool(ID), KeyList()
+        self._files: list[tuple[int, str]] = []  # Each with the position of its first row.
+        self._unit = ""
 
     def __len__(self) -> int:
-        return self._places.rows
+        return self._numbers.rows
 
     def add(
         self,
-        places: np.ndarray,
+        batch: "Batch",
         arrays: Mapping[str, np.ndarray],
-        keys: Sequence[str] | None = None,
-        ids: np.ndarray | None = None,
+        keys: Sequence[str] | None,
+        ids: np.ndarray | None,
     ) -> None:
-        self._places.append(places)
+        if not self._files or self._files[-1][1] != batch.file:
+            self._files.append((len(self), batch.file))
+        self._unit = batch.unit
+        self._numbers.append(batch.numbers)
         for name, values in arrays.items():
             if name not in self._arrays:
                 self._arrays[name] = Spool(RowType(values.dtype, values.shape[1:]))
@@ -57,67 +55,61 @@ class Decoded:
         if ids is not None:
             self._ids.append(ids)
 
-    def add_records(self, records: Iterable[Record], dtype: np.dtype = FLOAT32) -> None:
-        for batch in _batches(records):
-            lines, rows, keys, ids = zip(*batch, strict=True)
-            exact = np.stack(rows)
-            with np.errstate(over="ignore", invalid="ignore"):
-                values = exact.astype(dtype)
-                overflows = np.isinf(values) & ~np.isinf(exact)
-            if overflows.any():
-                raise BadInput(
-                    f"{self._name}, {self._unit} {lines[overflows.any(axis=1).argmax()]}: "
-                    f"{exact[overflows][0]:g} is too large for {dtype.name}."
-                )
-            self.add(
-                np.array(lines),
-                {PARAMETERS: values},
-                None if keys[0] is None else keys,
-                None if ids[0] is None else np.array(ids, np.int64),
-            )
-
-    def finish(self) -> tuple[dict[str, RowReader], Keys | None]:
+    def finish(self, repeated_keys: str) -> tuple[dict[str, RowReader], Keys | None]:
         """The arrays and the keys, in id order."""
         if not len(self):
             raise BadInput(f"{self._name} holds no rows.")
-        if repeat := self._keys.first_repeat():
+        keys, origins = self._keys, self._origins()
+        if repeat := keys.first_repeat():
             key, first, second = repeat
-            raise BadInput(
-                f"{self._name}: {self._unit}s {self._place(first)} and {self._place(second)} both "
-                f"have the key {key[:60]!r}. A key names one row: remove or rename one of them."
-            )
+            problem = f"{self._places(first, second)} both have the key {key[:60]!r}"
+            if repeated_keys != "first":
+                raise BadInput(
+                    f"{problem}. A key names one row: remove or rename one of them, "
+                    "or pass --repeated-keys first."
+                )
+            if self._ids.rows:  # Every id needs its row.
+                keys = keys.with_repeats_renamed()
+                log.warning(f"{problem}. Each repeat of a key got # and a number added")
+            else:
+                origins = keys.first_occurrences()
+                log.warning(f"{problem}. Left out {len(self) - origins.rows:,} such later rows")
         readers = {name: spool.reader() for name, spool in self._arrays.items()}
-        keys = self._keys.batches if len(self._keys) else None
-        if (origins := self._origins()) is None:
-            return readers, keys
-        moved: dict[str, RowReader] = {
-            key: MovedRows(item, origins) for key, item in readers.items()
-        }
-        return moved, keys and (lambda: map(self._keys.take, origins.chunks(KEY_BATCH)))
+        if origins is None:
+            return readers, keys.batches if len(keys) else None
 
-    def source(self, path: Location, format: str) -> Source:
-        readers, keys = self.finish()
-        table = replace(SourceTable.of(file_stem(path), readers), keys=keys)
-        return Source(str(path), format, (path,), by_name([table]), unnamed=True)
+        def moved_keys() -> Iterator[list[str]]:
+            return keys.take_in_batches(origins)
 
-    def _place(self, position: int) -> int:
-        return int(self._places.reader().slice(position, position + 1)[0])
+        moved = {name: MovedRows(reader, origins) for name, reader in readers.items()}
+        return dict(moved), moved_keys if len(keys) else None
+
+    def _place(self, position: int) -> tuple[str, int]:
+        """The file of a row, and the number of its line or row there."""
+        _, file = self._files[bisect.bisect(self._files, position, key=lambda item: item[0]) - 1]
+        return file, int(self._numbers.reader().slice(position, position + 1)[0])
+
+    def _places(self, first: int, second: int) -> str:
+        (file, number), (other_file, other) = self._place(first), self._place(second)
+        if file == other_file:
+            return f"{file}: {self._unit}s {number} and {other}"
+        return f"{file}, {self._unit} {number} and {other_file}, {self._unit} {other}"
 
     def _id_batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for number, ids in enumerate(self._ids.reader().chunks(KEY_BATCH)):
             yield ids, number * KEY_BATCH + np.arange(len(ids))
 
     def _origins(self) -> RowReader | None:
-        """Where in the file each id's row lies, unless they are in order."""
+        """The position of each id's row, unless they are in order."""
         if all(np.array_equal(*batch) for batch in self._id_batches()):
             return None
         moves = Moves(len(self))
         for ids, positions in self._id_batches():
             if (outside := (ids < 0) | (ids >= len(self))).any():
+                file, number = self._place(positions[outside][0])
                 raise BadInput(
-                    f"{self._name}, {self._unit} {self._place(positions[outside][0])}: id "
-                    f"{ids[outside][0]}, but its {len(self):,} rows need the ids 0 to "
-                    f"{len(self) - 1} with no gaps. {_USE_AS_KEYS}"
+                    f"{file}, {self._unit} {number}: id {ids[outside][0]}, but the {len(self):,} "
+                    f"rows need the ids 0 to {len(self) - 1} with no gaps. {self._ids_advice}"
                 )
             moves.add(ids, positions)
         origins = moves.origins()
@@ -130,10 +122,10 @@ class Decoded:
         for ids, positions in self._id_batches():
             wanted, inverse = np.unique(ids, return_inverse=True)
             others = origins.take(wanted)[inverse]
-            for index in np.flatnonzero(others != positions)[:1]:
-                first, second = sorted(map(self._place, (positions[index], others[index])))
+            if len(differing := np.flatnonzero(others != positions)):
+                index = differing[0]
                 raise BadInput(
-                    f"{self._name}: {self._unit}s {first} and {second} both have the id "
+                    f"{self._places(*sorted((positions[index], others[index])))} both have the id "
                     f"{ids[index]}. Each of the ids 0 to {len(self) - 1} needs one row."
                 )
 
@@ -141,15 +133,3 @@ class Decoded:
 def check_dim(dim: int, where: str) -> None:
     if not 1 <= dim <= MAX_DIM:
         raise BadInput(f"{where}: its rows have {dim:,} values, but need 1 to {MAX_DIM:,}.")
-
-
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
-    for record in records:
-        batch.append(record)
-        size += record.values.nbytes + len(record.key or "") + _RECORD_BYTES
-        if size > 2 * CHUNK_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -9,6 +9,7 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
+from embtool.containers import spaced
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
@@ -24,14 +25,9 @@ _GZIP_LEVEL = 1  # Higher levels take several times as long for a few percent, o
 _TEXT_BYTES = 12  # About what one value takes as text.
 
 
-def with_gzip(*suffixes: str) -> tuple[str, ...]:
-    """The suffixes, and each of them followed by `.gz`."""
-    return (*suffixes, *(f"{suffix}.gz" for suffix in suffixes))
-
-
 def is_named(destination: Destination, suffix: str) -> bool:
     """Whether the output's name has this suffix, gzipped or not."""
-    return destination.path.name.lower().endswith(with_gzip(suffix))
+    return destination.path.name.lower().endswith((suffix, f"{suffix}.gz"))
 
 
 class RowWriter(Sink, ABC):
@@ -115,6 +111,35 @@ class RowWriter(Sink, ABC):
         with contextlib.suppress(OSError, ValueError), self.open_parts:
             if self._file is not None:
                 self._file.close()
+
+
+class SpacedWriter(RowWriter):
+    """A table without keys gets its ids in their place."""
+
+    def __init__(self, source: Source, destination: Destination) -> None:
+        super().__init__(source, destination)
+        if self.spec.dtype == np.float64:
+            raise BadInput(
+                f"table {self.spec.name!r} is float64, but {self.format} holds float32. "
+                "Pass --dtype float32, or write .csv or .parquet."
+            )
+
+    def write_rows(
+        self, ids: range, keys: Sequence[str] | None, arrays: Mapping[str, np.ndarray]
+    ) -> None:
+        self.check_one_line(keys or ())
+        for key in keys or ():
+            if " " in key or "\t" in key:
+                self._check_spaces(key)
+        self.stream.write(text_lines(keys or map(str, ids), arrays[PARAMETERS], " "))
+
+    def _check_spaces(self, key: str) -> None:
+        if key.endswith((" ", "\t")):
+            raise self.refuse_key(key, "which ends in a space")
+        if not spaced.fits(f"{key} 0.5", 1):
+            raise self.refuse_key(key, "whose end would pass for a value")
+        if spaced.VALUES_IN_KEY.search(key):
+            raise self.refuse_key(key, "which would pass for two joined rows")
 
 
 def text_lines(labels: Iterator[str] | Sequence[str], values: np.ndarray, separator: str) -> bytes:

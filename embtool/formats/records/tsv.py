@@ -1,10 +1,6 @@
 """CSV with tabs between its cells. It differs only when written: `csv` reads both."""
 
-from dataclasses import replace
+from embtool.formats.records import record_format
+from embtool.formats.records.csv import TabWriter
 
-from embtool.formats.records import csv
-from embtool.formats.records.encoding import with_gzip
-
-FORMAT = replace(
-    csv.FORMAT, name="tsv", write=csv.TabWriter, suffixes=with_gzip(".tsv"), specificity=-5
-)
+FORMAT = record_format("tsv", (), TabWriter, [".tsv"])

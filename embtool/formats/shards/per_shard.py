@@ -5,13 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from embtool.containers.arrays import StoredArray
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
 from embtool.engine.group import Group
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.arrays.tables import source_from_arrays
 from embtool.formats.catalog import format_to_write, open_arrays
-from embtool.formats.interface import Destination, Format, Hints, StoredArray
+from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout
 from embtool.layout.placement import Placement
 from embtool.layout.target import SourceLayout
@@ -103,7 +106,8 @@ def _joined(
     return StoredArray((placement.rows, *first.shape[1:]), first.dtype, rows)
 
 
-def _read(pattern: Location, hints: Hints) -> Source:
+def _read(container: Container, hints: Hints) -> Source:
+    pattern = container.location
     arrays, layout, paths = sharded_arrays(pattern, hints.layout)
     stem = _PLACEHOLDER.sub("", pattern.key.stem).strip("-_. ") or "table"
     source = source_from_arrays(pattern, NAME, arrays)
@@ -185,5 +189,11 @@ def _shard_of(source: Source, layout: Layout, shard: int) -> Source:
 
 
 FORMAT = Format(
-    NAME, lambda path, _: is_pattern(path), _read, PerShardWriter, specificity=9, has_layout=True
+    NAME,
+    set(Kind),
+    _read,
+    PerShardWriter,
+    claims=lambda container: is_pattern(container.location),
+    specificity=9,
+    has_layout=True,
 )

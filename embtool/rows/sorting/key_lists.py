@@ -84,14 +84,25 @@ class KeyText:
 
     def take(self, ids: np.ndarray) -> list[str]:
         """The keys of distinct ids, in the order given."""
+        starts, sizes = self._extents(ids)
+        data = bytearray(int(sizes.sum()))
+        self._text.read_extents(starts.tolist(), sizes.tolist(), memoryview(data))
+        return _decode(data, np.append(0, sizes.cumsum()))
+
+    def take_in_batches(self, ids: RowReader) -> Iterator[list[str]]:
+        """The keys of distinct ids, in the order given and in batches of bounded size."""
+        for chunk in ids.chunks(KEY_BATCH):
+            _, sizes = self._extents(chunk)
+            for first, stop in spans(starts_of_runs((sizes.cumsum() - sizes) // CHUNK_BYTES)):
+                yield self.take(chunk[first:stop])
+
+    def _extents(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the text of each of these keys starts, and its size."""
         order, ends = np.argsort(ids), self._ends.reader()
         not_first = order[ids[order] > 0]
         starts, stops = np.zeros((2, len(ids)), np.int64)
         starts[not_first], stops[order] = ends.take(ids[not_first] - 1), ends.take(ids[order])
-        sizes = stops - starts
-        data = bytearray(int(sizes.sum()))
-        self._text.read_extents(starts.tolist(), sizes.tolist(), memoryview(data))
-        return _decode(data, np.append(0, sizes.cumsum()))
+        return starts, stops - starts
 
     def key_at(self, id: int) -> str:
         return self.take(np.array([id]))[0]
@@ -133,6 +144,29 @@ class KeyList(KeyText):
             return None
         second, first = min(repeats)
         return self.key_at(first), first, second
+
+    def first_occurrences(self) -> RowReader:
+        """The ids of the keys that no earlier one equals."""
+        kept, start = Spool(ID), 0
+        for is_repeat in self._repeats():
+            kept.append(start + np.flatnonzero(~is_repeat))
+            start += len(is_repeat)
+        return kept.reader()
+
+    def with_repeats_renamed(self) -> "KeyList":
+        """The same keys, but a repeat has `#` and its id added, until no two are equal."""
+        repeats = itertools.chain.from_iterable(self._repeats())
+        pairs = enumerate(zip(self, repeats, strict=True))
+        keys = KeyList(in_batches(f"{key}#{id}" if again else key for id, (key, again) in pairs))
+        return keys.with_repeats_renamed() if keys.first_repeat() else keys
+
+    def _repeats(self) -> Iterator[np.ndarray]:
+        """Whether each key equals an earlier one, some keys at a time."""
+        moves = Moves(len(self))
+        for bucket in self._entries.with_at_least(2):
+            earlier, later = _equal_pairs(self._entries.read(bucket))
+            moves.add(later, earlier)
+        return (chunk != NO_ROW for chunk in moves.origins().chunks(KEY_BATCH))
 
     def origins_in(self, old: "KeyList") -> tuple[RowReader, int]:
         """Each key's id in `old`, or `NO_ROW`, and how many have one. Neither list has repeats."""

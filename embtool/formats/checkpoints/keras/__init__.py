@@ -3,13 +3,13 @@
 import itertools
 import re
 
-from embtool.containers import hdf5, zips
+from embtool.containers import hdf5
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
 from embtool.engine.source import Source
-from embtool.formats.arrays.hdf5_arrays import is_hdf5
 from embtool.formats.checkpoints.keras.files import WEIGHTS, open_model
 from embtool.formats.checkpoints.keras.layers import tables_of
 from embtool.formats.interface import Format, Hints
-from embtool.storage.interface import Location
 
 # Whichever comes first settles it: a layer's variable, or a table of a plain HDF5 file.
 _TELLING_PATH = re.compile(r"(?:.*/)?(?:(vars/[0-9]+)|parameters)", re.DOTALL)
@@ -20,12 +20,10 @@ def _telling_dataset(key: str, item: object) -> re.Match[str] | None:
     return _TELLING_PATH.fullmatch(key) if hasattr(item, "shape") else None
 
 
-def _recognises(path: Location, head: bytes) -> bool:
-    if head.startswith(zips.MAGICS):
-        with zips.open_zip(path) as archive:
-            return WEIGHTS in archive.namelist()
-    if not is_hdf5(path, head):
-        return (path / WEIGHTS).is_file()
+def _claims(container: Container) -> bool:
+    if container.kind is not Kind.HDF5:
+        return WEIGHTS in (container.members if container.kind is Kind.ZIP else container.names)
+    path = container.file()
     with hdf5.open_hdf5(path.open()) as file:
         if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
             return True
@@ -34,15 +32,17 @@ def _recognises(path: Location, head: bytes) -> bool:
     return bool(match and match[1])
 
 
-def _read(path: Location, hints: Hints) -> Source:
+def _read(container: Container, hints: Hints) -> Source:
+    path = container.file()
     tables, layout = tables_of(open_model(path), hints)
     return Source(str(path), FORMAT.name, (path,), tables, layout)
 
 
 FORMAT = Format(
     "keras",
-    _recognises,
+    {Kind.ZIP, Kind.HDF5, Kind.FOLDER},
     _read,
+    claims=_claims,
     suffixes=(".keras",),
     specificity=10,
     arrays=lambda path: open_model(path).arrays,

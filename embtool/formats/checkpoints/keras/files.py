@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from embtool.containers import hdf5, zips
+from embtool.containers.arrays import StoredArray, lazy_array
+from embtool.containers.hdf5_arrays import stored_arrays
 from embtool.errors import BrokenSource
-from embtool.formats.arrays.hdf5_arrays import stored_arrays
-from embtool.formats.arrays.tables import lazy_array
 from embtool.formats.checkpoints.spec_file import read_json
-from embtool.formats.interface import StoredArray
 from embtool.storage.interface import Blob, Location
 from embtool.tables.bounds import MAX_HEADER_BYTES
 

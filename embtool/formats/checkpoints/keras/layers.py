@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from embtool.containers.arrays import StoredArray
 from embtool.engine.source import SourceTable, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.tables import is_matrix
 from embtool.formats.checkpoints.keras import sparsecore
 from embtool.formats.checkpoints.keras.files import Model, objects_in
-from embtool.formats.interface import Hints, StoredArray
+from embtool.formats.interface import Hints
 from embtool.layout.layout import Layout
 from embtool.tables.table import PARAMETERS
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from embtool.containers.arrays import StoredArray
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed
 from embtool.formats.checkpoints.keras.config import is_layer_config, slots_of, stacks_of
 from embtool.formats.checkpoints.keras.files import Model, objects_in
 from embtool.formats.checkpoints.spec_file import read_json
 from embtool.formats.checkpoints.stacked_rows import unstacked
-from embtool.formats.interface import Hints, StoredArray
+from embtool.formats.interface import Hints
 from embtool.layout.layout import DIV, SPARSECORE, Layout, Stack
 from embtool.layout.stacking import pad_stack, rotated_stack, stack_name
 from embtool.tables.table import PARAMETERS, Table

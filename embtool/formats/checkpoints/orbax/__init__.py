@@ -1,16 +1,17 @@
 """Orbax checkpoints, above all those of jax-tpu-embedding, read and written without Orbax."""
 
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.formats.checkpoints.orbax.steps import recognises
 from embtool.formats.interface import Destination, Format, Hints
-from embtool.storage.interface import Location
 
 
-def _read(path: Location, hints: Hints) -> Source:
+def _read(container: Container, hints: Hints) -> Source:
     from embtool.formats.checkpoints.orbax.reader import read
 
-    return read(path, hints)
+    return read(container.file(), hints)
 
 
 def _write(source: Source, destination: Destination) -> Sink:
@@ -21,9 +22,10 @@ def _write(source: Source, destination: Destination) -> Sink:
 
 FORMAT = Format(
     "orbax",
-    recognises,
+    {Kind.FOLDER, Kind.TAR},
     _read,
     _write,
+    claims=lambda container: recognises(container.location, container.head),
     specificity=3,
     has_layout=True,
     has_limits=True,

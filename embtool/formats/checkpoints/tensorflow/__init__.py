@@ -1,5 +1,7 @@
 """TensorFlow checkpoints, read and written without TensorFlow."""
 
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME
@@ -7,13 +9,12 @@ from embtool.formats.checkpoints.tensorflow.prefixes import recognises
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout
 from embtool.layout.target import Target
-from embtool.storage.interface import Location
 
 
-def _read(path: Location, hints: Hints) -> Source:
+def _read(container: Container, hints: Hints) -> Source:
     from embtool.formats.checkpoints.tensorflow.reader import read
 
-    return read(path, hints)
+    return read(container.location, hints)
 
 
 def _write(source: Source, destination: Destination) -> Sink:
@@ -30,10 +31,11 @@ def _fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
 
 FORMAT = Format(
     FORMAT_NAME,
-    recognises,
+    set(Kind),
     _read,
     _write,
     (".ckpt",),
+    claims=lambda container: recognises(container.location, container.head),
     specificity=20,  # A data file is raw numbers, which may look like anything.
     fit_layout=_fit_layout,
     has_layout=True,

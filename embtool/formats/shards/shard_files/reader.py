@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embtool.containers import hdf5
+from embtool.containers.hdf5_arrays import stored_arrays
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed
 from embtool.formats.arrays.details import with_details
-from embtool.formats.arrays.hdf5_arrays import is_hdf5, stored_arrays
 from embtool.formats.arrays.tables import check_slot_shape
 from embtool.formats.interface import Hints
 from embtool.formats.shards.shard_files.writer import DETAILS, IDENTITY, LAYOUT
@@ -53,11 +53,9 @@ class _ShardFile:
     readers: Mapping[str, Mapping[str, RowReader]]
 
 
-def recognises(path: Location, head: bytes) -> bool:
+def recognises(path: Location) -> bool:
     if path.is_folder():
         return bool(_files_in(path))
-    if not is_hdf5(path, head):
-        return False
     with hdf5.open_hdf5(path.open()) as file:
         return LAYOUT in file.attrs or bool(_table_groups(hdf5.members(file, path)))
 

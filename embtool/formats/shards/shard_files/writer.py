@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embtool.containers import hdf5
+from embtool.containers.hdf5_arrays import group_paths
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.formats.arrays.details import details_text
-from embtool.formats.arrays.hdf5_arrays import group_paths
 from embtool.formats.interface import Destination
 from embtool.layout.layout import layout_to_json
 from embtool.layout.placement import Block

@@ -26,7 +26,7 @@ from embtool.tables.table import PARAMETERS, RowType, Table
 from embtool.tableset import Draft, TableSet
 
 if TYPE_CHECKING:
-    from embtool.formats.interface import StoredArray
+    from embtool.containers.arrays import StoredArray
 
 Operand = PathLike | np.ndarray | Mapping[str, ArrayLike]
 Arrays = Mapping[str, "StoredArray"]

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from embtool.containers.arrays import StoredArray, array_in_memory
 from embtool.errors import BadInput, unknown
-from embtool.formats.arrays.tables import array_in_memory
-from embtool.formats.interface import StoredArray
 from embtool.gradients.bags import Bags, StoredBags
 from embtool.ops.read.lookup.id_lists import IdArrays, OpenedIds
 from embtool.storage.delimited import parse_integer

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from embtool.containers.arrays import StoredArray
 from embtool.errors import BadInput, listed
 from embtool.formats.catalog import open_arrays
-from embtool.formats.interface import StoredArray
 from embtool.gradients.inputs import arrays_in_memory, is_binary
 from embtool.storage.delimited import Delimited, is_number, parse_integer
 from embtool.storage.inputs import Input, locate, open_input

@@ -11,10 +11,8 @@ from embtool.errors import BadInput
 from embtool.formats.arrays.details import details_text
 from embtool.formats.interface import Destination
 from embtool.formats.records.encoding import RowWriter
+from embtool.formats.records.parquet import DETAILS, ID, KEY
 from embtool.tables.dtypes import bits
-
-DETAILS = b"embtool"
-ID, KEY = "id", "key"
 
 
 class Writer(RowWriter):

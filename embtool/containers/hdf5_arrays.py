@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embtool.containers import hdf5
+from embtool.containers.arrays import StoredArray, array_in_file, check_fits, lazy_array
 from embtool.errors import BadInput, BrokenSource, listed, log
-from embtool.formats.arrays.tables import array_in_file, check_fits, lazy_array
-from embtool.formats.interface import StoredArray
 from embtool.storage import unpacking
 from embtool.storage.interface import Blob, Location
 from embtool.storage.scratch import Scratch
@@ -31,13 +30,9 @@ _MOST_CHUNKS = 256  # In one read. HDF5 spends 6 kB on each, however small it is
 _unpacking = threading.Lock()  # h5py decodes on one thread anyway. This holds one tile at a time.
 
 
-def is_hdf5(path: Location, head: bytes) -> bool:
-    """The signature may follow a user block, whose size is a power of two from 512 up."""
-    if not head or head.startswith(hdf5.MAGIC):
-        return bool(head)
-    whole, size = path.open(), len(hdf5.MAGIC)
-    offsets = (1 << power for power in range(9, max(0, whole.size - size).bit_length()))
-    return any(whole.part(offset, size).whole() == hdf5.MAGIC for offset in offsets)
+def hdf5_arrays(path: Location) -> dict[str, StoredArray]:
+    with hdf5.open_hdf5(path.open()) as file:
+        return stored_arrays(path, hdf5.members(file, path))
 
 
 def stored_arrays(

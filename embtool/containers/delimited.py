@@ -1,0 +1,219 @@
+"""CSV and its relatives as records. Every cell is a string, exactly as it was written."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from embtool.containers.cells import DecimalMark, as_mask
+from embtool.containers.columns import type_of_cells
+from embtool.containers.detect import Container
+from embtool.containers.dialect import SPACES, Expected, find_dialect, has_quoting, wrong_width
+from embtool.containers.records import Batch, Records, by_position
+from embtool.containers.spelling import has_decimal_comma, is_number
+from embtool.containers.text import TextBlock
+from embtool.errors import BadInput, log
+from embtool.tables.bounds import MAX_LINE_LENGTH
+
+_SAMPLE_LINES = 50
+_SAMPLE_LENGTH = 1 << 19  # Characters. Of very long lines, a few are enough.
+_LEAST_SAMPLE_LINES = 3
+_UNIT_SEPARATOR = "\x1f"  # Arrow splits at one character, so this stands in for longer ones.
+
+
+class Lines(NamedTuple):
+    """Lines, or rows that may span several, with the number of the line that each starts at."""
+
+    texts: pa.Array
+    numbers: np.ndarray
+
+    @classmethod
+    def of(cls, block: TextBlock) -> "Lines":
+        texts = pc.split_pattern(pa.array([block.text]), "\n").flatten()[:-1]
+        return cls(texts, np.arange(len(texts)) + block.line)
+
+    def without(self, unwanted: np.ndarray) -> "Lines":
+        if not unwanted.any():
+            return self
+        return Lines(self.texts.filter(~unwanted), self.numbers[~unwanted])
+
+
+def peek_lines(blocks: Iterator[TextBlock]) -> tuple[list[str], Iterator[TextBlock]]:
+    """The first lines of a text, and all of its blocks again."""
+    lines: list[str] = []
+    taken, length, filled = [], 0, 0
+    for block in blocks:
+        taken.append(block)
+        for match in re.finditer(".*\n", block.text):
+            lines.append(match[0][:-1])
+            length += len(match[0])
+            filled += 1 if lines[-1].strip() else 0
+            is_long = length > _SAMPLE_LENGTH and len(lines) >= _LEAST_SAMPLE_LINES
+            if filled >= _SAMPLE_LINES or is_long:
+                return lines, itertools.chain(taken, blocks)
+    return lines, iter(taken)
+
+
+class DelimitedRecords(Records):
+    def __init__(self, container: Container, expected: Expected) -> None:
+        self.name, self.options = container.name, container.options
+        self._sparse = expected.sparse
+        lines, self._blocks = peek_lines(container.text())
+        self._dialect = dialect = find_dialect(lines, self.name, self.options, expected)
+        self.separator, self.sample = dialect.separator, dialect.sample
+        header, width = dialect.header, len(dialect.used)
+        self.has_header, self.has_rows = header is not None, bool(dialect.sample)
+        self.names = header.cells if header else [str(position) for position in range(width)]
+        columns = zip(*self.sample, strict=True) if self.sample else [()] * width
+        self.types = [type_of_cells(cells, at == width - 1) for at, cells in enumerate(columns)]
+        # Where files were joined the header comes again, perhaps behind a byte-order mark.
+        self._header_copies = []
+        if header and width > 1 and not all(map(is_number, header.cells)):
+            self._header_copies = [mark + lines[header.line - 1] for mark in ("", "\ufeff")]
+
+    def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
+        wanted, separator = self._wanted(positions), self._dialect.separator
+        for warning in self._dialect.warnings:
+            log.warning(warning)
+        cells = itertools.chain.from_iterable(self.sample)
+        mark = DecimalMark(separator == ";" or any(map(has_decimal_comma, cells)))
+        for rows in self._rows():
+            rows = self._without_header_copies(self._without_blanks(rows))
+            if len(rows.numbers):
+                data = by_position(self._columns(rows, wanted), wanted)
+                yield Batch(data, self.name, "line", rows.numbers, mark)
+
+    def _rows(self) -> Iterator[Lines]:
+        """The rows below the header. What ends a block may go on in the next, so it waits."""
+        rest = ""
+        line = self._dialect.first_line
+        for block in _from_line(self._blocks, line):
+            text = rest + block.text
+            if '"' in text and has_quoting(self._dialect.separator):
+                rows, rest = self._quoted_rows(TextBlock(line, text))
+            else:
+                rows, rest = Lines.of(TextBlock(line, text)), ""
+            if not rest:  # Blank lines count only if a row follows them.
+                filled = text.rstrip("\n")
+                rest = text[len(filled) + 1 :] if filled else text
+                count = len(rows.numbers) - len(rest)
+                rows = Lines(rows.texts[:count], rows.numbers[:count])
+            yield rows
+            line += text.count("\n") - rest.count("\n")
+            if len(rest) > MAX_LINE_LENGTH and rest.strip():
+                break
+        if rest.strip():
+            raise self._stray_quote(line)
+
+    def _quoted_rows(self, block: TextBlock) -> tuple[Lines, str]:
+        """The whole rows of a block, and the text from the first quote that is not closed well.
+
+        Arrow accepts any quotes, and then joins or changes cells without a word.
+        """
+        edge = re.escape(self._dialect.separator) + "\n"
+        quoted = f'(?<![^{edge}])"(?:[^"]++|"")*+"(?=[{edge}])'
+        row = f'(?:[^"\n]++|{quoted}|(?<=[^{edge}])")*+'
+        found = re.findall(f"({row})\n|((?s:.+))", block.text)
+        rest = found.pop()[1] if found[-1][1] else ""
+        texts = pa.array([text for text, _ in found], pa.string())
+        breaks = pc.count_substring(texts, "\n").to_numpy()
+        numbers = block.line + np.arange(len(texts)) + breaks.cumsum() - breaks
+        for index in np.flatnonzero(breaks):  # A stray quote swallows rows, up to the next one.
+            for cell in re.findall(quoted, found[index][0] + "\n"):
+                if "\n" in cell and cell.count(self._dialect.separator) >= len(self.names) - 1:
+                    raise self._stray_quote(numbers[index])
+        return Lines(texts, numbers), rest
+
+    def _stray_quote(self, line: int) -> BadInput:
+        return BadInput(
+            f"{self.name}, line {line}: a quote is out of place. "
+            "Put a cell with quotes between quotes, and double those inside it."
+        )
+
+    def _without_blanks(self, rows: Lines) -> Lines:
+        separator = "".join(f"\\x{{{ord(char):x}}}" for char in self._dialect.separator)
+        if not self._sparse:
+            blank = rf'^(?:\s|""|{separator})*$'
+        elif len(self.names) > 1:
+            blank = "^ *$"
+        else:
+            return rows
+        return rows.without(as_mask(pc.match_substring_regex(rows.texts, blank)))
+
+    def _without_header_copies(self, rows: Lines) -> Lines:
+        copies = np.zeros(len(rows.numbers), bool)
+        for text in self._header_copies:
+            copies |= as_mask(pc.equal(rows.texts, text))
+        for line in rows.numbers[copies]:
+            log.warning(f"{self.name}, line {line}: skipped a copy of the header")
+        return rows.without(copies)
+
+    def _columns(self, rows: Lines, wanted: Sequence[int]) -> list[pa.Array]:
+        texts, separator, used = rows.texts, self._dialect.separator, self._dialect.used
+        if separator == SPACES:
+            words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(texts))
+            texts, separator = pc.binary_join(words, _UNIT_SEPARATOR), _UNIT_SEPARATOR
+        elif not has_quoting(separator):
+            texts = pc.replace_substring(texts, separator, _UNIT_SEPARATOR)
+            separator = _UNIT_SEPARATOR
+        included = [*range(used.start), *(used[position] for position in wanted)]
+        columns, misfits = _parse(texts, separator, used.stop, included)
+        if misfits:  # Empty cells to the right of the table are a margin too.
+            lines = texts.to_pylist()
+            for index, cells in misfits.items():
+                lines[index], *extra = lines[index].rsplit(separator, max(0, cells - used.stop))
+                if cells < used.stop or "".join(extra).strip(' "'):
+                    raise wrong_width(f"{self.name}, line {rows.numbers[index]}", cells, len(used))
+            columns, _ = _parse(pa.array(lines), separator, used.stop, included)
+        for margin in columns[: used.start]:
+            if (filled := as_mask(pc.not_equal(pc.utf8_trim_whitespace(margin), ""))).any():
+                where = f"{self.name}, line {rows.numbers[filled.argmax()]}"
+                raise wrong_width(where, used.stop, len(used))
+        return columns[used.start :]
+
+
+def _from_line(blocks: Iterable[TextBlock], first: int) -> Iterator[TextBlock]:
+    for block in blocks:
+        if block.line >= first:
+            yield block
+        elif text := block.text.split("\n", first - block.line)[-1]:
+            yield TextBlock(first, text)
+
+
+def _parse(
+    rows: pa.Array, separator: str, width: int, included: Sequence[int]
+) -> tuple[list[pa.Array], dict[int, int]]:
+    """These columns of the rows with `width` cells, and for each other row how many it has."""
+    misfits = {}
+
+    def note(row: pyarrow.csv.InvalidRow) -> str:
+        misfits[row.number - 1] = row.actual_columns
+        return "skip"
+
+    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), "\n")[0].as_buffer()
+    # Arrow drops one byte-order mark, which must not be that of a key.
+    data = b"".join((codecs.BOM_UTF8, joined, b"\n"))
+    names = [str(position) for position in included]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(
+            column_names=list(map(str, range(width))), block_size=len(data) + 1, use_threads=False
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            quote_char=False if separator == _UNIT_SEPARATOR else '"',
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=note,
+        ),
+        pyarrow.csv.ConvertOptions(
+            include_columns=names, column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+        ),
+    )
+    return [] if misfits else table.combine_chunks().to_batches()[0].columns, misfits

@@ -1,0 +1,201 @@
+"""The one detector: what a location holds, from one head or one listing."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
+
+from embtool.containers import hdf5
+from embtool.containers.arrays import StoredArray
+from embtool.containers.dialect import Expected
+from embtool.containers.hdf5_arrays import hdf5_arrays
+from embtool.containers.kinds import WAYS_OUT, Kind, kind_of_file, kind_of_folder
+from embtool.containers.numpy_files import NPY_SUFFIX, npy_arrays, npz_arrays
+from embtool.containers.options import NO_OPTIONS, RecordOptions
+from embtool.containers.safetensors import open_safetensors
+from embtool.containers.text import TextBlock, text_blocks
+from embtool.containers.zips import open_zip
+from embtool.errors import BadInput, listed
+from embtool.storage.inputs import HEAD_BYTES, Input, PathLike, locate, open_input
+from embtool.storage.interface import Location
+
+if TYPE_CHECKING:
+    from embtool.containers.records import Records
+
+_WILDCARD = re.compile(r"[*?\[]")
+_HIDDEN = ("_", ".")  # Spark's `_SUCCESS` and `.crc` files are no parts.
+_ARRAY_READERS: dict[Kind, Callable[[Location], Mapping[str, StoredArray]]] = {
+    Kind.NPY: npy_arrays,
+    Kind.ZIP: npz_arrays,
+    Kind.HDF5: hdf5_arrays,
+    Kind.SAFETENSORS: lambda location: open_safetensors(location)[0],
+}
+
+
+class Container:
+    """A file, a pipe or a family of files, and what kind of thing it holds.
+
+    name: for messages.
+    head: a file's first bytes, with gzip undone.
+    names: all that a folder lists.
+    parts: the files that a folder or a glob stands for, in natural order.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        kind: Kind,
+        options: RecordOptions,
+        *,
+        stream: Input | None = None,
+        names: Sequence[str] = (),
+        parts: Sequence[Location] = (),
+    ) -> None:
+        self.location = location
+        self.kind = kind
+        self.options = options
+        self.name = stream.name if stream else str(location)
+        self.head = stream.head if stream else b""
+        self.names = names
+        self.parts = parts
+        self._stream = stream
+        self._file: Location | None = None
+
+    @property
+    def stream(self) -> Input:
+        """A file's bytes. They can be read once, while the container is open."""
+        if self._stream is None:
+            raise self.refusal("one file")
+        return self._stream
+
+    @property
+    def stem(self) -> str:
+        """A name for what it holds: the file's without its suffix, or that of the parts' folder."""
+        if self._stream:
+            return PurePosixPath(self.name.removesuffix(".gz")).stem
+        folder = self.parts[0].parent if self.kind is Kind.GLOB else self.location
+        return (folder.resolved() if folder.name in ("", "..") else folder).name
+
+    def file(self) -> Location:
+        """Where to read at any offset, even after closing. A pipe or a gzip file is copied."""
+        if self._file is None:
+            self._file = self._stream.as_file() if self._stream else self.location
+        return self._file
+
+    def text(self) -> Iterator[TextBlock]:
+        """A file's text, whatever it looks like."""
+        if self.kind is Kind.LFS_POINTER:
+            raise self.refusal("text")
+        return text_blocks(self.stream, self.options)
+
+    def records(self, expected: Expected) -> "Records":
+        """The records of a file, or of all parts as one."""
+        from embtool.containers.readers import open_records
+
+        return open_records(self, expected)
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether it is a file of named arrays. A zip archive is one if it has `.npy` members."""
+        if self.kind is Kind.ZIP:
+            return any(name.endswith(NPY_SUFFIX) for name in self.members)
+        return self.kind in _ARRAY_READERS
+
+    def arrays(self) -> Mapping[str, StoredArray]:
+        """A file's named arrays. They can be read after closing."""
+        if not self.has_arrays:
+            raise self.refusal("a file of arrays: .npy, .npz, .h5 or .safetensors")
+        return _ARRAY_READERS[self.kind](self.file())
+
+    def opened_parts(self, options: RecordOptions | None = None) -> Iterator["Container"]:
+        """Open each part in turn, and close it before the next. Empty ones are passed over."""
+        for location in self.parts:
+            with open_container(location, options or self.options) as part:
+                if part.kind is not Kind.EMPTY:
+                    yield part
+
+    @functools.cached_property
+    def content(self) -> Kind:
+        """The kind of the first part of a folder or a glob. For anything else, its own."""
+        if self.kind in (Kind.FOLDER, Kind.GLOB):
+            for part in self.opened_parts():
+                return part.kind
+        return self.kind
+
+    @functools.cached_property
+    def members(self) -> list[str]:
+        """The names in a zip archive."""
+        with open_zip(self.file()) as archive:
+            return archive.namelist()
+
+    def refusal(self, wanted: str) -> BadInput:
+        """The error for a reader that cannot use this. `wanted` is what it can, as `a table`."""
+        kind, needed = self.kind, f"Expected {wanted}."
+        if kind is Kind.NOTHING:
+            is_glob = _WILDCARD.search(self.name)
+            return BadInput(f"{self.name} {'matches no file' if is_glob else 'does not exist'}.")
+        if kind is Kind.EMPTY:
+            return BadInput(f"{self.name} is empty.")
+        if kind is Kind.ZIP:
+            held = listed(self.members) or "nothing"
+            return BadInput(f"{self.name} is a zip archive of {held}. {needed} Unzip it first.")
+        if kind in (Kind.FOLDER, Kind.GLOB):
+            for part in self.opened_parts():
+                needed += f" Its first part, {part.location.name}, is {part.kind.value}."
+                needed += f" {WAYS_OUT.get(part.kind, '')}".rstrip()
+                break
+        if kind is Kind.BINARY and b"\0\0" not in self.head:
+            needed += " If it is text that is not UTF-8, pass --encoding, such as utf-16-le."
+        return BadInput(f"{self.name} is {kind.value}. {WAYS_OUT.get(kind, needed)}")
+
+
+@contextlib.contextmanager
+def open_container(
+    name: PathLike | Location, options: RecordOptions = NO_OPTIONS
+) -> Iterator[Container]:
+    """Tell what is at a location. Nothing is refused yet, not even that nothing is there."""
+    location = locate(name).pinned()
+    info = location.stat()
+    if location.is_standard_stream or (info and info.kind != "folder"):
+        with open_input(location) as stream:
+            kind = kind_of_file(stream.head, location.name, options)
+            if kind in (Kind.BINARY, Kind.TEXT, Kind.HTML) and _has_long_user_block(location):
+                kind = Kind.HDF5
+            yield Container(location, kind, options, stream=stream)
+    elif info:
+        names = location.names()
+        parts = _in_natural_order(location / name for name in names)
+        yield Container(location, kind_of_folder(names), options, names=names, parts=parts)
+    else:
+        parts = _in_natural_order(location.glob()) if _WILDCARD.search(str(location)) else []
+        yield Container(location, Kind.GLOB if parts else Kind.NOTHING, options, parts=parts)
+
+
+def check_exists(name: PathLike | Location) -> None:
+    """Refuse a missing input now, and not after hours of work on the ones before it."""
+    location = locate(name)
+    if not location.is_standard_stream and not location.exists():
+        with open_container(location) as container:
+            if container.kind is Kind.NOTHING:
+                raise container.refusal("a file")
+
+
+def _has_long_user_block(location: Location) -> bool:
+    """Whether HDF5's signature follows a user block that is longer than the head."""
+    if location.is_stream():
+        return False
+    file, size = location.open(), len(hdf5.MAGIC)
+    powers = range(HEAD_BYTES.bit_length() - 1, max(0, file.size - size).bit_length())
+    return any(file.read(1 << power, size) == hdf5.MAGIC for power in powers)
+
+
+def _in_natural_order(locations: Iterable[Location]) -> list[Location]:
+    """Those that may be parts, with `part-2` before `part-10`."""
+
+    def natural(location: Location) -> list[tuple[str, int]]:
+        runs = re.findall(r"(\D*)(\d*)", str(location))
+        return [(text, int(digits or -1)) for text, digits in runs]
+
+    return sorted((item for item in locations if not item.name.startswith(_HIDDEN)), key=natural)

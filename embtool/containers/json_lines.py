@@ -1,0 +1,121 @@
+"""JSON Lines as records. A key that a line lacks is a null.
+
+Python's parser reads the lines. Arrow's refuses NaN, integers beyond 64 bits, and a field that is
+a number in one line and a list in the next, all of which real files have.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from embtool.containers.cells import DecimalMark, mixed_column
+from embtool.containers.columns import ColumnType
+from embtool.containers.detect import Container
+from embtool.containers.records import Batch, Records, by_position
+from embtool.containers.spelling import column_name
+from embtool.containers.text import Json, TextBlock, parse_json
+from embtool.errors import BadInput, unknown
+
+JsonObject = dict[str, Json]
+_TYPES = {
+    frozenset(): pa.null(),
+    frozenset({int}): pa.int64(),
+    frozenset({float}): pa.float64(),
+    frozenset({int, float}): pa.float64(),
+    frozenset({str}): pa.string(),
+}
+
+
+def json_objects(blocks: Iterable[TextBlock], name: str) -> Iterator[tuple[int, JsonObject]]:
+    """Each line's number and object, with its keys as `column_name` gives them."""
+    for block in blocks:
+        for number, line in enumerate(block.lines(), block.line):
+            if not line or line.isspace():
+                continue
+            record = parse_json(line.removeprefix("\ufeff"), name, number)  # Files may be joined.
+            if not isinstance(record, dict):
+                raise BadInput(f"{name}, line {number}: expected one JSON object a line.")
+            named = dict(zip(map(column_name, record), record.values(), strict=True))
+            if len(named) < len(record):
+                raise BadInput(f"{name}, line {number}: two keys differ only in case or spaces.")
+            yield number, named
+
+
+class JsonRecords(Records):
+    """`names` are the keys of the first lines, and grow as later lines bring new ones."""
+
+    def __init__(self, container: Container, files: Iterable[Container]) -> None:
+        self.name, self.options, self.names, self.types = container.name, container.options, [], []
+        self._seen: set[str] = set()
+        chunks = self._chunks(files)
+        first = list(itertools.islice(chunks, 1))
+        self._rest = itertools.chain(first, chunks)
+
+    def position(self, name: str) -> int:
+        """Any name may yet come, so one that never does is refused only after the last batch."""
+        if column_name(name) not in self.names:
+            self.names.append(column_name(name))
+            self.types.append(ColumnType.OTHER)
+        return super().position(name)
+
+    def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
+        for file, numbers, records in self._rest:
+            wanted = self._wanted(positions)
+            keys = [self.names[position] for position in wanted]
+            columns = [_column([record.get(key) for record in records]) for key in keys]
+            yield Batch(by_position(columns, wanted), file, "line", numbers, DecimalMark())
+        if unseen := [name for name in self.names if name not in self._seen]:
+            raise unknown("column", unseen[0], sorted(self._seen), self.name)
+
+    def _chunks(
+        self, files: Iterable[Container]
+    ) -> Iterator[tuple[str, np.ndarray, Sequence[JsonObject]]]:
+        for file in files:
+            for block in file.text():
+                if block.line == 1 and block.text.lstrip().startswith("["):
+                    raise BadInput(
+                        f"{file.name} is one JSON list, not an object a line. "
+                        "Convert it: jq -c '.[]'"
+                    )
+                if numbered := list(json_objects([block], file.name)):
+                    numbers, records = zip(*numbered, strict=True)
+                    self._learn_names(records)
+                    yield file.name, np.array(numbers), records
+
+    def _learn_names(self, records: Sequence[JsonObject]) -> None:
+        for key in dict.fromkeys(itertools.chain.from_iterable(records)):
+            if key not in self._seen and key not in self.names:
+                self.names.append(key)
+                self.types.append(_column_type([record.get(key) for record in records]))
+            self._seen.add(key)
+
+
+def _types_of(values: Iterable[Json]) -> frozenset[type]:
+    return frozenset(map(type, values)) - {type(None)}
+
+
+def _items(lists: Iterable[Json]) -> Iterator[Json]:
+    return itertools.chain.from_iterable(item for item in lists if isinstance(item, list))
+
+
+def _column_type(values: Sequence[Json]) -> ColumnType:
+    types = _types_of(values)
+    if list in types:
+        return ColumnType.LIST if _types_of(_items(values)) <= {int, float} else ColumnType.OTHER
+    if not types or not types <= {int, float, str}:
+        return ColumnType.OTHER
+    if str in types:
+        return ColumnType.TEXT
+    return ColumnType.FLOAT if float in types else ColumnType.WHOLE
+
+
+def _column(values: list[Json]) -> pa.Array:
+    """A typed column where one type holds every cell exactly, and otherwise a `MIXED` one."""
+    are_lists = _types_of(values) == {list}
+    if (kind := _TYPES.get(_types_of(_items(values) if are_lists else values))) is not None:
+        with contextlib.suppress(OverflowError, UnicodeError, pa.ArrowInvalid):
+            return pa.array(values, pa.list_(kind) if are_lists else kind)
+    return mixed_column(values)

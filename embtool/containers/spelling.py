@@ -1,0 +1,60 @@
+"""How names, numbers and lists are written in text.
+
+These functions look at one cell, as in a file's first rows. `cells` converts whole columns.
+"""
+
+import functools
+import re
+
+from embtool.errors import BadInput
+
+# Patterns that Python's `re` and Arrow's RE2 read alike.
+NUMBER = r"(?i)[+−-]?(?:(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:e[+−-]?[0-9]+)?|nan|inf|infinity)"
+INTEGER = r"([+-]?[0-9]{1,4000})(?:[.,]0{1,2})?"  # `7.0` is 7, but `7.000` may be 7,000.
+THOUSANDS = r"[+−-]?[1-9][0-9]{0,2},[0-9]{3}"
+ELISION = "..."  # NumPy prints this in place of most of a long array.
+
+_NUMBER, _INTEGER, _THOUSANDS = map(re.compile, (NUMBER, INTEGER, THOUSANDS))
+_WHOLE = re.compile(r"[+−-]?[0-9]+")
+_LIST_GAP = re.compile(r"[,;\s]+")
+
+
+@functools.lru_cache(maxsize=1024)
+def column_name(text: str) -> str:
+    """A header cell or a JSON key as it is compared: `Max IDs ` is `max_ids`."""
+    return "_".join(text.removeprefix("# ").casefold().split())  # NumPy heads a file with "# ".
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def is_whole(cell: str) -> bool:
+    """Whether it is written as a whole number: `7`, but not `7.0`."""
+    return _WHOLE.fullmatch(cell.strip()) is not None
+
+
+def is_fraction(cell: str) -> bool:
+    """Whether it is written with a decimal mark. `nan` and `1e5` could be words."""
+    return ("." in cell or "," in cell) and is_number(cell) and not cell.strip().endswith(",")
+
+
+def has_decimal_comma(cell: str) -> bool:
+    """Whether it is a number whose comma cannot be one that marks thousands."""
+    return "," in cell and is_number(cell) and not _THOUSANDS.fullmatch(cell.strip())
+
+
+def is_list(cell: str) -> bool:
+    """Whether it is a list of numbers, as in `[0.5, 1.5]` or `0.5 1.5`."""
+    items = _LIST_GAP.split(cell.strip().removeprefix("[").removesuffix("]").strip())
+    if is_number(cell) or (len(items) == 1 and "[" not in cell):
+        return False
+    return is_number(items[0]) and all(is_number(item) or item == ELISION for item in items)
+
+
+def parse_integer(cell: str, where: str) -> int:
+    """A whole number, never read through a float."""
+    match = _INTEGER.fullmatch(cell.strip())
+    if not match:
+        raise BadInput(f"{where}: {cell[:40]!r} is not a whole number in plain digits.")
+    return int(match[1])

@@ -1,0 +1,132 @@
+"""Bytes as text, as lines and as a JSON document. All text that embtool reads is decoded here."""
+
+import codecs
+import io
+import itertools
+import json
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+import webencodings
+
+from embtool.containers.options import NO_OPTIONS, RecordOptions
+from embtool.errors import BadInput
+from embtool.storage.inputs import Input
+from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_LINE_LENGTH
+from embtool.units import MIB
+
+Json = None | bool | int | float | str | list["Json"] | dict[str, "Json"]
+ENCODING_ADVICE = (
+    "Name its encoding, as in --encoding latin-1, or pass --encoding-errors replace to read past "
+    "a bad byte."
+)
+_BLOCK_BYTES = MIB
+
+
+class TextBlock(NamedTuple):
+    """Whole lines, each ending in a newline. `line` is the number of the first."""
+
+    line: int
+    text: str
+
+    def lines(self) -> list[str]:
+        """The lines without their newlines. Unlike `str.splitlines`, only a newline ends one."""
+        return self.text.split("\n")[:-1]
+
+
+def _decoder(encoding: str, errors: str) -> io.IncrementalNewlineDecoder:
+    codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    decoder = cast(codecs.IncrementalDecoder, webencodings.IncrementalDecoder(codec, errors))
+    return io.IncrementalNewlineDecoder(decoder, translate=True)
+
+
+def preview(head: bytes, options: RecordOptions = NO_OPTIONS) -> str:
+    """A file's first bytes as text, only for telling what kind of file it is."""
+    try:
+        return _decoder(options.encoding, "replace").decode(head, final=True)
+    except UnicodeError as error:  # Python's `utf-16` insists on a byte-order mark.
+        raise BadInput(f"--encoding {options.encoding} does not fit: {error}.") from None
+
+
+def text_blocks(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[TextBlock]:
+    """All the text of a stream, about a mebibyte at a time."""
+    decoder = _decoder(options.encoding, options.encoding_errors)
+    file, line, rest, at_end = stream.buffered(), 1, "", False
+    while not at_end:
+        data = file.read(_BLOCK_BYTES)
+        at_end = not data
+        try:
+            text = rest + decoder.decode(data, final=at_end)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(error.encoding, "replace")
+            line += len(io.StringIO(before + ".", newline=None).readlines()) - 1
+            raise _not_text(stream.name, line, options) from None
+        if "\0" in text:
+            raise _not_text(stream.name, line + text.count("\n", 0, text.index("\0")), options)
+        if len(text) > MAX_LINE_LENGTH and "\n" not in text[: MAX_LINE_LENGTH + 1]:
+            raise BadInput(
+                f"{stream.name}, line {line}: longer than {MAX_LINE_LENGTH:,} characters."
+            )
+        if at_end and text and not text.endswith("\n"):
+            text += "\n"
+        whole, newline, rest = text.rpartition("\n")
+        if newline:
+            yield TextBlock(line, whole + newline)
+            line += whole.count("\n") + 1
+
+
+def _not_text(name: str, line: int, options: RecordOptions) -> BadInput:
+    return BadInput(
+        f"{name}, line {line}: this is not {options.encoding.upper()} text. {ENCODING_ADVICE}"
+    )
+
+
+def numbered_lines(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[tuple[int, str]]:
+    """Every line with its number and without its newline, blank ones too."""
+    for block in text_blocks(stream, options):
+        yield from enumerate(block.lines(), block.line)
+
+
+def whole_text(stream: Input) -> str:
+    """All the text of a file of metadata, which is parsed in memory."""
+    texts, size = [], 0
+    for block in text_blocks(stream):
+        texts.append(block.text)
+        size += len(block.text)
+        if size > MAX_HEADER_BYTES:
+            raise BadInput(f"{stream.name} is longer than {MAX_HEADER_BYTES:,} characters.")
+    return "".join(texts)
+
+
+def json_document(stream: Input) -> Json:
+    """The one JSON value that a file holds."""
+    return parse_json(whole_text(stream), stream.name)
+
+
+class _RepeatedKey(Exception):
+    """A key occurs twice in one JSON object."""
+
+
+def _json_object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        raise _RepeatedKey(next(a for a, b in itertools.pairwise(keys) if a == b))
+    return record
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_json_object)
+
+
+def parse_json(text: str, name: str, line: int = 1) -> Json:
+    """Parse text that starts at this line of a file. A key given twice is refused."""
+    try:
+        return _JSON.decode(text)
+    except _RepeatedKey as error:
+        where = name if "\n" in text else f"{name}, line {line}"
+        raise BadInput(f"{where}: {error.args[0]!r} is given twice.") from None
+    except json.JSONDecodeError as error:
+        line, cause = line + error.lineno - 1, error.msg
+    except (ValueError, RecursionError):
+        cause = "too large or too deeply nested"
+    raise BadInput(f"{name}, line {line}: not valid JSON: {cause}.")

@@ -1,0 +1,316 @@
+"""A table from records, whatever file holds them: a record for each row."""
+
+import functools
+import json
+import math
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from embtool.containers.cells import Cells, plain
+from embtool.containers.columns import (
+    GRADIENT_NAMES,
+    ID_NAMES,
+    KEY_NAMES,
+    Columns,
+    ColumnType,
+    Values,
+)
+from embtool.containers.detect import Container
+from embtool.containers.dialect import Expected
+from embtool.containers.kinds import Kind
+from embtool.containers.readers import joined
+from embtool.containers.records import Batch, Records
+from embtool.containers.spelling import column_name, is_whole
+from embtool.containers.spreadsheets import unguard
+from embtool.engine.source import Keys, Source, SourceTable, by_name
+from embtool.errors import BadInput, BrokenSource, log
+from embtool.formats.arrays.details import with_details
+from embtool.formats.arrays.tables import check_slot_shape
+from embtool.formats.records import csv, parquet
+from embtool.formats.records.decoding import Decoded, check_dim
+from embtool.formats.records.vectors import BinaryVectors, TextVectors
+from embtool.rows.readers import LazyRows, RowReader
+from embtool.tables.dtypes import FLOATS, bits, dtype_named
+from embtool.tables.table import PARAMETERS, RowType, Table, table_from_json
+
+_TOTAL = r"(?is)\s*(?:grand )?(?:total|sum).*"
+_PADDED = r"(?s)[\s\pZ].*|.*[\s\pZ]"
+
+
+def read_table(container: Container, format: str) -> Source:
+    """Where the file records how many rows it has, they are decoded only on first use."""
+    records = _open(container)
+    metadata = records.schema.metadata if records.schema else None
+    details = (metadata or {}).get(parquet.DETAILS, b"").decode(errors="replace") or None
+    recorded = _recorded_table(details, records.name)
+    columns = _own_columns(records, recorded) or _find_columns(records)
+    contents = _Contents(records, columns, recorded)
+    count = records.count() if records.options.repeated_keys == "error" else None
+    readers = contents.decoded()[0] if count is None else contents.lazy_readers(count)
+    table = SourceTable.of(recorded.name if recorded else container.stem, readers)
+    table = replace(table, keys=None if columns.key is None else contents.keys)
+    paths = tuple(container.parts) or (container.location,)
+    tables = by_name([with_details(table, details, records.name)])
+    return Source(records.name, format, paths, tables, unnamed=recorded is None)
+
+
+def _open(container: Container) -> Records:
+    if container.content is Kind.WORD2VEC_BINARY:
+        return joined(container, BinaryVectors)
+    if container.content in (Kind.WORD2VEC, Kind.SPACED):
+        return joined(container, TextVectors)
+    return container.records(Expected((*ID_NAMES, *KEY_NAMES)))
+
+
+@dataclass(frozen=True)
+class _TableColumns:
+    """The positions of the ids, of the keys, and of the parameters and each slot."""
+
+    id: int | None
+    key: int | None
+    arrays: Mapping[str, Values]
+
+    @property
+    def positions(self) -> list[int]:
+        labels = [at for at in (self.id, self.key) if at is not None]
+        return [*labels, *(at for values in self.arrays.values() for at in values.positions)]
+
+
+def _recorded_table(details: str | None, where: str) -> Table | None:
+    try:
+        return table_from_json(json.loads(details)) if details else None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise BrokenSource(f"{where}: the settings of its table are damaged.") from None
+
+
+def _own_columns(records: Records, recorded: Table | None) -> _TableColumns | None:
+    """Those of a file that embtool wrote, unless they were changed since or others are chosen."""
+    labels = [parquet.ID, parquet.KEY] if parquet.KEY in records.names else [parquet.ID]
+    if (
+        not recorded
+        or records.options.chosen_columns
+        or records.names != [*labels, *recorded.arrays]
+    ):
+        return None
+    arrays = {
+        name: Values([at], bool(row.shape))
+        for at, (name, row) in enumerate(recorded.arrays.items(), len(labels))
+    }
+    return _TableColumns(0, 1 if len(labels) > 1 else None, arrays)
+
+
+def _find_columns(records: Records) -> _TableColumns:
+    columns, where = Columns(records), records.name
+    if not records.names or not records.has_rows:
+        raise BadInput(f"{where} holds no rows.")
+    is_chosen = bool(records.options.value_columns)
+    if not is_chosen:
+        ((name, count),) = Counter(filter(None, columns.names)).most_common(1) or [("", 0)]
+        if count > 1:
+            raise BadInput(f"{where} has two columns named {name!r}.")
+        if name := next((name for name in columns.names if name in GRADIENT_NAMES), ""):
+            raise BadInput(
+                f"{where} holds gradients, not a table. Apply it with update, or pass "
+                f"--value-column {name}."
+            )
+    id_column, key_column = columns.labels()
+    arrays = ({} if is_chosen else _arrays_by_name(records, columns)) or {
+        PARAMETERS: columns.values()
+    }
+    if columns.left and id_column is None and key_column is None and not is_chosen:
+        raise BadInput(
+            f"{where}: column {records.names[columns.left[0]]!r} may say which row is which. "
+            "If it does, name it with --id-column or --key-column. If not, pass --value-column."
+        )
+    if columns.left:
+        log.warning(f"{where}: left out the columns {columns.shown(columns.left)}")
+    if not records.has_header and records.separator == ",":
+        _warn_of_split_decimals(records, arrays[PARAMETERS])
+    return _TableColumns(id_column, key_column, arrays)
+
+
+def _arrays_by_name(records: Records, columns: Columns) -> dict[str, Values]:
+    """In a typed file, the numbers and lists beside a list named `parameters` are its slots."""
+    kinds = (ColumnType.LIST, ColumnType.FLOAT, ColumnType.WHOLE)
+    found = {columns.names[at]: at for at in columns.left if columns.types[at] in kinds}
+    is_list = {name: columns.types[at] is ColumnType.LIST for name, at in found.items()}
+    if records.schema is None or not is_list.get(PARAMETERS):
+        return {}
+    columns.left = [at for at in columns.left if at not in found.values()]
+    return {name: Values([found[name]], is_list[name]) for name in (PARAMETERS, *found)}
+
+
+def _warn_of_split_decimals(records: Records, values: Values) -> None:
+    """Without a header to give the width, `0,5` is as good a pair of cells as `0.5` is one."""
+    pairs = list(zip(values.positions[::2], values.positions[1::2], strict=False))
+    if len(values.positions) % 2 == 0 and all(
+        is_whole(row[left]) and row[right].isdigit()
+        for row in records.sample
+        for left, right in pairs
+    ):
+        log.warning(
+            f"{records.name} holds only whole numbers, so every comma is taken to part two values. "
+            "If some mark decimals, save it with semicolons"
+        )
+
+
+class _Contents:
+    """The rows of the records, decoded by whichever thread asks first."""
+
+    def __init__(self, records: Records, columns: _TableColumns, recorded: Table | None) -> None:
+        self._records = records
+        self._columns = columns
+        self._dtypes = {name: self._dtype(name, recorded) for name in columns.arrays}
+        self._widths: dict[str, int] = {}  # Of lists, as in the first row.
+        self._lock = threading.Lock()
+        self._decode_once = functools.cache(self._decode)
+        id_name = "id" if columns.id is None else records.names[columns.id]
+        self._ids_advice = (
+            f"If it is no row number because the column holds names, not row numbers, pass "
+            f"--key-column {id_name.strip() or repr('')}."
+        )
+        self._spreadsheet = _SpreadsheetCheck()
+
+    def decoded(self) -> tuple[dict[str, RowReader], Keys | None]:
+        with self._lock:
+            return self._decode_once()
+
+    def keys(self) -> Iterator[list[str]]:
+        keys = self.decoded()[1]
+        assert keys is not None
+        return keys()
+
+    def lazy_readers(self, count: int) -> dict[str, RowReader]:
+        """Only the lists of the first record are read now, for their lengths."""
+        if not count:
+            raise BadInput(f"{self._records.name} holds no rows.")
+        lists = {name: item for name, item in self._columns.arrays.items() if item.is_list}
+        if lists:
+            first = next(self._records.batches([item.positions[0] for item in lists.values()]))
+            for name in lists:
+                self._array(first.take(slice(1)), name)
+
+        def reader(name: str) -> RowReader:
+            row = RowType(self._dtypes[name], self._shape(name))
+            return LazyRows(count, row, lambda: self.decoded()[0][name])
+
+        return {name: reader(name) for name in self._columns.arrays}
+
+    def _decode(self) -> tuple[dict[str, RowReader], Keys | None]:
+        decoded = Decoded(self._records.name, self._ids_advice)
+        for batch in self._records.batches(self._columns.positions):
+            arrays = {name: self._array(batch, name) for name in self._columns.arrays}
+            decoded.add(batch, arrays, self._keys(batch, arrays[PARAMETERS]), self._ids(batch))
+        return decoded.finish(self._records.options.repeated_keys)
+
+    def _dtype(self, name: str, recorded: Table | None) -> np.dtype:
+        """A typed column's own. Text is float32, unless a header says `parameters_0:float64`."""
+        positions, schema = self._columns.arrays[name].positions, self._records.schema
+        if schema is None:
+            names = (column_name(self._records.names[at]) for at in positions)
+            declared, *others = {name.partition(":")[2] for name in names}
+            return dtype_named(declared if declared in FLOATS and not others else "float32")
+        empties = [plain(pa.nulls(0, kind)) for kind in {schema.field(at).type for at in positions}]
+        items = (plain(empty.flatten()) if hasattr(empty, "values") else empty for empty in empties)
+        dtype = np.result_type(*(item.to_numpy(zero_copy_only=False).dtype for item in items))
+        if name == PARAMETERS and dtype.kind != "f":
+            return np.dtype(np.float64)
+        was = recorded.arrays.get(name) if recorded else None
+        is_widened = was is not None and was.dtype.name == "bfloat16" and dtype == np.float32
+        return dtype_named("bfloat16") if is_widened else dtype
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        values = self._columns.arrays[name]
+        if values.is_list:
+            return (self._widths[name],)
+        return (len(values.positions),) if name == PARAMETERS else ()
+
+    def _array(self, batch: Batch, name: str) -> np.ndarray:
+        values = self._columns.arrays[name]
+        what = "a value" if len(values.positions) > 1 else self._named(values.positions[0])
+        if values.is_list:
+            items, sizes = batch.cells(values.positions[0], what).lists()
+            exact = items.floats()
+            width = self._widths.setdefault(name, int(sizes[0]))
+            if (uneven := sizes != width).any():
+                at = int(uneven.argmax())
+                raise BadInput(
+                    f"{batch.where(at)}: {sizes[at]} values, but the first row has {width}."
+                )
+        else:
+            exact = batch.matrix(values.positions, what)
+        shape, (dim,) = (len(batch), *self._shape(name)), self._shape(PARAMETERS)
+        check_dim(dim, self._records.name)
+        check_slot_shape(shape, (len(batch), dim), f"{self._records.name}: column {name!r}")
+        return self._narrowed(exact.reshape(shape), batch, name)
+
+    def _narrowed(self, exact: np.ndarray, batch: Batch, name: str) -> np.ndarray:
+        dtype = self._dtypes[name]
+        if exact.dtype == dtype:
+            return exact
+        if self._records.schema is not None and dtype.name == "bfloat16":
+            if (bits(exact) & 0xFFFF).any():
+                raise BadInput(
+                    f"{batch.file}: column {name!r} is recorded as bfloat16, but holds finer "
+                    "values. Save it again without the schema's metadata."
+                )
+            return (bits(exact) >> 16).astype(np.uint16).view(dtype)
+        if self._records.schema is not None and not np.can_cast(exact.dtype, dtype):
+            raise BadInput(
+                f"{batch.file} holds {exact.dtype.name}, but the first part holds {dtype.name}."
+            )
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = exact.astype(dtype)
+            overflows = np.isinf(values) & ~np.isinf(exact)
+        if overflows.any():
+            raise BadInput(
+                f"{batch.where(overflows.any(axis=1).argmax())}: "
+                f"{exact[overflows][0]:g} is too large for {dtype.name}."
+            )
+        return values
+
+    def _named(self, position: int) -> str:
+        return f"column {self._records.names[position]!r}"
+
+    def _ids(self, batch: Batch) -> np.ndarray | None:
+        if self._columns.id is None:
+            return None
+        try:
+            return batch.cells(self._columns.id, "id").integers()
+        except BadInput as error:
+            raise BadInput(f"{error} {self._ids_advice}") from None
+
+    def _keys(self, batch: Batch, parameters: np.ndarray) -> list[str] | None:
+        if self._columns.key is None:
+            return None
+        cells = batch.cells(self._columns.key, self._named(self._columns.key))
+        if self._records.separator is None:
+            return cells.strings()
+        first_value = self._records.names[self._columns.arrays[PARAMETERS].positions[0]]
+        if column_name(first_value).startswith(csv.VALUE_PREFIX):
+            return list(map(unguard, cells.strings()))
+        return self._spreadsheet.keys(cells, parameters[:, 0].astype(np.float64))
+
+
+class _SpreadsheetCheck:
+    """Any text is a key, so a row of totals or padded cells would otherwise pass unnoticed."""
+
+    def __init__(self) -> None:
+        self._rows, self._total, self._has_warned = 0, 0.0, False
+
+    def keys(self, cells: Cells, first_values: np.ndarray) -> list[str]:
+        with np.errstate(invalid="ignore"):
+            above = self._total + np.append(0, first_values.cumsum())
+        for at in np.flatnonzero(cells.match(_TOTAL) & (first_values != 0)).tolist():
+            if self._rows + at > 1 and math.isclose(first_values[at], above[at], rel_tol=1e-4):
+                raise cells.error(at, f"{cells.shown(at)} is the sum of the rows above. Remove it")
+        self._rows, self._total = self._rows + len(first_values), above[-1]
+        if not self._has_warned and (padded := cells.match(_PADDED)).any():
+            self._has_warned, at = True, int(padded.argmax())
+            log.warning(f"{cells.where(at)}: the space around {cells.shown(at)} is kept")
+        return cells.strings()
