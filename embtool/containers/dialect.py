@@ -76,7 +76,8 @@ def find_dialect(
     lines: Sequence[str], name: str, options: RecordOptions, expected: Expected
 ) -> Dialect:
     """Settle the dialect of the file that starts with these lines. Flags overrule all else."""
-    separator, warnings = options.separator, []
+    separator = options.separator
+    warnings: list[str] = []
     if lines and (declared := _DECLARED.fullmatch(lines[0])):
         separator, lines = separator or declared[1], ["", *lines[1:]]
     names = {column_name(name) for name in (*expected.names, *options.chosen_columns)}

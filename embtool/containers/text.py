@@ -11,7 +11,8 @@ import webencodings
 
 from embtool.containers.options import NO_OPTIONS, RecordOptions
 from embtool.errors import BadInput
-from embtool.storage.inputs import Input
+from embtool.storage.inputs import Input, open_input
+from embtool.storage.interface import Location
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_LINE_LENGTH
 from embtool.units import MIB
 
@@ -98,9 +99,10 @@ def whole_text(stream: Input) -> str:
     return "".join(texts)
 
 
-def json_document(stream: Input) -> Json:
-    """The one JSON value that a file holds."""
-    return parse_json(whole_text(stream), stream.name)
+def read_json(location: Location) -> Json:
+    """The one JSON value that a file or a pipe holds."""
+    with open_input(location) as stream:
+        return parse_json(whole_text(stream), stream.name)
 
 
 class _RepeatedKey(Exception):

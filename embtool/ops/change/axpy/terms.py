@@ -214,12 +214,16 @@ class TermReader:
 
 def _row_arrays(name: Location) -> Arrays | None:
     """The arrays of a file that holds rows for tables, as opposed to tables."""
+    from embtool.containers.detect import open_container
     from embtool.formats.catalog import recognise
 
     path, version = split_version(name)
-    if version is not None or TableSet(path).exists() or not (opener := recognise(path).arrays):
+    if version is not None or TableSet(path).exists():
         return None
-    arrays = opener(path)
+    with open_container(path) as container:
+        if not (opener := recognise(container).arrays):
+            return None
+        arrays = opener(container.file())
     leaves = {key.rpartition("/")[2] for key in arrays}
     return arrays if _IDS in leaves or leaves <= set(_VALUES) else None
 
