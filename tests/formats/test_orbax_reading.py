@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 import embtool
-from embtool.formats.checkpoints.orbax import chunks
+from embtool.formats.checkpoints.orbax import zarr
 from embtool.ops.sources import open_source
 from tests.oracles.orbax_models import FIXTURE_MODELS, values
 from tests.support import arrays_of, assert_same_bits, peak_memory, random_rows
@@ -190,14 +190,14 @@ def test_a_chunk_is_decoded_once_and_its_scratch_is_freed(cli, monkeypatch):
     cli("create t.emb a:40000:16 b:30000:16 --optimizer adam --topology v5p-16 --stack auto")
     cli("store t.emb ckpt --format orbax")
     compress_into_one_chunk("ckpt/0")
-    decode, scratches = chunks.ChunkedRows._decoded, []
+    decode, scratches = zarr.ChunkedRows._decoded, []
 
     def watched(reader, stored, scratch):
         if reader.rows > 1:
             scratches.append(weakref.ref(scratch))
         return decode(reader, stored, scratch)
 
-    monkeypatch.setattr(chunks.ChunkedRows, "_decoded", watched)
+    monkeypatch.setattr(zarr.ChunkedRows, "_decoded", watched)
     source = open_source("ckpt")
     for table in source.tables.values():
         for reader in table.readers.values():

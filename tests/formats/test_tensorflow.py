@@ -66,7 +66,7 @@ def stored_bytes(prefix):
                 piece.checksum,
                 blob.slice(0, blob.rows).tobytes(),
             )
-            for piece, blob in zip(item.pieces, bundle.stored(item), strict=True)
+            for piece, blob in zip(item.slices, bundle.stored(item), strict=True)
         ]
         for key, item in bundle.variables.items()
     }
@@ -300,7 +300,7 @@ def test_nothing_is_overwritten_without_force(cli):
     cli("reshard v2/ckpt out/other --shards 3 --dry-run")
     assert files_under(".") == before
     assert "new.data-00001-of-00002" in cli("reshard v2/ckpt out/new --shards 3 --force").err
-    assert len(variables("out/new")[f"embedding/user{VALUE}"].pieces) == 3
+    assert len(variables("out/new")[f"embedding/user{VALUE}"].slices) == 3
 
 
 @pytest.mark.parametrize("failing", range(6))
@@ -320,7 +320,7 @@ def test_a_failed_replacement_leaves_the_old_checkpoint(cli, monkeypatch, failin
 
 
 def test_damage_is_named_and_nothing_is_written(cli):
-    piece = variables("v2/ckpt")[f"embedding/user{VALUE}"].pieces[1]
+    piece = variables("v2/ckpt")[f"embedding/user{VALUE}"].slices[1]
     data = Path("v2/ckpt.data-00000-of-00001")
     whole = bytearray(data.read_bytes())
     whole[piece.offset] ^= 1

@@ -13,10 +13,14 @@ from hypothesis import strategies as st
 
 from embtool.errors import BadInput, BrokenSource
 from embtool.formats.checkpoints.tensorflow import crc, protos
-from embtool.formats.checkpoints.tensorflow.bundle import Bundle, slice_key
+from embtool.formats.checkpoints.tensorflow.bundle import (
+    Bundle,
+    read_string,
+    slice_key,
+    string_bytes,
+)
 from embtool.formats.checkpoints.tensorflow.index import index_bytes, read_index, varint
 from embtool.formats.checkpoints.tensorflow.reader import read
-from embtool.formats.checkpoints.tensorflow.variables import read_string, string_bytes
 from embtool.formats.interface import Hints
 from embtool.storage.inputs import locate
 from tests.support import FIXTURES
@@ -89,7 +93,7 @@ def test_any_bytes_behind_a_right_checksum_are_refused(block):
 @given(st.sampled_from(["v2", "v3", "maxshard"]), ABSURD, st.data())
 def test_absurd_numbers_in_an_entry_are_refused(flavour, number, data):
     fresh_copy(flavour)
-    before, entries = everything(), read_index(locate(INDEX))
+    before, entries = everything(), read_index(locate(INDEX).open())
     key = data.draw(st.sampled_from(sorted(entries)[1:]))
     entry = protos.parse("Entry", entries[key])
     places = [(dim, "size") for dim in entry.shape.dim]
@@ -105,7 +109,7 @@ def test_absurd_numbers_in_an_entry_are_refused(flavour, number, data):
 @given(ABSURD, st.integers(0, 3), st.integers(0, 5))
 def test_absurd_sparsecore_layouts_are_refused(number, table, field):
     fresh_copy()
-    bundle, entries = Bundle(locate("ckpt")), read_index(locate(INDEX))
+    bundle, entries = Bundle(locate("ckpt")), read_index(locate(INDEX).open())
     record = protos.parse("TableLayouts", read_string(bundle.stored(bundle.variables[LAYOUTS])[0]))
     layout = record.tables[table]
     if field < 2:
@@ -139,7 +143,7 @@ def test_a_few_bytes_cannot_stand_for_gigabytes():
 def test_what_embtool_does_not_read_is_named():
     fresh_copy()
     header = protos.new("Header", num_shards=1, endianness=1).SerializeToString()
-    INDEX.write_bytes(index_bytes(read_index(locate(INDEX)) | {b"": header}))
+    INDEX.write_bytes(index_bytes(read_index(locate(INDEX).open()) | {b"": header}))
     with pytest.raises(BadInput, match="big-endian"):
         everything()
     INDEX.write_bytes(index_of(bytes(4), compression=b"\1"))
@@ -150,7 +154,7 @@ def test_what_embtool_does_not_read_is_named():
 @given(st.dictionaries(st.binary(max_size=12), st.binary(max_size=200), max_size=50))
 def test_an_index_reads_back(entries):
     INDEX.write_bytes(index_bytes(entries))
-    assert read_index(locate(INDEX)) == entries
+    assert read_index(locate(INDEX).open()) == entries
 
 
 def test_slice_keys_use_tensorflows_encoding():

@@ -1,10 +1,12 @@
 """One table's rows, out of and into the padded array of its SparseCore stack."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from embtool.layout.placement import Placement
+from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import ConvertedRows, RowReader
-from embtool.rows.sharded import ShardedRows
+from embtool.rows.sharded import ShardedRows, write_slabs
 from embtool.tables.table import RowType
 
 
@@ -31,3 +33,26 @@ def widened(table: RowReader, wide: RowType, fill: float) -> RowReader:
         return out
 
     return table if table.row_type == wide else ConvertedRows(table, wide, pad)
+
+
+def into_slices(
+    write: Callable[[int, int, memoryview], None],
+    shards_per_slice: int = 1,
+    shard_rows: int = 0,
+    row_offset: int = 0,
+) -> Callable[[Block, list[np.ndarray]], None]:
+    """A writer of blocks, for an array that is saved in slices: `write(slice, offset, bytes)`.
+
+    The table starts at `row_offset` in each shard, and a shard has `shard_rows` rows.
+    """
+
+    def write_block(block: Block, values: list[np.ndarray]) -> None:
+        row_bytes = values[0][:1].nbytes
+
+        def write_slab(shard: int, row: int, data: memoryview) -> None:
+            number, within = divmod(shard, shards_per_slice)
+            write(number, int(within * shard_rows + row_offset + row) * row_bytes, data)
+
+        write_slabs(block, values[0], write_slab)
+
+    return write_block

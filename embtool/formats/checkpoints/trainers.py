@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from embtool.engine.source import Source
-from embtool.errors import listed, log
+from embtool.errors import BadInput, listed, log
 from embtool.tables.table import Optimizer, Setting
 
 # The settings that every optimizer has, each with the value that switches it off.
@@ -13,7 +13,7 @@ UNCLIPPED: Mapping[str, Setting] = {
 PLAIN: Mapping[str, Setting] = {**UNCLIPPED, "weight_decay": 0.0, "lazy": True}
 
 
-def unlike(settings: Mapping[str, Setting], fixed: Mapping[str, Setting]) -> str:
+def differing(settings: Mapping[str, Setting], fixed: Mapping[str, Setting]) -> str:
     """The settings that differ from the `fixed` ones, as `--set` spells them."""
     other = (key for key, value in fixed.items() if settings.get(key, value) != value)
     return listed((f"{key}={str(settings[key]).lower()}" for key in other), len(fixed))
@@ -26,6 +26,13 @@ def in_force(optimizer: Optimizer) -> dict[str, Setting]:
         "adagrad_momentum": {"momentum": 0.0, "initial_accumulators": 0.0},
     }
     return {**defaults.get(optimizer.name, {}), **optimizer.settings}
+
+
+def needs_learning_rate(table: str) -> BadInput:
+    return BadInput(
+        f"table {table!r}: converting RMSProp's momentum takes the learning rate "
+        "that it was trained with. Record it with configure --set lr=X."
+    )
 
 
 def warn_of_foreign_extras(source: Source, format: str) -> None:

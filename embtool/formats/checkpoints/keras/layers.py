@@ -88,7 +88,7 @@ def _matrices(model: Model, layers: dict[str, list[str]]) -> Iterator[_Matrix]:
         if key in first:
             yield from _of_layer(model, first[key], layers[first[key]], declared)
         elif _LEGACY_TABLE.fullmatch(key) and is_matrix(array):
-            yield _Matrix(key, _legacy_name(key), True, True)
+            yield _Matrix(key, _legacy_name(key), implied=True, likely=True)
         elif is_matrix(array):
             yield _Matrix(key, key)
 
@@ -99,7 +99,7 @@ def _of_layer(model: Model, group: str, keys: list[str], declared: set[str]) -> 
     alone = len(keys) == 1 and not _DENSE_GROUP.fullmatch(holder)
     says_so = name in declared or "embed" in f"{holder} {name}".lower()
     if is_matrix(array):
-        yield _Matrix(keys[0], name if alone else keys[0], alone and says_so, alone)
+        yield _Matrix(keys[0], name if alone else keys[0], implied=alone and says_so, likely=alone)
     elif says_so and _is_quantized(array) and not _DENSE_GROUP.fullmatch(holder):
         log.warning(f"{model.path}: left out the layer {name!r}, which is quantized")
 

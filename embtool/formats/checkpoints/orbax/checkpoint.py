@@ -2,18 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 from embtool.errors import BrokenSource
 from embtool.formats.checkpoints.orbax import ocdbt
-from embtool.formats.checkpoints.orbax.folders import Files, below, files_in, join, parsing
-from embtool.formats.checkpoints.orbax.steps import STEP_METADATA, TREE_METADATA, Step
+from embtool.formats.checkpoints.orbax.steps import STEP_METADATA, TREE_METADATA, Files, Step
 from embtool.formats.checkpoints.orbax.zarr import Array
-from embtool.storage.interface import Blob
+from embtool.formats.metadata import parsing
 
 _OF_A_PROCESS = re.compile(r"(?:ocdbt\.|array_metadatas/)process_([0-9]+)")
+T = TypeVar("T")
 DICT_KEY, TUPLE_KEY = 2, 1
 Key = tuple[str, int]  # A name, and one of the two types above.
 
@@ -55,11 +55,12 @@ class Leaf:
     def path(self) -> str:
         return join(self.item, self.name)
 
-    def up(self, levels: int) -> "Leaf":
-        return Leaf(self.item, self.keys[:-levels])
+    @property
+    def parent(self) -> "Leaf":
+        return Leaf(self.item, self.keys[:-1])
 
-    def down(self, *names: str, kind: int = DICT_KEY) -> "Leaf":
-        return Leaf(self.item, (*self.keys, *((name, kind) for name in names)))
+    def child(self, *names: str) -> "Leaf":
+        return Leaf(self.item, (*self.keys, *((name, DICT_KEY) for name in names)))
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,17 @@ class Checkpoint:
         return {leaf: value for leaf, value in self.leaves.items() if isinstance(value, Array)}
 
 
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def outside(files: Mapping[str, T], folders: Container[str]) -> dict[str, T]:
+    def is_inside(path: str) -> bool:
+        return any(path[:index] in folders for index, char in enumerate(path) if char == "/")
+
+    return {path: item for path, item in files.items() if not is_inside(path)}
+
+
 def items_of(files: Iterable[str]) -> list[str]:
     """The items that hold trees."""
     paths = (path.rpartition("/") for path in files)
@@ -85,17 +97,22 @@ def items_of(files: Iterable[str]) -> list[str]:
 
 def open_step(step: Step) -> Checkpoint:
     """Every array is checked for missing chunks, but none is read."""
-    files, where = files_in(step.folder), str(step.folder)
+    found = {str(file.key.relative_to(step.folder.key)): file for file, _ in step.folder.walk()}
+    files, where = {name: found[name].open() for name in sorted(found)}, str(step.folder)
     _check_items(files, where)
     processes = {match[1] for match in map(_OF_A_PROCESS.search, files) if match}
     leaves: dict[Leaf, Array | str] = {}
     write_shapes = {}
     for item in items_of(files):
-        folder, inside = str(step.folder / item), below(files, item)
+        folder, prefix = str(step.folder / item), join(item, "")
+        inside = {path[len(prefix) :]: files[path] for path in files if path.startswith(prefix)}
         with parsing(f"{folder}/{TREE_METADATA}"):
             metadata = json.loads(inside[TREE_METADATA].whole())
             if metadata.get("use_ocdbt", ocdbt.MANIFEST in inside):
-                _swap(files, item, inside, ocdbt.flattened(inside, folder))
+                plain = ocdbt.flattened(inside, folder)
+                for path in inside:
+                    del files[prefix + path]
+                files.update({prefix + path: blob for path, blob in plain.items()})
             complete = bool(metadata.get("store_array_data_equal_to_fill_value"))
             for entry in metadata["tree_metadata"].values():
                 leaf, value = Leaf.from_entry(item, entry), entry["value_metadata"]
@@ -108,18 +125,14 @@ def open_step(step: Step) -> Checkpoint:
     return Checkpoint(where, files, leaves, write_shapes, len(processes))
 
 
-def _swap(files: dict[str, Blob], item: str, old: Files, new: Files) -> None:
-    for path in old:
-        del files[join(item, path)]
-    files.update({join(item, path): extent for path, extent in new.items()})
-
-
 def _check_items(files: Files, where: str) -> None:
     if STEP_METADATA not in files:
         return
     with parsing(f"{where}/{STEP_METADATA}"):
         handlers = json.loads(files[STEP_METADATA].whole()).get("item_handlers")
-    for item, handler in handlers.items() if isinstance(handlers, dict) else ():
+    if not isinstance(handlers, dict):
+        return
+    for item, handler in handlers.items():
         is_tree = str(handler).endswith(("StandardCheckpointHandler", "PyTreeCheckpointHandler"))
         if is_tree and join(item, TREE_METADATA) not in files:
             raise BrokenSource(

@@ -1,24 +1,24 @@
 """jax-tpu-embedding's optimizers and slots, to and from embtool's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.checkpoints.orbax import textproto
-from embtool.formats.checkpoints.orbax.textproto import Message
-from embtool.formats.checkpoints.trainers import PLAIN, in_force, unlike
+from embtool.formats.checkpoints.orbax.checkpoint import DICT_KEY, TUPLE_KEY, Key
+from embtool.formats.checkpoints.orbax.origin import Origin
+from embtool.formats.checkpoints.orbax.spec import OptimizerSpec
+from embtool.formats.checkpoints.trainers import PLAIN, differing, in_force, needs_learning_rate
 from embtool.rows.readers import ConstantRows, ConvertedRows
-from embtool.tables.table import Optimizer, Setting
+from embtool.tables.table import Optimizer, Setting, Table
 
 CUSTOM = "CUSTOM"
-_KNOWN_FIELDS = ("type", "learning_rate", "learning_rate_tag", "float_params", "bool_params")
 
 
 @dataclass(frozen=True)
-class Kind:
+class _Kind:
     """One of the library's optimizers.
 
     slots: the library's name for each.
@@ -34,15 +34,15 @@ class Kind:
 
 _ACCUMULATOR = {"initial_accumulators": ("initial_accumulator_value", 0.1)}
 _DECAY = {"l1": ("l1_regularization_strength", 0.0), "l2": ("l2_regularization_strength", 0.0)}
-KINDS = {
-    "sgd": Kind("SGD", {}),
-    "adagrad": Kind(
+_KINDS = {
+    "sgd": _Kind("SGD", {}),
+    "adagrad": _Kind(
         "ADAGRAD",
         {"accumulators": "accumulator"},
         _ACCUMULATOR,
         {"epsilon": 0.0, "update_slots": True},
     ),
-    "adagrad_momentum": Kind(
+    "adagrad_momentum": _Kind(
         "ADAGRAD_MOMENTUM",
         {"accumulators": "accumulator", "momenta": "momentum"},
         {
@@ -55,13 +55,13 @@ KINDS = {
             **_ACCUMULATOR,
         },
     ),
-    "adam": Kind(
+    "adam": _Kind(
         "ADAM",
         {"momenta": "momentum", "velocities": "velocity"},
         {"beta1": ("beta_1", 0.9), "beta2": ("beta_2", 0.999), "epsilon": ("epsilon", 1e-8)},
         {"sum_inside_sqrt": False, "bias_correction": "moments"},
     ),
-    "ftrl": Kind(
+    "ftrl": _Kind(
         "FTRL",
         {"accumulators": "accumulator", "linears": "linear"},
         {
@@ -74,7 +74,7 @@ KINDS = {
         },
         {"l2_shrinkage": 0.0},
     ),
-    "f2a": Kind(
+    "f2a": _Kind(
         "F2A",
         {"accumulators": "accumulator", "local_step": "local_step"},
         {
@@ -85,82 +85,109 @@ KINDS = {
             **_ACCUMULATOR,
         },
     ),
-    "laprop": Kind(
+    "laprop": _Kind(
         CUSTOM, {"mu": "mu", "nu": "nu"}, {}, {"beta1": 0.9, "beta2": 0.95, "epsilon": 1e-30}
     ),
 }
 
 
 def read_optimizer(
-    message: Message | None, slots: Sequence[str]
+    recorded: OptimizerSpec, slots: Sequence[str]
 ) -> tuple[Optimizer | None, list[str]]:
     """The optimizer of a table spec, and embtool's names for the checkpoint's `slots`."""
-    recorded = message or {}
-    type_ = str(recorded.get("type", [""])[-1])
-    name = next((name for name, kind in KINDS.items() if kind.type == type_ != CUSTOM), None)
-    if name is None and slots and type_ in ("", CUSTOM):
-        fits = (
-            n
-            for n, kind in KINDS.items()
-            if {*kind.slots.values()} == {*slots} and type_ in ("", kind.type)
-        )
-        name = next(fits, None)
     settings: dict[str, Setting] = {}
-    if "learning_rate" in recorded:
-        settings["lr"] = textproto.number(recorded, "learning_rate")
+    if recorded.learning_rate is not None:
+        settings["lr"] = recorded.learning_rate
+    name = next((name for name, kind in _KINDS.items() if _fits(kind, recorded.type, slots)), None)
     if name is None:
-        unknown = Optimizer(type_.lower(), settings | _params(recorded)) if type_ else None
-        return unknown, list(slots)
-    kind, params = KINDS[name], _params(recorded)
-    settings |= {own: params.get(key, default) for own, (key, default) in kind.params.items()}
+        unknown = Optimizer(recorded.type.lower(), {**settings, **recorded.params})
+        return unknown if recorded.type else None, list(slots)
+    kind = _KINDS[name]
+    settings |= {own: recorded.params.get(key, usual) for own, (key, usual) in kind.params.items()}
     own_names = {theirs: own for own, theirs in kind.slots.items()}
     if len(slots) == len(kind.slots):  # Saved as a plain tuple.
         own_names |= {str(index): own for index, own in enumerate(kind.slots)}
     return Optimizer(name, {**settings, **kind.variant}), [own_names.get(s, s) for s in slots]
 
 
-def _params(message: Message) -> dict[str, Setting]:
-    return {
-        textproto.string(entry, "key"): read(entry, "value")
-        for group, read in (("float_params", textproto.number), ("bool_params", textproto.switch))
-        for entry in message.get(group, ())
+def _fits(kind: _Kind, type_: str, slots: Sequence[str]) -> bool:
+    """Where the spec names no optimizer, the slots must tell."""
+    if type_ not in ("", CUSTOM):
+        return kind.type == type_
+    return bool(slots) and {*kind.slots.values()} == {*slots} and type_ in ("", kind.type)
+
+
+def _dotted(slot_keys: Mapping[str, tuple[Key, ...]]) -> list[str]:
+    return [".".join(name for name, _ in keys) for keys in slot_keys.values()]
+
+
+@dataclass(frozen=True)
+class TrainerTable:
+    """A table as the library holds it: with its slots' keys below `slot`, and its optimizer."""
+
+    table: SourceTable
+    slot_keys: Mapping[str, tuple[Key, ...]]
+    optimizer: OptimizerSpec
+
+    @property
+    def spec(self) -> Table:
+        return self.table.spec
+
+    def note(self) -> dict[str, object]:
+        """What reading the checkpoint would not tell."""
+        note: dict[str, object] = {"step": self.spec.step}
+        as_read, slots = read_optimizer(self.optimizer, _dotted(self.slot_keys))
+        if self.optimizer.type == CUSTOM and self.spec.optimizer and self.spec.optimizer != as_read:
+            note["optimizer"] = asdict(self.spec.optimizer)
+            note["slots"] = dict(zip(slots, self.slot_keys, strict=True))
+        return note
+
+
+def for_trainer(table: SourceTable) -> TrainerTable:
+    spec, origin = table.spec, Origin.of(table.spec)
+    recorded, old_keys = OptimizerSpec.of(origin.spec), origin.slots
+    as_read = read_optimizer(recorded, _dotted(old_keys))[0]
+    same_slots = origin != Origin() and {*old_keys} == {*spec.slots}
+    if same_slots and spec.optimizer == as_read:
+        return TrainerTable(table, old_keys, recorded)
+    # An optimizer that embtool does not know is the trainer's own, if its checkpoint named it.
+    name = spec.optimizer.name if spec.optimizer else None
+    if name in _KINDS or as_read is None or name != as_read.name:
+        table = _for_library(table)
+    spec = table.spec
+    keys: Mapping[str, tuple[Key, ...]] = {
+        own: ((name, TUPLE_KEY if name.isdigit() else DICT_KEY),)
+        for own, name in zip(spec.slots, _slot_names(table), strict=True)
     }
+    if len({*keys.values()}) < len(keys):
+        raise BadInput(f"table {spec.name!r}: its slots' names would collide: {listed(keys)}.")
+    if same_slots and {*keys} == {*old_keys}:
+        keys = old_keys
+    return TrainerTable(table, keys, _optimizer_spec(spec.optimizer, recorded))
 
 
-def optimizer_message(optimizer: Optimizer, old: Message | None) -> Message:
-    """What the spec records. Whatever else the `old` record of this type holds stays."""
-    type_ = (old or {}).get("type", [CUSTOM])[-1]
-    kind = KINDS.get(optimizer.name, Kind(type_ if type_.lower() == optimizer.name else CUSTOM, {}))
-    kept = old if old and old.get("type") == [kind.type] else {}
-    params = _params(kept)
-    settings = in_force(optimizer)
-    params |= {key: settings.get(own, usual) for own, (key, usual) in kind.params.items()}
-    message: Message = {"type": [kind.type]}
-    if "lr" in optimizer.settings:
-        message["learning_rate"] = [textproto.spelled(float(optimizer.settings["lr"]))]
-    elif "learning_rate_tag" in kept:
-        message["learning_rate_tag"] = kept["learning_rate_tag"]
-    for key, value in sorted(params.items()):
-        entry = {"key": [textproto.spelled(key)], "value": [textproto.spelled(value)]}
-        message.setdefault("bool_params" if isinstance(value, bool) else "float_params", []).append(
-            entry
-        )
-    return message | textproto.without(kept, *_KNOWN_FIELDS)
+def _optimizer_spec(optimizer: Optimizer | None, old: OptimizerSpec) -> OptimizerSpec:
+    if optimizer is None:
+        return OptimizerSpec()
+    unknown_type = old.type if old.type.lower() == optimizer.name else CUSTOM
+    kind, settings = _KINDS.get(optimizer.name, _Kind(unknown_type, {})), in_force(optimizer)
+    params = {key: settings.get(own, usual) for own, (key, usual) in kind.params.items()}
+    return old.changed(kind.type, float(settings["lr"]) if "lr" in settings else None, params)
 
 
-def slot_names(table: SourceTable) -> list[str]:
+def _slot_names(table: SourceTable) -> list[str]:
     """The library's names for a table's slots. A custom optimizer's are numbered."""
     optimizer, slots = table.spec.optimizer, table.spec.slots
     if optimizer is None:
-        kind = next((kind for kind in KINDS.values() if {*kind.slots} == {*slots}), KINDS["sgd"])
-    elif optimizer.name in KINDS:
-        kind = KINDS[optimizer.name]
+        kind = next((kind for kind in _KINDS.values() if {*kind.slots} == {*slots}), _KINDS["sgd"])
+    elif optimizer.name in _KINDS:
+        kind = _KINDS[optimizer.name]
     else:
         return [str(index) for index in range(len(slots))]
     return [kind.slots.get(slot, slot) for slot in slots]
 
 
-def for_library(table: SourceTable) -> SourceTable:
+def _for_library(table: SourceTable) -> SourceTable:
     """The table under the library's nearest optimizer. Warns of whatever would train otherwise."""
     optimizer, what = table.spec.optimizer, f"table {table.spec.name!r}"
     if optimizer is None:
@@ -168,20 +195,20 @@ def for_library(table: SourceTable) -> SourceTable:
     settings, fixed = in_force(optimizer), PLAIN
     if optimizer.name == "rmsprop" and _has_equivalent(table, settings):
         _warn_of_rmsprop(what, settings)
-        table, type_ = _as_adagrad_momentum(table, settings), KINDS["adagrad_momentum"].type
-    elif kind := KINDS.get(optimizer.name):
+        table, type_ = _as_adagrad_momentum(table, settings), _KINDS["adagrad_momentum"].type
+    elif kind := _KINDS.get(optimizer.name):
         type_ = kind.type
         if type_ != CUSTOM:  # LaProp takes its settings, although the spec does not record them.
             fixed = {**kind.variant, **PLAIN}
     else:
-        variant = unlike(settings, {"epsilon_inside_sqrt": True, "lr_inside_momentum": True})
+        variant = differing(settings, {"epsilon_inside_sqrt": True, "lr_inside_momentum": True})
         log.warning(
             f"{what}: jax-tpu-embedding has no such {optimizer.name}"
             f"{f' ({variant})' if variant else ''}, so it is written as CUSTOM, "
             f"with the slots in this order: {listed(table.spec.slots) or 'none'}"
         )
         type_ = CUSTOM
-    if lost := unlike(settings, fixed):
+    if lost := differing(settings, fixed):
         log.warning(f"{what}: jax-tpu-embedding's {type_} will train without {lost}")
     return table
 
@@ -215,10 +242,7 @@ def _as_adagrad_momentum(table: SourceTable, settings: Mapping[str, Setting]) ->
         mom = ConstantRows(spec.rows, mom.row_type, 0)
     elif settings.get("lr_inside_momentum", True):  # The library's buffer leaves it out.
         if not lr:
-            raise BadInput(
-                f"table {spec.name!r}: converting RMSProp's momentum takes the learning rate "
-                "that it was trained with. Record it with configure --set lr=X."
-            )
+            raise needs_learning_rate(spec.name)
         mom = ConvertedRows(mom, mom.row_type, lambda rows, _: rows.astype(np.float64) / lr)
     mapped: dict[str, Setting] = {
         **({"lr": lr} if "lr" in settings else {}),

@@ -1,12 +1,27 @@
-"""What a table remembers of its Orbax checkpoint, so that it can be written back alike."""
+"""What is kept of an Orbax checkpoint, so that it can be written back alike.
 
+Each table keeps its place and its part of the spec. All other files are carried byte for byte.
+"""
+
+import bisect
+import itertools
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
-from embtool.formats.checkpoints.orbax.checkpoint import Key, Leaf
-from embtool.formats.checkpoints.orbax.extras import FORMAT_NAME
+import numpy as np
+
+from embtool.engine.source import Extras
+from embtool.formats.checkpoints.orbax.checkpoint import Key, Leaf, LeafJson
+from embtool.formats.checkpoints.orbax.steps import Files, check_path
 from embtool.formats.checkpoints.orbax.textproto import Message
+from embtool.rows.readers import FileRows, MemoryRows, OffsetRows, RowReader
+from embtool.rows.sorting.key_lists import BYTE
 from embtool.tables.table import Table
+
+FORMAT_NAME = "orbax"
+NOTE_FILE = "_embtool.json"  # What Orbax and the spec have no place for. Trainers ignore it.
 
 
 @dataclass(frozen=True)
@@ -53,3 +68,72 @@ class Origin:
             "stack_spec": self.stack_spec,
             "feature_ranks": list(self.feature_ranks),
         }
+
+
+@dataclass(frozen=True)
+class StepOrigin:
+    """Where the tables were in their checkpoint, and what its step was called.
+
+    number: that of the step's directory, saved when the furthest table had taken `steps`.
+    home: the node of the tree that holds the first stack.
+    taken: the paths of the leaves that were tables or slots.
+    spec_path, spec: the spec's file, and its fields other than the stacks.
+    """
+
+    number: int = 0
+    steps: int = 0
+    prefix: str = ""
+    digits: int = 1
+    home: LeafJson | None = None
+    taken: list[str] = field(default_factory=list)
+    spec_path: str | None = None
+    spec: Message = field(default_factory=dict)
+
+    def number_at(self, steps: int) -> int:
+        return max(0, self.number + steps - self.steps)
+
+    def name_at(self, steps: int) -> str:
+        return f"{self.prefix}{self.number_at(steps):0{self.digits}d}"
+
+
+def pack(origin: StepOrigin, files: Files) -> Extras:
+    """There may be very many small files, so they travel as one blob and an index."""
+    index = json.dumps({path: extent.size for path, extent in files.items()}).encode()
+    blobs = {"index": bytes_reader(index), "files": _Concatenated(files)}
+    return Extras(FORMAT_NAME, asdict(origin), blobs)
+
+
+def unpack(extras: Extras) -> tuple[StepOrigin, dict[str, RowReader]]:
+    sizes = json_of(extras.blobs["index"])
+    starts = itertools.accumulate(sizes.values(), initial=0)
+    files: dict[str, RowReader] = {}
+    for (path, size), start in zip(sizes.items(), starts, strict=False):
+        check_path(path, "the rest of the checkpoint")
+        files[path] = OffsetRows(extras.blobs["files"], start, size)
+    return StepOrigin(**extras.about), files
+
+
+def bytes_reader(data: bytes) -> RowReader:
+    return MemoryRows(np.frombuffer(data, np.uint8))
+
+
+def json_reader(value: object) -> RowReader:
+    return bytes_reader(json.dumps(value).encode())
+
+
+def json_of(reader: RowReader) -> Any:
+    return json.loads(reader.slice(0, reader.rows).tobytes())
+
+
+class _Concatenated(RowReader):
+    def __init__(self, files: Files) -> None:
+        self._parts = [FileRows(item, 0, item.size, BYTE) for item in files.values()]
+        self._starts = list(itertools.accumulate((part.rows for part in self._parts), initial=0))
+        super().__init__(self._starts[-1], BYTE)
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        while len(out):
+            index = bisect.bisect_right(self._starts, start) - 1
+            count = self._starts[index + 1] - start
+            self._parts[index].read(start - self._starts[index], out[:count])
+            start, out = start + count, out[count:]

@@ -1,20 +1,80 @@
-"""Reading the embedding spec: which tables each stack holds, where, and for which features."""
+"""The embedding spec: which tables each stack holds, where, and for which features.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+A `Message` is opaque to other modules. They keep it so that unknown fields are written back.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
 
 from embtool.errors import BadInput, listed
 from embtool.formats.checkpoints.orbax import textproto
-from embtool.formats.checkpoints.orbax.folders import Files, parsing
-from embtool.formats.checkpoints.orbax.textproto import Message, integer, integers, string
+from embtool.formats.checkpoints.orbax.origin import Origin
+from embtool.formats.checkpoints.orbax.steps import Files
+from embtool.formats.checkpoints.orbax.textproto import (
+    Message,
+    children,
+    integer,
+    integers,
+    spelled,
+    string,
+    updated,
+    without,
+)
+from embtool.formats.metadata import parsing
+from embtool.layout.layout import Layout, Limits, Stack
+from embtool.layout.stacking import PaddedStack, pad_stack
 from embtool.storage.inputs import open_input
-from embtool.storage.interface import Location
+from embtool.storage.interface import Blob, Location
 from embtool.storage.text import lines
-from embtool.tables.table import Feature
+from embtool.tables.table import Feature, Setting, Table
 from embtool.units import ceil_div
 
 STACKS, TABLES, FEATURES = "stacked_table_specs", "table_specs", "feature_specs"
 SPEC_FILE = "proto.pbtxt"
+DEFAULT_LIMIT = 256  # The library's, for both limits.
+_OPTIMIZER_FIELDS = ("type", "learning_rate", "learning_rate_tag", "float_params", "bool_params")
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """A table's optimizer in the library's words. The defaults say that none is recorded."""
+
+    type: str = ""
+    learning_rate: float | None = None
+    params: Mapping[str, Setting] = field(default_factory=dict)
+    message: Message = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: Message) -> "OptimizerSpec":
+        message = (children(table, "optimizer") or [{}])[-1]
+        rate = textproto.number(message, "learning_rate") if "learning_rate" in message else None
+        params: dict[str, Setting] = {}
+        for entry in children(message, "float_params"):
+            params[string(entry, "key")] = textproto.number(entry, "value")
+        for entry in children(message, "bool_params"):
+            params[string(entry, "key")] = textproto.boolean(entry, "value")
+        return cls(textproto.scalar(message, "type"), rate, params, message)
+
+    def changed(
+        self, type_: str, learning_rate: float | None, params: Mapping[str, Setting]
+    ) -> "OptimizerSpec":
+        """If the type stays, so does whatever else this one records."""
+        kept = self if self.type == type_ else OptimizerSpec()
+        params = {**kept.params, **params}
+        message: Message = {"type": [type_]}
+        if learning_rate is not None:
+            message["learning_rate"] = [spelled(learning_rate)]
+        elif "learning_rate_tag" in kept.message:
+            message["learning_rate_tag"] = kept.message["learning_rate_tag"]
+        for key, value in sorted(params.items()):
+            group = "bool_params" if isinstance(value, bool) else "float_params"
+            entry: Message = {"key": [spelled(key)], "value": [spelled(value)]}
+            message.setdefault(group, []).append(entry)
+        message |= without(kept.message, *_OPTIMIZER_FIELDS)
+        return OptimizerSpec.of({"optimizer": [message]})
 
 
 @dataclass(frozen=True)
@@ -29,6 +89,7 @@ class Member:
     combiner: str | None
     features: tuple[Feature, ...]
     sample_offsets: tuple[int, ...]
+    optimizer: OptimizerSpec
     message: Message
 
 
@@ -42,6 +103,7 @@ class StackSpec:
     shards: int
     limits: tuple[int, int]
     budget: int
+    samples: int
     members: tuple[Member, ...]
     message: Message
 
@@ -75,12 +137,17 @@ def read_spec_file(path: Location) -> Spec:
         return parse_spec(list(lines(stream)), path)
 
 
+def spec_lines(file: Blob) -> list[str]:
+    with parsing(file.name):
+        return file.whole().decode("utf-8-sig").split("\n")
+
+
 def parse_spec(text: Sequence[str], where: object) -> Spec:
     with parsing(f"the spec {where}"):
         message = textproto.parse(text)
         if not message.get(STACKS):
             raise BadInput(f"{where} is not an embedding spec: it has no {STACKS}.")
-        spec = Spec(tuple(map(_stack, message[STACKS])), message)
+        spec = Spec(tuple(map(_stack, children(message, STACKS))), without(message, STACKS))
         for names in ([item.name for item in spec.stacks], [item.name for item in spec.members]):
             if len(set(names)) < len(names):
                 raise ValueError(f"a name occurs twice among {listed(names)}")
@@ -100,13 +167,14 @@ def _stack(message: Message) -> StackSpec:
             integer(message, "max_unique_ids_per_partition"),
         ),
         integer(message, "activation_mem_bytes_limit"),
-        tuple(map(_member, message[TABLES])),
-        message,
+        integer(message, "total_sample_count"),
+        tuple(map(_member, children(message, TABLES))),
+        without(message, TABLES),
     )
 
 
 def _member(message: Message) -> Member:
-    features = message.get(FEATURES, [])
+    features = children(message, FEATURES)
     return Member(
         string(message, "table_name"),
         integer(message, "vocab_size"),
@@ -123,6 +191,7 @@ def _member(message: Message) -> Member:
             for item in features
         ),
         tuple(integer(item, "row_offset") for item in features),
+        OptimizerSpec.of(message),
         message,
     )
 
@@ -137,30 +206,131 @@ def _check(stack: StackSpec, shards: int) -> None:
             raise ValueError(f"table {member.name!r} does not fit its place in {stack.name!r}")
 
 
+class _Visit(NamedTuple):
+    """The trainer's look at one feature. `offset` is where its samples start in its stack's."""
+
+    stack: int
+    offset: int
+    table: str
+    number: int
+    feature: str
+
+
 def feature_ranks(spec: Spec) -> dict[str, list[int]]:
     """For each table, the turn of each of its features when the trainer visits them all.
 
     The spec keeps that order within a stack only. Across stacks, it is taken to be that of a
     dict keyed by feature or table name if the spec agrees, and else stack after stack.
     """
-    Visit = tuple[int, int, Member, int]
-    visits: list[Visit] = [
-        (number, offset, member, index)
-        for number, stack in enumerate(spec.stacks)
-        for member in stack.members
-        for index, offset in enumerate(member.sample_offsets or (0,))
+    visits = [
+        _Visit(place, offset, item.name, index, item.features[index].name if item.features else "")
+        for place, stack in enumerate(spec.stacks)
+        for item in stack.members
+        for index, offset in enumerate(item.sample_offsets or (0,))
     ]
-    visits.sort(key=lambda visit: visit[:2])
-    orders: list[Callable[[Visit], str]] = [
-        lambda visit: visit[2].features[visit[3]].name if visit[2].features else "",
-        lambda visit: visit[2].name,
-    ]
-    for guess in (sorted(visits, key=order) for order in orders):
-        firsts = list(dict.fromkeys(visit[0] for visit in guess))
-        if firsts == sorted(firsts) and sorted(guess, key=lambda visit: visit[0]) == visits:
+    visits.sort(key=attrgetter("stack", "offset"))
+    for name in ("feature", "table"):
+        guess = sorted(visits, key=attrgetter(name))
+        firsts = list(dict.fromkeys(visit.stack for visit in guess))
+        if firsts == sorted(firsts) and sorted(guess, key=attrgetter("stack")) == visits:
             visits = guess
             break
     ranks = {member.name: [0] * max(1, len(member.features)) for member in spec.members}
-    for rank, (_, _, member, index) in enumerate(visits):
-        ranks[member.name][index] = rank
+    for rank, visit in enumerate(visits):
+        ranks[visit.table][visit.number] = rank
     return ranks
+
+
+def spec_text(
+    old: Message, layout: Layout, tables: Mapping[str, tuple[Table, OptimizerSpec]]
+) -> str:
+    """The spec of these tables. Like the library's, it has them in the order of their features."""
+    stacks = [
+        _stack_message(stack, layout, [tables[name] for name in tables if name in stack.tables])
+        for stack in layout.stacks_of(tables)
+    ]
+    return "".join(textproto.render(updated(old, stacked_table_specs=stacks)))
+
+
+def _stack_message(
+    stack: Stack, layout: Layout, members: Sequence[tuple[Table, OptimizerSpec]]
+) -> Message:
+    tables = [table for table, _ in members]
+    padded = pad_stack(stack, {table.name: table for table in tables}, layout.shards)
+    starts, samples = _sample_offsets(tables, layout.batch_size)
+    old = Origin.of(tables[0]).stack_spec
+    limits = stack.limits or Limits(DEFAULT_LIMIT, DEFAULT_LIMIT, layout.shards)
+    budget = integer(old, "activation_mem_bytes_limit")
+    if string(old, "stack_name") != stack.name:
+        budget = stack.auto_budget or budget
+    return updated(
+        old,
+        stack_name=stack.name,
+        stack_vocab_size=padded.rows,
+        stack_embedding_dim=padded.width,
+        total_sample_count=samples or integer(old, "total_sample_count"),
+        max_ids_per_partition=limits.max_ids,
+        max_unique_ids_per_partition=limits.max_uniques,
+        num_sparsecores=layout.shards,
+        table_specs=[_table_message(*member, padded, layout, starts) for member in members],
+        activation_mem_bytes_limit=budget,
+    )
+
+
+def _features(table: Table, batch_size: int | None) -> Sequence[Feature]:
+    """A table that records no feature gets one of its own name, with an id a sample."""
+    if table.features or not batch_size:
+        return table.features
+    return [Feature(table.name, (batch_size, 1), (batch_size, table.dim))]
+
+
+def _sample_offsets(
+    tables: Sequence[Table], batch_size: int | None
+) -> tuple[dict[tuple[str, int], int], int]:
+    """Where the samples of each table's nth feature start in the stack's, and their total."""
+    visits = []
+    for table in tables:
+        ranks = Origin.of(table).feature_ranks
+        for index, feature in enumerate(_features(table, batch_size)):
+            rank = ranks[index] if index < len(ranks) else float("inf")
+            visits.append((rank, (table.name, index), feature.samples))
+    visits.sort(key=lambda visit: visit[0])
+    starts = list(itertools.accumulate((visit[2] for visit in visits), initial=0))
+    return {visit[1]: start for visit, start in zip(visits, starts, strict=False)}, starts[-1]
+
+
+def _table_message(
+    table: Table,
+    optimizer: OptimizerSpec,
+    padded: PaddedStack,
+    layout: Layout,
+    starts: Mapping[tuple[str, int], int],
+) -> Message:
+    old = Origin.of(table).spec
+    offset, rotation = padded.row_offsets[table.name], layout.placement(table).rotation
+    old_features = {string(record, "feature_name"): record for record in children(old, FEATURES)}
+    features = [
+        updated(
+            old_features.get(feature.name, {}),
+            feature_name=feature.name,
+            input_shape=feature.input_shape,
+            output_shape=feature.output_shape,
+            row_offset=starts[table.name, index],
+            col_offset=offset * layout.shards,
+            col_shift=rotation,
+        )
+        for index, feature in enumerate(_features(table, layout.batch_size))
+    ]
+    return updated(
+        old,
+        table_name=table.name,
+        vocab_size=table.rows,
+        embedding_dim=table.dim,
+        padded_vocab_size=padded.padded_rows[table.name],
+        padded_embedding_dim=padded.width,
+        row_offset_in_shard=offset,
+        shard_rotation=rotation,
+        feature_specs=features,
+        combiner=table.combiner,
+        optimizer=optimizer.message,
+    )

@@ -1,19 +1,26 @@
-"""Finding the step to read: in a manager's directory, an archive, or the one named."""
+"""Finding the step to read and its files: in a manager's directory, an archive, or alone."""
 
 import contextlib
 import json
+import os
 import re
 import tarfile
 import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import IO
 
 from embtool.errors import BadInput, BrokenSource, listed, log
-from embtool.formats.checkpoints.orbax.folders import names_in, parsing, unpack_archive
-from embtool.storage.interface import Location
+from embtool.formats.metadata import parsing
+from embtool.storage.inputs import open_input
+from embtool.storage.interface import CHUNK_BYTES, Blob, Key, Location
+from embtool.storage.scratch import Scratch, ScratchStore
 
 STEP_METADATA, TREE_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
 _TEMPORARY = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(rf"(.+_)?([0-9]{{1,18}})({re.escape(_TEMPORARY)}.*)?")
+_LONGEST_FILE_NAME = 255
+Files = Mapping[str, Blob]  # By relative path.
 _TAR_MAGIC = slice(257, 262)
 
 
@@ -57,21 +64,50 @@ def find_step(path: Location, wanted: int | None) -> Step:
 
 
 def _unpacked(path: Location) -> Location:
+    """A tar archive as a folder. It is unpacked into one file, so no name reaches the disk."""
+    scratch, store = Scratch(), ScratchStore()
     try:
-        folder = unpack_archive(path)
+        for name, size, stream in _members(path):
+            store.add(path.key / name, scratch.spool(stream, f"{path}: {name}", size))
     except tarfile.TarError as error:
         raise BrokenSource(f"{path} is cut short or damaged: {error}.") from None
-    while len(names := names_in(folder)) == 1 and not (steps_in(folder) or _is_step(folder)):
+    folder = Location(store, path.key)
+    while len(names := folder.names()) == 1 and not (steps_in(folder) or _is_step(folder)):
         folder = folder / names[0]
     return folder
 
 
+def _members(path: Location) -> Iterator[tuple[str, int, IO[bytes]]]:
+    with (
+        open_input(path) as raw,
+        tarfile.open(fileobj=(stream := raw.buffered()), mode="r|") as archive,
+    ):
+        for member in archive:
+            name = member.name.removeprefix("./")
+            if member.isdir() or Key(name).name.startswith("._"):  # macOS adds the latter.
+                continue
+            check_path(name, path)
+            if not member.isfile() or not (content := archive.extractfile(member)):
+                raise BadInput(f"{path}: {name!r} is not a plain file. Unpack the archive first.")
+            yield name, member.size, content
+        while stream.read(CHUNK_BYTES):  # gzip's checksum comes last.
+            pass
+
+
+def _names_in(folder: Location) -> list[str]:
+    """A directory that cannot be listed, such as `lost+found`, is no part of a checkpoint."""
+    try:
+        return folder.names()
+    except PermissionError:
+        return []
+
+
 def _is_step(folder: Location) -> bool:
-    names = names_in(folder)
+    names = _names_in(folder)
     if STEP_METADATA in names or TREE_METADATA in names or _TEMPORARY in folder.resolved().name:
         return True
     items = (name for name in names if not (_STEP_NAME.fullmatch(name) or name[0] == "."))
-    found = (names_in(folder / name) for name in items)
+    found = (_names_in(folder / name) for name in items)
     # A child with step metadata is a checkpoint of its own, not an item of this one.
     return any(TREE_METADATA in inside and STEP_METADATA not in inside for inside in found)
 
@@ -80,20 +116,30 @@ def steps_in(folder: Location) -> list[Step]:
     """A manager's steps, newest first."""
     steps = [
         Step(child, int(match[2]), match[1] or "", len(match[2]) if match[2][0] == "0" else 1)
-        for name in names_in(folder)
+        for name in _names_in(folder)
         if (match := _STEP_NAME.fullmatch(name)) and _is_step(child := folder / name)
     ]
     return sorted(steps, key=lambda step: -(step.number or 0))
 
 
 def _unfinished(folder: Location) -> bool:
-    names = names_in(folder)
+    names = _names_in(folder)
     if any(_TEMPORARY in name for name in (folder.resolved().name, *names)):
         return True
     if STEP_METADATA not in names:
         return False
     with parsing(folder / STEP_METADATA):
-        return (
-            json.loads((folder / STEP_METADATA).open().whole()).get("commit_timestamp_nsecs", 0)
-            is None
-        )
+        metadata = json.loads((folder / STEP_METADATA).open().whole())
+        return metadata.get("commit_timestamp_nsecs", 0) is None
+
+
+def check_step_name(name: str) -> None:
+    if not _STEP_NAME.fullmatch(name):
+        raise BadInput(f"{name} has too many digits for a step's directory.")
+
+
+def check_path(path: str, where: object) -> None:
+    """Refuse a path that is not a plain name below its directory."""
+    for part in path.split("/"):
+        if part in ("", ".", "..") or "\0" in part or len(os.fsencode(part)) > _LONGEST_FILE_NAME:
+            raise BadInput(f"{where}: {path!r} cannot name a file inside a checkpoint.")

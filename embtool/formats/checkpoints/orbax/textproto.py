@@ -4,11 +4,10 @@ A message is JSON: for each field, a list of messages or of values as they were 
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from google.protobuf import text_encoding, text_format
 
-Message = dict[str, list[Any]]
+Message = dict[str, list["str | Message"]]
 _CLOSERS = {"{": "}", "<": ">"}
 
 
@@ -38,7 +37,7 @@ def _message(tokens: text_format.Tokenizer, closer: str) -> Message:
 def _value(tokens: text_format.Tokenizer) -> str | Message:
     token = tokens.token
     if token.startswith(("'", '"')):
-        return f'"{text_encoding.CEscape(tokens.ConsumeByteString(), False)}"'
+        return f'"{text_encoding.CEscape(tokens.ConsumeByteString(), as_utf8=False)}"'
     if not (token in _CLOSERS or token[-1:].isalnum() or token.endswith((".", "_"))):
         raise tokens.ParseError("Expected a value.")  # type: ignore[arg-type]  # Its stub is wrong.
     tokens.NextToken()
@@ -56,34 +55,56 @@ def render(message: Message, indent: str = "") -> Iterator[str]:
                 yield f"{indent}{name}: {value}\n"
 
 
-def integer(message: Message, name: str) -> int:
-    return integers(message, name)[-1] if message.get(name) else 0
+def children(message: Message, name: str) -> list[Message]:
+    values = message.get(name, [])
+    found = [value for value in values if isinstance(value, dict)]
+    if len(found) < len(values):
+        raise ValueError(f"{name} is not a message")
+    return found
+
+
+def _scalars(message: Message, name: str) -> list[str]:
+    values = message.get(name, [])
+    found = [value for value in values if isinstance(value, str)]
+    if len(found) < len(values):
+        raise ValueError(f"{name} is a message, not a value")
+    return found
+
+
+def scalar(message: Message, name: str, default: str = "") -> str:
+    """A field's value as it was spelled. If it is given twice, the last one counts."""
+    return (_scalars(message, name) or [default])[-1]
 
 
 def integers(message: Message, name: str) -> tuple[int, ...]:
-    values = tuple(text_format.ParseInteger(value, True, True) for value in message.get(name, ()))
+    texts = _scalars(message, name)
+    values = tuple(text_format.ParseInteger(text, is_signed=True, is_long=True) for text in texts)
     if any(value < 0 for value in values):
         raise ValueError(f"{name} is negative")
     return values
 
 
+def integer(message: Message, name: str) -> int:
+    return (integers(message, name) or (0,))[-1]
+
+
 def number(message: Message, name: str) -> float:
-    return text_format.ParseFloat(message.get(name, ["0"])[-1])
+    return text_format.ParseFloat(scalar(message, name, "0"))
 
 
-def switch(message: Message, name: str) -> bool:
-    return text_format.ParseBool(message.get(name, ["false"])[-1])
+def boolean(message: Message, name: str) -> bool:
+    return text_format.ParseBool(scalar(message, name, "false"))
 
 
 def string(message: Message, name: str) -> str:
-    if not (value := message.get(name, ['""'])[-1]).startswith('"'):
+    if not (value := scalar(message, name, '""')).startswith('"'):
         raise ValueError(f"{name} is not in quotes")
     return text_encoding.CUnescape(value[1:-1]).decode()
 
 
 def spelled(value: object) -> str | Message:
     if isinstance(value, str):
-        return f'"{text_encoding.CEscape(value.encode(), False)}"'
+        return f'"{text_encoding.CEscape(value.encode(), as_utf8=False)}"'
     return value if isinstance(value, dict) else str(value).lower()
 
 

@@ -3,37 +3,35 @@
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log
-from embtool.formats.checkpoints.orbax import export, textproto
-from embtool.formats.checkpoints.orbax.checkpoint import Leaf
-from embtool.formats.checkpoints.orbax.export import Exported
-from embtool.formats.checkpoints.orbax.extras import (
+from embtool.formats.checkpoints.orbax.checkpoint import Leaf, join
+from embtool.formats.checkpoints.orbax.optimizers import TrainerTable, for_trainer
+from embtool.formats.checkpoints.orbax.origin import (
     FORMAT_NAME,
     NOTE_FILE,
+    Origin,
+    StepOrigin,
     bytes_reader,
     json_reader,
 )
-from embtool.formats.checkpoints.orbax.folders import join
-from embtool.formats.checkpoints.orbax.frame import Frame
-from embtool.formats.checkpoints.orbax.origin import Origin
-from embtool.formats.checkpoints.orbax.stacks import SLOT, TABLE
-from embtool.formats.checkpoints.orbax.steps import steps_in
+from embtool.formats.checkpoints.orbax.reader import SLOT, TABLE
+from embtool.formats.checkpoints.orbax.spec import DEFAULT_LIMIT, parse_spec, spec_lines, spec_text
+from embtool.formats.checkpoints.orbax.steps import check_step_name, steps_in
+from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
-from embtool.formats.checkpoints.stacked_rows import widened
+from embtool.formats.checkpoints.stacked_rows import into_slices, widened
 from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
 from embtool.formats.interface import Destination
+from embtool.formats.metadata import reading_back
 from embtool.layout.layout import SPARSECORE, Layout, Stack
-from embtool.layout.placement import Block, Placement
-from embtool.layout.stacking import PaddedStack, pad_stack
+from embtool.layout.placement import Placement
+from embtool.layout.stacking import PaddedStack, auto_stacks_alike, pad_stack
 from embtool.rows.readers import OffsetRows, RowReader
-from embtool.rows.sharded import write_slabs
-from embtool.storage.interface import Location, Upload
+from embtool.storage.interface import Location, MemoryBlob, Upload
 from embtool.storage.publishing import Output
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import PARAMETERS, RowType
@@ -44,25 +42,6 @@ _ACCUMULATOR_PADDING = 0.1
 _NOTED = ("shards", "hosts", "topology", "sparsecores_per_device", "batch_size")
 
 
-class _ChunkFiles:
-    """One array's files. A process knows only those that it made, as a pod has millions."""
-
-    def __init__(self, root: Location, grid: Grid, size: int) -> None:
-        self._root = root
-        self._grid = grid
-        self.size = size
-        self.count = math.prod(grid.counts)
-        self.made: dict[int, Upload] = {}
-
-    def make(self, number: int) -> None:
-        if number not in self.made:
-            self.made[number] = self.path(number).create(self.size)
-
-    def path(self, number: int) -> Location:
-        position = tuple(map(int, np.unravel_index(number, self._grid.counts)))
-        return self._root / self._grid.path(position)
-
-
 class CheckpointWriter(Sink):
     divisible = resumable = True
 
@@ -71,56 +50,59 @@ class CheckpointWriter(Sink):
         leaves = {
             name: leaf for name, spec in source.specs.items() if (leaf := Origin.of(spec).leaf)
         }
-        self._frame = frame = Frame(source.extras_of(FORMAT_NAME), steps, leaves.values())
+        extras = source.extras_of(FORMAT_NAME)
+        with reading_back(destination.path):
+            name = (StepOrigin(**extras.about) if extras else StepOrigin()).name_at(steps)
+            check_step_name(name)
+        self._step = NewStep(extras, steps, leaves.values())
         self._layout = destination.layout
-        self.outputs = [_claim_step(destination, frame, steps)]
+        self.outputs = [_step_output(destination, name, self._step.origin.number_at(steps))]
         self._root = self.outputs[0].staging
-        self._arrays: list[_ChunkFiles] = []
-        self._transfers: list[Transfer] = []
-        self._filled: list[tuple[_ChunkFiles, range]] = []  # The files of each transfer.
+        self.transfers: list[Transfer] = []
+        self._parts: list[tuple[Grid, range, int]] = []  # Each transfer's files, and their size.
+        # A process knows only the files that it made, as a pod has millions.
+        self._uploads: dict[tuple[str, int], Upload] = {}
+        self.files = 0
         if self._layout.strategy == SPARSECORE:
-            own = self._add_stacks(source, chosen=destination.target.stack is not None)
+            own = self._add_stacks(source, destination)
         else:
             own = self._add_plain(source, leaves)
         warn_of_foreign_extras(source, FORMAT_NAME)
-        self._small_files = frame.files() | own
-        self.transfers = self._transfers
-        self.files = len(self._small_files) + sum(files.count for files in self._arrays)
-        self.nbytes = sum(reader.rows for reader in self._small_files.values())
-        self.nbytes += sum(files.count * files.size for files in self._arrays)
+        self._small_files = self._step.files() | own
+        self.files += len(self._small_files)
+        self.nbytes += sum(reader.rows for reader in self._small_files.values())
 
-    def _add_stacks(self, source: Source, chosen: bool) -> dict[str, RowReader]:
-        layout, frame = self._layout, self._frame
-        tables = {name: export.exported(table) for name, table in source.tables.items()}
-        export.check_stacks(layout, tables, chosen)
+    def _add_stacks(self, source: Source, destination: Destination) -> dict[str, RowReader]:
+        layout, step = self._layout, self._step
+        tables = {name: for_trainer(table) for name, table in source.tables.items()}
+        _check_stacks(layout, tables, chosen=destination.target.stack is not None)
         stacks = layout.stacks_of(tables)
         items = [self._add_stack(stack, tables).item for stack in stacks]
-        messages = [export.stack_message(stack, tables, layout) for stack in stacks]
-        spec = textproto.updated(frame.about.spec, stacked_table_specs=messages)
+        # A new item would upset a trainer that saved none for its spec.
+        spec_path = step.spec_path or join(items[0], "embedding_spec.pbtxt")
+        with reading_back(destination.path):
+            specs = {name: (item.spec, item.optimizer) for name, item in tables.items()}
+            spec = spec_text(step.origin.spec, layout, specs).encode()
+            parse_spec(spec_lines(MemoryBlob(spec, spec_path)), spec_path)
         note = {
             "layout": {name: value for name in _NOTED if (value := getattr(layout, name))},
-            "stacks": {stack.name: export.stack_note(stack) for stack in stacks},
+            "stacks": {stack.name: _stack_note(stack) for stack in stacks},
             "tables": {name: table.note() for name, table in tables.items()},
         }
-        # A new item would upset a trainer that saved none for its spec.
-        spec_path = frame.spec_path or join(items[0], "embedding_spec.pbtxt")
-        return {
-            spec_path: bytes_reader("".join(textproto.render(spec)).encode()),
-            join(items[0], NOTE_FILE): json_reader(note),
-        }
+        return {spec_path: bytes_reader(spec), join(items[0], NOTE_FILE): json_reader(note)}
 
-    def _add_stack(self, stack: Stack, tables: Mapping[str, Exported]) -> Leaf:
+    def _add_stack(self, stack: Stack, tables: Mapping[str, TrainerTable]) -> Leaf:
         members, layout = [tables[name] for name in stack.tables], self._layout
         padded = pad_stack(stack, {item.spec.name: item.spec for item in members}, layout.shards)
         first, origin = members[0], Origin.of(members[0].spec)
-        node = self._frame.place_for(origin.home).down(stack.name)
+        node = self._step.place_for(origin.home).child(stack.name)
         if not first.slot_keys:
-            self._frame.add_empty(node.down(SLOT), origin.no_slots or "None")
+            self._step.add_empty(node.child(SLOT), origin.no_slots or "None")
         for array, row in first.spec.arrays.items():
             keys = first.slot_keys.get(array)
-            leaf = Leaf(node.item, node.down(SLOT).keys + keys) if keys else node.down(TABLE)
+            leaf = Leaf(node.item, node.child(SLOT).keys + keys) if keys else node.child(TABLE)
             wide = RowType(row.dtype, (padded.width,) if row.shape else ())
-            files = self._add_array(leaf, *_shapes(padded, wide, layout, origin.leading_axis), wide)
+            grid = self._add_array(leaf, *_shapes(padded, wide, layout, origin.leading_axis), wide)
             for item in members:
                 own = next(
                     (name for name, its in item.slot_keys.items() if its == keys), PARAMETERS
@@ -130,7 +112,8 @@ class CheckpointWriter(Sink):
                 self._add_rows(
                     widened(item.table.readers[own], wide, fill),
                     layout.placement(item.spec),
-                    (files, range(files.count)),
+                    grid,
+                    range(grid.file_count),
                     padded.shard_rows,
                     padded.row_offsets[item.spec.name],
                 )
@@ -148,64 +131,62 @@ class CheckpointWriter(Sink):
             spec, reader = table.spec, table.readers[PARAMETERS]
             if spec.slots:
                 log.warning(f"table {name!r}: its checkpoint has no place for {listed(spec.slots)}")
-            leaf = Leaf(self._frame.place_for(leaves[name]).item, leaves[name].keys)
-            rows = ceil_div(
-                spec.rows, ceil_div(spec.rows * reader.row_type.nbytes, _PLAIN_CHUNK_BYTES)
-            )
-            files = self._add_array(leaf, (spec.rows, spec.dim), (rows, spec.dim), reader.row_type)
-            for number in range(files.count):
+            leaf = Leaf(self._step.place_for(leaves[name]).item, leaves[name].keys)
+            chunks = ceil_div(spec.rows * reader.row_type.nbytes, _PLAIN_CHUNK_BYTES)
+            rows = ceil_div(spec.rows, chunks)
+            grid = self._add_array(leaf, (spec.rows, spec.dim), (rows, spec.dim), reader.row_type)
+            for number in range(grid.file_count):
                 part = OffsetRows(reader, number * rows, min(rows, spec.rows - number * rows))
-                self._add_rows(
-                    part, Placement(part.rows), (files, range(number, number + 1)), rows, 0
-                )
+                self._add_rows(part, Placement(part.rows), grid, range(number, number + 1))
         notes = {name: {"step": spec.step} for name, spec in source.specs.items()}
-        return {join(self._frame.first_item, NOTE_FILE): json_reader({"tables": notes})}
+        return {join(self._step.first_item, NOTE_FILE): json_reader({"tables": notes})}
 
-    def _add_array(self, leaf: Leaf, shape: Shape, chunk: Shape, row: RowType) -> _ChunkFiles:
-        grid = self._frame.add_array(leaf, shape, chunk, row.dtype)
-        self._arrays.append(_ChunkFiles(self._root, grid, math.prod(chunk) * row.dtype.itemsize))
-        return self._arrays[-1]
+    def _add_array(self, leaf: Leaf, shape: Shape, chunk: Shape, row: RowType) -> Grid:
+        grid = self._step.add_array(leaf, shape, chunk, row.dtype)
+        self.files += grid.file_count
+        self.nbytes += grid.file_count * math.prod(chunk) * row.dtype.itemsize
+        return grid
 
     def _add_rows(
         self,
         reader: RowReader,
         placement: Placement,
-        into: tuple[_ChunkFiles, range],
-        shard_rows: int,
-        offset: int,
+        grid: Grid,
+        files: range,
+        shard_rows: int = 0,
+        row_offset: int = 0,
     ) -> None:
-        files, numbers = into
-        per_file, row_bytes = placement.shards // len(numbers), reader.row_type.nbytes
+        def write(number: int, offset: int, data: memoryview) -> None:
+            self._uploads[grid.key, files[number]].write(offset, data)
 
-        def write(shard: int, row: int, data: memoryview) -> None:
-            index, within = divmod(shard, per_file)
-            files.made[numbers[index]].write((within * shard_rows + offset + row) * row_bytes, data)
-
-        def write_block(block: Block, values: list[np.ndarray]) -> None:
-            write_slabs(block, values[0], write)
-
-        self._transfers.append(Transfer([reader], write_block, placement, files=len(numbers)))
-        self._filled.append(into)
+        write_block = into_slices(write, placement.shards // len(files), shard_rows, row_offset)
+        self.transfers.append(Transfer([reader], write_block, placement, files=len(files)))
+        size = math.prod(grid.file_shape) * reader.row_type.dtype.itemsize
+        self._parts.append((grid, files, size))
 
     def begin(self, group: Group) -> None:
-        for files, numbers in self._filled:
-            for index in group.share(len(numbers)):
-                files.make(numbers[index])
-        self.written_here = [files.path(number) for files in self._arrays for number in files.made]
+        self.written_here: list[Location] = []
+        for grid, files, size in self._parts:
+            for index in group.share(len(files)):
+                if (grid.key, files[index]) not in self._uploads:  # A stack's tables share them.
+                    path = self._root / grid.nth_path(files[index])
+                    self._uploads[grid.key, files[index]] = path.create(size)
+                    self.written_here.append(path)
         if group.is_chief:
             for name, reader in self._small_files.items():
-                _copy(reader, self._root / name)
+                stream = (self._root / name).create().writer()
+                for chunk in reader.chunks():
+                    stream.write(raw_bytes(chunk))
 
 
-def _claim_step(destination: Destination, frame: Frame, steps: int) -> Output:
-    about, folder = frame.about, destination.path
+def _step_output(destination: Destination, name: str, number: int) -> Output:
+    folder = destination.path
     if folder.name.endswith((".tgz", ".tar", ".tar.gz")) and not folder.is_folder():
         raise BadInput(f"{folder} names an archive, but orbax is written as a directory.")
-    number = about.step_at(steps)
     newest = next(iter(steps_in(folder)), None)
     if newest and (newest.number or 0) > number:
         log.warning(f"a trainer would restore {newest.folder}, which is later than step {number}")
-    return destination.folder(folder / f"{about.prefix}{number:0{about.digits}d}")
+    return destination.folder(folder / name)
 
 
 def _shapes(
@@ -223,7 +204,50 @@ def _shapes(
     return (padded.rows, *row.shape), part
 
 
-def _copy(reader: RowReader, path: Location) -> None:
-    stream = path.create().writer()
-    for chunk in reader.chunks():
-        stream.write(raw_bytes(chunk))
+def _stack_note(stack: Stack) -> dict[str, object]:
+    note: dict[str, object] = {"estimated": bool(stack.limits and stack.limits.estimated)}
+    return note if stack.stride is None else {**note, "stride": stack.stride}
+
+
+def _check_stacks(layout: Layout, tables: Mapping[str, TrainerTable], chosen: bool) -> None:
+    """`chosen` says that the user has said how to stack."""
+    stacks, specs = layout.stacks_of(tables), [item.spec for item in tables.values()]
+    automatic = [stack for stack in stacks if stack.auto_budget]
+    budget = automatic[0].auto_budget if automatic and not chosen else None
+    if budget and not auto_stacks_alike(automatic, specs, layout, budget):
+        raise BadInput(
+            f"the stacks {listed(stack.name for stack in automatic)} look auto-stacked, and on "
+            "this slice and batch size the trainer would make other stacks, with other names. "
+            "Pass --stack auto to regroup as it will, or --stack keep."
+        )
+    for stack in stacks:
+        if len({_arrays_of(tables[name]) for name in stack.tables}) > 1:
+            raise BadInput(
+                f"stack {stack.name!r}: {listed(stack.tables)} differ in slots or dtype, so they "
+                "cannot share arrays. Pass --stack auto or --stack none."
+            )
+    if layout.shards & (layout.shards - 1):
+        log.warning(
+            f"jax-tpu-embedding trains on a power of two of SparseCores, not {layout.shards}"
+        )
+    if (layout.batch_size or 0) % layout.shards:
+        log.warning(
+            f"jax-tpu-embedding cannot share a batch of {layout.batch_size} evenly among "
+            f"{layout.shards} SparseCores: see --batch-size"
+        )
+    if odd := [
+        spec.name for spec in specs if any(row.dtype != "float32" for row in spec.arrays.values())
+    ]:
+        log.warning(
+            f"jax-tpu-embedding trains float32 only, but these keep their dtype: {listed(odd)}"
+        )
+    if bare := [stack.name for stack in stacks if not stack.limits]:
+        log.warning(
+            f"no FDO limits are known for {listed(bare)}, so the spec has the library's "
+            f"{DEFAULT_LIMIT}/{DEFAULT_LIMIT}: measure them with fdo scan"
+        )
+
+
+def _arrays_of(item: TrainerTable) -> frozenset[object]:
+    arrays = item.spec.arrays.items()
+    return frozenset((item.slot_keys.get(name), row.dtype, len(row.shape)) for name, row in arrays)

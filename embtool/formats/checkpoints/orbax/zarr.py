@@ -1,24 +1,40 @@
-"""zarr v2 and v3 arrays as Orbax configures them: their metadata, and where each chunk lies."""
+"""zarr v2 and v3 arrays as Orbax configures them: their metadata, their chunks and their rows.
 
+A compressed chunk is decoded once, as a stream, to scratch.
+"""
+
+import functools
 import json
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import google_crc32c
 import numpy as np
+import zstandard
 
 from embtool.errors import BadInput, BrokenSource
-from embtool.formats.checkpoints.orbax.folders import Files, parsing
+from embtool.formats.checkpoints.orbax.steps import Files
+from embtool.formats.metadata import parsing
+from embtool.layout.placement import Index
+from embtool.rows.readers import ConstantRows, FileRows, RowReader
+from embtool.storage import unpacking
 from embtool.storage.interface import Blob
+from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import FLOATS, INTEGERS, dtype_named
-from embtool.units import ceil_div
+from embtool.tables.ids import spans, starts_of_runs
+from embtool.tables.table import RowType
+from embtool.units import MIB, ceil_div
 
 V2_METADATA, V3_METADATA = ".zarray", "zarr.json"
 Shape = tuple[int, ...]
 _ABSENT = 2**64 - 1
 _RAW = {"name": "bytes", "configuration": {"endian": "little"}}
+Position = tuple[int, int, int]
+_DECODE_BYTES = MIB // 2  # Written out while it is still in the CPU's cache.
 
 
 @dataclass(frozen=True)
@@ -35,7 +51,7 @@ class Grid:
     def metadata_path(self) -> str:
         return f"{self.key}/{V3_METADATA if self.v3 else V2_METADATA}"
 
-    @property
+    @functools.cached_property
     def counts(self) -> Shape:
         return tuple(map(ceil_div, self.shape, self.file_shape))
 
@@ -43,10 +59,12 @@ class Grid:
         parts = [*(["c"] if self.v3 else []), *map(str, position)]
         return f"{self.key}/{self.separator.join(parts) or 0}"
 
-    def paths(self) -> Iterator[str]:
-        counts = self.counts
-        for number in range(math.prod(counts)):
-            yield self.path(tuple(map(int, np.unravel_index(number, counts))))
+    @property
+    def file_count(self) -> int:
+        return math.prod(self.counts)
+
+    def nth_path(self, number: int) -> str:
+        return self.path(tuple(map(int, np.unravel_index(number, self.counts))))
 
 
 @dataclass(frozen=True)
@@ -70,7 +88,7 @@ class Array:
             array = cls(_grid(key, metadata, v3), metadata, files, where, complete)
             if not complete:
                 return array
-            for path in array.grid.paths():
+            for path in map(array.grid.nth_path, range(array.grid.file_count)):
                 if path not in files:
                     raise array.lacks(f"chunk {path[len(key) + 1 :]}")
         return array
@@ -99,26 +117,18 @@ class Array:
         """The shape of a chunk, and whether it is compressed."""
         metadata, shape = self.metadata, self.grid.file_shape
         with parsing(self.where):
-            if not self.grid.v3:
-                names = ["bytes" if metadata["order"] == "C" else "Fortran order"]
-                names += [
-                    item["id"]
-                    for item in (*(metadata["filters"] or ()), metadata["compressor"])
-                    if item
-                ]
-            else:
-                codecs = metadata["codecs"]
-                if self._sharding:
-                    codecs, shape = (
-                        self._sharding["codecs"],
-                        _shape(self._sharding["chunk_shape"], 1),
-                    )
-                    if any(
-                        outer % inner
-                        for outer, inner in zip(self.grid.file_shape, shape, strict=True)
-                    ):
-                        raise ValueError("its chunks do not divide its files")
+            if self.grid.v3:
+                codecs = (self._sharding or metadata)["codecs"]
                 names = ["big-endian bytes" if _is_big(item) else item["name"] for item in codecs]
+            else:
+                codecs = [*(metadata["filters"] or ()), metadata["compressor"]]
+                names = ["bytes" if metadata["order"] == "C" else "Fortran order"]
+                names += [item["id"] for item in codecs if item]
+            if self._sharding:
+                shape = _shape(self._sharding["chunk_shape"], 1)
+                sizes = zip(self.grid.file_shape, shape, strict=True)
+                if any(outer % inner for outer, inner in sizes):
+                    raise ValueError("its chunks do not divide its files")
         if names not in (["bytes"], ["bytes", "zstd"]):
             raise BadInput(
                 f"{self.where} is encoded as {', '.join(map(str, names))}, "
@@ -127,18 +137,17 @@ class Array:
         return shape, "zstd" in names
 
     @property
-    def _sharding(self) -> Any:
+    def _sharding(self) -> dict[str, Any]:
         codecs = self.metadata["codecs"] if self.grid.v3 else []
         sharded = len(codecs) == 1 and codecs[0]["name"] == "sharding_indexed"
-        return codecs[0]["configuration"] if sharded else None
+        return codecs[0]["configuration"] if sharded else {}
 
     def chunk(self, position: Shape) -> Blob | None:
         """A chunk's stored bytes. None for one that holds only the fill value."""
         if not self._sharding:
             return self.files.get(self.grid.path(position))
-        per_file = np.array(self.grid.file_shape, int) // np.array(
-            self._sharding["chunk_shape"], int
-        )
+        chunk_shape = np.array(self._sharding["chunk_shape"], int)
+        per_file = np.array(self.grid.file_shape, int) // chunk_shape
         outer, inner = np.divmod(np.array(position, int), per_file)
         if (path := self.grid.path(tuple(outer))) not in self.files:
             return None
@@ -186,10 +195,6 @@ def _v2_dtype(name: str) -> str:
     return name if name == "bfloat16" else np.dtype(name).str
 
 
-def new_grid(key: str, shape: Shape, file_shape: Shape, v3: bool) -> Grid:
-    return Grid(key, shape, file_shape, "/" if v3 else ".", v3)
-
-
 def metadata_text(grid: Grid, dtype: np.dtype) -> bytes:
     """The metadata of an uncompressed array, whose rows can be written in place."""
     metadata: dict[str, object] = {"zarr_format": 3 if grid.v3 else 2, "shape": grid.shape}
@@ -207,3 +212,147 @@ def metadata_text(grid: Grid, dtype: np.dtype) -> bytes:
         metadata |= {"compressor": None, "filters": None, "fill_value": None}
         metadata |= {"dimension_separator": grid.separator}
     return json.dumps(metadata).encode()
+
+
+class ChunkedRows(RowReader):
+    """An array `[rows]`, `[rows, width]` or `[devices, rows / devices, width]`, by row.
+
+    rows_per_pass: after serving this many rows, it frees its scratch space.
+    following: the array that is likely to be read next.
+    """
+
+    def __init__(self, array: Array) -> None:
+        assert array.dtype is not None
+        chunk, self.unpacks = array.coding()
+        self._array = array
+        self._shape, self._chunk = _in_three_axes(array.shape), _in_three_axes(chunk)
+        row_shape = array.shape[1:][-1:]
+        super().__init__(self._shape[0] * self._shape[1], RowType(array.dtype, row_shape))
+        self._chunk_type = RowType(array.dtype, chunk[1:][-1:])
+        self._chunk_bytes = math.prod(chunk) * array.dtype.itemsize
+        self._size = self.rows * self.row_type.nbytes
+        self.rows_per_pass = self.rows
+        self.following: ChunkedRows | None = None
+        self._lock = threading.Lock()
+        self._forget_chunks()
+        self._ever_read = False
+
+    def _forget_chunks(self) -> None:
+        self._scratch: Scratch | None = None
+        self._chunks: dict[Position, Future[RowReader]] = {}
+        self._upcoming = self._positions()
+        self._served = 0
+
+    def _positions(self) -> Iterator[Position]:
+        slabs, bands, columns = map(ceil_div, self._shape, self._chunk)
+        return ((i, j, k) for i in range(slabs) for j in range(bands) for k in range(columns))
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        done = 0
+        while done < len(out):
+            slab, row = divmod(start + done, self._shape[1])
+            count = min(self._chunk[1] - row % self._chunk[1], self._shape[1] - row)
+            part, first = out[done : done + count], self._row_in_chunk(slab, row)
+            if self._chunk[2] == self._shape[2]:
+                position = slab // self._chunk[0], row // self._chunk[1], 0
+                self._reader(position, all_needed=True).read(first, part)
+            else:
+                self._join_columns(slab, row, np.arange(first, first + len(part)), part)
+            done += len(part)
+        self._count_served(len(out))
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        slabs, rows = np.divmod(ids, self._shape[1])
+        inside = self._row_in_chunk(slabs, rows)
+        for start, stop in spans(starts_of_runs(slabs) | starts_of_runs(rows // self._chunk[1])):
+            part = slice(start, stop)
+            self._join_columns(int(slabs[start]), int(rows[start]), inside[part], out[part])
+        self._count_served(len(out))
+
+    def _row_in_chunk(self, slab: Index, row: Index) -> Index:
+        return slab % self._chunk[0] * self._chunk[1] + row % self._chunk[1]
+
+    def _join_columns(self, slab: int, row: int, inside: np.ndarray, out: np.ndarray) -> None:
+        matrix = out.reshape(len(out), -1)
+        for column, first in enumerate(range(0, self._shape[2], self._chunk[2])):
+            reader = self._reader((slab // self._chunk[0], row // self._chunk[1], column))
+            for done in range(0, len(out), reader.chunk_rows):
+                some = slice(done, done + reader.chunk_rows)
+                part = matrix[some, first : first + self._chunk[2]]
+                part[...] = reader.take(inside[some]).reshape(len(part), -1)[:, : part.shape[1]]
+
+    def _count_served(self, rows: int) -> None:
+        with self._lock:
+            self._ever_read = True
+            self._served += rows
+            if self._served >= self.rows_per_pass and self._size > unpacking.SMALL_BYTES:
+                self._forget_chunks()
+
+    def _reader(self, position: Position, all_needed: bool = False) -> RowReader:
+        future = self._open_once(position)
+        # Rather than wait for another thread's chunk, decode one that is needed soon.
+        while all_needed and self.unpacks and not future.done() and self._work_ahead():
+            pass
+        return future.result()
+
+    def _work_ahead(self) -> bool:
+        with self._lock:
+            position = next((item for item in self._upcoming if item not in self._chunks), None)
+        if position is not None:
+            self._open_once(position)
+            return True
+        following = self.following
+        return following is not None and not following._ever_read and following._work_ahead()
+
+    def _open_once(self, position: Position) -> "Future[RowReader]":
+        """Open a chunk, unless another thread has. A failure waits for whoever needs it."""
+        with self._lock:
+            if position in self._chunks:
+                return self._chunks[position]
+            future = self._chunks[position] = Future()
+            scratch = self._scratch = self._scratch or unpacking.scratch_for(self._size)
+        try:
+            future.set_result(self._open(position, scratch))
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+        return future
+
+    def _open(self, position: Position, scratch: Scratch) -> RowReader:
+        rank, rows = len(self._array.shape), self._chunk[0] * self._chunk[1]
+        stored = self._array.chunk(position[1 : 1 + rank] if rank < 2 else position[-rank:])
+        if stored is None:
+            return ConstantRows(rows, self._chunk_type, self._array.fill_value)
+        try:
+            plain = self._decoded(stored, scratch) if self.unpacks else stored
+        except zstandard.ZstdError as error:
+            raise BrokenSource(f"{self._array.where} has a damaged chunk: {error}.") from None
+        self._check_size(plain.size)
+        return FileRows(plain, 0, rows, self._chunk_type)
+
+    def _check_size(self, size: int) -> None:
+        if size != self._chunk_bytes:
+            raise BrokenSource(
+                f"{self._array.where} has a chunk of {size:,} bytes instead of "
+                f"{self._chunk_bytes:,}. Was it copied or saved completely?"
+            )
+
+    def _decoded(self, stored: Blob, scratch: Scratch) -> Blob:
+        """Decode a chunk to scratch. No more than a chunk's size is ever written."""
+        size, done = self._chunk_bytes, 0
+        offset = scratch.reserve(size, f"a chunk of {self._array.where}")
+        buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
+        reader = zstandard.ZstdDecompressor().stream_reader(
+            stored.stream(), _DECODE_BYTES, read_across_frames=True
+        )
+        while done <= size and (got := reader.readinto(buffer)):
+            if done + got <= size:
+                scratch.write(offset + done, buffer[:got])
+            done += got
+        self._check_size(done)
+        return scratch.part(offset, size)
+
+
+def _in_three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1, math.prod(shape), 1) if len(shape) < 2 else (1, *shape)[-3:]

@@ -1,29 +1,229 @@
-"""The entries of an index as variables, and back. TensorFlow calls this a tensor bundle."""
+"""A tensor bundle: the variables that an index lists, and their bytes with CRCs checked."""
 
 import math
+import threading
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from embtool.errors import BrokenSource
-from embtool.formats.checkpoints.tensorflow import protos
-from embtool.formats.checkpoints.tensorflow.index import Malformed, index_bytes, read_index
-from embtool.formats.checkpoints.tensorflow.prefixes import data_path, index_path
-from embtool.formats.checkpoints.tensorflow.variables import (
-    WHOLE_AXIS,
-    Extents,
-    Piece,
-    PieceBytes,
-    Variable,
-    VariableRows,
-    number_type,
+from embtool.formats.checkpoints.tensorflow import crc, protos
+from embtool.formats.checkpoints.tensorflow.index import (
+    index_bytes,
+    read_index,
+    take_varints,
+    varint,
 )
-from embtool.rows.readers import RowReader
-from embtool.storage.interface import Blob, Location
-from embtool.tables.bounds import MAX_SHARDS
+from embtool.formats.checkpoints.tensorflow.prefixes import data_path, index_path
+from embtool.formats.checkpoints.tensorflow.protos import Proto
+from embtool.formats.metadata import Malformed, parsing
+from embtool.rows.readers import FileRows, RowReader
+from embtool.rows.sorting.key_lists import BYTE
+from embtool.storage.interface import CHUNK_BYTES, Blob, Location
+from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_SHARDS
+from embtool.tables.dtypes import dtype_named, raw_bytes
+from embtool.tables.table import RowType
 
+STRING, VARIANT = 7, 21
+DTYPE_CODES = {
+    "float32": 1,
+    "float64": 2,
+    "bfloat16": 14,
+    "float16": 19,
+    "int8": 6,
+    "int16": 5,
+    "int32": 3,
+    "int64": 9,
+    "uint8": 4,
+    "uint16": 17,
+    "uint32": 22,
+    "uint64": 23,
+}
+_DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
+WHOLE_AXIS = -1
+_LONGEST_VARINT = 10
+
+Extents = tuple[tuple[int, int], ...]  # A start and a length for each axis.
 _VERSION = 1
 _MOST_AXES = 254
+
+
+def number_type(code: int) -> np.dtype | None:
+    return dtype_named(_DTYPE_NAMES[code]) if code in _DTYPE_NAMES else None
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A run of bytes in a data file: a slice of a variable or, without `extents`, all of it."""
+
+    extents: Extents | None
+    file: int
+    offset: int
+    size: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Variable:
+    key: str
+    dtype: int
+    shape: tuple[int, ...]
+    slices: tuple[Slice, ...]
+
+    @property
+    def is_sliced(self) -> bool:
+        return self.slices[0].extents is not None
+
+    def box(self, part: Slice) -> tuple[range, ...]:
+        """The indices that a slice holds along each axis."""
+        extents = part.extents or [(0, WHOLE_AXIS)] * len(self.shape)
+        return tuple(
+            range(start, size if length == WHOLE_AXIS else start + length)
+            for (start, length), size in zip(extents, self.shape, strict=True)
+        )
+
+    def slice_shape(self, part: Slice) -> tuple[int, ...]:
+        return tuple(axis.stop - axis.start for axis in self.box(part))
+
+    @property
+    def row_starts(self) -> list[int]:
+        """The first row of each of its partitions."""
+        return sorted({rows.start for rows, *_ in map(self.box, self.slices) if rows})
+
+    def is_covered(self) -> bool:
+        """Whether the slices of a vector or matrix hold each value exactly once.
+
+        They do if their corners, counted with alternating signs, cancel to those of the whole.
+        """
+        corners: Counter[tuple[int, int]] = Counter()
+        boxes = [(self.box(part), 1) for part in self.slices]
+        for box, weight in (*boxes, (tuple(map(range, self.shape)), -1)):
+            rows, columns = (*box, range(1))[:2]
+            for row, sign in ((rows.start, weight), (rows.stop, -weight)):
+                corners[row, columns.start] += sign
+                corners[row, columns.stop] -= sign
+        return not any(corners.values())
+
+
+class SliceBytes(RowReader):
+    """A slice's bytes. Its one CRC covers them all, so the first use reads them all to check."""
+
+    def __init__(self, file: Blob, variable: Variable, part: Slice) -> None:
+        super().__init__(part.size, BYTE)
+        self._file = file
+        self._variable = variable
+        self._piece = part
+        self._checked = variable.dtype == VARIANT  # Opaque: it travels with its own CRC.
+        self._lock = threading.Lock()
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        self.checked_rows(BYTE).read(start, out)
+
+    def checked_rows(self, row_type: RowType) -> RowReader:
+        with self._lock:
+            if not self._checked and self._checksum() != self._piece.checksum:
+                box = self._variable.box(self._piece)
+                rows = f", rows {box[0].start:,} to {box[0].stop - 1:,}," if box else ""
+                raise BrokenSource(
+                    f"{self._file.name} is damaged: {self._variable.key!r}{rows} "
+                    "fails its CRC check."
+                )
+            self._checked = True
+        return FileRows(self._file, self._piece.offset, self.rows // row_type.nbytes, row_type)
+
+    def _checksum(self) -> int | None:
+        try:
+            value, start = self._lengths() if self._variable.dtype == STRING else (0, 0)
+        except Malformed:
+            return None
+        buffer = raw_bytes(BYTE.empty(min(self.rows, CHUNK_BYTES // 8)))  # Stays in the cache.
+        for position in range(start, self.rows, len(buffer) or 1):
+            part = buffer[: self.rows - position]
+            self._file.read_into(self._piece.offset + position, part)
+            value = crc.extend(value, part)
+        return crc.mask(value)
+
+    def _lengths(self) -> tuple[int, int]:
+        """Strings start with their lengths as varints, but the CRC takes those at fixed width."""
+        value, position, left = 0, 0, math.prod(self._variable.slice_shape(self._piece))
+        while left:
+            count = min(left, CHUNK_BYTES // _LONGEST_VARINT)
+            size = min(count * _LONGEST_VARINT, self.rows - position)
+            data = bytes(self._file.read(self._piece.offset + position, size))
+            lengths, used = take_varints(data, 0, count)
+            fixed = b"".join(_fixed_width(length) for length in lengths)
+            value, position, left = crc.extend(value, fixed), position + used, left - count
+        return value, position
+
+
+def _fixed_width(length: int) -> bytes:
+    return (length % (1 << 64)).to_bytes(8 if length >> 32 else 4, "little")
+
+
+def string_bytes(text: bytes) -> tuple[bytes, int]:
+    """A scalar string as it is stored, and its checksum."""
+    length = _fixed_width(len(text))
+    body = crc.checksum(length).to_bytes(4, "little") + text
+    return varint(len(text)) + body, crc.checksum(length + body)
+
+
+def read_string(stored: RowReader) -> bytes:
+    """The value of a scalar string, from its stored bytes."""
+    if stored.rows > 10 * MAX_HEADER_BYTES:
+        raise Malformed(f"a record of {stored.rows:,} bytes is too large")
+    data = stored.slice(0, stored.rows).tobytes()
+    return data[take_varints(data, 0, 1)[1] + 4 :]
+
+
+class VariableRows(RowReader):
+    """The rows of a vector or matrix of numbers, put together from slices of any shape."""
+
+    def __init__(self, variable: Variable, parts: list[SliceBytes]) -> None:
+        dtype = number_type(variable.dtype)
+        assert dtype is not None
+        super().__init__(variable.shape[0], RowType(dtype, variable.shape[1:]))
+        self._parts = [
+            (variable.box(part), stored)
+            for part, stored in zip(variable.slices, parts, strict=True)
+            if part.size
+        ]
+        self._starts = np.array([box[0].start for box, _ in self._parts])
+        self._stops = np.array([box[0].stop for box, _ in self._parts])
+        self._checked: dict[int, tuple[range, tuple[slice, ...], RowReader]] = {}
+
+    def _part(self, number: int) -> tuple[range, tuple[slice, ...], RowReader]:
+        """A slice's rows, its columns, and a reader."""
+        if number not in self._checked:
+            (rows, *rest), stored = self._parts[number]
+            reader = stored.checked_rows(RowType(self.row_type.dtype, tuple(map(len, rest))))
+            self._checked[number] = rows, tuple(slice(at.start, at.stop) for at in rest), reader
+        return self._checked[number]
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        stop = start + len(out)
+        for number in np.flatnonzero((self._starts < stop) & (self._stops > start)).tolist():
+            rows, columns, reader = self._part(number)
+            low, high = max(start, rows.start), min(stop, rows.stop)
+            if reader.row_type == self.row_type:
+                reader.read(low - rows.start, out[low - start : high - start])
+                continue
+            for first in range(low, high, reader.chunk_rows):
+                last = min(first + reader.chunk_rows, high)
+                values = reader.slice(first - rows.start, last - rows.start)
+                out[(slice(first - start, last - start), *columns)] = values
+
+    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
+        lows, highs = np.searchsorted(ids, self._starts), np.searchsorted(ids, self._stops)
+        for number in np.flatnonzero(lows < highs).tolist():
+            rows, columns, reader = self._part(number)
+            some = slice(lows[number], highs[number])
+            first, last = int(ids[some.start]), int(ids[some.stop - 1])
+            if reader.row_type == self.row_type and last - first == some.stop - some.start - 1:
+                reader.read(first - rows.start, out[some])  # A run of ids, in a mod shard.
+            else:
+                out[(some, *columns)] = reader.take(ids[some] - rows.start)
 
 
 class Bundle:
@@ -32,46 +232,46 @@ class Bundle:
     def __init__(self, prefix: Location) -> None:
         self.prefix = prefix
         self.index = index_path(prefix)
-        entries = read_index(self.index)
-        try:
-            self.file_count = self._read_header(entries)
-            found = (_variable(key, entries) for key in entries if key[:1] not in (b"", b"\0"))
-            self.variables = {variable.key: variable for variable in found}
-        except Malformed as error:
-            raise self.damaged(error) from None
-        self.files = self._open_files()
+        self.variables, self.file_count = parse_index(self.index.open())
+        ends: dict[int, int] = {}
+        for variable in self.variables.values():
+            for part in variable.slices:
+                ends[part.file] = max(ends.get(part.file, 0), part.offset + part.size)
+        self.files: dict[int, Blob] = {}
+        for number, end in ends.items():
+            if not (path := data_path(prefix, number, self.file_count)).is_file():
+                raise BrokenSource(f"{path} is missing. Copy all files of the checkpoint.")
+            self.files[number] = path.open().part(0, end)
 
-    def damaged(self, cause: object) -> BrokenSource:
-        return BrokenSource(f"{self.index} is damaged: {cause}.")
+    def stored(self, variable: Variable) -> list[SliceBytes]:
+        return [SliceBytes(self.files[part.file], variable, part) for part in variable.slices]
 
-    def _read_header(self, entries: dict[bytes, bytes]) -> int:
+    def string(self, key: str) -> bytes | None:
+        """The value of a scalar string, if the key has one."""
+        variable = self.variables.get(key)
+        if variable is None or (variable.dtype, variable.shape) != (STRING, ()):
+            return None
+        return read_string(self.stored(variable)[0])
+
+    def rows(self, variable: Variable) -> RowReader:
+        return VariableRows(variable, self.stored(variable))
+
+
+def parse_index(index: Blob) -> tuple[dict[str, Variable], int]:
+    """The variables by key, and the number of data files."""
+    entries = read_index(index)
+    with parsing(index.name):
         header = protos.parse("Header", entries.get(b"", b""))
         if not 1 <= header.num_shards <= MAX_SHARDS:
             raise Malformed("its header does not count its data files")
         if header.endianness or header.version.min_consumer > _VERSION:
             kind = "big-endian" if header.endianness else "in a newer format"
-            raise BrokenSource(f"{self.index} is {kind}, which embtool does not read.")
-        return header.num_shards
-
-    def _open_files(self) -> dict[int, Blob]:
-        ends: dict[int, int] = {}
-        for variable in self.variables.values():
-            for piece in variable.pieces:
-                if not 0 <= piece.file < self.file_count:
-                    raise self.damaged(f"{variable.key!r} lies in a file that it does not have")
-                ends[piece.file] = max(ends.get(piece.file, 0), piece.offset + piece.size)
-        files = {}
-        for number, end in ends.items():
-            if not (path := data_path(self.prefix, number, self.file_count)).is_file():
-                raise BrokenSource(f"{path} is missing. Copy all files of the checkpoint.")
-            files[number] = path.open().part(0, end)
-        return files
-
-    def stored(self, variable: Variable) -> list[PieceBytes]:
-        return [PieceBytes(self.files[piece.file], variable, piece) for piece in variable.pieces]
-
-    def rows(self, variable: Variable) -> RowReader:
-        return VariableRows(variable, self.stored(variable))
+            raise BrokenSource(f"{index.name} is {kind}, which embtool does not read.")
+        found = [_variable(key, entries) for key in entries if key[:1] not in (b"", b"\0")]
+        for variable in found:
+            if not all(0 <= part.file < header.num_shards for part in variable.slices):
+                raise Malformed(f"{variable.key!r} lies in a file that it does not have")
+    return {variable.key: variable for variable in found}, header.num_shards
 
 
 def _variable(key: bytes, entries: dict[bytes, bytes]) -> Variable:
@@ -79,24 +279,24 @@ def _variable(key: bytes, entries: dict[bytes, bytes]) -> Variable:
     variable = Variable(name, entry.dtype, _shape(entry), ())
     if min(variable.shape, default=0) < 0 or len(variable.shape) > _MOST_AXES:
         raise Malformed(f"{name!r} has an impossible shape")
-    pieces = []
-    slices: list[Extents | None] = [_extents(item, variable) for item in entry.slices]
-    for extents in slices or [None]:
+    parts = []
+    listed: list[Extents | None] = [_extents(item, variable) for item in entry.slices]
+    for extents in listed or [None]:
         # A slice that names no bounds lies in the variable's own entry.
         own_key = key if extents is None or _is_whole(extents) else slice_key(key, extents)
         if own_key not in entries:
             raise Malformed(f"a slice of {name!r} is missing")
         stored = entry if own_key == key else protos.parse("Entry", entries[own_key])
         bounds = None if own_key == key else extents
-        pieces.append(Piece(bounds, stored.shard_id, stored.offset, stored.size, stored.crc32c))
-        _check_piece(variable, pieces[-1], (stored.dtype, _shape(stored)))
-    variable = replace(variable, pieces=tuple(pieces))
+        parts.append(Slice(bounds, stored.shard_id, stored.offset, stored.size, stored.crc32c))
+        _check_slice(variable, parts[-1], (stored.dtype, _shape(stored)))
+    variable = replace(variable, slices=tuple(parts))
     if len(variable.shape) in (1, 2) and not variable.is_covered():
         raise Malformed(f"the slices of {name!r} overlap or leave gaps")
     return variable
 
 
-def _shape(entry: Any) -> tuple[int, ...]:
+def _shape(entry: Proto) -> tuple[int, ...]:
     return tuple(dim.size for dim in entry.shape.dim)
 
 
@@ -104,7 +304,7 @@ def _is_whole(extents: Extents) -> bool:
     return all(extent == (0, WHOLE_AXIS) for extent in extents)
 
 
-def _extents(stored: Any, variable: Variable) -> Extents:
+def _extents(stored: Proto, variable: Variable) -> Extents:
     extents = tuple(
         (item.start, item.length if item.HasField("length") else WHOLE_AXIS)
         for item in stored.extent
@@ -117,13 +317,13 @@ def _extents(stored: Any, variable: Variable) -> Extents:
     return extents
 
 
-def _check_piece(variable: Variable, piece: Piece, stored: tuple[int, tuple[int, ...]]) -> None:
-    """`stored` is the dtype and the shape in the piece's own entry."""
-    shape, dtype = variable.piece_shape(piece), number_type(variable.dtype)
+def _check_slice(variable: Variable, part: Slice, stored: tuple[int, tuple[int, ...]]) -> None:
+    """`stored` is the dtype and the shape in the part's own entry."""
+    shape, dtype = variable.slice_shape(part), number_type(variable.dtype)
     if (
         stored != (variable.dtype, shape)
-        or min(piece.offset, piece.size) < 0
-        or (dtype is not None and piece.size != math.prod(shape) * dtype.itemsize)
+        or min(part.offset, part.size) < 0
+        or (dtype is not None and part.size != math.prod(shape) * dtype.itemsize)
     ):
         raise Malformed(f"the size of {variable.key!r} does not fit its shape")
 
@@ -149,22 +349,22 @@ def bundle_index(variables: Iterable[Variable], file_count: int) -> bytes:
         key = variable.key.encode(errors="surrogateescape")
         if variable.is_sliced:
             entries[key] = _entry(variable.dtype, variable.shape)
-        for piece in variable.pieces:
-            entry = _entry(variable.dtype, variable.piece_shape(piece))
-            entry.shard_id, entry.offset = piece.file, piece.offset
-            entry.size, entry.crc32c = piece.size, piece.checksum
-            if piece.extents is None:
+        for part in variable.slices:
+            entry = _entry(variable.dtype, variable.slice_shape(part))
+            entry.shard_id, entry.offset = part.file, part.offset
+            entry.size, entry.crc32c = part.size, part.checksum
+            if part.extents is None:
                 entries[key] = entry
                 continue
-            entries[slice_key(key, piece.extents)] = entry
+            entries[slice_key(key, part.extents)] = entry
             entries[key].slices.add(
                 extent=[
                     {"start": start, "length": None if length == WHOLE_AXIS else length}
-                    for start, length in piece.extents
+                    for start, length in part.extents
                 ]
             )
     return index_bytes({key: entry.SerializeToString() for key, entry in entries.items()})
 
 
-def _entry(dtype: int, shape: tuple[int, ...]) -> Any:
+def _entry(dtype: int, shape: tuple[int, ...]) -> Proto:
     return protos.new("Entry", dtype=dtype, shape={"dim": [{"size": size} for size in shape]})

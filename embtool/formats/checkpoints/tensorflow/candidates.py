@@ -2,15 +2,16 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from embtool.errors import BadInput, unknown
 from embtool.formats.arrays.tables import check_slot_shape
 from embtool.formats.checkpoints.spec_file import read_json
 from embtool.formats.checkpoints.tensorflow import names
+from embtool.formats.checkpoints.tensorflow.bundle import Variable, number_type
 from embtool.formats.checkpoints.tensorflow.names import OPTIMIZER_SLOT, V1, V2, VALUE
-from embtool.formats.checkpoints.tensorflow.variables import Variable, number_type
 from embtool.layout.layout import DIV, MOD
 from embtool.storage.interface import Location
 from embtool.tables.bounds import MAX_DIM
@@ -55,13 +56,13 @@ def is_matrix(variable: Variable) -> bool:
 
 def find_candidates(variables: Mapping[str, Variable], marked: Collection[str]) -> list[Candidate]:
     """Every matrix that is no slot. The object graph calls the `marked` keys tables."""
-    keys, found = sorted(variables), []
+    ordered, found = [variables[key] for key in sorted(variables)], []
     slots: set[str] = set()
     # The shortest first, so that a table comes before its slots.
-    for key in sorted(keys, key=len):
-        if key not in slots and is_matrix(variables[key]):
-            below = _Below(variables, keys, variables[key])
-            found.append(_v2(below, key in marked) if key.endswith(VALUE) else _v1(below))
+    for table in sorted(ordered, key=lambda variable: len(variable.key)):
+        if table.key not in slots and is_matrix(table):
+            is_v2 = table.key.endswith(VALUE)
+            found.append(_v2(table, ordered, marked) if is_v2 else _v1(table, ordered))
             slots.update(variable.key for variable in found[-1].arrays.values())
     layers = {_owner(item) for item in found if item.flavour == V2 and item.optimizer} - {""}
     # Beside a TPUEmbedding's tables with slots, those without are its SGD tables.
@@ -80,20 +81,17 @@ def _owner(item: Candidate) -> str:
     return names.split_object_key(item.key)[0]
 
 
-@dataclass(frozen=True)
-class _Below:
-    variables: Mapping[str, Variable]
-    keys: list[str]
-    table: Variable
-
-    def __call__(self, start: str) -> Iterator[tuple[str, Variable]]:
-        """The variables with a row for each of the table's, by what follows `start` in the key."""
-        for position in range(bisect.bisect(self.keys, start), len(self.keys)):
-            variable, shape = self.variables[self.keys[position]], self.table.shape
-            if not variable.key.startswith(start):
-                return
-            if variable.shape in (shape, shape[:1]) and number_type(variable.dtype) is not None:
-                yield variable.key[len(start) :], variable
+def _same_rows(table: Variable, ordered: Sequence[Variable], start: str) -> dict[str, Variable]:
+    """The variables with a row for each of the table's, by what follows `start` in their keys."""
+    found = {}
+    for position in range(bisect.bisect(ordered, start, key=attrgetter("key")), len(ordered)):
+        variable = ordered[position]
+        if not variable.key.startswith(start):
+            break
+        has_rows = variable.shape in (table.shape, table.shape[:1])
+        if has_rows and number_type(variable.dtype) is not None:
+            found[variable.key[len(start) :]] = variable
+    return found
 
 
 def _with_slots(table: Variable, *slots: tuple[str, Variable]) -> dict[str, Variable]:
@@ -107,39 +105,35 @@ def _with_slots(table: Variable, *slots: tuple[str, Variable]) -> dict[str, Vari
 
 
 def _is_partitioned_table(variable: Variable, last: str) -> bool:
-    return variable.is_sliced and last not in _DENSE_WORDS and _by_rows(variable)
+    by_rows = (variable.slice_shape(part)[1:] == variable.shape[1:] for part in variable.slices)
+    return variable.is_sliced and last not in _DENSE_WORDS and all(by_rows)
 
 
-def _by_rows(variable: Variable) -> bool:
-    return all(variable.piece_shape(piece)[1:] == variable.shape[1:] for piece in variable.pieces)
-
-
-def _v1(below: _Below) -> Candidate:
-    table, last = below.table, below.table.key.rpartition("/")[2]
-    rest = dict(below(f"{table.key}/"))
-    spelling = names.spelling_of(rest)
-    suffixes = spelling.suffixes if spelling else {}
+def _v1(table: Variable, ordered: Sequence[Variable]) -> Candidate:
+    last, rest = table.key.rpartition("/")[2], _same_rows(table, ordered, f"{table.key}/")
+    naming = names.naming_of(rest)
+    suffixes = naming.suffixes if naming else {}
     known = [(slot, rest.pop(suffix)) for slot, suffix in suffixes.items() if suffix in rest]
-    optimizer = Optimizer(spelling.optimizer, dict(spelling.settings)) if spelling else None
+    optimizer = Optimizer(naming.optimizer, dict(naming.settings)) if naming else None
     implied = last in TABLE_WORDS or _is_partitioned_table(table, last)
-    implied = implied or bool(spelling and spelling.only_tables)
+    implied = implied or bool(naming and naming.only_tables)
     return Candidate(table.key, V1, _with_slots(table, *known, *rest.items()), optimizer, implied)
 
 
-def _v2(below: _Below, marked: bool) -> Candidate:
-    table, path = below.table, below.table.key.removesuffix(VALUE)
-    _, last = names.split_object_key(table.key)
+def _v2(table: Variable, ordered: Sequence[Variable], marked: Collection[str]) -> Candidate:
+    path, last = table.key.removesuffix(VALUE), names.split_object_key(table.key)[1]
     own = [
         (names.unescape(rest.removesuffix(VALUE)), variable)
-        for rest, variable in below(path + names.escape("/"))
+        for rest, variable in _same_rows(table, ordered, path + names.escape("/")).items()
         if rest.endswith(VALUE) and "/" not in rest.removesuffix(VALUE)
     ]
     others = [
         (names.split_object_key(rest)[1], variable)
-        for rest, variable in below(path + OPTIMIZER_SLOT)
+        for rest, variable in _same_rows(table, ordered, path + OPTIMIZER_SLOT).items()
     ]
     optimizer = names.optimizer_for([slot for slot, _ in own])
-    implied = marked or bool(own) or last in TABLE_WORDS or _is_partitioned_table(table, last)
+    is_named = table.key in marked or last in TABLE_WORDS
+    implied = is_named or bool(own) or _is_partitioned_table(table, last)
     says_little = last in TABLE_WORDS + _DENSE_WORDS or last.isdigit() or not last
     name = path if says_little else last
     return Candidate(name, V2, _with_slots(table, *own, *others), optimizer, implied)
@@ -185,7 +179,7 @@ def _specified(
     if not is_matrix(table):
         raise BadInput(f"{where}: {table.key!r} is no matrix of floats, so it cannot be a table.")
     flavour = V2 if table.key.endswith(VALUE) else V1
-    item = found.get(table.key) or Candidate(name, flavour, {PARAMETERS: table}, None, True)
+    item = found.get(table.key) or Candidate(name, flavour, {PARAMETERS: table}, None, implied=True)
     if "slots" in fields:
         slots = {slot: variable_at(key) for slot, key in fields["slots"].items()}
         for slot, variable in slots.items():

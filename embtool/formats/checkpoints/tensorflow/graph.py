@@ -1,14 +1,14 @@
 """The object graph, through which `tf.train.Checkpoint` finds each variable's key."""
 
 from collections.abc import Collection
-from typing import Any
 
 from embtool.formats.checkpoints.tensorflow import protos
-from embtool.formats.checkpoints.tensorflow.index import Malformed
 from embtool.formats.checkpoints.tensorflow.names import OPTIMIZER_SLOT, VALUE, unescape
+from embtool.formats.checkpoints.tensorflow.protos import Proto
+from embtool.formats.metadata import Malformed
 
 
-def _nodes(graph: Any) -> Any:
+def _nodes(graph: Proto) -> Proto:
     for node in graph.nodes:
         if not all(0 <= child.node_id < len(graph.nodes) for child in node.children):
             raise Malformed("its object graph points to an object that it does not have")
@@ -38,7 +38,7 @@ def graph_for(stored: bytes, keys: Collection[str]) -> bytes:
     return graph.SerializeToString()
 
 
-def _remove(nodes: Any, keys: Collection[str]) -> None:
+def _remove(nodes: Proto, keys: Collection[str]) -> None:
     """Nodes are known by position, so a removed variable leaves an empty one."""
     emptied = set()
     for number, node in enumerate(nodes):
@@ -55,7 +55,7 @@ def _remove(nodes: Any, keys: Collection[str]) -> None:
                 del node.slot_variables[position]
 
 
-def _add(nodes: Any, key: str) -> None:
+def _add(nodes: Proto, key: str) -> None:
     node = nodes[0] if nodes else nodes.add()
     for name in map(unescape, key.removesuffix(VALUE).split("/")):
         node.has_checkpoint_values.value = True

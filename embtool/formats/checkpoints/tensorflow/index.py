@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from embtool.errors import BrokenSource
 from embtool.formats.checkpoints.tensorflow import crc
-from embtool.storage.interface import Blob, Location
+from embtool.formats.metadata import Malformed, parsing
+from embtool.storage.interface import Blob
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.units import KIB
 
@@ -16,10 +17,6 @@ _BLOCK_BYTES = 256 * KIB
 _RESTART_INTERVAL = 16
 # Keys share their beginnings, so a few bytes could stand for gigabytes. Restarts rule that out.
 _MOST_EXPANSION = 4 * _RESTART_INTERVAL
-
-
-class Malformed(Exception):
-    """Bytes that break the format. Whoever knows their file reports them."""
 
 
 def varint(number: int) -> bytes:
@@ -48,12 +45,9 @@ def take_varints(data: bytes, position: int, count: int) -> tuple[list[int], int
     return numbers, position
 
 
-def read_index(path: Location) -> dict[bytes, bytes]:
-    try:
-        file = path.open()
+def read_index(file: Blob) -> dict[bytes, bytes]:
+    with parsing(file.name):
         return dict(_entries(file, file.size - _FOOTER_BYTES))
-    except Malformed as error:
-        raise BrokenSource(f"{path} is damaged: {error}.") from None
 
 
 def _entries(file: Blob, end: int) -> Iterator[tuple[bytes, bytes]]:

@@ -15,7 +15,7 @@ LAYOUTS_NAME = "_sparse_core_table_layouts"
 
 
 @dataclass(frozen=True)
-class Spelling:
+class SlotNaming:
     """An optimizer's slots, each with the suffix of its key in a v1 checkpoint.
 
     settings: where the optimizer that writes these keys differs from embtool's defaults.
@@ -33,48 +33,52 @@ _TPU_ADAM: dict[str, Setting] = {
     "sum_inside_sqrt": True,
     "epsilon": 1e-7,
 }
-# TPUEstimator's spelling comes before that of `tf.compat.v1.train`.
-SPELLINGS = (
-    Spelling("momentum", {"momenta": "Momentum"}),
-    Spelling("adagrad", {"accumulators": "Adagrad"}),
-    Spelling("proximal_adagrad", {"accumulators": "ProximalAdagrad"}),
-    Spelling(
+# TPUEstimator's naming comes before that of `tf.compat.v1.train`.
+SLOT_NAMINGS = (
+    SlotNaming("momentum", {"momenta": "Momentum"}),
+    SlotNaming("adagrad", {"accumulators": "Adagrad"}),
+    SlotNaming("proximal_adagrad", {"accumulators": "ProximalAdagrad"}),
+    SlotNaming(
         "adagrad_momentum",
         {"accumulators": "AdagradMomentum/Accumulator", "momenta": "AdagradMomentum/Momentum"},
         only_tables=True,
     ),
-    Spelling("rmsprop", {"ms": "RMSProp/ms", "mom": "RMSProp/mom"}, {"initial_ms": 0.0}, True),
-    Spelling("rmsprop", {"ms": "RMSProp", "mom": "RMSProp_1"}),
-    Spelling("centered_rmsprop", {"ms": "RMSProp", "mom": "RMSProp_2", "mg": "RMSProp_1"}),
-    Spelling("adam", {"momenta": "Adam/m", "velocities": "Adam/v"}, _TPU_ADAM, True),
-    Spelling("adam", {"momenta": "Adam", "velocities": "Adam_1"}),
-    Spelling("ftrl", {"accumulators": "Ftrl", "linears": "Ftrl_1"}),
-    Spelling("adadelta", {"accumulators": "Adadelta", "updates": "Adadelta_1"}),
-    Spelling("ProximalYogi", {"v": "ProximalYogi", "m": "ProximalYogi_1"}, only_tables=True),
+    SlotNaming(
+        "rmsprop", {"ms": "RMSProp/ms", "mom": "RMSProp/mom"}, {"initial_ms": 0.0}, only_tables=True
+    ),
+    SlotNaming("rmsprop", {"ms": "RMSProp", "mom": "RMSProp_1"}),
+    SlotNaming("centered_rmsprop", {"ms": "RMSProp", "mom": "RMSProp_2", "mg": "RMSProp_1"}),
+    SlotNaming("adam", {"momenta": "Adam/m", "velocities": "Adam/v"}, _TPU_ADAM, only_tables=True),
+    SlotNaming("adam", {"momenta": "Adam", "velocities": "Adam_1"}),
+    SlotNaming("ftrl", {"accumulators": "Ftrl", "linears": "Ftrl_1"}),
+    SlotNaming("adadelta", {"accumulators": "Adadelta", "updates": "Adadelta_1"}),
+    SlotNaming("ProximalYogi", {"v": "ProximalYogi", "m": "ProximalYogi_1"}, only_tables=True),
 )
 
 
-def spelling_of(suffixes: Collection[str]) -> Spelling | None:
-    """The spelling that explains most of these suffixes, and lacks the fewest."""
+def naming_of(suffixes: Collection[str]) -> SlotNaming | None:
+    """The naming that explains most of these suffixes, and lacks the fewest."""
 
-    def fit(spelling: Spelling) -> tuple[int, int]:
-        present = sum(suffix in suffixes for suffix in spelling.suffixes.values())
-        return present, present - len(spelling.suffixes)
+    def fit(naming: SlotNaming) -> tuple[int, int]:
+        present = sum(suffix in suffixes for suffix in naming.suffixes.values())
+        return present, present - len(naming.suffixes)
 
-    best = max(SPELLINGS, key=fit)
+    best = max(SLOT_NAMINGS, key=fit)
     return best if fit(best)[0] else None
 
 
 def optimizer_for(slots: Collection[str]) -> Optimizer | None:
     """The TPU optimizer that has exactly these slots."""
-    fitting = (item for item in SPELLINGS if set(item.suffixes) == set(slots))
+    fitting = (item for item in SLOT_NAMINGS if set(item.suffixes) == set(slots))
     return next((Optimizer(item.optimizer, dict(item.settings)) for item in fitting), None)
 
 
 def estimator_suffixes(table: Table) -> dict[str, str]:
     """TPUEstimator's suffix for each slot. One that it does not know goes by its own name."""
     optimizer = table.optimizer or optimizer_for(table.slots)
-    known = (item.suffixes for item in SPELLINGS if optimizer and item.optimizer == optimizer.name)
+    known = (
+        item.suffixes for item in SLOT_NAMINGS if optimizer and item.optimizer == optimizer.name
+    )
     suffixes: Mapping[str, str] = next(known, {})
     return {slot: suffixes.get(slot, slot) for slot in table.slots}
 

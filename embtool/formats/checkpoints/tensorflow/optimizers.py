@@ -6,15 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from embtool.engine.source import SourceTable
-from embtool.errors import BadInput, listed, log
+from embtool.errors import listed, log
 from embtool.formats.checkpoints.tensorflow import flavours
-from embtool.formats.checkpoints.tensorflow.names import SPELLINGS, V1, V3
+from embtool.formats.checkpoints.tensorflow.names import SLOT_NAMINGS, V1, V3
 from embtool.formats.checkpoints.tensorflow.origin import Origin
-from embtool.formats.checkpoints.trainers import PLAIN, UNCLIPPED, in_force, unlike
+from embtool.formats.checkpoints.trainers import (
+    PLAIN,
+    UNCLIPPED,
+    differing,
+    in_force,
+    needs_learning_rate,
+)
 from embtool.rows.readers import ConvertedRows
 from embtool.tables.table import Optimizer, Setting, Table
 
-_IN_V1 = {"sgd", *(item.optimizer for item in SPELLINGS)}
+_IN_V1 = {"sgd", *(item.optimizer for item in SLOT_NAMINGS)}
 _IN_TPU_EMBEDDING = {"sgd", "adagrad", "adagrad_momentum", "adam", "ftrl"}
 # Settings that TensorFlow's rules for tables lack, with the values that they always use.
 _FIXED: Mapping[str, Mapping[str, Setting]] = {
@@ -47,9 +53,9 @@ def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
         )
         return table
     fixed = _fixed(spec, optimizer, flavour)
-    if lost := unlike(settings, fixed):
+    if lost := differing(settings, fixed):
         log.warning(f"{what}: TensorFlow's {optimizer.name} will train without {lost}")
-    if unsaved := unlike(settings, {key: off for key, off in _OFF.items() if key not in fixed}):
+    if unsaved := differing(settings, {key: off for key, off in _OFF.items() if key not in fixed}):
         log.warning(f"{what}: a checkpoint does not record {unsaved}: set the same in the trainer")
     if settings.get("momentum") and not settings.get("lr_inside_momentum", True):
         return _with_lr_inside_momentum(table, optimizer)
@@ -70,10 +76,7 @@ def _with_lr_inside_momentum(table: SourceTable, optimizer: Optimizer) -> Source
     """Left as it is, the buffer would move the weights 1/lr times too far."""
     name, mom = table.spec.name, table.readers["mom"]
     if "lr" not in optimizer.settings:
-        raise BadInput(
-            f"table {name!r}: converting RMSProp's momentum takes the learning rate "
-            "that it was trained with. Record it with configure --set lr=X."
-        )
+        raise needs_learning_rate(name)
     lr = float(optimizer.settings["lr"])
     log.warning(
         f"table {name!r}: TensorFlow has no lr_inside_momentum=false, so mom is multiplied by "

@@ -12,9 +12,9 @@ from embtool.storage.text import lines
 STATE_FILE = "checkpoint"
 _STATE_FIELD = "model_checkpoint_path"
 _SAVED_MODEL_PREFIX = "variables/variables"
+_LONGEST_PREFIX = 200
 _OWN_FILE = re.compile(r"(.+)\.(?:index|data-[0-9]{5,}-of-[0-9]{5,})", re.DOTALL)
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,18})", re.DOTALL)
-_STATE_LINE = re.compile(rf"""\s*{_STATE_FIELD}\s*:\s*(["'])(.*)\1\s*""")
 
 
 def index_path(prefix: Location) -> Location:
@@ -93,7 +93,8 @@ def find_prefix(path: Location, number: int | None) -> Location:
 
 def _in_folder(folder: Location, number: int | None) -> Location:
     if number is None and _is_ours(folder / STATE_FILE):
-        return folder / _newest_in_state(folder / STATE_FILE)
+        with open_input(folder / STATE_FILE) as stream:
+            return folder / newest_in_state("".join(lines(stream)), stream.name)
     if is_saved_model(folder) and not files_by_prefix(folder):
         folder = (folder / _SAVED_MODEL_PREFIX).parent
     return _choose(folder, list(files_by_prefix(folder)), number, folder)
@@ -111,24 +112,12 @@ def _choose(folder: Location, names: list[str], number: int | None, asked: Locat
     return folder / max(finished, key=lambda name: split_number(name)[1] or 0)
 
 
-def _newest_in_state(state: Location) -> str:
+def newest_in_state(text: str, where: object) -> str:
     """The state file may hold a path on the trainer's machine, so only its last part counts."""
-    from google.protobuf import text_encoding
+    from embtool.formats.checkpoints.tensorflow import protos
 
-    with open_input(state) as stream:
-        match = next(filter(None, map(_STATE_LINE.fullmatch, lines(stream))), None)
-    try:
-        path = text_encoding.CUnescape(match[2]).decode() if match else ""
-    except ValueError:
-        path = ""
+    path = os.fsdecode(protos.parse_state(text).model_checkpoint_path)
     name = re.split(r"[/\\]", path)[-1]
-    if name in ("", ".", "..") or "\0" in name or len(name.encode()) > 200:
-        raise BrokenSource(f"{state} names no checkpoint. Name the checkpoint's prefix instead.")
+    if name in ("", ".", "..") or "\0" in name or len(os.fsencode(name)) > _LONGEST_PREFIX:
+        raise BrokenSource(f"{where} names no checkpoint. Name the checkpoint's prefix instead.")
     return name
-
-
-def state_text(name: str) -> bytes:
-    from google.protobuf import text_encoding
-
-    quoted = f'"{text_encoding.CEscape(os.fsencode(name), as_utf8=False)}"'
-    return f"{_STATE_FIELD}: {quoted}\nall_{_STATE_FIELD}s: {quoted}\n".encode()

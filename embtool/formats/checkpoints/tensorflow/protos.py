@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
-from embtool.formats.checkpoints.tensorflow.index import Malformed
+from embtool.formats.metadata import Malformed
+
+Proto = Any  # A message. Its class is made at run time, so its fields have no static types.
 
 # Each field is its number and its type. `[]` repeats it.
 _MESSAGES = {
@@ -48,6 +50,10 @@ _MESSAGES = {
         "has_checkpoint_values": (5, "Flag"),
     },
     "ObjectGraph": {"nodes": (1, "Node[]")},
+    "CheckpointState": {
+        "model_checkpoint_path": (1, "bytes"),
+        "all_model_checkpoint_paths": (2, "bytes[]"),
+    },
 }
 
 
@@ -92,12 +98,25 @@ def _build() -> dict[str, type[message.Message]]:
 _CLASSES = _build()
 
 
-def new(kind: str, **fields: object) -> Any:
+def new(kind: str, **fields: object) -> Proto:
     return _CLASSES[kind](**fields)
 
 
-def parse(kind: str, data: bytes) -> Any:
+def parse(kind: str, data: bytes) -> Proto:
     try:
         return _CLASSES[kind].FromString(data)
     except message.DecodeError:
         raise Malformed(f"a record ({kind}) cannot be decoded") from None
+
+
+def parse_state(text: str) -> Proto:
+    """The `checkpoint` file of a directory. Text that does not parse names no checkpoint."""
+    try:
+        return text_format.Parse(text, new("CheckpointState"), allow_unknown_field=True)
+    except (text_format.ParseError, RecursionError):
+        return new("CheckpointState")
+
+
+def state_text(name: bytes) -> str:
+    state = new("CheckpointState", model_checkpoint_path=name, all_model_checkpoint_paths=[name])
+    return text_format.MessageToString(state)

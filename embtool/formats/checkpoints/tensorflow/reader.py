@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed
-from embtool.formats.checkpoints.tensorflow import extras, graph, names, stacks
+from embtool.formats.checkpoints.tensorflow import graph, names, stacks
 from embtool.formats.checkpoints.tensorflow.bundle import Bundle
 from embtool.formats.checkpoints.tensorflow.candidates import (
     TABLE_WORDS,
@@ -14,13 +14,12 @@ from embtool.formats.checkpoints.tensorflow.candidates import (
     find_candidates,
     specified,
 )
-from embtool.formats.checkpoints.tensorflow.index import Malformed
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, V1, V3, VALUE
-from embtool.formats.checkpoints.tensorflow.origin import Origin
+from embtool.formats.checkpoints.tensorflow.origin import Origin, find_step, pack
 from embtool.formats.checkpoints.tensorflow.prefixes import data_path, find_prefix, split_number
 from embtool.formats.checkpoints.tensorflow.protos import TableLayout
-from embtool.formats.checkpoints.tensorflow.variables import STRING, read_string
 from embtool.formats.interface import Hints
+from embtool.formats.metadata import Malformed, parsing
 from embtool.layout.layout import DIV, MOD, SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.target import SourceLayout
@@ -38,10 +37,8 @@ class _Member(Candidate):
 
 def read(path: Location, hints: Hints) -> Source:
     bundle = Bundle(find_prefix(path, hints.version))
-    try:
+    with parsing(bundle.index):
         found, records = _candidates(bundle, hints)
-    except Malformed as error:
-        raise bundle.damaged(error) from None
     if not found:
         held = listed(f"{key} {list(item.shape)}" for key, item in bundle.variables.items())
         raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {held}.")
@@ -49,32 +46,27 @@ def read(path: Location, hints: Hints) -> Source:
     chosen = [item for item in found if (item.name in wanted if wanted else item.implied)]
     orders = _orders(chosen, hints.layout, path)
     layout = _layout(chosen, orders, hints.layout, bundle.file_count)
-    counter, step = extras.find_step(bundle)
+    counter, step = find_step(bundle)
     tables = [_table(bundle, item, orders.get(item.name), step, layout) for item in found]
     # A table that was not picked is left behind, but any other matrix travels.
     taken = [item for item in found if item.implied or item.name in wanted]
     used = {*records, *(variable.key for item in taken for variable in item.arrays.values())}
     rest = [variable for key, variable in bundle.variables.items() if key not in used]
+    data = [data_path(bundle.prefix, number, bundle.file_count) for number in bundle.files]
     return Source(
         str(path),
         FORMAT_NAME,
-        (
-            bundle.index,
-            *(data_path(bundle.prefix, number, bundle.file_count) for number in bundle.files),
-        ),
+        (bundle.index, *data),
         by_name(tables),
         layout,
         version=split_number(bundle.prefix.name)[1],
-        extras=(extras.pack(bundle, rest, counter, step),),
+        extras=(pack(bundle, rest, counter, step),),
     )
 
 
 def _candidates(bundle: Bundle, hints: Hints) -> tuple[list[Candidate], list[str]]:
     """What could be tables, and the keys of the SparseCore layouts that told."""
-    stored = bundle.variables.get(names.GRAPH_KEY)
-    marked: set[str] = set()
-    if stored and (stored.dtype, stored.shape) == (STRING, ()):
-        marked = graph.keys_known_as(read_string(bundle.stored(stored)[0]), TABLE_WORDS)
+    marked = graph.keys_known_as(bundle.string(names.GRAPH_KEY) or b"", TABLE_WORDS)
     layouts = dict(stacks.read_layouts(bundle))
     members = {key: tables for some in layouts.values() for key, tables in some.items()}
     found = find_candidates(bundle.variables, marked)
@@ -112,9 +104,9 @@ def _overridden(
 def _unstack(item: Candidate, members: Sequence[TableLayout] | None) -> list[Candidate]:
     if members is None:
         return [item]
-    stacks.check_members(members, item)
+    stacks.check_members(members, item.arrays[PARAMETERS])
     return [
-        _Member(record.table_name, V3, item.arrays, item.optimizer, True, record=record)
+        _Member(record.table_name, V3, item.arrays, item.optimizer, implied=True, record=record)
         for record in members
     ]
 
@@ -165,17 +157,17 @@ def _orders(
         shards, order, rows = _partitions(item), item.order, item.rows
         if order is None and item.flavour == V1 and said and (shards > 1 or not cut):
             order = said.strategy
-            if shards == 1:  # It may have been saved again in one piece.
+            if shards == 1:  # It may have been saved again in one part.
                 shards = min(said.shards or 1, rows)
             elif said.shards and shards != min(said.shards, rows):
                 said.layout(shards, f"{where}: table {item.name!r}")
-        orders[item.name] = Placement(rows, shards, order == MOD)
+        orders[item.name] = Placement(rows, shards, interleaved=order == MOD)
         if order == MOD:
-            _check_dealt(item, shards, where)
+            _check_mod_sizes(item, shards, where)
     return orders
 
 
-def _check_dealt(item: Candidate, shards: int, where: Location) -> None:
+def _check_mod_sizes(item: Candidate, shards: int, where: Location) -> None:
     runs = Placement(item.rows, shards)
     starts = [runs.rows_before(shard) for shard in range(shards)]
     for variable in item.arrays.values():

@@ -6,18 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.formats.checkpoints.tensorflow import names, protos
-from embtool.formats.checkpoints.tensorflow.bundle import Bundle
-from embtool.formats.checkpoints.tensorflow.candidates import Candidate
-from embtool.formats.checkpoints.tensorflow.index import Malformed
+from embtool.formats.checkpoints.tensorflow.bundle import Bundle, Variable
 from embtool.formats.checkpoints.tensorflow.origin import Origin
 from embtool.formats.checkpoints.tensorflow.protos import TableLayout
-from embtool.formats.checkpoints.tensorflow.variables import STRING, read_string
+from embtool.formats.metadata import Malformed
 from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import PaddedStack
 from embtool.rows.readers import RowReader
 from embtool.tables.bounds import MAX_SHARDS
-from embtool.tables.table import PARAMETERS, Table
+from embtool.tables.table import Table
 from embtool.units import ceil_div
 
 USUAL_CORES_PER_CHIP = 4
@@ -25,11 +23,11 @@ USUAL_CORES_PER_CHIP = 4
 
 def read_layouts(bundle: Bundle) -> Iterator[tuple[str, dict[str, list[TableLayout]]]]:
     """The key of each record of layouts, with its tables by the key of their stack."""
-    for key, variable in bundle.variables.items():
+    for key in bundle.variables:
         owner, last = names.split_object_key(key)
-        if (last, variable.dtype, variable.shape) == (names.LAYOUTS_NAME, STRING, ()):
+        if last == names.LAYOUTS_NAME and (stored := bundle.string(key)):
             stacks: dict[str, list[TableLayout]] = {}
-            record = protos.parse("TableLayouts", read_string(bundle.stored(variable)[0]))
+            record = protos.parse("TableLayouts", stored)
             for table in sorted(record.tables, key=lambda item: item.sparse_core_shard_row_offset):
                 stack_key = names.object_key(owner, table.stacked_table_name)
                 stacks.setdefault(stack_key, []).append(table)
@@ -39,8 +37,8 @@ def read_layouts(bundle: Bundle) -> Iterator[tuple[str, dict[str, list[TableLayo
                 yield key, stacks
 
 
-def check_members(members: Sequence[TableLayout], stack: Candidate) -> None:
-    rows, width = stack.arrays[PARAMETERS].shape
+def check_members(members: Sequence[TableLayout], stack: Variable) -> None:
+    rows, width = stack.shape
     cores, end = members[0].num_sparse_cores, 0
     for table in members:
         shape, start = table.unsharded_shape, table.sparse_core_shard_row_offset
@@ -63,7 +61,9 @@ def rotation_of(member: TableLayout) -> int:
 
 def member_rows(member: TableLayout, arrays: Mapping[str, RowReader]) -> dict[str, RowReader]:
     rows, dim = member.unsharded_shape
-    placement = Placement(rows, member.num_sparse_cores, True, rotation_of(member))
+    placement = Placement(
+        rows, member.num_sparse_cores, interleaved=True, rotation=rotation_of(member)
+    )
     offset = member.sparse_core_shard_row_offset
     return {name: unstacked(array, placement, offset, dim) for name, array in arrays.items()}
 

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,47 +11,66 @@ import numpy as np
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
-from embtool.engine.source import Source, SourceTable
-from embtool.errors import BadInput, log
-from embtool.formats.checkpoints.stacked_rows import widened
-from embtool.formats.checkpoints.tensorflow import extras, flavours, graph, names, protos, stacks
-from embtool.formats.checkpoints.tensorflow.bundle import bundle_index
+from embtool.engine.source import Extras, Source, SourceTable
+from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.stacked_rows import into_slices, widened
+from embtool.formats.checkpoints.tensorflow import flavours, graph, names, protos, stacks
+from embtool.formats.checkpoints.tensorflow.bundle import (
+    DTYPE_CODES,
+    Slice,
+    Variable,
+    bundle_index,
+    parse_index,
+    read_string,
+)
 from embtool.formats.checkpoints.tensorflow.crc import ScatteredChecksum
-from embtool.formats.checkpoints.tensorflow.extras import Carried
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, GRAPH_KEY, V3, VALUE
 from embtool.formats.checkpoints.tensorflow.optimizers import for_tensorflow
-from embtool.formats.checkpoints.tensorflow.origin import Origin
-from embtool.formats.checkpoints.tensorflow.output import claim
-from embtool.formats.checkpoints.tensorflow.prefixes import STATE_FILE, state_text
-from embtool.formats.checkpoints.tensorflow.variables import (
-    DTYPE_CODES,
-    Piece,
-    Variable,
-    read_string,
+from embtool.formats.checkpoints.tensorflow.origin import GLOBAL_STEP, Carried, Origin, unpack
+from embtool.formats.checkpoints.tensorflow.prefixes import (
+    STATE_FILE,
+    data_path,
+    files_by_prefix,
+    index_path,
+    newest_in_state,
+    split_number,
 )
 from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
 from embtool.formats.interface import Destination
+from embtool.formats.metadata import reading_back
 from embtool.layout.layout import Stack
 from embtool.layout.placement import Block, Placement
 from embtool.layout.stacking import pad_stack
 from embtool.rows.readers import RowReader
-from embtool.rows.sharded import write_slabs
-from embtool.storage.interface import Upload
+from embtool.storage.interface import Key, Location, MemoryBlob, Upload
+from embtool.storage.publishing import Output
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import RowType
 
+_USUAL_PREFIX = "model.ckpt"
+
 
 @dataclass(frozen=True)
-class _Slice:
-    """A piece that is being written."""
+class _SliceWriter:
+    """A slice that is being written."""
 
     files: Mapping[int, Upload]  # By number, once they are made.
-    piece: Piece
+    part: Slice
     checksum: ScatteredChecksum
 
     def write(self, offset: int, data: memoryview) -> None:
         self.checksum.add(offset, data)
-        self.files[self.piece.file].write(self.piece.offset + offset, data)
+        self.files[self.part.file].write(self.part.offset + offset, data)
+
+
+@dataclass(frozen=True)
+class _Staging:
+    """Where to write the files. `folder` holds them, if they have one to themselves."""
+
+    outputs: list[Output]
+    index: Location
+    data: list[Location]
+    folder: Location | None = None
 
 
 class Writer(Sink):
@@ -65,15 +85,21 @@ class Writer(Sink):
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._extras = source.extras_of(FORMAT_NAME)
         self._step = max(spec.step for spec in source.specs.values())
-        self._staging = claim(destination, self._extras, self._step)
+        self._staging = _staging(destination, self._extras, self._step)
         self.outputs = self._staging.outputs
         self._files: dict[int, Upload] = {}
         self._sizes = [0] * len(self._staging.data)
         self._variables: dict[str, Variable] = {}
-        self._slices: dict[str, list[_Slice]] = {}
-        self._transfers: list[Transfer] = []
-        self._add_others(self._add_tables(destination))
-        self.transfers, self.nbytes = self._transfers, sum(self._sizes)
+        self._slices: dict[str, list[_SliceWriter]] = {}
+        self.transfers: list[Transfer] = []
+        records = self._add_tables(destination)
+        self._state = protos.state_text(os.fsencode(self._staging.index.key.stem))
+        with reading_back(destination.path):
+            self._add_others(records)
+            parse_index(MemoryBlob(self._index(), "its index"))
+            if self._staging.folder:
+                newest_in_state(self._state, "its state file")
+        self.nbytes = sum(self._sizes)
         self.files = len(self._sizes) + (2 if self._staging.folder else 1)
 
     def _add_tables(self, destination: Destination) -> list[Carried]:
@@ -110,9 +136,8 @@ class Writer(Sink):
         files = self._files_for(placement.shards)
         for array, key in flavours.keys_of(spec).items():
             row_type = spec.arrays[array]
-            slices = self._add_variable(key, row_type, counts, sliced)
-            write = functools.partial(_write_rows, slices, 1, 0, 0)
-            self._transfers.append(Transfer([table.readers[array]], write, placement, files=files))
+            write = into_slices(self._add_variable(key, row_type, counts, sliced=sliced))
+            self.transfers.append(Transfer([table.readers[array]], write, placement, files=files))
 
     def _add_stack(self, stack: Stack) -> list[protos.TableLayout]:
         layout, members = self._layout, [self._source.tables[name] for name in stack.tables]
@@ -120,20 +145,18 @@ class Writer(Sink):
         _check_alike(stack, members)
         if stack.tables == (stack.name,):
             stack = replace(stack, name=flavours.member_name(first))
-        padded, chips = (
-            pad_stack(stack, self._source.specs, layout.shards),
-            layout.shards // per_chip,
-        )
+        padded = pad_stack(stack, self._source.specs, layout.shards)
+        chips = layout.shards // per_chip
         for array, key in flavours.object_keys(first, stack.name).items():
             own = first.arrays[array]
             row_type = RowType(own.dtype, (padded.width,) if own.shape else ())
-            slices = self._add_variable(key, row_type, [padded.rows // chips] * chips, sliced=True)
+            put = self._add_variable(key, row_type, [padded.rows // chips] * chips, sliced=True)
             for table in members:
-                place = (per_chip, padded.shard_rows, padded.row_offsets[table.spec.name])
-                write = functools.partial(_write_rows, slices, *place)
+                offset = padded.row_offsets[table.spec.name]
+                write = into_slices(put, per_chip, padded.shard_rows, offset)
                 placement, files = layout.placement(table.spec), self._files_for(chips)
                 reader = widened(table.readers[array], row_type, 0)
-                self._transfers.append(Transfer([reader], write, placement, files=files))
+                self.transfers.append(Transfer([reader], write, placement, files=files))
         return [
             stacks.describe(table.spec, flavours.member_name(table.spec), stack, padded, chips)
             for table in members
@@ -143,27 +166,28 @@ class Writer(Sink):
         """Over how many files a variable's slices spread: all, if each gets an equal share."""
         return 1 if slices % len(self._sizes) else len(self._sizes)
 
-    def _place(self, piece: Piece) -> Piece:
-        placed = replace(piece, offset=self._sizes[piece.file])
-        self._sizes[piece.file] += piece.size
+    def _place(self, part: Slice) -> Slice:
+        placed = replace(part, offset=self._sizes[part.file])
+        self._sizes[part.file] += part.size
         return placed
 
     def _add_variable(
-        self, key: str, row_type: RowType, counts: Sequence[int], sliced: bool
-    ) -> list[_Slice]:
+        self, key: str, row_type: RowType, counts: Sequence[int], *, sliced: bool
+    ) -> Callable[[int, int, memoryview], None]:
         """A variable with a slice of each of these row counts. Empty ones come last, unsaved."""
         if key in self._variables:
             raise BadInput(f"two arrays would have the key {key!r}. Use --rename OLD=NEW.")
         per_file, start, slices = len(counts) // self._files_for(len(counts)), 0, []
         for number, rows in enumerate(filter(None, counts)):
             extents = ((start, rows), *((0, size) for size in row_type.shape)) if sliced else None
-            piece = self._place(Piece(extents, number // per_file, 0, rows * row_type.nbytes, 0))
-            slices.append(_Slice(self._files, piece, ScatteredChecksum(piece.size)))
+            part = self._place(Slice(extents, number // per_file, 0, rows * row_type.nbytes, 0))
+            slices.append(_SliceWriter(self._files, part, ScatteredChecksum(part.size)))
             start += rows
         dtype = DTYPE_CODES[row_type.dtype.name]
-        self._variables[key] = Variable(key, dtype, (start, *row_type.shape), ())
+        parts = tuple(item.part for item in slices)
+        self._variables[key] = Variable(key, dtype, (start, *row_type.shape), parts)
         self._slices[key] = slices
-        return slices
+        return lambda number, offset, data: slices[number].write(offset, data)
 
     def _add_others(self, records: Sequence[Carried]) -> None:
         """Add what is no table. A table that took one's key replaces it."""
@@ -174,16 +198,16 @@ class Writer(Sink):
             stored = read_string(others[GRAPH_KEY].blobs[0]) if GRAPH_KEY in others else b""
             others[GRAPH_KEY] = Carried.string(GRAPH_KEY, graph.graph_for(stored, keys))
         for key, item in others.items():
-            pieces = tuple(map(self._place, item.variable.pieces))
-            self._variables[key] = replace(item.variable, pieces=pieces)
-            self._transfers += map(self._copy, item.blobs, pieces)
+            parts = tuple(map(self._place, item.variable.slices))
+            self._variables[key] = replace(item.variable, slices=parts)
+            self.transfers += map(self._copy, item.blobs, parts)
 
     def _carried(self) -> list[Carried]:
         """The other variables, with the step counter at the tables' step."""
         specs = self._source.specs.values()
         if len({spec.step for spec in specs}) > 1:
             log.warning(f"the tables' steps differ, but a checkpoint has one: {self._step:,}")
-        carried = list(extras.unpack(self._extras)) if self._extras else []
+        carried = list(unpack(self._extras)) if self._extras else []
         about = self._extras.about if self._extras else {}
         for position, item in enumerate(carried):
             if item.variable.key == about["counter"] and self._step != about["step"]:
@@ -192,14 +216,14 @@ class Writer(Sink):
                 )
         if not about.get("counter") and (self._extras is None or self._step):
             if any(flavours.flavour_of(spec, self._layout) == names.V1 for spec in specs):
-                carried.insert(0, Carried.counter(extras.GLOBAL_STEP, self._step))
+                carried.insert(0, Carried.counter(GLOBAL_STEP, self._step))
             elif self._step:
                 log.warning(f"the checkpoint has no step counter to hold step {self._step:,}")
         return carried
 
-    def _copy(self, blob: RowReader, piece: Piece) -> Transfer:
+    def _copy(self, blob: RowReader, part: Slice) -> Transfer:
         def write(block: Block, values: list[np.ndarray]) -> None:
-            self._files[0].write(piece.offset + block.start, raw_bytes(values[0]))
+            self._files[0].write(part.offset + block.start, raw_bytes(values[0]))
 
         return Transfer([blob], write, Placement(blob.rows), files=1)
 
@@ -216,12 +240,14 @@ class Writer(Sink):
             return
         terms = (functools.reduce(operator.xor, some) for some in zip(*by_process, strict=True))
         for key, some in self._slices.items():
-            pieces = (replace(it.piece, checksum=it.checksum.result(next(terms))) for it in some)
-            self._variables[key] = replace(self._variables[key], pieces=tuple(pieces))
-        index = bundle_index(self._variables.values(), len(self._sizes))
-        self._staging.index.write(index)
+            parts = (replace(it.part, checksum=it.checksum.result(next(terms))) for it in some)
+            self._variables[key] = replace(self._variables[key], slices=tuple(parts))
+        self._staging.index.write(self._index())
         if folder := self._staging.folder:
-            (folder / STATE_FILE).write(state_text(self._staging.index.key.stem))
+            (folder / STATE_FILE).write(self._state.encode())
+
+    def _index(self) -> bytes:
+        return bundle_index(self._variables.values(), len(self._sizes))
 
 
 def _check_alike(stack: Stack, members: Sequence[SourceTable]) -> None:
@@ -237,19 +263,32 @@ def _check_alike(stack: Stack, members: Sequence[SourceTable]) -> None:
             )
 
 
-def _write_rows(
-    slices: Sequence[_Slice],
-    shards_per_slice: int,
-    shard_rows: int,
-    row_offset: int,
-    block: Block,
-    values: list[np.ndarray],
-) -> None:
-    """Write a block of a table that starts at `row_offset` in shards of `shard_rows` rows."""
-    row_bytes = values[0][:1].nbytes
+def _staging(destination: Destination, extras: Extras | None, step: int) -> _Staging:
+    """DEST is a prefix, as it is to TensorFlow, unless it is plainly a directory."""
+    path, hosts = destination.path, destination.layout.hosts
+    if destination.is_folder or path.is_folder():
+        output = destination.folder()
+        prefix = output.staging / _name_in_folder(extras, step)
+        data = [data_path(prefix, host, hosts) for host in range(hosts)]
+        return _Staging([output], index_path(prefix), data, prefix.parent)
+    prefix = path.with_name(path.name.removesuffix(".index") or path.name)
+    if prefix.exists():
+        raise BadInput(f"{prefix} already exists, so it cannot be a checkpoint's prefix too.")
+    # The index comes first: it is the first to go and the last to come, and vouches for the rest.
+    paths = [index_path(prefix), *(data_path(prefix, host, hosts) for host in range(hosts))]
+    stale = set(files_by_prefix(prefix.parent).get(prefix.name, ())).difference(paths)
+    if stale:
+        unused = listed(sorted(map(str, stale)), 2)
+        log.warning(f"the new checkpoint does not use {unused}: delete by hand")
+    outputs = list(map(destination.file, paths))
+    index, *data = (output.staging for output in outputs)
+    return _Staging(outputs, index, data)
 
-    def write(shard: int, row: int, data: memoryview) -> None:
-        number, within = divmod(shard, shards_per_slice)
-        slices[number].write(int(within * shard_rows + row_offset + row) * row_bytes, data)
 
-    write_slabs(block, values[0], write)
+def _name_in_folder(extras: Extras | None, step: int) -> str:
+    """The source's own name, whose number follows the step if it did so before."""
+    if extras is None:
+        return f"{_USUAL_PREFIX}-{step}"
+    name = Key(extras.about["prefix"]).name
+    stem, number = split_number(name)
+    return f"{stem}-{step}" if extras.about["counter"] and number == extras.about["step"] else name

@@ -10,20 +10,19 @@ import numpy as np
 from embtool.engine.source import Extras
 from embtool.errors import BadInput
 from embtool.formats.checkpoints.orbax import zarr
-from embtool.formats.checkpoints.orbax.checkpoint import Leaf, items_of
-from embtool.formats.checkpoints.orbax.extras import (
-    About,
+from embtool.formats.checkpoints.orbax.checkpoint import Leaf, items_of, join, outside
+from embtool.formats.checkpoints.orbax.origin import (
+    StepOrigin,
     bytes_reader,
     json_of,
     json_reader,
     unpack,
 )
-from embtool.formats.checkpoints.orbax.folders import check_path, join, outside
 from embtool.formats.checkpoints.orbax.spec import SPEC_FILE
-from embtool.formats.checkpoints.orbax.steps import STEP_METADATA, TREE_METADATA
+from embtool.formats.checkpoints.orbax.steps import STEP_METADATA, TREE_METADATA, check_path
 from embtool.rows.readers import RowReader
 
-_NNX_HOME = Leaf("model", ()).down("embedding_layer", "embedding_table", "value")
+_NNX_HOME = Leaf("model", ()).child("embedding_layer", "embedding_table", "value")
 _HANDLERS = "orbax.checkpoint._src.handlers"
 _TREE_HANDLER = f"{_HANDLERS}.standard_checkpoint_handler.StandardCheckpointHandler"
 _PROTO_HANDLER = f"{_HANDLERS}.proto_checkpoint_handler.ProtoCheckpointHandler"
@@ -33,13 +32,13 @@ _WRITE_SHAPES = "array_metadatas/process_"
 _COMMIT_MARK = "commit_success.txt"  # On object storage, Orbax ignores a step without it.
 
 
-class Frame:
+class NewStep:
     """The small files of a step, and the trees to which arrays are added."""
 
     def __init__(self, extras: Extras | None, steps: int, replaced: Iterable[Leaf]) -> None:
-        self.about, files = unpack(extras) if extras else (About(), {})
-        self._taken = taken = {*self.about.taken, *(leaf.path for leaf in replaced)}
-        self._files = outside(files, taken)
+        self.origin, files = unpack(extras) if extras else (StepOrigin(), {})
+        self._taken = {*self.origin.taken, *(leaf.path for leaf in replaced)}
+        self._files = outside(files, self._taken)
         self._trees = {
             item: json_of(self._files[join(item, TREE_METADATA)]) for item in items_of(self._files)
         }
@@ -47,14 +46,14 @@ class Frame:
         for item, tree in self._trees.items():
             entries = tree["tree_metadata"].items()
             tree["tree_metadata"] = {
-                k: v for k, v in entries if Leaf.from_entry(item, v).path not in taken
+                k: v for k, v in entries if Leaf.from_entry(item, v).path not in self._taken
             }
         self._paths = {leaf.path for item in self._trees for leaf in self._leaves(item)}
-        self.spec_path = self.about.spec_path
+        self.spec_path = self.origin.spec_path
         if extras is None:
-            self._start_afresh(steps)
+            self._add_usual_items(steps)
 
-    def _start_afresh(self, steps: int) -> None:
+    def _add_usual_items(self, steps: int) -> None:
         """The items that jax-tpu-embedding's `restore_checkpoint` insists on."""
         handlers = {"model": _TREE_HANDLER, "optimizer": _TREE_HANDLER}
         self._trees = {
@@ -72,7 +71,7 @@ class Frame:
         )
         self.spec_path = f"embedding_spec/{SPEC_FILE}"
         counter = np.array(steps, np.uint32 if steps < 2**32 else np.uint64)
-        grid = self.add_array(Leaf("optimizer", ()).down("step", "value"), (), (), counter.dtype)
+        grid = self.add_array(Leaf("optimizer", ()).child("step", "value"), (), (), counter.dtype)
         self._files[grid.path(())] = bytes_reader(counter.tobytes())
 
     @property
@@ -81,7 +80,7 @@ class Frame:
 
     def place_for(self, recorded: Leaf | None) -> Leaf:
         """The node that a table's origin records, if this step has its item, or the usual one."""
-        home = Leaf.from_json(self.about.home) if self.about.home else None
+        home = Leaf.from_json(self.origin.home) if self.origin.home else None
         for candidate in (recorded, home):
             if candidate and candidate.item in self._trees:
                 return candidate
@@ -92,7 +91,8 @@ class Frame:
     ) -> zarr.Grid:
         """Describe an array, in its item's version of zarr. The caller writes its chunks."""
         self._add(leaf, value_type="jax.Array", skip_deserialize=False, write_shape=chunk)
-        grid = zarr.new_grid(leaf.path, shape, chunk, bool(self._trees[leaf.item].get("use_zarr3")))
+        v3 = bool(self._trees[leaf.item].get("use_zarr3"))
+        grid = zarr.Grid(leaf.path, shape, chunk, "/" if v3 else ".", v3)
         self._files[grid.metadata_path] = bytes_reader(zarr.metadata_text(grid, dtype))
         self._added[leaf] = grid
         return grid
