@@ -1,10 +1,11 @@
 """A named array of a container, wherever its bytes lie."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embtool.errors import BadInput, BrokenSource
 from embtool.rows.readers import FileRows, LazyRows, MemoryRows, RowReader
@@ -31,6 +32,14 @@ def array_in_memory(values: np.ndarray) -> StoredArray:
         return MemoryRows(values.reshape(math.prod(values.shape[:lead]), *values.shape[lead:]))
 
     return StoredArray(values.shape, values.dtype, rows)
+
+
+def arrays_in_memory(arrays: Mapping[str, ArrayLike], where: str) -> dict[str, StoredArray]:
+    """A caller's own arrays, as if from a file."""
+    try:
+        return {key: array_in_memory(np.asarray(values)) for key, values in arrays.items()}
+    except ValueError:
+        raise BadInput(f"{where}: the rows of an array differ in length.") from None
 
 
 def array_in_file(

@@ -115,6 +115,12 @@ class Columns:
             return self.left.pop(0), None
         return index if found is None else found, key
 
+    def has_only_ids(self) -> bool:
+        """Whether a column is named as the ids, and none holds keys."""
+        names = [self.names[at] for at in self.left]
+        has_keys = any(self.names[at] in KEY_NAMES or self._holds_keys(at) for at in self.left)
+        return not has_keys and (not set(ID_NAMES).isdisjoint(names) or self._starts_with_an_id())
+
     def pandas_index(self) -> int | None:
         """Take the row numbers that pandas adds to a file."""
         found = [at for at in self.left if self._is_index(at)]

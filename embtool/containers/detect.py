@@ -78,6 +78,11 @@ class Container:
         folder = self.parts[0].parent if self.kind is Kind.GLOB else self.location
         return (folder.resolved() if folder.name in ("", "..") else folder).name
 
+    @property
+    def inputs(self) -> Sequence[Location]:
+        """The pinned files that it is read from. A pipe has none."""
+        return () if self.location.is_stream() else self.parts or [self.location]
+
     def file(self) -> Location:
         """Where to read at any offset, even after closing. A pipe or a gzip file is copied."""
         if self._file is None:

@@ -34,6 +34,11 @@ def is_whole(cell: str) -> bool:
     return _WHOLE.fullmatch(cell.strip()) is not None
 
 
+def is_integer(cell: str) -> bool:
+    """Whether `parse_integer` takes it."""
+    return _INTEGER.fullmatch(cell.strip()) is not None
+
+
 def is_fraction(cell: str) -> bool:
     """Whether it is written with a decimal mark. `nan` and `1e5` could be words."""
     return ("." in cell or "," in cell) and is_number(cell) and not cell.strip().endswith(",")

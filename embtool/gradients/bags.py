@@ -1,5 +1,6 @@
 """Bags of ids that pool into one row: the gain of each id, forwards and backwards alike."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -53,6 +54,16 @@ class Bags:
     def __len__(self) -> int:
         return len(self.edges) - 1
 
+    def slice(self, start: int, stop: int) -> "Bags":
+        """The bags from `start` up to `stop`."""
+        edges = self.edges[start : stop + 1]
+        weights = None if self.weights is None else self.weights[edges[0] : edges[-1]]
+        return Bags(self.ids[edges[0] : edges[-1]], edges - edges[0], weights)
+
+    def split(self, most: int) -> Iterator["Bags"]:
+        """Runs of at most `most` bags, with at most as many ids if they allow."""
+        return itertools.starmap(self.slice, _runs(self.edges, most))
+
     def entries(self, combiner: str, most: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Some ids at a time, with the bag of each and what its row is multiplied by."""
         bags = np.repeat(np.arange(len(self)), np.diff(self.edges))
@@ -78,6 +89,18 @@ class Bags:
                     rows *= gains.astype(rows.dtype)[:, None]
                 checked_gradients(rows, ids, table, where)
             yield Sparse(table.name, ids, rows)
+
+
+def _runs(edges: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+    """The `(start, stop)` of each run of bags. There is at least one, perhaps empty."""
+    start, count = 0, len(edges) - 1
+    while True:
+        fitting = int(np.searchsorted(edges, edges[start] + most, side="right")) - 1
+        stop = min(max(start + 1, fitting), start + most, count)
+        yield start, stop
+        if stop == count:
+            return
+        start = stop
 
 
 class StoredBags:
@@ -113,13 +136,9 @@ class StoredBags:
     def batches(self, step: int, most: int, where: str) -> Iterator[tuple[int, Bags]]:
         """Whole bags, at most `most` with as many ids if they allow, and the first's number."""
         for first in range(0, max(1, self._count), most):
-            edges, low = self._edges(step, first, min(first + most, self._count), where), 0
-            while True:
-                fitting = int(np.searchsorted(edges, edges[low] + most, side="right")) - 1
-                high = min(max(low + 1, fitting), len(edges) - 1)
-                yield first + low, self._bags(step, edges[low : high + 1], where)
-                if (low := high) == len(edges) - 1:
-                    break
+            edges = self._edges(step, first, min(first + most, self._count), where)
+            for start, stop in _runs(edges, most):
+                yield first + start, self._bags(step, edges[start : stop + 1], where)
 
     def _bags(self, step: int, edges: np.ndarray, where: str) -> Bags:
         start, stop = (step * self._length + int(edge) for edge in edges[[0, -1]])

@@ -1,88 +1,220 @@
-"""What the forms with a record for each gradient share: their fields, and cutting them in steps."""
+"""Gradients as records: CSV, JSON Lines, Parquet and Arrow, with a record for each id or bag."""
 
 import difflib
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from embtool.errors import BadInput, log, unknown
-from embtool.gradients.steps import Addressees, Sparse, Step
+import numpy as np
 
-FIELDS = ("id", "grad", "step", "table", "weights")
-_SPELLINGS = {"ids": "id", "grads": "grad", "gradient": "grad", "weight": "weights"}
+from embtool.containers.cells import MIXED, as_mask, json_values
+from embtool.containers.columns import GRADIENT_NAMES, ID_NAMES, Columns, ColumnType, Values
+from embtool.containers.dialect import Expected
+from embtool.containers.records import Batch, Records
+from embtool.containers.spelling import column_name, is_integer
+from embtool.errors import BadInput, listed, log, unknown
+from embtool.gradients.bags import Bags
+from embtool.gradients.steps import Addressees, Sparse, Step, checked_gradients
+from embtool.tables.ids import spans, starts_of_runs
+from embtool.tables.table import PARAMETERS, Table
 
-_NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)", re.A)
+WEIGHT_NAMES = ("weights", "weight")
+EXPECTED = Expected((*ID_NAMES, "step", "table"), has_ids=True)
+_NO_STEP = np.iinfo(np.int64).min
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """A piece with its records' `step`, if they have one, and the place of the first of them."""
+class _Piece:
+    """Gradients with their records' `step`, and the place of the first of those records."""
 
-    step: int | None
-    piece: Sparse
+    step: int
+    gradients: Sparse
     where: str
 
 
-def field_named(name: str) -> str:
-    return _SPELLINGS.get(name, name)
+def name_their_rows(records: Records, widths: Collection[int]) -> bool:
+    """Whether records are some rows by their ids, for tables of these widths, and not a table.
+
+    A table that has ids and nothing else but its values means the same either way.
+    """
+    names, types = list(map(column_name, records.names)), records.types
+    if records.options.id_column is not None or records.options.key_column is not None:
+        return records.options.key_column is None
+    if not records.has_header:
+        is_one_wider = ColumnType.LIST in types or len(names) not in widths
+        return is_one_wider and len(names) > 1 and all(is_integer(row[0]) for row in records.sample)
+    if {*GRADIENT_NAMES, "step", "table"}.intersection(names):
+        return True
+    return PARAMETERS not in names and Columns(records).has_only_ids()
 
 
-def find_fields(names: Iterable[str], where: str) -> dict[str, int]:
-    """The position of each of `FIELDS` among the names, which are from `column_name`."""
-    found: dict[str, int] = {}
-    for position, name in enumerate(names):
-        if (field := field_named(name)) in FIELDS and found.setdefault(field, position) != position:
-            raise BadInput(f"{where}: the field {field!r} is given twice.")
-    return found
+def record_steps(records: Records, to: Addressees) -> Iterator[Step]:
+    """Neighbours with the same `step` are one step. Without the field, so are all the records."""
+    latest: dict[str, tuple[int, int]] = {}  # For each table, its last step and that one's number.
 
+    def in_order(pieces: Iterable[_Piece], number: int) -> Iterator[Sparse]:
+        for piece in pieces:
+            name = piece.gradients.table
+            step, seen_in = latest.get(name, (_NO_STEP, number))
+            where = f"{piece.where}: table {name!r}"
+            if seen_in != number and _NO_STEP in (step, piece.step):
+                raise BadInput(f"{where}: some records have a step and some have none.")
+            if seen_in != number and piece.step <= step:
+                order = "comes again" if piece.step == step else f"comes after step {step}"
+                raise BadInput(f"{where}: step {piece.step} {order}. Sort the records by step.")
+            latest[name] = piece.step, number
+            yield piece.gradients
 
-def pass_over(names: Iterable[str], fields: Iterable[str], where: str) -> None:
-    """Other fields are left out. One that may be a slip for an absent field is refused."""
-    absent = [field for field in FIELDS if field not in fields]
-    for name in names:
-        if field_named(name) in FIELDS or is_row_index(name):
-            continue
-        if difflib.get_close_matches(name, absent, cutoff=0.7) or {*name.split("_")} & {*absent}:
-            raise unknown("field", name, absent, where)
-        log.warning(f"{where}: left out the field {name!r}")
-
-
-def in_dimension_order(columns: Sequence[int], names: Sequence[str]) -> list[int]:
-    """Columns such as g0, g1, g10, g2 go by their numbers; any others, as they come."""
-    matches = {at: match for at in columns if (match := _NUMBERED.fullmatch(names[at]))}
-    if len(matches) < len(columns) or len({match.group(1, 3) for match in matches.values()}) > 1:
-        return list(columns)
-    return sorted(columns, key=lambda at: int(matches[at][2]))
-
-
-def is_row_index(name: str) -> bool:
-    """Whether this is the column of row numbers that pandas adds."""
-    return name in ("", "unnamed:_0") or name.startswith("__index_level_")
-
-
-def record_steps(pieces: Iterable[Labelled], where: str, to: Addressees) -> Iterator[Step]:
-    """Neighbours with the same `step` are one step. Without the field, so is the whole file."""
-    latest: dict[str, tuple[int | None, int]] = {}
-
-    def checked(items: Iterable[Labelled], number: int) -> Iterator[Sparse]:
-        for item in items:
-            name = item.piece.table
-            step, seen_in = latest.get(name, (None, number))
-            if seen_in != number and (step is None or item.step is None):
-                raise BadInput(
-                    f"{item.where}: table {name!r}: some records have a step and some have none."
-                )
-            if seen_in != number and (item.step or 0) <= (step or 0):
-                order = "comes again" if item.step == step else f"comes after step {step}"
-                raise BadInput(
-                    f"{item.where}: table {name!r}: step {item.step} {order}. "
-                    "Sort the records by step."
-                )
-            latest[name] = item.step, number
-            yield item.piece
-
-    for number, (_, items) in enumerate(itertools.groupby(pieces, lambda item: item.step)):
-        yield checked(items, number)
+    by_step = itertools.groupby(_pieces(records, to), lambda piece: piece.step)
+    for number, (_, pieces) in enumerate(by_step):
+        yield in_order(pieces, number)
     if not latest:
-        raise to.nothing_for_them(where)
+        raise to.nothing_for_them(records.name)
+
+
+def _pieces(records: Records, to: Addressees) -> Iterator[_Piece]:
+    fields = None
+    for batch in records.batches():
+        if fields is None or fields.count != len(records.names):  # JSON may bring new ones.
+            fields = _Fields(records)
+        steps = fields.steps(batch)
+        tables = [
+            _TableRecords(batch, chosen, fields, table)
+            for table, chosen in fields.tables(batch, to)
+        ]
+        for start, stop in spans(starts_of_runs(steps)):
+            for table in tables:
+                yield from table.pieces(start, stop, int(steps[start]), to)
+
+
+class _Fields:
+    """The positions of the columns that gradients may have."""
+
+    def __init__(self, records: Records) -> None:
+        columns, where = Columns(records), records.name
+        self.records, self.count = records, len(records.names)
+        self.step = columns.named(("step",), "steps")
+        self.table = columns.named(("table",), "table names")
+        self.weights = columns.named(WEIGHT_NAMES, "weights")
+        is_chosen = bool(records.options.value_columns)
+        grad = None if is_chosen else columns.named(GRADIENT_NAMES, "gradients")
+        columns.pandas_index()
+        self.id = columns.required_id()
+        if grad is None and not is_chosen and (not columns.left or PARAMETERS in columns.names):
+            raise BadInput(
+                f"{where} has no column 'grad', nor a column for each dimension. If the gradients "
+                f"are among {listed(records.names)}, pass --value-column."
+            )
+        self.values = columns.values(width_is_known=True) if grad is None else Values([grad], True)
+        optional = {"step": self.step, "table": self.table, "weights": self.weights}
+        absent = [field for field, position in optional.items() if position is None]
+        for name in (columns.names[position] for position in columns.left):
+            is_near = difflib.get_close_matches(name, absent, cutoff=0.7)
+            if not is_chosen and (is_near or set(name.split("_")) & set(absent)):
+                raise unknown("field", name, absent, where)
+            log.warning(f"{where}: left out the field {name!r}")
+        counting = [str(number) for number in range(self.count)]
+        if self.count > 2 and records.options.header is None and records.sample[:1] == [counting]:
+            log.warning(f"{where}: took 0, 1, 2, ... as a gradient of id 0, not as a header")
+
+    def steps(self, batch: Batch) -> np.ndarray:
+        steps = np.full(len(batch), _NO_STEP)
+        if self.step is not None:
+            given = as_mask(batch[self.step].is_valid())
+            steps[given] = batch.take(given).cells(self.step, "step").integers()
+        return steps
+
+    def tables(self, batch: Batch, to: Addressees) -> list[tuple[Table, np.ndarray]]:
+        """Each picked table that has records here, with a mask of them."""
+        if self.table is None:
+            table = to.resolve(None, batch.where(0))
+            return [(table, np.ones(len(batch), bool))] if table else []
+        cells = batch.cells(self.table, "table")
+        is_mixed = cells.values.type == MIXED
+        encoded = (cells.values.storage if is_mixed else cells.values).dictionary_encode("encode")
+        names = json_values(encoded.dictionary) if is_mixed else encoded.dictionary.to_pylist()
+        indices, masks = encoded.indices.to_numpy(), {}
+        for index, name in enumerate(names):
+            first = int((indices == index).argmax())
+            if not isinstance(name, str | None):
+                raise cells.error(first, f"table must be a name, not {cells.shown(first)}")
+            trimmed = name if name is None or name in to.tables else name.strip()
+            if table := to.resolve(trimmed, batch.where(first)):
+                masks[table.name] = masks.get(table.name, False) | (indices == index)
+        return [(to.tables[name], mask) for name, mask in masks.items()]
+
+
+class _TableRecords:
+    """The checked bags and gradients of one table's records in a batch."""
+
+    def __init__(self, whole: Batch, chosen: np.ndarray, fields: _Fields, table: Table) -> None:
+        self._table, self._indices = table, np.flatnonzero(chosen)
+        self._batch = batch = whole if chosen.all() else whole.take(chosen)
+        self._bags = read_bags(fields.records, batch, fields.id, fields.weights, table)
+        self._gradients = self._read_gradients(fields.values)
+        sizes = np.diff(self._bags.edges)
+        if (bad := (sizes > 0) & ~np.isfinite(self._gradients).all(axis=1)).any():
+            at = int(bad.argmax())  # To name its very line.
+            ids = self._bags.ids[self._bags.edges[at] :]
+            checked_gradients(self._gradients[at:], ids, table, batch.where(at))
+
+    def _read_gradients(self, values: Values) -> np.ndarray:
+        batch, prefix = self._batch, f"table {self._table.name!r}:"
+        if values.is_list:
+            _check_present(batch, values.positions[0], "grad", self._table)
+            items, widths = batch.cells(values.positions[0], f"{prefix} grad").lists()
+            flat = items.floats()
+        else:
+            flat = batch.matrix(values.positions, f"{prefix} a gradient").reshape(-1)
+            widths = np.full(len(batch), len(values.positions))
+        if (wrong := widths != self._table.dim).any():
+            at = int(wrong.argmax())
+            row = listed((f"{value:g}" for value in flat[widths[:at].sum() :][: widths[at]]), 4)
+            raise BadInput(
+                f"{batch.where(at)}: {prefix} the gradient [{row}] has width {widths[at]}, "
+                f"but the table has {self._table.dim}."
+            )
+        return flat.reshape(len(batch), -1)
+
+    def pieces(self, start: int, stop: int, step: int, to: Addressees) -> Iterator[_Piece]:
+        """The gradients of its records among these of the whole batch."""
+        low, high = np.searchsorted(self._indices, (start, stop)).tolist()
+        if low == high:
+            return
+        first, table = self._batch.where(low), self._table
+        where = first if high - low == 1 else f"{first} to {self._batch.numbers[high - 1]}"
+        bags, gradients = self._bags.slice(low, high), self._gradients[low:high]
+        for piece in bags.spread(gradients, table, to.combiner, to.piece_rows(table), where):
+            yield _Piece(step, piece, first)
+
+
+def read_bags(records: Records, batch: Batch, ids: int, weights: int | None, table: Table) -> Bags:
+    """The bags in these columns. A lone id is a bag of one, and absent weights are 1."""
+    prefix = f"table {table.name!r}:"
+    _check_present(batch, ids, "id", table)
+    cells, sizes = batch.cells(ids, f"{prefix} id"), np.ones(len(batch), np.int64)
+    if records.separator is None or records.types[ids] is ColumnType.LIST:
+        cells, sizes = cells.lists()
+    gains = None
+    if weights is not None:
+        given = as_mask(batch[weights].is_valid())
+        weighted = batch.take(given)
+        items, counts = weighted.cells(weights, f"{prefix} weights").lists()
+        if (wrong := counts != sizes[given]).any():
+            at = int(wrong.argmax())
+            raise BadInput(
+                f"{weighted.where(at)}: {prefix} there are {sizes[given][at]} ids, "
+                f"but {counts[at]} weights."
+            )
+        gains = np.ones(sizes.sum())
+        gains[given.repeat(sizes)] = items.floats()
+    where = f"{batch.where(0)} to {batch.numbers[-1]}"
+    return Bags.checked(cells.ids(table), np.append(0, sizes.cumsum()), gains, table, where)
+
+
+def _check_present(batch: Batch, position: int, field: str, table: Table) -> None:
+    if batch[position].null_count:
+        where = batch.where(int(as_mask(batch[position].is_null()).argmax()))
+        raise BadInput(
+            f"{where}: table {table.name!r}: the record has no {field!r}: {field} is null or absent."
+        )

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.gradients.test_forms import WRITERS, create, write_arrow
 from tests.support import files_under
+from tests.support.gradient_files import WRITERS, create, write_arrow
 
 ONES = [1.0] * 4
 

@@ -280,5 +280,25 @@ def test_a_line_that_may_not_be_the_key_that_was_meant_gets_a_warning(cli, text,
     Path("old.txt").write_text("a\nb\n")
     Path("new.txt").write_text(text)
     cli("create w.emb words:2:2")
-    said = cli("remap w.emb --old-keys old.txt --new-keys new.txt").err
+    remap = "remap w.emb --old-keys old.txt --new-keys new.txt"
+    if "\ufeff" in text:  # It would cost b its trained row.
+        cli.fails(remap, "lose the row of 'b'", "--force")
+        remap += " --force"
+    said = cli(remap).err
     assert warning in said if warning else not said
+
+
+def test_a_vocabulary_that_is_short_or_repeats_a_token_has_a_way_through(cli):
+    cli("create t.emb t:5:2")
+    rows = arrays_of("t.emb")["parameters"]
+    Path("keys").write_bytes(b"<unk>\ncaf\xe9\n<unk>\nb\n")
+    cli.fails("remap t.emb --old-keys keys", "line 2", "--encoding")
+    remap = "remap t.emb --old-keys keys --encoding latin-1"
+    cli.fails(remap, "resize --rows 4 --force")
+    cli("resize t.emb --rows 4 --force")
+    cli.fails(remap, "lines 1 and 3", "--repeated-keys first")
+    cli(f"{remap} --repeated-keys first")
+    assert keys_of("t.emb") == ["<unk>", "café", "<unk>#2", "b"]
+    assert_same_bits(arrays_of("t.emb")["parameters"], rows[:4])
+    Path("keys").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:a\nsize 9\n")
+    cli.fails("remap t.emb --new-keys keys", "Git LFS")

@@ -12,11 +12,11 @@ import typer
 from embtool.cli.declarations import Declaration, Section, source_if_set
 from embtool.cli.flags import Flags, PickFromSource, SourceArgument
 from embtool.cli.output.replies import Reply, to_json
+from embtool.containers.spelling import parse_integer
 from embtool.engine.run import Run
 from embtool.errors import BadInput
 from embtool.ops.read.lookup.lookup import Rows, lookup_batches, save_rows
 from embtool.ops.sources import split_version
-from embtool.storage.delimited import parse_integer
 from embtool.storage.scratch import Scratch
 from embtool.tables.table import PARAMETERS
 from embtool.units import counted

@@ -54,7 +54,7 @@ def read_table(container: Container, format: str) -> Source:
     readers = contents.decoded()[0] if count is None else contents.lazy_readers(count)
     table = SourceTable.of(recorded.name if recorded else container.stem, readers)
     table = replace(table, keys=None if columns.key is None else contents.keys)
-    paths = tuple(container.parts) or (container.location,)
+    paths = (container.location,) if container.kind is Kind.FOLDER else tuple(container.inputs)
     tables = by_name([with_details(table, details, records.name)])
     return Source(records.name, format, paths, tables, unnamed=recorded is None)
 

@@ -3,55 +3,57 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
+from embtool.containers.columns import KEY_NAMES
+from embtool.containers.detect import open_container
+from embtool.containers.options import RecordOptions
+from embtool.containers.spelling import column_name
+from embtool.containers.text import TextBlock
 from embtool.errors import BadInput, log
-from embtool.rows.sorting.key_lists import KeyList, in_batches
-from embtool.storage.inputs import PathLike, locate, open_input
-from embtool.storage.text import column_name, line_batches
-
-_HEADINGS = ("key", "keys", "word", "token", "id")
-# Joining files leaves one in front of a key, which then matches no old key.
-_BYTE_ORDER_MARK = "\ufeff"
+from embtool.rows.sorting.key_lists import (
+    BYTE_ORDER_MARK,
+    KeyList,
+    has_padding,
+    in_batches,
+    unpadded,
+)
+from embtool.storage.inputs import PathLike
 
 
 class VocabularyFile:
     """A key file's lines. Blank ones at its end are ignored; another may be the empty key."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, options: RecordOptions) -> None:
+        self._options = options
         self._blanks = 0
         self._first_blank = 0
-        with open_input(locate(path)) as stream:
-            self.name = stream.name
-            keys = itertools.chain.from_iterable(self._keys(line_batches(stream)))
+        with open_container(path, options) as container:
+            self.name, self.inputs = container.name, container.inputs
+            keys = itertools.chain.from_iterable(self._keys(container.text()))
             self._lines = KeyList(in_batches(keys))
         if not len(self._lines):
             raise BadInput(f"{self.name} holds no keys.")
 
-    def _keys(self, batches: Iterable[list[str]]) -> Iterator[Iterable[str]]:
-        done, waiting, warned = 0, 0, False  # Blank lines wait until a key follows them.
-        for batch in batches:
-            keys = "".join(batch).rstrip("\n").split("\n")
+    def _keys(self, blocks: Iterable[TextBlock]) -> Iterator[Iterable[str]]:
+        waiting, warned = 0, False  # Blank lines wait until a key follows them.
+        for line, text in blocks:
+            keys = text.rstrip("\n").split("\n")
             if keys == [""]:
-                waiting += len(batch)
-            else:
-                if blanks := waiting + keys.count(""):
-                    first = done - waiting if waiting else done + keys.index("")
-                    self._first_blank = self._first_blank or first + 1
-                    self._blanks += blanks
-                warned = warned or self._warn_if_padded(keys, done)
-                yield itertools.chain(itertools.repeat("", waiting), keys)
-                waiting = len(batch) - len(keys)
-            done += len(batch)
+                waiting += len(text)
+                continue
+            if blanks := waiting + keys.count(""):
+                first = line - waiting if waiting else line + keys.index("")
+                self._first_blank = self._first_blank or first
+                self._blanks += blanks
+            warned = warned or self._warn_if_padded(keys, line)
+            yield itertools.chain(itertools.repeat("", waiting), keys)
+            waiting = text.count("\n") - len(keys)
 
-    def _warn_if_padded(self, keys: list[str], done: int) -> bool:
+    def _warn_if_padded(self, keys: list[str], line: int) -> bool:
         """Warn of the first key that may hold more than was meant, and say whether there is one."""
-        if list(map(str.strip, keys)) == keys and _BYTE_ORDER_MARK not in "".join(keys):
+        if not has_padding(keys):
             return False
-        number, key = next(
-            (number, key)
-            for number, key in enumerate(keys, done + 1)
-            if _BYTE_ORDER_MARK in key or key != key.strip()
-        )
-        what = "byte-order mark in" if _BYTE_ORDER_MARK in key else "space around"
+        number, key = next(item for item in enumerate(keys, line) if item[1] != unpadded(item[1]))
+        what = "byte-order mark in" if BYTE_ORDER_MARK in key else "space around"
         log.warning(f"{self.name}, line {number}: the {what} {quoted_key(key)} is kept")
         return True
 
@@ -60,9 +62,14 @@ class VocabularyFile:
         if len(self._lines) == rows:
             return self._without_repeats(self._lines, "lines")
         if (filled := len(self._lines) - self._blanks) != rows:
+            advice = (
+                f" If the last rows are padding, first drop them: resize --rows {filled} --force."
+                if filled < rows
+                else ""
+            )
             raise BadInput(
                 f"{self.name} has {filled:,} keys, but table {table!r} has {rows:,} rows. "
-                "Give one key for each row, with no header."
+                f"Give one key for each row, with no header.{advice}"
             )
         keys = filter(None, self._lines)
         return self._without_repeats(KeyList(in_batches(keys)), "keys")
@@ -76,20 +83,24 @@ class VocabularyFile:
             )
         first, *others = itertools.islice(self._lines, 2)
         is_above_old_list = others == [old.key_at(0)]
-        if (is_above_old_list or column_name(first) in _HEADINGS) and first not in old:
+        if (is_above_old_list or column_name(first) in (*KEY_NAMES, "id")) and first not in old:
             log.warning(
                 f"{self.name}, line 1: {quoted_key(first)} is taken as a new key, not as a header"
             )
         return self._without_repeats(self._lines, "lines")
 
     def _without_repeats(self, keys: KeyList, unit: str) -> KeyList:
-        if repeat := keys.first_repeat():
-            key, first, second = repeat
+        if not (repeat := keys.first_repeat()):
+            return keys
+        key, first, second = repeat
+        problem = f"{self.name}: {unit} {first + 1} and {second + 1} are both {quoted_key(key)}"
+        if self._options.repeated_keys != "first":
             raise BadInput(
-                f"{self.name}: {unit} {first + 1} and {second + 1} are both {quoted_key(key)}. "
-                "A key names one row: remove one of them."
+                f"{problem}. A key names one row: remove one of them, "
+                "or pass --repeated-keys first."
             )
-        return keys
+        log.warning(f"{problem}. Each repeat keeps its row, with # and its id added to the key")
+        return keys.with_repeats_renamed()
 
 
 def quoted_key(key: str) -> str:

@@ -72,7 +72,8 @@ def update(
             is_lazy=lambda name: executor.profile(name).is_lazy,
             report=lambda bytes_read: run.report("updating", bytes_read, 0),
         )
-        step_counts = executor.run(router.steps(read_steps(inputs, to)), run.memory)
+        steps = read_steps(inputs, to, pick.records, draft.depends_on)
+        step_counts = executor.run(router.steps(steps), run.memory)
         draft.pool_deltas()
         draft.merge_pooled_deltas()
         return {

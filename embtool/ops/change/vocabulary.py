@@ -86,7 +86,8 @@ def remap(
 
     `old_keys` names the present rows of a table without keys; given alone, it just attaches them.
     Rows whose keys are gone are dropped. New keys get seeded rows and initial slots. If a dropped
-    key and a new one differ only in the white space around them, that needs `run.force`.
+    key and a new one differ only in white space around them or a byte-order mark, that needs
+    `run.force`.
     """
     if new_keys is None and old_keys is None:
         raise BadInput("remap needs --new-keys FILE, or --old-keys FILE to attach keys.")
@@ -96,8 +97,8 @@ def remap(
     def edit(draft: Draft) -> RowCounts:
         table = _only_table(draft, pick)
         stored = KeyList(table.keys()) if table.keys else None
-        old = _present_keys(draft, table.spec, stored, old_keys)
-        new = old if new_keys is None else VocabularyFile(new_keys).as_new_keys(old)
+        old = _present_keys(draft, table.spec, stored, old_keys, pick)
+        new = old if new_keys is None else _key_file(draft, new_keys, pick).as_new_keys(old)
         spec = replace(table.spec, rows=len(new))
         # The key list seeds new rows too. By id alone, one could equal a row that has moved away.
         parameters = initial_rows(replace(spec, name=new.digest), init, seed)
@@ -125,15 +126,21 @@ def _only_table(draft: Draft, pick: Pick) -> SourceTable:
     return draft.table(names[0])
 
 
+def _key_file(draft: Draft, path: PathLike, pick: Pick) -> VocabularyFile:
+    file = VocabularyFile(path, pick.records)
+    draft.depends_on(file.inputs)
+    return file
+
+
 def _present_keys(
-    draft: Draft, table: Table, stored: KeyList | None, file: PathLike | None
+    draft: Draft, table: Table, stored: KeyList | None, file: PathLike | None, pick: Pick
 ) -> KeyList:
     where = f"{draft.root}: table {table.name!r}"
     if file is None:
         if stored is None:
             raise BadInput(f"{where} has no keys. Name its present rows with --old-keys FILE.")
         return stored
-    given = VocabularyFile(file).as_old_keys(table.rows, table.name)
+    given = _key_file(draft, file, pick).as_old_keys(table.rows, table.name)
     if stored is not None and stored.digest != given.digest and not draft.run.force:
         raise BadInput(
             f"{where} has other keys than {file}. Leave out --old-keys, "
@@ -147,8 +154,8 @@ def _refuse_respaced_keys(old: KeyList, new: KeyList, where: str) -> None:
         dropped, added = map(quoted_key, pair)
         raise BadInput(
             f"{where} would lose the row of {dropped} and get an untrained one for {added}, which "
-            "differs only in the spaces around it. Make the spaces in the key lists agree, or "
-            "pass --force if these are different keys."
+            "differs only in the spaces around it, or in a byte-order mark. Make the key lists "
+            "agree, or pass --force if these are different keys."
         )
 
 

@@ -19,7 +19,18 @@ from embtool.tables.table import RowType
 
 KEY_BATCH = 1 << 16
 BYTE = RowType(np.dtype(np.uint8), ())
+BYTE_ORDER_MARK = "\ufeff"  # Joining files leaves one in front of a key.
 _ENTRY = np.dtype([("high", np.uint64), ("low", np.uint64), ("id", np.int64)])
+
+
+def unpadded(key: str) -> str:
+    """A key without the white space around it, and without byte-order marks."""
+    return key.replace(BYTE_ORDER_MARK, "").strip()
+
+
+def has_padding(keys: Sequence[str]) -> bool:
+    """Whether `unpadded` would change any of the keys."""
+    return list(map(str.strip, keys)) != list(keys) or BYTE_ORDER_MARK in "".join(keys)
 
 
 def next_batch(keys: Iterator[str], most: int = KEY_BATCH) -> list[str]:
@@ -130,7 +141,7 @@ class KeyList(KeyText):
         entries["id"] = np.arange(len(self), len(self) + len(keys))
         self._entries.add(entries, entries["low"] % BUCKETS)
         self._hash.update(hashes)
-        self._has_padded_keys |= list(map(str.strip, keys)) != list(keys)
+        self._has_padded_keys |= has_padding(keys)
         self._append_encoded(encoded)
 
     def first_repeat(self) -> tuple[str, int, int] | None:
@@ -179,11 +190,11 @@ class KeyList(KeyText):
         return moves.origins(), kept
 
     def respaced_from(self, old: "KeyList") -> tuple[str, str] | None:
-        """A key only in `old` and one only here that differ just in the spaces around them."""
+        """A key only in `old` and one only here that are equal once `unpadded`."""
         if not (self._has_padded_keys or old._has_padded_keys):
             return None
         dropped, added = old._without(self), self._without(old)
-        trimmed = KeyList(in_batches(map(str.strip, itertools.chain(dropped, added))))
+        trimmed = KeyList(in_batches(map(unpadded, itertools.chain(dropped, added))))
         for bucket in trimmed._entries.with_at_least(2):
             earlier, later = _equal_pairs(trimmed._entries.read(bucket))
             across = np.flatnonzero((earlier < len(dropped)) & (later >= len(dropped)))

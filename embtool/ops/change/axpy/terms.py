@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,30 +9,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from embtool.containers.arrays import StoredArray, arrays_in_memory
+from embtool.containers.detect import Container, open_container
+from embtool.containers.kinds import COLUMNAR, JSON_TEXT, Kind
+from embtool.containers.spelling import column_name
 from embtool.engine.plan import block_bytes
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, unknown
 from embtool.gradients.steps import Addressees, Sparse
 from embtool.ops.change.axpy.arithmetic import RowSums, Term
-from embtool.ops.sources import Pick, open_whole, picked_names, split_version
+from embtool.ops.sources import Pick, open_whole, picked_names
 from embtool.storage.inputs import PathLike, locate, open_input
-from embtool.storage.interface import Location
 from embtool.storage.scratch import Scratch
-from embtool.storage.text import text_head
 from embtool.tables.dtypes import is_number
 from embtool.tables.ids import checked_ids
 from embtool.tables.table import PARAMETERS, RowType, Table
-from embtool.tableset import Draft, TableSet
+from embtool.tableset import Draft
 
 if TYPE_CHECKING:
-    from embtool.containers.arrays import StoredArray
+    from embtool.containers.records import Records
 
 Operand = PathLike | np.ndarray | Mapping[str, ArrayLike]
-Arrays = Mapping[str, "StoredArray"]
+Arrays = Mapping[str, StoredArray]
 _IDS, _VALUES = "ids", ("values", "grads")
-# JSON Lines and Arrow hold only records. Parquet, and columns with ids, may hold a whole table.
-_RECORDS = re.compile(r'[\s\[]*\{\s*"|ARROW1|\xff{4}')
-_TABLE_OR_RECORDS = re.compile(r'PAR1|\s*"?[0-9]+"?[,;\t]|[^\0]*\bids?\b', re.IGNORECASE)
+_RECORDS = {Kind.DELIMITED, Kind.TEXT, *JSON_TEXT, *COLUMNAR}  # word2vec and GloVe have no ids.
 
 
 class TermReader:
@@ -49,35 +48,36 @@ class TermReader:
 
     def read(self, alpha: float, x: Operand, number: int) -> dict[str, Term]:
         """The term for each table of the set that `x` has rows for."""
-        from embtool.gradients.inputs import arrays_in_memory
-
         if not isinstance(x, str | os.PathLike):
             given, where = x if isinstance(x, Mapping) else {_VALUES[0]: x}, f"term {number}"
             return self._from_arrays(alpha, arrays_in_memory(given, where), where, "")
-        if (path := locate(x)).is_stream():
-            with open_input(path) as stream:
-                return self._from_file(alpha, stream.as_file())
-        return self._from_file(alpha, path.pinned())
+        location = locate(x).pinned()
+        if location.is_stream():  # If it turns out to be a table, it is opened again.
+            with open_input(location) as stream:
+                location = stream.as_file()
+        with open_container(location, self._pick.records) as container:
+            self._draft.depends_on(container.inputs)
+            if container.has_arrays and _are_rows(arrays := container.arrays()):
+                return self._from_arrays(alpha, arrays, container.name, container.stem)
+            if (records := self._sparse_records(container)) is not None:
+                return self._from_records(alpha, records, container.stem)
+        (source,) = open_whole([location], replace(self._pick, tables=()))
+        self._draft.depends_on(source.paths)
+        return self._from_source(alpha, source, str(location))
 
-    def _from_file(self, alpha: float, x: Location) -> dict[str, Term]:
-        from embtool.formats.arrays.tables import file_stem
+    def _sparse_records(self, container: Container) -> "Records | None":
+        """Records that are read as `update` reads them. Any others are a table."""
+        from embtool.formats.catalog import recognise
 
-        where, head = str(x), _head(x)
-        if _RECORDS.match(head):
-            return self._from_records(alpha, x, where)
-        if rows := _row_arrays(x):
-            return self._from_arrays(alpha, rows, where, file_stem(x))
-        try:
-            (source,) = open_whole([x], replace(self._pick, tables=()))
-            self._draft.depends_on(source.paths)
-            return self._from_source(alpha, source, where)
-        except BadInput as as_table:
-            if not _TABLE_OR_RECORDS.match(head):
-                raise
-            try:
-                return self._from_records(alpha, x, where)
-            except BadInput as as_rows:
-                raise BadInput(f"as a table, {as_table}\nAs sparse rows, {as_rows}") from None
+        if container.content not in _RECORDS:
+            return None
+        if container.parts and not recognise(container).has_parts:
+            return None  # A checkpoint's directory may start with a file of text.
+        from embtool.gradients.records import EXPECTED, name_their_rows
+
+        records = container.records(EXPECTED)
+        widths = {self._specs[name].dim for name in self.picked}
+        return records if name_their_rows(records, widths) else None
 
     def check_renames(self) -> None:
         for old in self._pick.rename:
@@ -165,7 +165,7 @@ class TermReader:
         return self._sparse(alpha, ids, values, table, where)
 
     def _sparse(
-        self, alpha: float, ids: "StoredArray", values: "StoredArray", table: Table, where: str
+        self, alpha: float, ids: StoredArray, values: StoredArray, table: Table, where: str
     ) -> Term:
         sums, lead = RowSums(self._row(table), Scratch(), self._piece_bytes), len(ids.shape)
         chunks = (array.rows(lead).chunks(sums.piece_rows) for array in (ids, values))
@@ -173,12 +173,15 @@ class TermReader:
             sums.add(checked_ids(some, table, where), rows)
         return sums.term(alpha, where, self._scratch)
 
-    def _from_records(self, alpha: float, path: Location, where: str) -> dict[str, Term]:
-        from embtool.gradients.inputs import read_steps
+    def _from_records(self, alpha: float, records: "Records", stem: str) -> dict[str, Term]:
+        from embtool.gradients.records import record_steps
 
+        where, picked = records.name, self.picked
+        if "table" not in map(column_name, records.names):
+            picked = list(self._pairs([stem], (), unnamed=True, where=where))
         sums: dict[str, RowSums] = {}
-        runs, to = Scratch(), Addressees(self._specs, self.picked, self._piece_bytes)
-        for piece in itertools.chain.from_iterable(read_steps([path], to)):
+        runs, to = Scratch(), Addressees(self._specs, picked, self._piece_bytes)
+        for piece in itertools.chain.from_iterable(record_steps(records, to)):
             assert isinstance(piece, Sparse)
             if not (row := self._row(self._specs[piece.table])).shape:
                 raise BadInput(f"{where} has whole rows, but {self._array!r} has one number a row.")
@@ -212,27 +215,7 @@ class TermReader:
                 )
 
 
-def _row_arrays(name: Location) -> Arrays | None:
-    """The arrays of a file that holds rows for tables, as opposed to tables."""
-    from embtool.containers.detect import open_container
-    from embtool.formats.catalog import recognise
-
-    path, version = split_version(name)
-    if version is not None or TableSet(path).exists():
-        return None
-    with open_container(path) as container:
-        if not (opener := recognise(container).arrays):
-            return None
-        arrays = opener(container.file())
+def _are_rows(arrays: Arrays) -> bool:
+    """Whether a file's arrays are rows for tables, as opposed to tables."""
     leaves = {key.rpartition("/")[2] for key in arrays}
-    return arrays if _IDS in leaves or leaves <= set(_VALUES) else None
-
-
-def _head(path: Location) -> str:
-    """The start of a file, as text if it is text."""
-    from embtool.gradients.inputs import is_binary
-
-    if not path.is_file():
-        return ""
-    with open_input(path) as stream:
-        return stream.head.decode("latin-1") if is_binary(stream) else text_head(stream)
+    return _IDS in leaves or leaves <= set(_VALUES)

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from embtool.containers.arrays import StoredArray, array_in_memory
+from embtool.containers.detect import Container
 from embtool.errors import BadInput, unknown
 from embtool.gradients.bags import Bags, StoredBags
 from embtool.ops.read.lookup.id_lists import IdArrays, OpenedIds
-from embtool.storage.delimited import parse_integer
-from embtool.storage.inputs import Input
-from embtool.storage.text import lines
 from embtool.tables.dtypes import arithmetic_dtype
 from embtool.tables.ids import check_id, starts_of_runs
 from embtool.tables.table import PARAMETERS, Table
@@ -28,18 +26,21 @@ def has_offsets(ids: OpenedIds) -> bool:
 def bag_batches(ids: OpenedIds, table: Table, most: int) -> Iterator[Bags]:
     """Whole bags, about `most` ids at a time.
 
-    Without `offsets`, a bag is a line of text, an inner list or the last axis of an array.
+    Without `offsets`, a bag is a line of text, a record, an inner list or the last axis of an array.
     """
     if isinstance(ids, IdArrays):
         yield from _from_arrays(ids.arrays, table, most, ids.where)
     elif isinstance(ids, np.ndarray):
         yield from _from_arrays({"ids": array_in_memory(ids)}, table, most, "lookup")
-    elif isinstance(ids, Input):
-        yield from _from_lists(_text_bags(ids, table), table, most)
+    elif isinstance(ids, Container):
+        from embtool.ops.read.lookup.id_files import file_bags
+
+        for some in file_bags(ids, table):
+            yield from some.split(most)
     else:
-        items = list(ids)
+        items: list = list(ids)
         bags = items if all(isinstance(item, Iterable) for item in items) else [items]
-        yield from _from_lists((("lookup", list(bag)) for bag in bags), table, most)
+        yield from _from_lists(map(list, bags), table, most)
 
 
 def pooled(
@@ -56,17 +57,11 @@ def pooled(
         return sums.astype(arithmetic_dtype(table.dtype))
 
 
-def _text_bags(stream: Input, table: Table) -> Iterator[tuple[str, list[int]]]:
-    for number, line in enumerate(lines(stream), 1):
-        where = f"{stream.name}, line {number}"
-        what = f"{where}: table {table.name!r}"
-        yield where, [parse_integer(cell, what) for cell in line.replace(",", " ").split()]
-
-
-def _from_lists(bags: Iterable[tuple[str, list]], table: Table, most: int) -> Iterator[Bags]:
+def _from_lists(bags: Iterable[list[int]], table: Table, most: int) -> Iterator[Bags]:
+    where = "lookup"
     ids: list[int] = []
     edges = [0]
-    for where, bag in bags:
+    for bag in bags:
         if len(edges) + len(ids) + len(bag) > most and len(edges) > 1:
             yield Bags.checked(np.array(ids), np.array(edges), None, table, where)
             ids, edges = [], [0]
@@ -77,7 +72,7 @@ def _from_lists(bags: Iterable[tuple[str, list]], table: Table, most: int) -> It
                 raise BadInput(f"{where}: a bag holds ids, not lists of them.")
         ids += bag
         edges.append(len(ids))
-    yield Bags.checked(np.array(ids), np.array(edges), None, table, "lookup")
+    yield Bags.checked(np.array(ids), np.array(edges), None, table, where)
 
 
 def _from_arrays(

@@ -1,27 +1,20 @@
 """Ids from a caller or from a file: opening them, and reading them as one list."""
 
 import contextlib
-import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from embtool.containers.arrays import StoredArray
+from embtool.containers.arrays import StoredArray, arrays_in_memory
+from embtool.containers.detect import Container, open_container
+from embtool.containers.options import RecordOptions
 from embtool.errors import BadInput, listed
-from embtool.formats.catalog import open_arrays
-from embtool.gradients.inputs import arrays_in_memory, is_binary
-from embtool.storage.delimited import Delimited, is_number, parse_integer
-from embtool.storage.inputs import Input, locate, open_input
-from embtool.storage.text import column_name, lines, text_head
+from embtool.storage.inputs import PathLike
 from embtool.tables.ids import check_id, checked_ids
 from embtool.tables.table import Table
-
-_ID_COLUMNS = ("id", "ids")
-_PLAIN = re.compile(r"[0-9\s]*", re.A)
 
 
 @dataclass(frozen=True)
@@ -32,25 +25,21 @@ class IdArrays:
     where: str
 
 
-Wanted = Iterable[int] | Iterable[Iterable[int]] | Mapping[str, Any] | str | os.PathLike[str]
-OpenedIds = IdArrays | Input | Iterable[Any]
+Given = Iterable[int] | Iterable[Iterable[int]]
+Wanted = Given | Mapping[str, ArrayLike] | PathLike
+OpenedIds = IdArrays | Container | Given
 
 
 @contextlib.contextmanager
-def opened_ids(ids: Wanted, table: Table) -> Iterator[OpenedIds]:
-    """Arrays, a stream of text, or the caller's own values. A pipe can be opened only once."""
+def opened_ids(ids: Wanted, table: Table, options: RecordOptions) -> Iterator[OpenedIds]:
+    """Arrays, a file of records, or the caller's own values. A pipe can be opened only once."""
     if isinstance(ids, Mapping):
         yield _for_table(arrays_in_memory(ids, "lookup"), table, "lookup")
     elif not isinstance(ids, str | os.PathLike):
         yield ids
     else:
-        with open_input(locate(ids)) as stream:
-            if not stream.head:
-                raise BadInput(f"{stream.name} is empty.")
-            if is_binary(stream):
-                yield _for_table(open_arrays(stream.as_file()), table, stream.name)
-            else:
-                yield stream
+        with open_container(ids, options) as file:
+            yield _for_table(file.arrays(), table, file.name) if file.has_arrays else file
 
 
 def _for_table(arrays: Mapping[str, StoredArray], table: Table, where: str) -> IdArrays:
@@ -68,15 +57,16 @@ def id_batches(ids: OpenedIds, table: Table, most: int) -> Iterator[np.ndarray]:
     """Checked ids in the order given."""
     if isinstance(ids, IdArrays):
         yield from _from_arrays(ids, table, most)
-    elif isinstance(ids, Input):
-        values = _from_text(ids, table)
-        while len(batch := np.fromiter(itertools.islice(values, most), np.int64)):
-            yield batch
+    elif isinstance(ids, Container):
+        from embtool.ops.read.lookup.id_files import file_ids
+
+        for some in file_ids(ids, table):
+            yield from (some[start : start + most] for start in range(0, len(some), most))
     else:
         yield from _from_values(ids, table, most)
 
 
-def _from_values(ids: Iterable[Any], table: Table, most: int) -> Iterator[np.ndarray]:
+def _from_values(ids: Iterable[object], table: Table, most: int) -> Iterator[np.ndarray]:
     if not isinstance(ids, np.ndarray):
         ids = list(ids)
         for value in ids:
@@ -96,33 +86,3 @@ def _from_arrays(given: IdArrays, table: Table, most: int) -> Iterator[np.ndarra
     ids = given.arrays["ids"]
     for chunk in ids.rows(len(ids.shape)).chunks(most):
         yield checked_ids(chunk, table, given.where)
-
-
-def _from_text(stream: Input, table: Table) -> Iterator[int]:
-    for number, cell in _cells(stream):
-        plain = cell.isascii() and cell.isdigit() and len(cell) < 20
-        if not plain or (value := int(cell)) >= table.rows:
-            where = f"{stream.name}, line {number}"
-            check_id(value := parse_integer(cell, f"{where}: table {table.name!r}"), table, where)
-        yield value
-
-
-def _cells(stream: Input) -> Iterator[tuple[int, str]]:
-    """Ids between white space, or a column: the only one, or the one headed `id`."""
-    if _PLAIN.fullmatch(text_head(stream)):
-        return (
-            (number, cell) for number, line in enumerate(lines(stream), 1) for cell in line.split()
-        )
-    sheet = Delimited(stream, columns=_ID_COLUMNS)
-    header = [column_name(cell) for cell in sheet.first]
-    named = [index for index, name in enumerate(header) if name in _ID_COLUMNS]
-    if len(named) > 1:
-        raise BadInput(f"{stream.name} has several columns of ids. Keep one.")
-    if named:
-        return (
-            (number, cells[named[0]]) for number, cells in itertools.islice(sheet.rows, 1, None)
-        )
-    if sheet.width > 1:
-        cause = "has several columns" if all(map(is_number, sheet.first)) else "has no column 'id'"
-        raise BadInput(f"{stream.name} {cause}. Write one id a line, or head their column 'id'.")
-    return ((number, cells[0]) for number, cells in sheet.rows)

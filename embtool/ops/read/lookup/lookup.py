@@ -110,7 +110,7 @@ def lookup_batches(
     (opened,) = pick_tables(open_whole([source], pick, shard_id), pick)
     table, layout = only_table(opened), opened.layout or Layout()
     ids = ids_for_keys(table, keys, opened.name) if keys else ids
-    with nullcontext() if ids is None else opened_ids(ids, table.spec) as wanted:
+    with nullcontext() if ids is None else opened_ids(ids, table.spec, pick.records) as wanted:
         if combiner is None and (wanted is None or not has_offsets(wanted)):
             yield from _plain_batches(table, layout, wanted, shard_id, slots, run.memory)
         elif slots or wanted is None:

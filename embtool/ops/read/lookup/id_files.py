@@ -1,0 +1,79 @@
+"""Ids and bags of ids from text and other records."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.compute as pc
+
+from embtool.containers.cells import DecimalMark
+from embtool.containers.columns import ID_NAMES, Columns
+from embtool.containers.delimited import Lines
+from embtool.containers.detect import Container
+from embtool.containers.dialect import Expected
+from embtool.containers.kinds import PLAIN_TEXT, RECORDS, Kind
+from embtool.containers.records import Batch, Records, by_position
+from embtool.containers.text import preview
+from embtool.errors import BadInput
+from embtool.gradients.bags import Bags
+from embtool.gradients.records import WEIGHT_NAMES, read_bags
+from embtool.tables.table import Table
+
+_ONLY_IDS = re.compile(r"[0-9\s]*", re.A)
+_ONLY_BAGS = re.compile(r"[-+.,0-9\s]*", re.A)
+
+
+def file_ids(container: Container, table: Table) -> Iterator[np.ndarray]:
+    """Checked ids between white space, or in a column: the only one, or the one that says so."""
+    if _is_bare(container, _ONLY_IDS):
+        yield from (bags.ids for bags in _line_bags(container, table, commas=False))
+        return
+    records, _, position = _open_column(container)
+    for batch in records.batches([position]):
+        yield batch.cells(position, "id").ids(table)
+
+
+def file_bags(container: Container, table: Table) -> Iterator[Bags]:
+    """A bag for each line of bare ids, or for each record, as in a file of gradients."""
+    if _is_bare(container, _ONLY_BAGS):
+        yield from _line_bags(container, table, commas=True)
+        return
+    records, columns, position = _open_column(container)
+    weights = columns.named(WEIGHT_NAMES, "weights")
+    for batch in records.batches([position] if weights is None else [position, weights]):
+        yield read_bags(records, batch, position, weights, table)
+
+
+def _is_bare(container: Container, pattern: re.Pattern[str]) -> bool:
+    """Whether it is text of nothing but ids, which no flag says has columns."""
+    options = container.options
+    is_text = container.kind in PLAIN_TEXT or (container.kind is Kind.EMPTY and container.head)
+    if not is_text or options.separator is not None or options.header:
+        return False
+    return pattern.fullmatch(preview(container.head, options)) is not None
+
+
+def _line_bags(container: Container, table: Table, commas: bool) -> Iterator[Bags]:
+    for block in container.text():
+        texts, numbers = Lines.of(block)
+        texts = pc.utf8_trim_whitespace(pc.replace_substring(texts, ",", " ") if commas else texts)
+        words = pc.utf8_split_whitespace(pc.if_else(pc.equal(texts, ""), None, texts))
+        data = by_position([words.fill_null([])], [0])
+        ids, sizes = (
+            Batch(data, container.name, "line", numbers, DecimalMark()).cells(0, "").lists()
+        )
+        yield Bags(ids.ids(table), np.append(0, sizes.cumsum()))
+
+
+def _open_column(container: Container) -> tuple[Records, Columns, int]:
+    if container.content not in RECORDS:
+        raise container.refusal("ids: text, arrays, CSV, JSON Lines, Parquet or Arrow")
+    records = container.records(Expected(ID_NAMES, has_ids=True))
+    if not records.has_header and len(records.names) > 1 and not records.options.id_column:
+        raise BadInput(
+            f"{records.name} has several columns. Write one id a line, head their column 'id', "
+            "or pass --id-column with its number from 0."
+        )
+    columns = Columns(records)
+    columns.pandas_index()
+    return records, columns, columns.required_id()
