@@ -40,7 +40,7 @@ def is_text_type(kind: pa.DataType) -> bool:
 
 def json_values(column: pa.Array) -> list[Json]:
     """The cells of a `MIXED` column."""
-    return [None if text is None else json.loads(text) for text in column.to_pylist()]
+    return json.loads(f"[{','.join(column.storage.fill_null('null').to_pylist())}]")
 
 
 def mixed_column(values: list[Json]) -> pa.Array:
@@ -102,6 +102,10 @@ class Cells:
 
     def error(self, cell: int, cause: str) -> BadInput:
         return BadInput(f"{self.where(cell)}: {cause}.")
+
+    def value(self, cell: int) -> object:
+        one = self.values.slice(cell, 1)
+        return (json_values(one) if one.type == MIXED else one.to_pylist())[0]
 
     def shown(self, cell: int) -> str:
         value = self.values[cell].as_py()

@@ -14,14 +14,20 @@ import pyarrow.csv
 from embtool.containers.cells import DecimalMark, as_mask
 from embtool.containers.columns import type_of_cells
 from embtool.containers.detect import Container
-from embtool.containers.dialect import SPACES, Expected, find_dialect, has_quoting, wrong_width
+from embtool.containers.dialect import (
+    SAMPLE_ROWS,
+    SPACES,
+    Expected,
+    find_dialect,
+    has_quoting,
+    wrong_width,
+)
 from embtool.containers.records import Batch, Records, by_position
 from embtool.containers.spelling import has_decimal_comma, is_number
 from embtool.containers.text import TextBlock
 from embtool.errors import BadInput, log
 from embtool.tables.bounds import MAX_LINE_LENGTH
 
-_SAMPLE_LINES = 50
 _SAMPLE_LENGTH = 1 << 19  # Characters. Of very long lines, a few are enough.
 _LEAST_SAMPLE_LINES = 3
 _UNIT_SEPARATOR = "\x1f"  # Arrow splits at one character, so this stands in for longer ones.
@@ -45,17 +51,19 @@ class Lines(NamedTuple):
 
 
 def peek_lines(blocks: Iterator[TextBlock]) -> tuple[list[str], Iterator[TextBlock]]:
-    """The first lines of a text, and all of its blocks again."""
+    """The lines of a text's first rows, and all of its blocks again."""
     lines: list[str] = []
-    taken, length, filled = [], 0, 0
+    taken, length, quotes, rows = [], 0, 0, 0
     for block in blocks:
         taken.append(block)
-        for match in re.finditer(".*\n", block.text):
-            lines.append(match[0][:-1])
-            length += len(match[0])
-            filled += 1 if lines[-1].strip() else 0
+        for match in re.finditer("(.*)\n", block.text):
+            lines.append(line := match[1])
+            length += len(line) + 1
+            quotes += line.count('"')
+            if line.strip() and quotes % 2 == 0:  # Otherwise a quoted cell may go on.
+                rows += 1
             is_long = length > _SAMPLE_LENGTH and len(lines) >= _LEAST_SAMPLE_LINES
-            if filled >= _SAMPLE_LINES or is_long:
+            if rows >= SAMPLE_ROWS or is_long:
                 return lines, itertools.chain(taken, blocks)
     return lines, iter(taken)
 

@@ -124,10 +124,12 @@ class Container:
     @functools.cached_property
     def content(self) -> Kind:
         """The kind of the first part of a folder or a glob. For anything else, its own."""
-        if self.kind in (Kind.FOLDER, Kind.GLOB):
-            for part in self.opened_parts():
-                return part.kind
-        return self.kind
+        kind = self.kind
+        for part in self.opened_parts() if kind in (Kind.FOLDER, Kind.GLOB) else ():
+            kind = part.kind
+            if kind is not Kind.TEXT or part.head.count(b"\n") > 1:  # It is more than a header.
+                break
+        return kind
 
     @functools.cached_property
     def members(self) -> list[str]:

@@ -13,6 +13,7 @@ from embtool.containers.spelling import column_name, is_fraction, is_list, is_nu
 from embtool.errors import BadInput
 from embtool.tables.bounds import MAX_DIM, MAX_LINE_LENGTH
 
+SAMPLE_ROWS = 50
 SPACES = " "  # As a separator, any run of spaces and tabs.
 # In order of preference. Beside the others, a comma in values is a decimal mark. In a log there
 # are no decimals, and the later ones are more likely to separate the ids within a cell.

@@ -21,11 +21,11 @@ from embtool.errors import BadInput, unknown
 
 JsonObject = dict[str, Json]
 _TYPES = {
-    frozenset(): pa.null(),
-    frozenset({int}): pa.int64(),
-    frozenset({float}): pa.float64(),
-    frozenset({int, float}): pa.float64(),
-    frozenset({str}): pa.string(),
+    frozenset(): [pa.null()],
+    frozenset({int}): [pa.int64(), pa.uint64()],
+    frozenset({float}): [pa.float64()],
+    frozenset({int, float}): [pa.float64()],
+    frozenset({str}): [pa.string()],
 }
 
 
@@ -115,7 +115,7 @@ def _column_type(values: Sequence[Json]) -> ColumnType:
 def _column(values: list[Json]) -> pa.Array:
     """A typed column where one type holds every cell exactly, and otherwise a `MIXED` one."""
     are_lists = _types_of(values) == {list}
-    if (kind := _TYPES.get(_types_of(_items(values) if are_lists else values))) is not None:
+    for kind in _TYPES.get(_types_of(_items(values) if are_lists else values), ()):
         with contextlib.suppress(OverflowError, UnicodeError, pa.ArrowInvalid):
             return pa.array(values, pa.list_(kind) if are_lists else kind)
     return mixed_column(values)

@@ -10,8 +10,7 @@ import pyarrow as pa
 from embtool.containers.cells import Cells, DecimalMark
 from embtool.containers.columns import ColumnType
 from embtool.containers.options import RecordOptions
-from embtool.containers.spelling import column_name
-from embtool.errors import BadInput, unknown
+from embtool.containers.spelling import position_of
 
 
 @dataclass(frozen=True)
@@ -110,15 +109,8 @@ class Records(ABC):
         return None
 
     def position(self, name: str) -> int:
-        """Which column has this name: exactly, or else but for case and spaces."""
-        found = [at for at, other in enumerate(self.names) if other == name] or [
-            at for at, other in enumerate(self.names) if column_name(other) == column_name(name)
-        ]
-        if not found:
-            raise unknown("column", name, [other[:40] for other in self.names], self.name)
-        if len(found) > 1:
-            raise BadInput(f"{self.name} has {len(found)} columns named {name!r}.")
-        return found[0]
+        """Which column has this name."""
+        return position_of(name, self.names, self.name)
 
     def _wanted(self, positions: Sequence[int] | None) -> list[int]:
         return list(range(len(self.names))) if positions is None else sorted(set(positions))

@@ -5,8 +5,9 @@ These functions look at one cell, as in a file's first rows. `cells` converts wh
 
 import functools
 import re
+from collections.abc import Sequence
 
-from embtool.errors import BadInput
+from embtool.errors import BadInput, unknown
 
 # Patterns that Python's `re` and Arrow's RE2 read alike.
 NUMBER = r"(?i)[+−-]?(?:(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:e[+−-]?[0-9]+)?|nan|inf|infinity)"
@@ -23,6 +24,18 @@ _LIST_GAP = re.compile(r"[,;\s]+")
 def column_name(text: str) -> str:
     """A header cell or a JSON key as it is compared: `Max IDs ` is `max_ids`."""
     return "_".join(text.removeprefix("# ").casefold().split())  # NumPy heads a file with "# ".
+
+
+def position_of(name: str, names: Sequence[str], where: str) -> int:
+    """Which of the columns has this name: exactly, or else but for case and spaces."""
+    found = [at for at, other in enumerate(names) if other == name] or [
+        at for at, other in enumerate(names) if column_name(other) == column_name(name)
+    ]
+    if not found:
+        raise unknown("column", name, [other[:40] for other in names], where)
+    if len(found) > 1:
+        raise BadInput(f"{where} has {len(found)} columns named {name!r}.")
+    return found[0]
 
 
 def is_number(cell: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embtool.containers.cells import MIXED, as_mask, json_values
+from embtool.containers.cells import MIXED, as_mask
 from embtool.containers.columns import GRADIENT_NAMES, ID_NAMES, Columns, ColumnType, Values
 from embtool.containers.dialect import Expected
 from embtool.containers.records import Batch, Records
@@ -130,12 +130,11 @@ class _Fields:
             table = to.resolve(None, batch.where(0))
             return [(table, np.ones(len(batch), bool))] if table else []
         cells = batch.cells(self.table, "table")
-        is_mixed = cells.values.type == MIXED
-        encoded = (cells.values.storage if is_mixed else cells.values).dictionary_encode("encode")
-        names = json_values(encoded.dictionary) if is_mixed else encoded.dictionary.to_pylist()
-        indices, masks = encoded.indices.to_numpy(), {}
-        for index, name in enumerate(names):
-            first = int((indices == index).argmax())
+        texts = cells.values.storage if cells.values.type == MIXED else cells.values
+        indices = texts.dictionary_encode("encode").indices.to_numpy()
+        masks: dict[str, np.ndarray] = {}
+        for index, first in zip(*np.unique(indices, return_index=True), strict=True):
+            name = cells.value(first)
             if not isinstance(name, str | None):
                 raise cells.error(first, f"table must be a name, not {cells.shown(first)}")
             trimmed = name if name is None or name in to.tables else name.strip()
@@ -216,5 +215,6 @@ def _check_present(batch: Batch, position: int, field: str, table: Table) -> Non
     if batch[position].null_count:
         where = batch.where(int(as_mask(batch[position].is_null()).argmax()))
         raise BadInput(
-            f"{where}: table {table.name!r}: the record has no {field!r}: {field} is null or absent."
+            f"{where}: table {table.name!r}: the record has no {field!r}: "
+            f"{field} is null or absent."
         )

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from embtool.containers import spaced
+from embtool.containers.dialect import SAMPLE_ROWS
 from embtool.containers.kinds import Kind, kind_of_file
 from embtool.containers.options import NO_OPTIONS
 from embtool.formats.records import record_format
 from embtool.formats.records.encoding import SpacedWriter
-
-_SAMPLE_LINES = 50
 
 
 class _Writer(SpacedWriter):
@@ -26,7 +25,7 @@ class _Writer(SpacedWriter):
 
 def _reads_back(keys: Sequence[str], dim: int) -> bool:
     """With no header, only the first lines tell a reader where the keys end."""
-    sample = [key + " 0.5" * dim for key in keys[:_SAMPLE_LINES]]
+    sample = [key + " 0.5" * dim for key in keys[:SAMPLE_ROWS]]
     kind = kind_of_file("\n".join(sample).encode(), "", NO_OPTIONS)
     if keys[0].startswith("\ufeff") or kind is not Kind.SPACED:
         return False

@@ -13,6 +13,7 @@ from embtool.containers.cells import DecimalMark, as_mask
 from embtool.containers.columns import ColumnType
 from embtool.containers.delimited import Lines, peek_lines
 from embtool.containers.detect import Container
+from embtool.containers.dialect import SAMPLE_ROWS
 from embtool.containers.kinds import Kind
 from embtool.containers.records import Batch, Records, by_position
 from embtool.containers.spelling import has_decimal_comma, is_fraction, is_whole
@@ -52,7 +53,7 @@ class TextVectors(_Vectors):
         lines, self._blocks = peek_lines(container.text())
         filled = [(n, line.rstrip(" \t")) for n, line in enumerate(lines, 1) if line.strip(" \t")]
         self._titles = list(itertools.takewhile(lambda item: spaced.is_title(item[1]), filled))
-        if not (rows := filled[len(self._titles) :]):
+        if not (rows := filled[len(self._titles) :][:SAMPLE_ROWS]):
             raise BadInput(f"{self.name} holds no rows.")
         self._first_line, sample = rows[0][0], [line for _, line in rows]
         self._mark = DecimalMark(any(has_decimal_comma(spaced.words(row)[-1]) for row in sample))

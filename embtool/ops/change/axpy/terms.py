@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Operand = PathLike | np.ndarray | Mapping[str, ArrayLike]
 Arrays = Mapping[str, StoredArray]
 _IDS, _VALUES = "ids", ("values", "grads")
-_RECORDS = {Kind.DELIMITED, Kind.TEXT, *JSON_TEXT, *COLUMNAR}  # word2vec and GloVe have no ids.
+_RECORDS = {Kind.DELIMITED, *JSON_TEXT, *COLUMNAR}  # word2vec and GloVe have no ids.
 
 
 class TermReader:
@@ -218,4 +218,4 @@ class TermReader:
 def _are_rows(arrays: Arrays) -> bool:
     """Whether a file's arrays are rows for tables, as opposed to tables."""
     leaves = {key.rpartition("/")[2] for key in arrays}
-    return _IDS in leaves or leaves <= set(_VALUES)
+    return _IDS in leaves or (bool(leaves) and leaves <= set(_VALUES))

@@ -26,7 +26,7 @@ def has_offsets(ids: OpenedIds) -> bool:
 def bag_batches(ids: OpenedIds, table: Table, most: int) -> Iterator[Bags]:
     """Whole bags, about `most` ids at a time.
 
-    Without `offsets`, a bag is a line of text, a record, an inner list or the last axis of an array.
+    Without `offsets`, a bag is a line of text, a record, an inner list or an array's last axis.
     """
     if isinstance(ids, IdArrays):
         yield from _from_arrays(ids.arrays, table, most, ids.where)
