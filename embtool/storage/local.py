@@ -217,7 +217,8 @@ class LocalStore(Store):
                         yield
                     finally:
                         if was_empty and not any(self.walk(key)):
-                            fs.remove_empty([*sorted(path.iterdir()), *reversed(made)])
+                            inside = [path / name for name in self.names(key)]
+                            fs.remove_empty([*inside, *reversed(made)])
                     return
 
     def is_locked(self, key: Key) -> bool:
