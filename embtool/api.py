@@ -8,7 +8,8 @@ from embtool.fdo.statistics.records import FdoRecord
 from embtool.layout.target import Target
 from embtool.ops.change.axpy.axpy import axpy
 from embtool.ops.change.configure import configure
-from embtool.ops.change.table_names import drop, rename
+from embtool.ops.change.drop import drop
+from embtool.ops.change.rename import rename
 from embtool.ops.change.update import update
 from embtool.ops.change.vocabulary import remap, resize
 from embtool.ops.demo import prepare_demo
@@ -26,7 +27,8 @@ from embtool.ops.move.store import shard, store
 from embtool.ops.plan import plan
 from embtool.ops.read.diff import diff
 from embtool.ops.read.inspect import inspect
-from embtool.ops.read.lookup.lookup import lookup, lookup_batches, save_rows
+from embtool.ops.read.lookup.lookup import lookup, lookup_batches
+from embtool.ops.read.lookup.save_rows import save_rows
 from embtool.ops.read.report.report import report
 from embtool.ops.read.verify.verify import follow, verify
 from embtool.ops.sources import Pick

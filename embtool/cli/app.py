@@ -14,7 +14,7 @@ import typer
 from embtool.cli import commands
 from embtool.cli.declarations import Declaration, Section, Sharing
 from embtool.cli.flags import CLUSTER_FLAGS, FLAGS, JSON_FLAG, ClusterFlags, Flags
-from embtool.cli.help import Command, CommandGroup
+from embtool.cli.help import Command, CommandGroup, with_examples
 from embtool.cli.output.progress import Progress
 from embtool.cli.output.replies import Reply
 from embtool.engine.group import ALONE, Group
@@ -25,11 +25,10 @@ T = TypeVar("T")
 _ALIASES = {"export": "store"}
 _HELP = """Load, shard, inspect, update, reshard and store TPU embedding tables.
 
-\b
-  embtool load ads.emb weights.npy --optimizer rmsprop --topology v5p-16
-  embtool update ads.emb grads.npz --lr 0.01
-  embtool reshard ads.emb --topology v6e-8
-  embtool store ads.emb ads.h5
+embtool load ads.emb weights.npy --optimizer rmsprop --topology v5p-16
+embtool update ads.emb grads.npz --lr 0.01
+embtool reshard ads.emb --topology v6e-8
+embtool store ads.emb ads.h5
 """
 
 
@@ -77,7 +76,7 @@ def takes_cluster(function: Callable[..., Reply]) -> bool:
 def _expanded(
     title: str, function: Callable[..., Reply], declaration: Declaration
 ) -> Callable[..., Invocation]:
-    """The function as Typer should see it: with flags in place of its option classes."""
+    """Wrap a command for Typer, with flags in place of its option classes."""
     own, shared, option_classes = [], [], {}
     signature = inspect.signature(function)
     for name, parameter in signature.parameters.items():
@@ -96,10 +95,10 @@ def _expanded(
 
     hidden = not (declaration.sharing or takes_cluster(function))
     parameters = [*own, *shared, JSON_FLAG.parameter("as_json")]
-    parameters += [flag.parameter(name, hidden) for name, flag in CLUSTER_FLAGS.items()]
+    parameters += [flag.parameter(name, hidden=hidden) for name, flag in CLUSTER_FLAGS.items()]
     parse.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     parse.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    parse.__doc__ = function.__doc__
+    parse.__doc__ = with_examples(inspect.getdoc(function) or "")
     return parse
 
 
@@ -136,6 +135,15 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option(
+    "--version", help="Print the version.", callback=_print_version, is_eager=True
+)
+
+
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
+    """Typer takes the options of `embtool` itself from this signature."""
+
+
 def build_app(words: Sequence[str] = ()) -> typer.Typer:
     is_bare = not words or words[0].startswith("-")
     app = typer.Typer(
@@ -147,16 +155,6 @@ def build_app(words: Sequence[str] = ()) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 80},
     )
 
-    @app.callback(help=_HELP)
-    def root(
-        version: Annotated[
-            bool,
-            typer.Option(
-                "--version", help="Print the version.", callback=_print_version, is_eager=True
-            ),
-        ] = False,
-    ) -> None:
-        pass
-
+    app.callback(help=with_examples(_HELP))(_root)
     _add_commands(app, commands, words)
     return app

@@ -1,12 +1,23 @@
-"""What each command module declares about itself, as its `DECLARATION`."""
+"""What a command module declares: its own arguments and options, and its `DECLARATION`."""
 
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import typer
+
 from embtool.ops.sources import split_version
 from embtool.storage.interface import STANDARD_STREAM
 from embtool.tableset import TableSet
+
+
+def usage(spelling: str, help: str) -> object:
+    """Declare an argument or an option as the help shows it: `DIR`, `--quick`, `--limit -n N`."""
+    names = spelling.split()
+    metavar = None if names[-1].startswith("-") else names.pop()
+    if names:
+        return typer.Option(*names, metavar=metavar, help=help)
+    return typer.Argument(metavar=metavar, help=help)
 
 
 class Section(enum.Enum):
@@ -25,9 +36,7 @@ class Sharing(enum.Enum):
 
     CHIEF_ALONE = enum.auto()
     TOGETHER = enum.auto()
-    TOGETHER_WITH_CHIEFS_STDIN = (
-        enum.auto()
-    )  # The chief first sends all of its stdin to the others.
+    TOGETHER_WITH_CHIEFS_STDIN = enum.auto()  # The chief first sends its stdin to the others.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Typer's command classes, with plainer help and a quicker start."""
 
+import textwrap
 import typing
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,14 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup
 if TYPE_CHECKING:
     from typer._click import Context, HelpFormatter, Parameter
     from typer.core import _TyperParameter
+
+
+def with_examples(help: str) -> str:
+    """Indent each paragraph of command lines, and mark it so that Typer keeps its line breaks."""
+    return "\n\n".join(
+        f"\b\n{textwrap.indent(paragraph, '  ')}" if paragraph.startswith("embtool ") else paragraph
+        for paragraph in help.split("\n\n")
+    )
 
 
 class _Coercion:
@@ -71,7 +80,9 @@ class CommandGroup(TyperGroup):
 
     def format_commands(self, ctx: "Context", formatter: "HelpFormatter") -> None:
         panels: dict[str, list[tuple[str, str]]] = {}
-        for name, command in (item for item in self.commands.items() if not item[1].hidden):
+        for name, command in self.commands.items():
+            if command.hidden:
+                continue
             panel = getattr(command, "rich_help_panel", None)
             title = panel if isinstance(panel, str) else "Commands"
             panels.setdefault(title, []).append((name.ljust(9), command.get_short_help_str(66)))

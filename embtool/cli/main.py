@@ -10,7 +10,6 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from embtool.cli import interrupts
@@ -104,7 +103,7 @@ def _perform(
 
 
 def parse(arguments: Sequence[str]) -> "Invocation | int":
-    """The command to run, or the exit code if there was only help to show."""
+    """Return the command to run, or the exit code if there was only help to show."""
     import typer
 
     from embtool.cli.app import build_app
@@ -114,7 +113,7 @@ def parse(arguments: Sequence[str]) -> "Invocation | int":
 
 
 def explained(error: Exception) -> EmbtoolError:
-    """The error as the user should hear of it, with its exit code."""
+    """Turn any error into one with a message for the user and an exit code."""
     import typer
 
     if isinstance(error, EmbtoolError):
@@ -171,7 +170,7 @@ def _warnings() -> Iterator[list[str]]:
 
 def _cache_compiled_kernels() -> None:
     """Keep compiled kernels for later runs. JAX reads these variables when it is imported."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if os.access(home if home.exists() else home.parent, os.W_OK):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(home / "embtool" / "jax"))
+    home = os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if os.access(home if os.path.exists(home) else os.path.dirname(home), os.W_OK):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(home, "embtool", "jax"))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -1,11 +1,15 @@
 """The demo's input files, and the commands that take them through the whole job."""
 
-import io
-
 import numpy as np
 
+from embtool.engine.run import DEFAULT_RUN
 from embtool.errors import BadInput
+from embtool.formats.arrays.npy import npy_sink
+from embtool.formats.arrays.npz import NpzSink
+from embtool.ops.outputs import write_output
+from embtool.rows.readers import MemoryRows
 from embtool.storage.inputs import PathLike, locate
+from embtool.storage.publishing import Output, new_token
 
 _ROWS, _DIM, _STEPS, _BATCH = 100_000, 16, 3, 2048
 _COMMANDS = """
@@ -33,13 +37,12 @@ def prepare_demo(directory: PathLike) -> list[list[str]]:
     if folder.names() or (folder.exists() and not folder.is_folder()):
         raise BadInput(f"{folder} is not an empty directory. Name a new one for the demo.")
     random = np.random.default_rng(0)
-    weights, gradients = io.BytesIO(), io.BytesIO()
-    np.save(weights, random.standard_normal((_ROWS, _DIM), np.float32))
-    np.savez(
-        gradients,
-        ids=random.zipf(1.2, (_STEPS, _BATCH)) % _ROWS,
-        grads=random.standard_normal((_STEPS, _BATCH, _DIM), np.float32),
-    )
-    (folder / "weights.npy").write(weights.getvalue())
-    (folder / "grads.npz").write(gradients.getvalue())
+    weights = MemoryRows(random.standard_normal((_ROWS, _DIM), np.float32))
+    gradients = {
+        "ids": MemoryRows(random.zipf(1.2, (_STEPS, _BATCH)) % _ROWS),
+        "grads": MemoryRows(random.standard_normal((_STEPS, _BATCH, _DIM), np.float32)),
+    }
+    npy, npz = (Output(folder / name, new_token()) for name in ("weights.npy", "grads.npz"))
+    write_output(npy_sink(npy, "weights", weights), [], DEFAULT_RUN)
+    write_output(NpzSink(npz, gradients), [], DEFAULT_RUN)
     return [line.split() for line in _COMMANDS.strip().splitlines()]

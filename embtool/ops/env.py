@@ -3,7 +3,7 @@
 import importlib.metadata
 import os
 import platform
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from embtool.cluster.roles import Cluster
 from embtool.errors import log
@@ -13,8 +13,23 @@ from embtool.version import __version__
 _LIBRARIES = ("numpy", "jax", "jaxlib", "h5py", "tensorstore", "pyarrow", "typer")
 
 
-def env(cluster: Cluster | None = None) -> dict[str, Any]:
-    """Versions, the newest set format that this release reads, JAX's devices, and the role.
+class ClusterRole(TypedDict):
+    role: str
+    is_chief: NotRequired[bool]
+    process_id: NotRequired[int | None]
+    num_processes: NotRequired[int]
+    coordinator: NotRequired[str | None]
+
+
+class Environment(TypedDict):
+    versions: dict[str, str]
+    cluster: ClusterRole | None
+    set_format: int
+    devices: list[dict[str, str]]
+
+
+def env(cluster: Cluster | None = None) -> Environment:
+    """Report versions, the newest set format that this release reads, JAX's devices and the role.
 
     Without `cluster`, the role is the one in `TF_CONFIG`, if that is set. It opens no socket.
     """
@@ -33,7 +48,7 @@ def env(cluster: Cluster | None = None) -> dict[str, Any]:
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
-        "cluster": cluster and _place(cluster),
+        "cluster": _role(cluster) if cluster else None,
         "set_format": FORMAT_VERSION,
         "devices": [
             {"platform": device.platform, "kind": device.device_kind} for device in devices
@@ -41,7 +56,7 @@ def env(cluster: Cluster | None = None) -> dict[str, Any]:
     }
 
 
-def _place(cluster: Cluster) -> dict[str, Any]:
+def _role(cluster: Cluster) -> ClusterRole:
     if cluster.detect:
         return {"role": "detected when a command starts"}
     return {

@@ -185,7 +185,7 @@ class _Planner:
 
 
 def padded_bytes(stack: PaddedStack, tables: Mapping[str, Table]) -> int:
-    """What a stack and its slots take on all devices together."""
+    """Return what a stack and its slots take on all devices together."""
     return sum(
         rows * row.dtype.itemsize * (stack.width if row.shape else 1)
         for name, rows in stack.padded_rows.items()

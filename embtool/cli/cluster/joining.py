@@ -51,7 +51,7 @@ def cluster_from_flags(flags: ClusterFlags) -> Cluster:
 def run_in_cluster(
     invocation: Invocation, arguments: Sequence[str], progress: Progress | None
 ) -> Reply | int:
-    """The reply to show, or the exit code of the child that has shown its own."""
+    """Return the reply to show, or the exit code of a child process that has shown its own."""
     cluster, declaration = cluster_from_flags(invocation.cluster_flags), invocation.declaration
     if takes_cluster(invocation.function):
         return invocation.function(cluster=cluster)

@@ -34,7 +34,7 @@ def supervise(arguments: Sequence[str], cluster: "Cluster") -> int:
     lifeline_in, lifeline_out = os.pipe()
     channels = (os.dup(1), os.dup(2), status_out, lifeline_in)
     for descriptor in channels:
-        os.set_inheritable(descriptor, True)
+        os.set_inheritable(descriptor, True)  # noqa: FBT003, RUF100
     with tempfile.TemporaryFile() as log, open(status_in, "rb") as status, open(lifeline_out, "wb"):
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "embtool", *arguments],

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, set_argument
+from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, PickAndRename, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply, named_tables
 from embtool.errors import BadInput
@@ -18,21 +16,17 @@ def command(
     pick: PickAndRename,
     run: Committing,
     terms: Annotated[
-        list[str] | None,
-        typer.Option("--add", metavar="ALPHA:X", help="A source, or sparse rows (repeats)."),
+        list[str] | None, usage("--add ALPHA:X", "A source, or sparse rows (repeats).")
     ] = None,
-    scale: Annotated[
-        str | None, typer.Option(metavar="B", help="Multiply y by this first.")
-    ] = None,
+    scale: Annotated[str | None, usage("--scale B", "Multiply y by this first.")] = None,
     array: Annotated[
-        str, typer.Option(metavar="NAME", help="The array that is y: it may be a slot.")
+        str, usage("--array NAME", "The array that is y: it may be a slot.")
     ] = PARAMETERS,
 ) -> Reply:
     """Compute y = B*y + sum(alpha*x), in one commit.
 
-    \b
-      embtool axpy ads.emb --add -0.01:grads.npz --add 0.5:delta.npy
-      embtool axpy ads.emb --scale 1/3 --add 1/3:ads.emb@7 --add 1/3:ckpt@900
+    embtool axpy ads.emb --add -0.01:grads.npz --add 0.5:delta.npy
+    embtool axpy ads.emb --scale 1/3 --add 1/3:ads.emb@7 --add 1/3:ckpt@900
 
     Each X is a source in any layout, or a file with the arrays ids and values
     (or grads). Tables match by name, or whatever their names if each side has

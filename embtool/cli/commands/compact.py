@@ -10,8 +10,7 @@ DECLARATION = Declaration(Section.HISTORY, lambda: Sharing.TOGETHER, watched_set
 def command(path: SetArgument, pick: PickTables, run: Committing) -> Reply:
     """Fold deltas into the host files. No value changes.
 
-    \b
-      embtool compact ads.emb && embtool prune ads.emb --keep 1
+    embtool compact ads.emb && embtool prune ads.emb --keep 1
     """
     result = compact(path, pick=pick, run=run)
 

@@ -1,10 +1,8 @@
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, set_argument
+from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import (
     Committing,
     OptimizerOption,
@@ -13,8 +11,8 @@ from embtool.cli.flags import (
     SettingsOption,
     pairs,
 )
-from embtool.cli.output.replies import Reply, commit_reply, named_tables
-from embtool.ops.change.configure import configure
+from embtool.cli.output.replies import Reply, commit_reply, named_tables, settings_text
+from embtool.ops.change.configure import Configured, TableChange, configure
 from embtool.units import counted
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
@@ -27,16 +25,15 @@ def command(
     optimizer: OptimizerOption = None,
     settings: SettingsOption = None,
     keep: Annotated[
-        int | None, typer.Option(metavar="N", help="Keep the last N versions that changed rows.")
+        int | None, usage("--keep N", "Keep the last N versions that changed rows.")
     ] = None,
 ) -> Reply:
     """Change stored settings, the optimizer, or how much history is kept.
 
-    \b
-      embtool configure ads.emb --set lr=0.003 --set rho=0.95
-      embtool configure ads.emb --table ads --optimizer adagrad --dry-run
-      embtool configure ads.emb --table ads --set table_id=3
-      embtool configure ads.emb --keep 30
+    embtool configure ads.emb --set lr=0.003 --set rho=0.95
+    embtool configure ads.emb --table ads --optimizer adagrad --dry-run
+    embtool configure ads.emb --table ads --set table_id=3
+    embtool configure ads.emb --keep 30
 
     --set takes the optimizer's settings, and also step, table_id, and config
     (text) or config_file (a file's bytes) for the Load ops.
@@ -54,26 +51,27 @@ def command(
     )
 
 
-def _lines(details: Mapping[str, Any]) -> Iterator[str]:
+def _lines(details: Configured) -> Iterator[str]:
     alike = defaultdict(list)
     for change in details["changes"]:
         alike["; ".join(_clauses(change))].append(change["table"])
     for what, names in alike.items():
         yield f"{named_tables(names)}: {what}"
     if "keep" in details:
-        pruned = details["versions_pruned"]
-        yield f"keeps {counted(details['keep'], 'version')} of the rows" + (
-            f", which prunes {counted(pruned, 'version')}" if pruned else ""
-        )
+        kept, pruned = counted(details["keep"], "version"), details["versions_pruned"]
+        effect = f", which prunes {counted(pruned, 'version')}" if pruned else ""
+        yield f"keeps {kept} of the rows{effect}"
 
 
-def _clauses(change: Mapping[str, Any]) -> Iterator[str]:
-    old, new = change["previous_optimizer"], change["optimizer"] and change["optimizer"]["name"]
-    if old != new:
+def _clauses(change: TableChange) -> Iterator[str]:
+    old = change["previous_optimizer"]
+    new = change["optimizer"]["name"] if change["optimizer"] else None
+    if new and new != old:
         yield f"{new} in place of {old}" if old else new
     if old != new or change["slots_made"]:
-        for verb, key in (("makes", "made"), ("drops", "dropped"), ("keeps", "kept")):
-            if slots := change[f"slots_{key}"]:
+        made, dropped, kept = change["slots_made"], change["slots_dropped"], change["slots_kept"]
+        for verb, slots in (("makes", made), ("drops", dropped), ("keeps", kept)):
+            if slots:
                 yield f"{verb} {', '.join(slots)}"
-    if settings := change["settings"]:
-        yield " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
+    if change["settings"]:
+        yield settings_text(change["settings"])

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
+from embtool.cli.declarations import Declaration, Section, Sharing, set_argument, usage
 from embtool.cli.flags import (
     Committing,
     LayoutFlags,
@@ -19,23 +17,18 @@ DECLARATION = Declaration(Section.MOVE, lambda: Sharing.TOGETHER, watched_set=se
 
 def command(
     path: SetArgument,
-    shapes: Annotated[
-        list[str], typer.Argument(metavar="NAME:ROWS:DIM...", help="The new tables.")
-    ],
+    shapes: Annotated[list[str], usage("NAME:ROWS:DIM...", "The new tables.")],
     target: LayoutFlags,
     run: Committing,
     optimizer: OptimizerOption = None,
     settings: SettingsOption = None,
-    init: Annotated[str, typer.Option(metavar="HOW", help="normal, uniform or zeros.")] = "normal",
-    seed: Annotated[int, typer.Option(metavar="N", help="The same rows in any layout.")] = 0,
-    dtype: Annotated[
-        str, typer.Option(metavar="T", help="Or bfloat16, float16, float64.")
-    ] = "float32",
+    init: Annotated[str, usage("--init HOW", "normal, uniform or zeros.")] = "normal",
+    seed: Annotated[int, usage("--seed N", "The same rows in any layout.")] = 0,
+    dtype: Annotated[str, usage("--dtype T", "Or bfloat16, float16, float64.")] = "float32",
 ) -> Reply:
     """Make new tables with seeded rows.
 
-    \b
-      embtool create ads.emb ads:1000000:64 --optimizer rmsprop --shards 8
+    embtool create ads.emb ads:1000000:64 --optimizer rmsprop --shards 8
     """
     result = create(
         path,
@@ -48,4 +41,5 @@ def command(
         target=target,
         run=run,
     )
-    return commit_reply(result, path, run.dry_run, lambda: f"created {tables_in_layout(result)}")
+    done = result.details
+    return commit_reply(result, path, run.dry_run, lambda: f"created {tables_in_layout(done)}")

@@ -3,10 +3,8 @@ import shlex
 import tempfile
 from typing import Annotated
 
-import typer
-
 from embtool.cli.app import Invocation
-from embtool.cli.declarations import Declaration, Section
+from embtool.cli.declarations import Declaration, Section, usage
 from embtool.cli.main import parse
 from embtool.cli.output.replies import Reply
 from embtool.errors import SystemFailure
@@ -18,13 +16,12 @@ DECLARATION = Declaration(Section.OTHER)
 def command(
     as_json: bool,
     directory: Annotated[
-        str | None, typer.Argument(metavar="[DIR]", help="A new directory that keeps the files.")
+        str | None, usage("[DIR]", "A new directory that keeps the files.")
     ] = None,
 ) -> Reply:
     """Run the whole job on generated data, command by command.
 
-    \b
-      embtool demo
+    embtool demo
     """
     with tempfile.TemporaryDirectory(prefix="embtool-demo-") as scratch:
         folder = directory or scratch
@@ -43,7 +40,7 @@ def _typed(arguments: list[str]) -> str:
     return shlex.join(["embtool", *arguments])
 
 
-def _run(arguments: list[str], quietly: bool) -> None:
+def _run(arguments: list[str], *, quietly: bool) -> None:
     if not quietly:
         print(f"$ {_typed(arguments)}", flush=True)
     invocation = parse(arguments)

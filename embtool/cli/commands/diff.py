@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, together
+from embtool.cli.declarations import Declaration, Section, together, usage
 from embtool.cli.flags import PickFromSource, Reading
 from embtool.cli.output.replies import Reply
 from embtool.errors import listed
@@ -14,21 +12,18 @@ DECLARATION = Declaration(Section.READ, lambda a, b, spec: together([a, b], smal
 
 
 def command(
-    a: Annotated[str, typer.Argument(metavar="A", help="A source.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another source.")],
+    a: Annotated[str, usage("A", "A source.")],
+    b: Annotated[str, usage("B", "Another source.")],
     pick: PickFromSource,
     run: Reading,
-    atol: Annotated[float, typer.Option(metavar="X", help="Absolute tolerance.")] = 0.0,
-    rtol: Annotated[float, typer.Option(metavar="X", help="Tolerance relative to B.")] = 0.0,
-    no_slots: Annotated[
-        bool, typer.Option("--no-slots", help="Compare the parameters only.")
-    ] = False,
+    atol: Annotated[float, usage("--atol X", "Absolute tolerance.")] = 0.0,
+    rtol: Annotated[float, usage("--rtol X", "Tolerance relative to B.")] = 0.0,
+    no_slots: Annotated[bool, usage("--no-slots", "Compare the parameters only.")] = False,
 ) -> Reply:
     """Compare two sources by id. Exits 1 if they differ.
 
-    \b
-      embtool diff ads.emb@3 ads.emb
-      embtool diff ads.emb ads.h5 --atol 1e-6
+    embtool diff ads.emb@3 ads.emb
+    embtool diff ads.emb ads.h5 --atol 1e-6
     """
     found = diff(a, b, pick=pick, atol=atol, rtol=rtol, slots=not no_slots, run=run)
     data = {

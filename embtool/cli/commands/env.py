@@ -9,8 +9,7 @@ DECLARATION = Declaration(Section.OTHER)
 def command(cluster: Cluster | None = None) -> Reply:
     """Show versions, devices and the role in a cluster.
 
-    \b
-      embtool env --json
+    embtool env --json
     """
     found = env(cluster)
     rows = [*found["versions"].items(), ("set format", str(found["set_format"]))]

@@ -2,12 +2,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, TypedDict
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, source_if_set
+from embtool.cli.declarations import Declaration, Section, source_if_set, usage
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.output.bars import bar
-from embtool.cli.output.replies import Reply, table
+from embtool.cli.output.replies import Reply, settings_text, table
 from embtool.layout.layout import layout_to_json
 from embtool.ops.read.inspect import Inspection, inspect
 from embtool.tables.table import Table
@@ -20,17 +18,12 @@ def command(
     source: SourceArgument,
     pick: PickFromSource,
     run: Reading,
-    per_shard: Annotated[
-        bool, typer.Option("--per-shard", help="Rows and bytes of each shard.")
-    ] = False,
-    stats: Annotated[
-        bool, typer.Option("--stats", help="Statistics of the values; reads them all.")
-    ] = False,
+    per_shard: Annotated[bool, usage("--per-shard", "Rows and bytes of each shard.")] = False,
+    stats: Annotated[bool, usage("--stats", "Statistics of the values; reads them all.")] = False,
 ) -> Reply:
     """Show tables, slots and layout.
 
-    \b
-      embtool inspect ads.emb --per-shard
+    embtool inspect ads.emb --per-shard
     """
     found = inspect(source, pick=pick, stats=stats, run=run)
     size = sum(spec.nbytes for spec in found.tables.values())
@@ -78,36 +71,23 @@ class _Shard(TypedDict):
 
 def _shards_json(found: Inspection) -> list[_Shard]:
     rows = {name: found.shard_rows(name) for name in found.tables}
-    return [
-        {
-            "shard": shard,
-            "host": shard // found.layout.shards_per_host,
-            "rows": sum(counts[shard] for counts in rows.values()),
-            "bytes": sum(
-                counts[shard] * found.tables[name].row_bytes for name, counts in rows.items()
-            ),
-            "tables": {name: counts[shard] for name, counts in rows.items()},
-        }
-        for shard in range(found.layout.shards)
-    ]
+    shards = []
+    for shard in range(found.layout.shards):
+        held = {name: counts[shard] for name, counts in rows.items()}
+        size = sum(count * found.tables[name].row_bytes for name, count in held.items())
+        host = shard // found.layout.shards_per_host
+        shards.append(
+            _Shard(shard=shard, host=host, rows=sum(held.values()), bytes=size, tables=held)
+        )
+    return shards
 
 
 def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
     version = "" if found.version is None else f", version {found.version}"
     yield f"{found.name}: {found.format}{version}, {format_size(size)} in {found.layout}"
     yield ""
-    yield from table(
-        ("table", "rows", "dim", "dtype", "step", "optimizer", "slots", "size"),
-        (
-            (
-                *(spec.name, spec.rows, spec.dim, spec.dtype.name, spec.step),
-                spec.optimizer and spec.optimizer.name,
-                ",".join(spec.slots),
-                format_size(spec.nbytes),
-            )
-            for spec in found.tables.values()
-        ),
-    )
+    header = ("table", "rows", "dim", "dtype", "step", "optimizer", "slots", "size")
+    yield from table(header, map(_table_row, found.tables.values()))
     if notes := list(_notes(found)):
         yield from ("", *notes)
     if shards:
@@ -127,15 +107,21 @@ def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
         yield from ("", *table(("table", "array", *columns), rows))
 
 
+def _table_row(spec: Table) -> tuple[object, ...]:
+    optimizer, slots = spec.optimizer and spec.optimizer.name, ",".join(spec.slots)
+    size = format_size(spec.nbytes)
+    return spec.name, spec.rows, spec.dim, spec.dtype.name, spec.step, optimizer, slots, size
+
+
 def _notes(found: Inspection) -> Iterator[str]:
     for name, spec in found.tables.items():
         settings = dict(spec.optimizer.settings if spec.optimizer else {})
-        settings |= {"table_id": spec.table_id} if spec.table_id >= 0 else {}
-        settings |= {"keys": "yes"} if name in found.keyed else {}
+        if spec.table_id >= 0:
+            settings["table_id"] = spec.table_id
+        if name in found.keyed:
+            settings["keys"] = "yes"
         if settings:
-            yield f"{name}: " + " ".join(
-                f"{key}={str(value).lower()}" for key, value in settings.items()
-            )
+            yield f"{name}: {settings_text(settings)}"
     if disk := found.disk:
         yield (
             f"on disk: {format_size(disk.total_bytes)}; this version takes "
@@ -143,9 +129,7 @@ def _notes(found: Inspection) -> Iterator[str]:
             f"history starts at version {disk.oldest_version} (keep {disk.keep})"
         )
     for stack in found.layout.stacks:
-        limits = (
-            f"; max ids {stack.limits.max_ids}, unique {stack.limits.max_uniques}"
-            if stack.limits
-            else ""
-        )
-        yield f"stack {stack.name}: {', '.join(stack.tables)}{limits}"
+        line = f"stack {stack.name}: {', '.join(stack.tables)}"
+        if stack.limits:
+            line += f"; max ids {stack.limits.max_ids}, unique {stack.limits.max_uniques}"
+        yield line

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, Sharing, set_argument, together
+from embtool.cli.declarations import Declaration, Section, Sharing, set_argument, together, usage
 from embtool.cli.flags import (
     Committing,
     LayoutFlags,
@@ -26,30 +24,24 @@ DECLARATION = Declaration(Section.MOVE, _sharing, watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE...", help="Where the tables are.")
-    ],
+    sources: Annotated[list[str], usage("SOURCE...", "Where the tables are.")],
     pick: PickAndRename,
     target: LayoutFlags,
     run: Committing,
     slots: Annotated[
-        list[str] | None,
-        typer.Option("--slot", metavar="SLOT=FILE", help="A slot's own file (repeats)."),
+        list[str] | None, usage("--slot SLOT=FILE", "A slot's own file (repeats).")
     ] = None,
     optimizer: OptimizerOption = None,
     settings: SettingsOption = None,
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Overwrite tables of the same name.")
-    ] = False,
+    replace: Annotated[bool, usage("--replace", "Overwrite tables of the same name.")] = False,
     shard_id: Annotated[
-        int | None, typer.Option(metavar="I", help="With --replace: only this shard's rows.")
+        int | None, usage("--shard-id I", "With --replace: only this shard's rows.")
     ] = None,
 ) -> Reply:
     """Bring tables into a set, making it if need be.
 
-    \b
-      embtool load ads.emb weights.npy --table ads --optimizer rmsprop
-      embtool load ads.emb 'host{shard}.npz' --source-layout mod
+    embtool load ads.emb weights.npy --table ads --optimizer rmsprop
+    embtool load ads.emb 'host{shard}.npz' --source-layout mod
     """
     result = load(
         path,
@@ -67,7 +59,7 @@ def command(
     def summary() -> str:
         details = result.details
         if "layout" in details:
-            return f"loaded {tables_in_layout(result)}"
+            return f"loaded {tables_in_layout(details)}"
         rows = counted(details["rows_changed"], "row")
         return f"replaced {rows} of {named_tables(details['tables'])}"
 

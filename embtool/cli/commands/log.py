@@ -1,13 +1,10 @@
 from collections.abc import Iterator
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, set_argument
+from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import SetArgument
 from embtool.cli.output.replies import Reply, table
 from embtool.errors import listed
-from embtool.layout.layout import Layout
 from embtool.ops.history import log
 from embtool.tableset import LogEntry
 
@@ -16,14 +13,11 @@ DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    limit: Annotated[
-        int | None, typer.Option("--limit", "-n", metavar="N", help="Only the newest N.")
-    ] = None,
+    limit: Annotated[int | None, usage("--limit -n N", "Only the newest N.")] = None,
 ) -> Reply:
     """List the versions that a set keeps, newest first.
 
-    \b
-      embtool log ads.emb
+    embtool log ads.emb
     """
     entries = log(path, limit=limit)
     rows = ((item.version, item.time, item.command, " ".join(_notes(item))) for item in entries)
@@ -43,8 +37,7 @@ def _notes(entry: LogEntry) -> Iterator[str]:
 
 def _brief(key: str, value: object) -> str:
     if key == "layout" and isinstance(value, dict):
-        layout = Layout(**value)
-        return layout.topology or f"{layout.strategy}:{layout.shards}"
+        return value["topology"] or f"{value['strategy']}:{value['shards']}"
     if isinstance(value, list | dict):
         names = (item.get("name", "") if isinstance(item, dict) else item for item in value)
         return listed(filter(None, names), 3).replace(", ", ",")

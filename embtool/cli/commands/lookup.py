@@ -7,15 +7,15 @@ from functools import partial
 from typing import Annotated, TextIO
 
 import numpy as np
-import typer
 
-from embtool.cli.declarations import Declaration, Section, source_if_set
+from embtool.cli.declarations import Declaration, Section, source_if_set, usage
 from embtool.cli.flags import Flags, PickFromSource, SourceArgument
 from embtool.cli.output.replies import Reply, to_json
 from embtool.containers.spelling import parse_integer
 from embtool.engine.run import Run
 from embtool.errors import BadInput
-from embtool.ops.read.lookup.lookup import Rows, lookup_batches, save_rows
+from embtool.ops.read.lookup.lookup import Rows, lookup_batches
+from embtool.ops.read.lookup.save_rows import save_rows
 from embtool.ops.sources import split_version
 from embtool.storage.scratch import Scratch
 from embtool.tables.table import PARAMETERS
@@ -32,34 +32,26 @@ def command(
     pick: PickFromSource,
     run: Annotated[Run, Flags("memory", "force")],
     as_json: bool,
-    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Row numbers.")] = None,
+    ids: Annotated[list[str] | None, usage("[ID]...", "Row numbers.")] = None,
     ids_file: Annotated[
-        str | None,
-        typer.Option("--ids", metavar="FILE", help="Ids as text, .npy or .npz, or - for stdin."),
+        str | None, usage("--ids FILE", "Ids as text, .npy or .npz, or - for stdin.")
     ] = None,
-    keys: Annotated[
-        list[str] | None, typer.Option("--key", metavar="K", help="A row by its key (repeats).")
-    ] = None,
-    shard_id: Annotated[
-        int | None, typer.Option(metavar="I", help="All rows of this shard.")
-    ] = None,
-    slots: Annotated[bool, typer.Option("--slots", help="The slots too.")] = False,
-    where: Annotated[
-        bool, typer.Option("--where", help="Each row's host, shard and offset too.")
-    ] = False,
+    keys: Annotated[list[str] | None, usage("--key K", "A row by its key (repeats).")] = None,
+    shard_id: Annotated[int | None, usage("--shard-id I", "All rows of this shard.")] = None,
+    slots: Annotated[bool, usage("--slots", "The slots too.")] = False,
+    where: Annotated[bool, usage("--where", "Each row's host, shard and offset too.")] = False,
     combiner: Annotated[
-        str | None, typer.Option(metavar="C", help="Pool bags of ids: sum, mean or sqrtn.")
+        str | None, usage("--combiner C", "Pool bags of ids: sum, mean or sqrtn.")
     ] = None,
     output: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write .npy or .npz; - is .npy on stdout.")
+        str | None, usage("--output FILE", "Write .npy or .npz; - is .npy on stdout.")
     ] = None,
 ) -> Reply:
     """Print rows by id, in the order asked.
 
-    \b
-      embtool lookup ads.emb 7 42 --slots
-      seq 0 99 | embtool lookup ads.emb --ids - --json
-      embtool lookup ads.emb --ids bags.npz --combiner mean --output pooled.npy
+    embtool lookup ads.emb 7 42 --slots
+    seq 0 99 | embtool lookup ads.emb --ids - --json
+    embtool lookup ads.emb --ids bags.npz --combiner mean --output pooled.npy
     """
     for word in (source, *(ids or ())):
         if word.startswith("--"):
@@ -86,9 +78,8 @@ def command(
         return Reply(
             {"path": output, "rows": rows, "written": True}, [line], stdout_is_taken=output == "-"
         )
-    pieces = (
-        piece for batch in itertools.chain([next(batches)], batches) for piece in _pieces(batch)
-    )
+    first = next(batches)  # So that a bad source or id is reported before anything is printed.
+    pieces = (piece for batch in itertools.chain([first], batches) for piece in _pieces(batch))
     return Reply({}, _lines(pieces, where), write_json=partial(_write_json, pieces, where))
 
 
@@ -107,7 +98,7 @@ def _pieces(rows: Rows) -> Iterator[Rows]:
             yield replace(rows, ids=ids, arrays=arrays, offsets=edges - edges[0])
 
 
-def _ids_by_row(rows: Rows) -> list:
+def _ids_by_row(rows: Rows) -> list[int] | list[list[int]]:
     """Each row's id, or the list of those in its bag."""
     ids = rows.ids.tolist()
     if rows.offsets is None:
@@ -120,12 +111,13 @@ def _printable(values: np.ndarray) -> np.ndarray:
 
 
 def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
-    """Tab-separated fields: the id, its place, then each array's values between spaces."""
+    """Yield tab-separated fields: the id, its place, then each array's values between spaces."""
     for rows in pieces:
-        is_pooled = rows.offsets is not None
-        fields = [[",".join(map(str, ids)) if is_pooled else str(ids) for ids in _ids_by_row(rows)]]
-        for name, values in rows.where().items() if where else ():
-            fields.append([f"{name}={value}" for value in values.tolist()])
+        ids = _ids_by_row(rows)
+        fields = [[",".join(map(str, id)) if isinstance(id, list) else str(id) for id in ids]]
+        if where:
+            for name, values in rows.where().items():
+                fields.append([f"{name}={value}" for value in values.tolist()])
         for name, values in rows.arrays.items():
             label = "" if name == PARAMETERS else f"{name}="
             texts = values.astype(str).tolist()
@@ -137,7 +129,7 @@ def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
 
 
 def _json_lists(rows: Rows, where: bool) -> dict[tuple[bool, str], str]:
-    """The reply's lists for these rows, by whether each is a slot and by name."""
+    """Encode these rows' part of each JSON list. A key is (whether it is a slot, its name)."""
     lists = {(False, "ids"): json.dumps(_ids_by_row(rows))}
     if where:
         places = {name: values.tolist() for name, values in rows.where().items()}

@@ -2,9 +2,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section
+from embtool.cli.declarations import Declaration, Section, usage
 from embtool.cli.flags import OptimizerOption, PickFromSource
 from embtool.cli.output.bars import bar
 from embtool.cli.output.replies import Reply, named_tables, table
@@ -18,31 +16,25 @@ DECLARATION = Declaration(Section.PLAN)
 
 
 def command(
-    sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE|NAME:ROWS:DIM...", help="Tables, or shapes.")
-    ],
+    sources: Annotated[list[str], usage("SOURCE|NAME:ROWS:DIM...", "Tables, or shapes.")],
     pick: PickFromSource,
     topologies: Annotated[
-        list[str] | None,
-        typer.Option("--topology", metavar="T", help="A slice, such as v5p-16 (repeats)."),
+        list[str] | None, usage("--topology T", "A slice, such as v5p-16 (repeats).")
     ] = None,
     optimizer: OptimizerOption = None,
     batch_size: Annotated[
-        int | None, typer.Option(metavar="N", help="The global batch size, for --stack auto.")
+        int | None, usage("--batch-size N", "The global batch size, for --stack auto.")
     ] = None,
-    stack: Annotated[
-        str | None, typer.Option(metavar="MODE", help="keep (default), auto or none.")
-    ] = None,
+    stack: Annotated[str | None, usage("--stack MODE", "keep (default), auto or none.")] = None,
     reserve: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Memory that each device needs besides.")
+        str | None, usage("--reserve SIZE", "Memory that each device needs besides.")
     ] = None,
-    dtype: Annotated[str, typer.Option(metavar="T", help="Of tables given as shapes.")] = "float32",
+    dtype: Annotated[str, usage("--dtype T", "Of tables given as shapes.")] = "float32",
 ) -> Reply:
     """Show memory per device, and the smallest slices that fit.
 
-    \b
-      embtool plan ads.emb --topology v5p-16 --topology v6e-8
-      embtool plan ads:40000000:128 user:900000:64 --optimizer adam
+    embtool plan ads.emb --topology v5p-16 --topology v6e-8
+    embtool plan ads:40000000:128 user:900000:64 --optimizer adam
 
     Only the tables and their slots are counted. Leave room for the dense
     model, activations and the runtime with --reserve.

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, set_argument
+from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.ops.history import prune
@@ -13,15 +11,12 @@ DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    keep: Annotated[
-        int, typer.Option(metavar="N", help="Keep the last N versions that wrote rows.")
-    ],
+    keep: Annotated[int, usage("--keep N", "Keep the last N versions that wrote rows.")],
     run: Committing,
 ) -> Reply:
     """Drop old versions and free their files.
 
-    \b
-      embtool prune ads.emb --keep 3
+    embtool prune ads.emb --keep 3
     """
     result = prune(path, keep=keep, run=run)
 

@@ -1,13 +1,16 @@
 from dataclasses import replace
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, set_argument
+from embtool.cli.commands.resize import InitOption, SeedOption, row_counts
+from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, PickForKeys, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
-from embtool.cli.vocabulary import InitOption, SeedOption, row_counts
 from embtool.ops.change.vocabulary import remap
+
+_FORCE_HELP = (
+    "Let --old-keys replace the table's own, and allow dropping "
+    "a key that equals a new one but for spaces around it."
+)
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
@@ -17,27 +20,19 @@ def command(
     pick: PickForKeys,
     run: Committing,
     new_keys: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The new vocabulary, one key a line.")
+        str | None, usage("--new-keys FILE", "The new vocabulary, one key a line.")
     ] = None,
     old_keys: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The present rows' keys, if it has none.")
+        str | None, usage("--old-keys FILE", "The present rows' keys, if it has none.")
     ] = None,
     init: InitOption = "normal",
     seed: SeedOption = 0,
-    force: Annotated[
-        bool,
-        typer.Option(
-            "--force",
-            help="Let --old-keys replace the table's own, and allow dropping "
-            "a key that equals a new one but for spaces around it.",
-        ),
-    ] = False,
+    force: Annotated[bool, usage("--force", _FORCE_HELP)] = False,
 ) -> Reply:
     """Move rows and their slots to a new list of keys.
 
-    \b
-      embtool remap ads.emb --new-keys today.txt
-      embtool remap ads.emb --old-keys vocabulary.txt    # only attach keys
+    embtool remap ads.emb --new-keys today.txt
+    embtool remap ads.emb --old-keys vocabulary.txt    # only attach keys
     """
     run = replace(run, force=force)
     result = remap(path, new_keys, old_keys=old_keys, pick=pick, init=init, seed=seed, run=run)

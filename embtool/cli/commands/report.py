@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, source_if_set
+from embtool.cli.declarations import Declaration, Section, source_if_set, usage
 from embtool.cli.flags import PickFromSource, SourceArgument, Writing
 from embtool.cli.output.replies import Reply, written_reply
 from embtool.errors import BadInput
@@ -13,15 +11,14 @@ DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 
 def command(
     source: SourceArgument,
-    dest: Annotated[str, typer.Argument(metavar="OUT.html", help="A new file, or - for stdout.")],
+    dest: Annotated[str, usage("OUT.html", "A new file, or - for stdout.")],
     pick: PickFromSource,
     run: Writing,
     as_json: bool,
 ) -> Reply:
     """Draw layout, values and FDO statistics on one page.
 
-    \b
-      embtool report ads.emb ads.html
+    embtool report ads.emb ads.html
     """
     if dest == "-" and as_json and not run.dry_run:
         raise BadInput("stdout cannot take both the page and --json.")

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together
+from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together, usage
 from embtool.cli.flags import (
     CommittingOrWriting,
     LayoutFlags,
@@ -32,18 +30,16 @@ def command(
     pick: PickAndRename,
     target: LayoutFlags,
     run: CommittingOrWriting,
-    dest: Annotated[
-        str | None, typer.Argument(metavar="[DEST]", help="For a copy, in the source's own format.")
-    ] = None,
+    dest: Annotated[str | None, usage("[DEST]", "For a copy, in the source's own format.")] = None,
     limits: LimitsOption = None,
 ) -> Reply:
     """Change the layout, in a set or as a copy.
 
-    \b
-      embtool reshard ads.emb --topology v6e-8
-      embtool reshard ckpt/ new/ --topology v6e-16
+    embtool reshard ads.emb --topology v6e-8
+    embtool reshard ckpt/ new/ --topology v6e-16
     """
     result = reshard(source, dest, target=target, pick=pick, limits=limits, run=run)
     if isinstance(result, Written):
         return written_reply(result)
-    return commit_reply(result, dest or source, run.dry_run, lambda: tables_in_layout(result))
+    moved = result.details
+    return commit_reply(result, dest or source, run.dry_run, lambda: tables_in_layout(moved))

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, set_argument
+from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.ops.history import rollback
@@ -13,13 +11,12 @@ DECLARATION = Declaration(Section.HISTORY, watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    version: Annotated[int, typer.Argument(metavar="VERSION", help="One that log lists.")],
+    version: Annotated[int, usage("VERSION", "One that log lists.")],
     run: Committing,
 ) -> Reply:
     """Go back to a kept version, as a new version.
 
-    \b
-      embtool rollback ads.emb 7
+    embtool rollback ads.emb 7
     """
     result = rollback(path, version, run=run)
 

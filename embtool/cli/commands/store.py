@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together
+from embtool.cli.declarations import Declaration, Section, Sharing, source_if_set, together, usage
 from embtool.cli.flags import LayoutFlags, LimitsOption, PickAndRename, SourceArgument, Writing
 from embtool.cli.output.replies import Reply, written_reply
 from embtool.errors import BadInput
@@ -22,48 +20,41 @@ DECLARATION = Declaration(Section.MOVE, _sharing, watched_set=source_if_set)
 
 def command(
     source: SourceArgument,
-    dest: Annotated[
-        str, typer.Argument(metavar="DEST", help="A new file or directory, or - for stdout.")
-    ],
+    dest: Annotated[str, usage("DEST", "A new file or directory, or - for stdout.")],
     pick: PickAndRename,
     target: LayoutFlags,
     run: Writing,
     as_json: bool,
     format: Annotated[
-        str | None,
-        typer.Option(metavar="F", help="h5, npz, npy, safetensors, ... (default: by suffix)."),
+        str | None, usage("--format F", "h5, npz, npy, safetensors, ... (default: by suffix).")
     ] = None,
-    no_slots: Annotated[
-        bool, typer.Option("--no-slots", help="Write the parameters only.")
-    ] = False,
+    no_slots: Annotated[bool, usage("--no-slots", "Write the parameters only.")] = False,
     dtype: Annotated[
-        str | None, typer.Option(metavar="T", help="Parameters as bfloat16, float16, int8, ...")
+        str | None, usage("--dtype T", "Parameters as bfloat16, float16, int8, ...")
     ] = None,
     since: Annotated[
-        int | None, typer.Option(metavar="N", help="Only the rows changed since version N.")
+        int | None, usage("--since N", "Only the rows changed since version N.")
     ] = None,
     limits: LimitsOption = None,
 ) -> Reply:
     """Write tables out in another format (also: export).
 
-    \b
-      embtool store ads.emb ads.h5
-      embtool store ads.emb serve.safetensors --no-slots --dtype int8
-      embtool store ads.emb 'host{shard}.npz' --shards 8 --strategy mod
+    embtool store ads.emb ads.h5
+    embtool store ads.emb serve.safetensors --no-slots --dtype int8
+    embtool store ads.emb 'host{shard}.npz' --shards 8 --strategy mod
     """
     if dest == "-" and as_json and not run.dry_run:
         raise BadInput("stdout cannot take both the tables and --json.")
-    return written_reply(
-        store(
-            source,
-            dest,
-            pick=pick,
-            format=format,
-            slots=not no_slots,
-            dtype=dtype,
-            since=since,
-            limits=limits,
-            target=target,
-            run=run,
-        )
+    written = store(
+        source,
+        dest,
+        pick=pick,
+        format=format,
+        slots=not no_slots,
+        dtype=dtype,
+        since=since,
+        limits=limits,
+        target=target,
+        run=run,
     )
+    return written_reply(written)

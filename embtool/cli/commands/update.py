@@ -2,9 +2,7 @@ import os
 import sys
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, Sharing, set_argument
+from embtool.cli.declarations import Declaration, Section, Sharing, set_argument, usage
 from embtool.cli.flags import Committing, PickForGradients, SetArgument, SettingsOption, pairs
 from embtool.cli.output.replies import Reply, commit_reply, named_tables
 from embtool.ops.change.update import update
@@ -20,26 +18,21 @@ DECLARATION = Declaration(
 
 def command(
     path: SetArgument,
-    gradients: Annotated[
-        list[str], typer.Argument(metavar="GRADIENTS...", help="Files, in order, or - for stdin.")
-    ],
+    gradients: Annotated[list[str], usage("GRADIENTS...", "Files, in order, or - for stdin.")],
     pick: PickForGradients,
     run: Committing,
-    lr: Annotated[
-        float | None, typer.Option(metavar="X", help="The learning rate for this run.")
-    ] = None,
+    lr: Annotated[float | None, usage("--lr X", "The learning rate for this run.")] = None,
     settings: SettingsOption = None,
     combiner: Annotated[
-        str | None, typer.Option(metavar="C", help="How bags were pooled: sum, mean or sqrtn.")
+        str | None, usage("--combiner C", "How bags were pooled: sum, mean or sqrtn.")
     ] = None,
-    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, gpu or tpu.")] = "auto",
+    device: Annotated[str, usage("--device D", "auto, cpu, gpu or tpu.")] = "auto",
 ) -> Reply:
     """Apply optimizer steps, all in one commit.
 
-    \b
-      embtool update ads.emb grads.npz --lr 0.01
-      embtool update ads.emb bags.npz --combiner mean --set clip_gradient_max=1
-      zcat steps.jsonl.gz | embtool update ads.emb - --once day-7
+    embtool update ads.emb grads.npz --lr 0.01
+    embtool update ads.emb bags.npz --combiner mean --set clip_gradient_max=1
+    zcat steps.jsonl.gz | embtool update ads.emb - --once day-7
     """
     if device == "cpu" and "jax" not in sys.modules:
         os.environ["JAX_PLATFORMS"] = "cpu"  # Or JAX would claim the accelerators too.

@@ -1,9 +1,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, Section, Sharing, together
+from embtool.cli.declarations import Declaration, Section, Sharing, together, usage
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.output.replies import Reply
 from embtool.ops.read.verify.verify import Verification, follow, verify
@@ -23,18 +21,15 @@ def command(
     pick: PickFromSource,
     run: Reading,
     as_json: bool,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Check the files, but read no rows.")
-    ] = False,
+    quick: Annotated[bool, usage("--quick", "Check the files, but read no rows.")] = False,
     following: Annotated[
-        bool, typer.Option("--follow", help="Go on to verify each new version, a line each.")
+        bool, usage("--follow", "Go on to verify each new version, a line each.")
     ] = False,
 ) -> Reply:
     """Check files, checksums and values. Exits 1 on a problem.
 
-    \b
-      embtool verify ads.emb
-      embtool verify ads.emb --follow
+    embtool verify ads.emb
+    embtool verify ads.emb --follow
 
     With --follow, --json prints an object a line, one for each version.
     """

@@ -13,26 +13,24 @@ Progress = Callable[[str, int, int], None]
 _QUIET_SECONDS = 0.5
 
 
-class _Bar:
-    def __init__(self) -> None:
-        self._start = time.monotonic()
-        self._shown: tuple[rich.progress.Progress, rich.progress.TaskID] | None = None
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Progress | None]:
+    start = time.monotonic()
+    bar: rich.progress.Progress | None = None
 
-    def report(self, work: str, done: int, total: int) -> None:
-        if self._shown is None:
-            if time.monotonic() - self._start < _QUIET_SECONDS:
+    def report(work: str, done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None:
+            if time.monotonic() - start < _QUIET_SECONDS:
                 return
-            progress = _new_progress()
-            progress.start()
-            self._shown = progress, progress.add_task(work, total=None, completed=done)
-        progress, task = self._shown
+            bar = shown.enter_context(_new_progress())
+            bar.add_task(work, total=None, completed=done)
         if done == 0:
-            progress.reset(task)
-        progress.update(task, description=work, completed=done, total=total or None)
+            bar.reset(bar.task_ids[0])
+        bar.update(bar.task_ids[0], description=work, completed=done, total=total or None)
 
-    def close(self) -> None:
-        if self._shown:
-            self._shown[0].stop()
+    with contextlib.ExitStack() as shown:
+        yield report if sys.stderr.isatty() else None
 
 
 def _new_progress() -> "rich.progress.Progress":
@@ -49,10 +47,3 @@ def _new_progress() -> "rich.progress.Progress":
         transient=True,
         redirect_stdout=False,
     )
-
-
-@contextlib.contextmanager
-def progress_bar() -> Iterator[Progress | None]:
-    bar = _Bar()
-    with contextlib.closing(bar):
-        yield bar.report if sys.stderr.isatty() else None

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, TextIO
 
 from embtool.engine.plan import Plan
 from embtool.layout.layout import Layout, layout_to_json
+from embtool.tableset import Commit
 from embtool.units import counted, format_size
 
 if TYPE_CHECKING:
+    from embtool.ops.move.add_tables import MovedTables
+    from embtool.ops.move.dtypes import Rounding
     from embtool.ops.outputs import Written
-    from embtool.tableset import Commit
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -35,14 +37,13 @@ class Reply:
 
     def show(self, as_json: bool, warnings: Sequence[str] = ()) -> None:
         if not as_json:
+            out = sys.stderr if self.stdout_is_taken else sys.stdout
             for line in self.lines:
-                print(
-                    escape_controls(line), file=sys.stderr if self.stdout_is_taken else sys.stdout
-                )
+                print(escape_controls(line), file=out)
         elif self.write_json:
             self.write_json(sys.stdout, warnings)
         else:
-            print(to_json({**self.data, **({"warnings": warnings} if warnings else {})}))
+            print(to_json({**self.data, "warnings": warnings} if warnings else self.data))
         sys.stdout.flush()
 
 
@@ -87,36 +88,39 @@ def _cell(value: object) -> str:
     return "-" if value is None or value == "" else str(value)
 
 
-def _plan_line(plan: Plan) -> str:
-    return (
+def _dry_run_reply(data: Mapping[str, object], line: str, plan: Plan) -> Reply:
+    cost = (
         f"Dry run: would write {format_size(plan.bytes)} in {counted(plan.files, 'file')}, "
         f"{counted(plan.blocks, 'block')}, with {format_size(plan.peak_memory)} of buffers."
     )
+    return Reply({**data, "dry_run": True, "plan": vars(plan)}, [line, cost])
 
 
-def commit_reply(result: "Commit", path: str, dry_run: bool, summary: Callable[[], str]) -> Reply:
-    """`summary` says what was done, from `result.details`. A repeated key has none."""
+def commit_reply(result: Commit, path: str, dry_run: bool, summary: Callable[[], str]) -> Reply:
+    """`summary` says what was done. It is not called for a repeated key, which has no details."""
     data = {"version": result.version, "committed": result.committed, **result.details}
-    if "already_committed_as" in result.details:
-        earlier = result.details["already_committed_as"]
-        return Reply(
-            data, [f"{path}: this key was committed as version {earlier}; nothing changed."]
-        )
-    if dry_run:
-        lines = [f"{path}: {summary()}", _plan_line(result.plan)]
-        return Reply({**data, "dry_run": True, "plan": vars(result.plan)}, lines)
-    if not result.committed:
-        return Reply(data, [f"{path}: nothing to change; still version {result.version}."])
-    return Reply(data, [f"{path}@{result.version}: {summary()}"])
+    if earlier := result.details.get("already_committed_as"):
+        line = f"{path}: this key was committed as version {earlier}; nothing changed."
+    elif dry_run:
+        return _dry_run_reply(data, f"{path}: {summary()}", result.plan)
+    elif result.committed:
+        line = f"{path}@{result.version}: {summary()}"
+    else:
+        line = f"{path}: nothing to change; still version {result.version}."
+    return Reply(data, [line])
 
 
-def tables_in_layout(result: "Commit") -> str:
-    details = result.details
+def tables_in_layout(details: "MovedTables") -> str:
     return f"{named_tables(details['tables'])} in {Layout(**details['layout'])}"
 
 
 def named_tables(names: Sequence[str]) -> str:
     return ", ".join(names) if 0 < len(names) <= 3 else counted(len(names), "table")
+
+
+def settings_text(settings: Mapping[str, object]) -> str:
+    """Spell settings as `--set` takes them."""
+    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
 
 
 def written_reply(result: "Written") -> Reply:
@@ -133,18 +137,16 @@ def written_reply(result: "Written") -> Reply:
     }
     what = f"{named_tables(result.tables)} as {result.format}" + (f" in {layout}" if layout else "")
     if not result.written:
-        lines = [f"{result.path}: {what}", _plan_line(plan)]
-        return Reply({**data, "dry_run": True, "plan": vars(plan)}, lines)
-    line = f"{result.path}: wrote {what}, {format_size(plan.bytes)}"
-    lines = [line, *_conversion_lines(result)]
+        return _dry_run_reply(data, f"{result.path}: {what}", plan)
+    lines = [f"{result.path}: wrote {what}, {format_size(plan.bytes)}"]
+    if "conversion" in result.details:
+        lines += _rounding_lines(result.details["conversion"])
     return Reply(data, lines, stdout_is_taken=str(result.path) == "-")
 
 
-def _conversion_lines(result: "Written") -> list[str]:
-    if (conversion := result.details.get("conversion")) is None:
-        return []
+def _rounding_lines(rounding: "Rounding") -> list[str]:
     return [
-        f"{item['name']}: error of {conversion['dtype']}: at most {item['max_abs_error']:.3g}, "
+        f"{item['name']}: error of {rounding['dtype']}: at most {item['max_abs_error']:.3g}, "
         f"rms {item['rms_error']:.3g} ({item['relative_error']:.3%} of the values' rms)"
-        for item in conversion["tables"]
+        for item in rounding["tables"]
     ]

@@ -12,7 +12,7 @@ from embtool.ops.sets import set_to_change
 from embtool.ops.settings import check_table_ids, configured, with_config_read
 from embtool.ops.sources import ALL, Pick, picked_names
 from embtool.storage.inputs import PathLike
-from embtool.tables.table import Setting, Table
+from embtool.tables.table import Optimizer, Setting, Table
 from embtool.tableset import Commit, Draft
 
 
@@ -120,13 +120,17 @@ def _change(old: Table, new: Table) -> TableChange:
         changed["config_bytes"] = len(new.config)
     return {
         "table": new.name,
-        "optimizer": optimizer and {"name": optimizer.name, "settings": dict(optimizer.settings)},
+        "optimizer": _optimizer_json(optimizer) if optimizer else None,
         "previous_optimizer": previous,
         "settings": changed,
         "slots_made": [slot for slot in new.slots if slot not in old.slots],
         "slots_dropped": [slot for slot in old.slots if slot not in new.slots],
         "slots_kept": [slot for slot in new.slots if slot in old.slots],
     }
+
+
+def _optimizer_json(optimizer: Optimizer) -> OptimizerJson:
+    return {"name": optimizer.name, "settings": dict(optimizer.settings)}
 
 
 def _settings(table: Table) -> dict[str, Setting]:

@@ -41,9 +41,9 @@ def add_tables(
                 f"{draft.root} already has a table {name!r}. "
                 "Load with --replace to overwrite it, or choose another name."
             )
-    specs = {**draft.specs, **{name: table.spec for name, table in incoming.items()}}
+    specs = present | {name: table.spec for name, table in incoming.items()}
     check_table_ids(specs.values(), draft.root)
-    for name, old in draft.specs.items():
+    for name, old in present.items():
         if lost := _lost(old, specs[name]):
             log.warning(f"table {name!r} is replaced whole, and loses its {' and '.join(lost)}")
     current = _combined_layout(draft, sources)
@@ -61,7 +61,7 @@ def _lost(old: Table, new: Table) -> list[str]:
         lost.append(f"optimizer {old.optimizer.name}")
     if slots := [slot for slot in old.slots if slot not in new.slots]:
         lost.append(f"slots {listed(slots)}")
-    if old.table_id >= 0 > new.table_id:
+    if old.table_id >= 0 and new.table_id < 0:
         lost.append(f"table_id {old.table_id}")
     if old.config and not new.config:
         lost.append("config")
@@ -93,18 +93,15 @@ def layout_summary(layout: Layout) -> LayoutSummary:
 
 
 def _combined_layout(draft: Draft, sources: Sequence[Source]) -> Layout:
-    """The set's layout, or for a new set its first source's, with everyone's stacks."""
+    """Take the set's layout, or for a new set its first source's, and add all sources' stacks."""
     first = next((source.layout for source in sources if source.layout), Layout())
     layout = replace(first, stacks=()) if draft.is_new else draft.layout
     for source in sources:
         if source.layout and source.layout.stacks:
-            staying = {name: name for name in _stacked(layout) if name not in source.tables}
+            stacked = (name for stack in layout.stacks for name in stack.tables)
+            staying = {name: name for name in stacked if name not in source.tables}
             layout = adopt_stacks(layout.keeping(staying), source.layout)
     return layout
-
-
-def _stacked(layout: Layout) -> list[str]:
-    return [name for stack in layout.stacks for name in stack.tables]
 
 
 def _keep_attachments(draft: Draft, source: Source) -> None:

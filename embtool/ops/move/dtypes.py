@@ -190,5 +190,6 @@ def _quantized(table: SourceTable, error: _Error) -> SourceTable:
         PARAMETERS: _narrowed(parameters, RowType(dtype_named(INT8), (spec.dim,)), levels),
         ROW_SCALES: _narrowed(parameters, RowType(dtype_named("float32"), ()), scales),
     }
-    arrays = {name: reader.row_type for name, reader in readers.items()}
-    return replace(table, spec=QuantizedTable(**vars(spec) | {"arrays": arrays}), readers=readers)
+    fields = vars(spec).copy()
+    fields["arrays"] = {name: reader.row_type for name, reader in readers.items()}
+    return replace(table, spec=QuantizedTable(**fields), readers=readers)

@@ -14,7 +14,7 @@ from embtool.layout.target import Target, resolve_layout, with_batch_size
 def relayout(
     source: Source, target: Target, limits: GivenLimits | None, format: Format | None
 ) -> tuple[Source, Layout]:
-    """The new layout with its limits, and the source with its features at the new batch size.
+    """Return the source with its features at the new batch size, and the layout with its limits.
 
     `format` is the one to be written, or none for a table set. No file is touched.
     """
@@ -27,9 +27,13 @@ def relayout(
         layout = limits_for_checkpoint(source, layout, limits)
     elif limits is not None:
         raise BadInput(f"{format.name} has no place for FDO limits, so leave out --limits.")
-    old_batch = source.layout.batch_size if source.layout else None
-    scaled = source.with_tables(
-        replace(table, spec=with_batch_size(table.spec, old_batch, layout.batch_size))
+    return at_batch_size(source, layout.batch_size), layout
+
+
+def at_batch_size(source: Source, batch_size: int | None) -> Source:
+    """Scale the shapes of the tables' features from the source's batch size to this one."""
+    old = source.layout.batch_size if source.layout else None
+    return source.with_tables(
+        replace(table, spec=with_batch_size(table.spec, old, batch_size))
         for table in source.tables.values()
     )
-    return scaled, layout

@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed
 from embtool.layout.placement import Block, Placement
 from embtool.ops.move.dtypes import without_slots
-from embtool.ops.sources import ALL, Pick, open_source
+from embtool.ops.sources import ALL, Pick, only_table, open_source
 from embtool.storage.inputs import PathLike
 from embtool.tables.dtypes import bits, per_row
 from embtool.tables.table import Table
@@ -77,13 +77,17 @@ def diff(
     """
     if not (atol >= 0 and rtol >= 0):
         raise BadInput("--atol and --rtol must be 0 or more.")
+    run.warn_of_guards("comparing")
     left, right = (open_source(name, pick, everything=True) for name in (a, b))
     run.group.agree("sources", [left.identity, right.identity])
     if not slots:
         left, right = (
             side.with_tables(map(without_slots, side.tables.values())) for side in (left, right)
         )
-    comparisons = [_Comparison(*pair, atol, rtol) for pair in _pairs(left, right)]
+    if len(left.tables) == len(right.tables) == 1:
+        right = right.with_tables([only_table(right).with_spec(name=only_table(left).spec.name)])
+    both = [name for name in left.tables if name in right.tables]
+    comparisons = [_Comparison(left.tables[name], right.tables[name], atol, rtol) for name in both]
     move([item.transfer for item in comparisons if item.transfer], run, "comparing")
     results = [TableDifference(item.found.name, mismatches=item.mismatches) for item in comparisons]
     for theirs in run.group.collect([vars(item.found) for item in comparisons]):
@@ -92,21 +96,7 @@ def diff(
     return Difference(results + _unpaired(left, right) + _unpaired(right, left))
 
 
-def _each_has_one_table(left: Source, right: Source) -> bool:
-    return len(left.tables) == len(right.tables) == 1
-
-
-def _pairs(left: Source, right: Source) -> list[tuple[SourceTable, SourceTable]]:
-    if _each_has_one_table(left, right):
-        return list(zip(left.tables.values(), right.tables.values(), strict=True))
-    return [
-        (table, right.tables[name]) for name, table in left.tables.items() if name in right.tables
-    ]
-
-
 def _unpaired(source: Source, other: Source) -> list[TableDifference]:
-    if _each_has_one_table(source, other):
-        return []
     names = [name for name in source.tables if name not in other.tables]
     return [TableDifference(name, mismatches=[f"only in {source.name}"]) for name in names]
 
@@ -133,9 +123,8 @@ class _Comparison:
     def _compare_block(self, block: Block, values: list[np.ndarray]) -> None:
         step = max(1, _PIECE_BYTES // values[0][:1].nbytes)
         for start in range(0, len(block), step):
-            found = self._compare(
-                block.start + start, [item[start : start + step] for item in values]
-            )
+            pieces = [item[start : start + step] for item in values]
+            found = self._compare(block.start + start, pieces)
             with self._lock:
                 self.found._merge(found)
 
@@ -157,12 +146,11 @@ class _Comparison:
                 found.arrays.append(name)
             changed |= per_row(differs)
         ids = np.flatnonzero(changed)
-        return replace(
-            found, rows_changed=len(ids), first_ids=(first_id + ids[:_FIRST_IDS]).tolist()
-        )
+        found.rows_changed, found.first_ids = len(ids), (first_id + ids[:_FIRST_IDS]).tolist()
+        return found
 
 
-def _mismatches(one: Table, other: Table, exact: bool) -> list[str]:
+def _mismatches(one: Table, other: Table, *, exact: bool) -> list[str]:
     found = []
     if (one.rows, one.dim) != (other.rows, other.dim):
         found.append(f"shapes differ: {one.rows} x {one.dim} and {other.rows} x {other.dim}")
@@ -170,8 +158,8 @@ def _mismatches(one: Table, other: Table, exact: bool) -> list[str]:
         found.append(
             f"slots differ: {listed(one.slots) or 'none'} and {listed(other.slots) or 'none'}"
         )
-    for name in (name for name in one.arrays if name in other.arrays):
-        left, right = one.arrays[name], other.arrays[name]
+    for name, left in one.arrays.items():
+        right = other.arrays.get(name, left)  # A slot that is missing has been reported above.
         if len(left.shape) != len(right.shape):
             found.append(f"{name} has one number a row on one side only")
         elif exact and left.dtype != right.dtype:

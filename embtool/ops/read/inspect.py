@@ -24,7 +24,7 @@ _PIECE_VALUES = 1 << 16
 
 @dataclass
 class Statistics:
-    """Of one array. All but `not_finite` describe its finite values, and are NaN without any."""
+    """Figures of one array. All but `not_finite` describe its finite values, if it has any."""
 
     count: int = 0
     not_finite: int = 0
@@ -65,7 +65,7 @@ class Inspection:
     disk: DiskUse | None = None
 
     def shard_rows(self, table: str) -> list[int]:
-        """How many of a table's rows each shard holds."""
+        """Count a table's rows in each shard."""
         placement = self.layout.placement(self.tables[table])
         return placement.shard_rows(np.arange(self.layout.shards)).tolist()
 
@@ -74,6 +74,7 @@ def inspect(
     source: PathLike, *, pick: Pick = ALL, stats: bool = False, run: Run = DEFAULT_RUN
 ) -> Inspection:
     """Describe a source. With `stats`, stream all of its values too."""
+    run.warn_of_guards("inspecting")
     opened = open_source(source, pick, everything=True)
     return Inspection(
         opened.name,

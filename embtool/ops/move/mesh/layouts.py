@@ -25,11 +25,8 @@ def layout_on(mesh: "jax.sharding.Mesh", source: Source, target: Target) -> Layo
     # A checkpoint does not record the SparseCores of a device, and its rotations must stay.
     own = replace(own, sparsecores_per_device=own.sparsecores_per_device or per_device)
     layout = Layout(SPARSECORE, shards, processes, None, per_device)
-    same = (own.strategy, own.shards, own.sparsecores_per_device) == (
-        SPARSECORE,
-        shards,
-        per_device,
-    )
+    has_same_cores = (own.shards, own.sparsecores_per_device) == (shards, per_device)
+    same = own.strategy == SPARSECORE and has_same_cores
     named = resolve_layout(Target(topology=target.topology), own if same else layout, [])
     if named.hosts % processes == 0:
         layout = replace(layout, hosts=named.hosts, topology=named.topology)
@@ -47,7 +44,7 @@ def _shard_count(mesh: "jax.sharding.Mesh", own: Layout, target: Target, name: s
                 f"SparseCores, but the mesh has {mesh.size} devices, each to hold some shards."
             )
     generation = next((item for item in GENERATIONS.values() if kind in item.device_kinds), None)
-    if real := mesh.size * generation.sparsecores_per_device if generation else 0:
+    if generation and (real := mesh.size * generation.sparsecores_per_device):
         if shards not in (None, real):
             raise BadInput(f"the mesh has {real} SparseCores, so it cannot take {shards} shards.")
         return real
@@ -68,10 +65,10 @@ def _shard_count(mesh: "jax.sharding.Mesh", own: Layout, target: Target, name: s
 def stack_arrays(
     stack: Stack, tables: Mapping[str, Table], padded: PaddedStack
 ) -> dict[str, RowType]:
-    """The padded row of each array of a stack, whose tables must all have the same arrays."""
+    """Give the padded row type of each array of a stack. Its tables must all have the same."""
     first, *others = (
         {
-            array: RowType(row.dtype, (padded.width,) * len(row.shape))
+            array: RowType(row.dtype, (padded.width,) if row.shape else ())
             for array, row in tables[name].arrays.items()
         }
         for name in stack.tables

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
@@ -12,9 +12,10 @@ from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.errors import BadInput, listed
 from embtool.layout.layout import Layout
 from embtool.layout.stacking import pad_stack
-from embtool.layout.target import KEEP_LAYOUT, Target, adopt_stacks, with_batch_size
-from embtool.ops.move.add_tables import layout_summary
+from embtool.layout.target import KEEP_LAYOUT, Target, adopt_stacks
+from embtool.ops.move.add_tables import MovedTables, layout_summary
 from embtool.ops.move.mesh.layouts import layout_on, stack_arrays
+from embtool.ops.move.relayout import at_batch_size
 from embtool.ops.sets import set_to_change
 from embtool.ops.settings import check_table_ids, with_table_settings
 from embtool.ops.sources import ALL, Pick, open_source
@@ -25,7 +26,7 @@ from embtool.tableset import Commit, Draft
 if TYPE_CHECKING:
     import jax
 
-StackArrays = Mapping[str, Mapping[str, Any]]
+StackArrays = Mapping[str, Mapping[str, "jax.Array"]]
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,14 @@ def to_mesh(
     """
     from embtool.ops.move.mesh.placing import place_stack
 
+    run.warn_of_guards("placing tables on a mesh")
     opened = open_source(source, pick)
     layout = layout_on(mesh, opened, target)
     stacks = layout.stacks_of(opened.tables)
     if len({stack.name for stack in stacks}) < len(stacks):
         raise BadInput(f"{opened.name}: two stacks have one name. Rename a table with Pick.")
     arrays = {stack.name: place_stack(stack, opened, layout, mesh, run) for stack in stacks}
-    old_batch = opened.layout.batch_size if opened.layout else None
-    tables = {
-        name: with_batch_size(spec, old_batch, layout.batch_size)
-        for name, spec in opened.specs.items()
-    }
+    tables = at_batch_size(opened, layout.batch_size).specs
     hashes = {name: _hash_of(table.keys) for name, table in opened.tables.items() if table.keys}
     return MeshTables(arrays, layout, tables, hashes)
 
@@ -89,7 +87,7 @@ def from_mesh(
     like: MeshTables,
     step: int | None = None,
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[MovedTables]:
     """Commit `arrays`, which lie as `like.arrays` do, to the set at `path`, making it if need be.
 
     Any stack may be left out. `step` becomes the tables' step count. With several processes,
@@ -109,18 +107,23 @@ def from_mesh(
     every_array = [array for given in arrays.values() for array in given.values()]
     spread = not all(array.is_fully_addressable for array in every_array)
     source = Source("the mesh", "mesh", (), by_name(tables), like.layout)
+
+    def edit(draft: Draft) -> MovedTables:
+        checked = _fitted_to_set(draft, source, like.key_hashes, step)
+        layout = draft.layout
+        if spread or draft.is_new:  # A process can write only the host files whose rows it holds.
+            layout = _layout_from_mesh(draft, like.layout, source)
+        draft.rewrite([(table.spec, table.copies()) for table in checked], layout)
+        return {"tables": list(source.tables), "layout": layout_summary(layout)}
+
     with group_holding(every_array, like.layout, run.group) as group:
-        return table_set.commit(
-            replace(run, group=group),
-            "from_mesh",
-            lambda draft: _write(draft, source, like.key_hashes, step, spread),
-            create=True,
-        )
+        return table_set.commit(replace(run, group=group), "from_mesh", edit, create=True)
 
 
-def _write(
-    draft: Draft, source: Source, key_hashes: Mapping[str, str], step: int | None, spread: bool
-) -> dict[str, Any]:
+def _fitted_to_set(
+    draft: Draft, source: Source, key_hashes: Mapping[str, str], step: int | None
+) -> list[SourceTable]:
+    """Check that the mesh's tables are still the set's, and give them the set's settings."""
     specs, tables = draft.specs, []
     for name, table in source.tables.items():
         spec = specs.get(name, table.spec)  # The set's settings may be newer than the mesh's.
@@ -136,22 +139,15 @@ def _write(
                 "a remap. Commit to a new set, or roll this one back."
             )
         tables.append(with_table_settings(replace(table, spec=spec), {"step": step}))
-    check_table_ids(
-        {**specs, **{item.spec.name: item.spec for item in tables}}.values(), draft.root
-    )
-    layout = _layout_to_write(draft, source, spread)
-    draft.rewrite([(table.spec, table.copies()) for table in tables], layout)
-    return {"tables": list(source.tables), "layout": layout_summary(layout)}
+    after = specs | {table.spec.name: table.spec for table in tables}
+    check_table_ids(after.values(), draft.root)
+    return tables
 
 
-def _layout_to_write(draft: Draft, source: Source, spread: bool) -> Layout:
-    """A process can write only the host files whose rows it holds."""
-    own = draft.layout
-    if not (spread or draft.is_new):
-        return own
-    assert source.layout is not None
-    stacked = {table for stack in source.layout.stacks for table in stack.tables}
+def _layout_from_mesh(draft: Draft, on_mesh: Layout, source: Source) -> Layout:
+    """Take the mesh's layout, and add the stacks of the set's other tables."""
+    stacked = {table for stack in on_mesh.stacks for table in stack.tables}
     others = [name for name in draft.specs if name not in stacked and name not in source.tables]
     present = {*draft.specs, *source.tables}
-    layout = source.layout.keeping({name: name for name in stacked & present})
-    return adopt_stacks(layout, own.keeping({name: name for name in others}))
+    layout = on_mesh.keeping({name: name for name in stacked & present})
+    return adopt_stacks(layout, draft.layout.keeping({name: name for name in others}))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +29,12 @@ _INT32_MAX = 2**31 - 1
 
 def place_stack(
     stack: Stack, source: Source, layout: Layout, mesh: Mesh, run: Run
-) -> dict[str, Any]:
+) -> dict[str, jax.Array]:
     padded = pad_stack(stack, source.specs, layout.shards)
     tables = [source.tables[name] for name in stack.tables]
     if padded.rows // mesh.size > _INT32_MAX:
         raise BadInput(f"stack {stack.name!r} has more rows a device than JAX can index.")
-    placed: dict[str, Any] = {}
+    placed = {}
     for array, row in stack_arrays(stack, source.specs, padded).items():
         if jax.dtypes.canonicalize_dtype(row.dtype) != row.dtype:
             raise BadInput(
@@ -45,7 +45,8 @@ def place_stack(
         sharding = NamedSharding(mesh, PartitionSpec(axes, *[None] * len(row.shape)))
         shape = (padded.rows, *row.shape)
         if run.dry_run:
-            placed[array] = jax.ShapeDtypeStruct(shape, row.dtype, sharding=sharding)
+            stand_in = jax.ShapeDtypeStruct(shape, row.dtype, sharding=sharding)
+            placed[array] = cast(jax.Array, stand_in)
         else:
             parts = _fill(_StackArray(tables, array, row, padded, layout), sharding, run)
             placed[array] = jax.make_array_from_single_device_arrays(
@@ -63,7 +64,7 @@ class _StackArray:
     layout: Layout
 
     def window(self, shards: range, rows: range) -> np.ndarray:
-        """These rows of each of these shards: `[shards, rows, width]`."""
+        """Read these rows of each of these shards, padded, as `[shards, rows, width]`."""
         out = np.empty((len(shards), len(rows), *self.row.shape), self.row.dtype)
         for table in self.tables:
             spec, offset = table.spec, self.padded.row_offsets[table.spec.name]
@@ -104,7 +105,7 @@ def _fill(array: _StackArray, sharding: NamedSharding, run: Run) -> list[jax.Arr
 
 
 def _fill_neighbours(
-    array: _StackArray, devices: Sequence[Any], first: int, run: Run
+    array: _StackArray, devices: Sequence[jax.Device], first: int, run: Run
 ) -> list[jax.Array]:
     """Fill devices with consecutive shards together: their rows lie together in most sources."""
     row, shard_rows = array.row, array.padded.shard_rows
@@ -127,7 +128,7 @@ def _fill_neighbours(
 
 
 def _equal_windows(rows: int, most: int) -> Iterator[range]:
-    """All of one length, so that one kernel is compiled. The last overlaps the one before."""
+    """Yield windows of one length, so that one kernel serves all. The last two may overlap."""
     length = ceil_div(rows, ceil_div(rows, most))
     for start in range(0, rows, length):
         yield range(min(start, rows - length), min(start + length, rows))

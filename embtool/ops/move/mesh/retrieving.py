@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,13 +22,13 @@ _LEAST_FETCH = 256
 
 def stack_readers(
     stack: str,
-    given: Mapping[str, Any],
+    given: Mapping[str, jax.Array],
     wanted: Mapping[str, RowType],
     padded: PaddedStack,
     layout: Layout,
     tables: Mapping[str, Table],
 ) -> dict[str, dict[str, RowReader]]:
-    """For each table of a stack, a reader of each array."""
+    """Make a reader of each array of each table in a stack."""
     if not isinstance(given, Mapping) or given.keys() != wanted.keys():
         raise BadInput(
             f"stack {stack!r} needs a mapping with exactly the arrays {listed(wanted)}, "
@@ -43,8 +42,10 @@ def stack_readers(
     return readers
 
 
-def _local_parts(array: Any, row: RowType, padded: PaddedStack, what: str) -> dict[int, jax.Array]:
-    """The array's equal runs of shards that are here, by number."""
+def _local_parts(
+    array: object, row: RowType, padded: PaddedStack, what: str
+) -> dict[int, jax.Array]:
+    """Return the parts of the array that lie on this process's devices, by their position."""
     shape = (padded.rows, *row.shape)
     if not isinstance(array, jax.Array):
         raise BadInput(f"{what} is a {type(array).__name__}, not a jax.Array.")
@@ -99,7 +100,7 @@ def _fetch(part: jax.Array, first: int, length: int) -> jax.Array:
 
 @contextlib.contextmanager
 def group_holding(arrays: Sequence[jax.Array], layout: Layout, group: Group) -> Iterator[Group]:
-    """The processes that hold these arrays, ranked so that each owns the hosts that it holds."""
+    """Join the processes that hold these arrays, ranked so that each owns the hosts it holds."""
     if all(array.is_fully_addressable for array in arrays):
         yield group
         return
@@ -117,7 +118,7 @@ def group_holding(arrays: Sequence[jax.Array], layout: Layout, group: Group) -> 
 
 
 def _ranks(arrays: Sequence[jax.Array], layout: Layout, group: Group) -> list[int]:
-    """Which equal run of all rows each process holds."""
+    """With the rows cut into one equal part for each process, find which part each holds."""
     runs = {_run_held(array, group.size) for array in arrays}
     ranks = group.collect(runs.pop() if len(runs) == 1 else -1)
     if sorted(ranks) != list(range(group.size)) or layout.hosts % group.size:

@@ -1,7 +1,7 @@
 """`lookup`: rows by id, in the order asked."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -16,10 +16,9 @@ from embtool.kernels.indices import distinct_with_places
 from embtool.layout.layout import Layout
 from embtool.ops.read.lookup.id_bags import bag_batches, has_offsets, pooled
 from embtool.ops.read.lookup.id_lists import OpenedIds, Wanted, id_batches, opened_ids
-from embtool.ops.read.lookup.saved_rows import save_arrays
 from embtool.ops.sources import ALL, Pick, only_table, open_whole, pick_tables
 from embtool.rows.readers import RowReader
-from embtool.storage.inputs import PathLike, locate
+from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, Table
 
 _SUM_BYTES = 8  # Bags are summed in float64.
@@ -45,7 +44,7 @@ class Rows:
         return self.arrays[PARAMETERS]
 
     def where(self) -> dict[str, np.ndarray]:
-        """Each row's `host`, `shard`, and `offset` among the table's rows in that shard."""
+        """Give each row's `host`, `shard`, and `offset` among the table's rows in that shard."""
         if self.offsets is not None:
             raise BadInput("a pooled row lies in no one place: drop --where.")
         shards, offsets = self.layout.placement(self.table).locate(self.ids)
@@ -63,7 +62,7 @@ def lookup(
     combiner: str | None = None,
     run: Run = DEFAULT_RUN,
 ) -> Rows:
-    """The rows `ids` of one table, or all rows of one shard. `ids` may be the path of a file.
+    """Read the rows `ids` of one table, or all rows of one shard. `ids` may be the path of a file.
 
     Bags of ids are pooled into a row each, by `combiner`: `sum`, `mean` or `sqrtn`. They are a
     mapping or a file with `ids`, `offsets` and perhaps `weights`; or, given a combiner, lists.
@@ -88,9 +87,8 @@ def lookup(
     }
     sizes = [np.diff(rows.offsets) for rows in batches if rows.offsets is not None]
     offsets = np.concatenate([[0], *sizes]).cumsum() if sizes else None
-    return replace(
-        first, ids=np.concatenate([rows.ids for rows in batches]), arrays=arrays, offsets=offsets
-    )
+    all_ids = np.concatenate([rows.ids for rows in batches])
+    return replace(first, ids=all_ids, arrays=arrays, offsets=offsets)
 
 
 def lookup_batches(
@@ -107,12 +105,14 @@ def lookup_batches(
     """Like `lookup`, in batches that fit `run.memory`. There is at least one, perhaps empty."""
     if [ids is not None, bool(keys), shard_id is not None].count(True) != 1:
         raise BadInput("lookup needs one of: ids, --ids FILE, --key, --shard-id.")
+    run.warn_of_guards("a lookup")
     (opened,) = pick_tables(open_whole([source], pick, shard_id), pick)
     table, layout = only_table(opened), opened.layout or Layout()
     ids = ids_for_keys(table, keys, opened.name) if keys else ids
     with nullcontext() if ids is None else opened_ids(ids, table.spec, pick.records) as wanted:
         if combiner is None and (wanted is None or not has_offsets(wanted)):
-            yield from _plain_batches(table, layout, wanted, shard_id, slots, run.memory)
+            readers = table.readers if slots else {PARAMETERS: table.readers[PARAMETERS]}
+            yield from _plain_batches(table.spec, readers, layout, wanted, shard_id, run.memory)
         elif slots or wanted is None:
             raise BadInput("bags are pooled into parameters alone: drop --slots and --shard-id.")
         else:
@@ -120,56 +120,21 @@ def lookup_batches(
 
 
 def _plain_batches(
-    table: SourceTable,
+    table: Table,
+    readers: Mapping[str, RowReader],
     layout: Layout,
     ids: OpenedIds | None,
     shard_id: int | None,
-    slots: bool,
     memory: int,
 ) -> Iterator[Rows]:
-    readers = {name: item for name, item in table.readers.items() if slots or name == PARAMETERS}
     most = _batch_rows(sum(reader.row_type.nbytes for reader in readers.values()), memory)
-    batches = (
-        _shard_ids(layout, table.spec, shard_id or 0, most)
-        if ids is None
-        else id_batches(ids, table.spec, most)
-    )
+    if ids is None:
+        batches = _shard_ids(layout, table, shard_id or 0, most)
+    else:
+        batches = id_batches(ids, table, most)
     no_ids = np.empty(0, np.int64)
     for batch in itertools.chain([next(batches, no_ids)], batches):
-        yield Rows(table.spec, layout, batch, rows_in_order(readers, batch))
-
-
-def save_rows(
-    batches: Iterable[Rows],
-    path: PathLike,
-    *,
-    where: bool = False,
-    inputs: Iterable[PathLike] = (),
-    run: Run = DEFAULT_RUN,
-) -> int:
-    """Write what `lookup_batches` gives to `.npy` or `.npz`, and return how many rows that is.
-
-    An `.npz` holds `ids`, `parameters` and the slots; `offsets` for bags; and with `where`,
-    `host`, `shard` and `offset`. `path` may not overlap any of `inputs`.
-    """
-
-    def named() -> Iterator[dict[str, np.ndarray]]:
-        done = 0
-        for number, rows in enumerate(batches):
-            if (where or len(rows.arrays) > 1) and locate(path).key.suffix.lower() != ".npz":
-                raise BadInput("an .npy holds parameters alone. For more, write an .npz.")
-            arrays = {"ids": rows.ids, **(rows.where() if where else {})}
-            if rows.offsets is not None:
-                # A later batch's first offset repeats the last one of the batch before it.
-                arrays["offsets"] = done + (rows.offsets[1:] if number else rows.offsets)
-            if clashes := sorted(arrays.keys() & rows.arrays.keys()):
-                raise BadInput(
-                    f"table {rows.table.name!r}: the slot {clashes[0]!r} would clash in {path}."
-                )
-            done += len(rows.ids)
-            yield {**arrays, **rows.arrays}
-
-    return save_arrays(named(), path, list(map(locate, inputs)), run)
+        yield Rows(table, layout, batch, _rows_in_order(readers, batch))
 
 
 def _batch_rows(row_bytes: int, memory: int) -> int:
@@ -185,13 +150,13 @@ def _pooled_batches(
     no_bags = Bags(np.empty(0, np.int64), np.zeros(1, np.int64))
     for bags in itertools.chain([next(batches, no_bags)], batches):
         values = pooled(
-            bags, combiner, lambda some: rows_in_order(readers, some)[PARAMETERS], spec, most
+            bags, combiner, lambda some: _rows_in_order(readers, some)[PARAMETERS], spec, most
         )
         yield Rows(spec, layout, bags.ids, {PARAMETERS: values}, bags.edges)
 
 
-def rows_in_order(readers: Mapping[str, RowReader], ids: np.ndarray) -> dict[str, np.ndarray]:
-    """Rows for ids in any order, repeats included. Each distinct row is read once."""
+def _rows_in_order(readers: Mapping[str, RowReader], ids: np.ndarray) -> dict[str, np.ndarray]:
+    """Read rows for ids in any order, repeats included. Each distinct row is read once."""
     wanted, places = distinct_with_places(ids)
     return {name: reader.take(wanted).take(places, axis=0) for name, reader in readers.items()}
 

@@ -44,7 +44,7 @@ def _picture(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, bytes]:
 
 
 def _peaks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Few enough points to draw, each the largest of a run, and where the runs start."""
+    """Cut the values into few enough runs to draw. Returns the largest and the start of each."""
     starts = np.arange(0, len(values), ceil_div(len(values), _MOST_POINTS))
     return np.maximum.reduceat(values, starts), starts
 

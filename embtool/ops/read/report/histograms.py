@@ -1,16 +1,11 @@
 """Histograms in one pass and fixed memory, without knowing the range beforehand."""
 
-import functools
 import math
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 
-from embtool.engine.plan import Transfer
-from embtool.engine.source import SourceTable
 from embtool.layout.placement import Block
-from embtool.tables.table import PARAMETERS
 
 _PIECE_VALUES = 1 << 17
 _SHIFT = 16  # What is left of a float32 is its sign, exponent and 7 bits: bins under 1% wide.
@@ -22,11 +17,20 @@ _LOGARITHMIC_SPAN = 100
 class Histogram:
     """Counts numbers by their leading bits. `low` and `high` leave out zeros, NaN and infinity."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, of_norms: bool = False) -> None:
+        self._of_norms = of_norms
         self.count = self.zeros = self.not_finite = 0
         self.low, self.high = math.inf, -math.inf
         self._bins = np.zeros(2 * _SIGN, np.int64)
         self._lock = threading.Lock()
+
+    def add_block(self, block: Block, values: list[np.ndarray]) -> None:
+        """Count the values of some rows, or with `of_norms` the norm of each row."""
+        step = max(1, _PIECE_VALUES // values[0][0].size)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(values[0]), step):
+                rows = values[0][start : start + step]
+                self.add(_norms(rows) if self._of_norms else rows.reshape(-1))
 
     def add(self, values: np.ndarray) -> None:
         finite = np.isfinite(values)
@@ -53,7 +57,7 @@ class Histogram:
         return 0 < self.low * _LOGARITHMIC_SPAN < self.high
 
     def bars(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The heights and the edges of `count` bars from `low` to `high`."""
+        """Return the heights and the edges of `count` bars from `low` to `high`."""
         spaced = np.geomspace if self.is_logarithmic else np.linspace
         edges = spaced(self.low, self.high, count + 1)
         below = np.rint(np.interp(edges, *self._cumulative())).astype(np.int64)
@@ -66,7 +70,7 @@ class Histogram:
         return float(np.interp(below[-1] / 2, below, values))
 
     def _cumulative(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each used bin's two ends in ascending order, and how many numbers lie below each."""
+        """List the used bins' ends in ascending order, and how many numbers lie below each."""
         keys = np.flatnonzero(self._bins).astype(np.uint32)
         ends = (np.stack([keys, keys + 1], axis=1) << _SHIFT).view(np.float32).astype(np.float64)
         ends = np.sort(ends, axis=1)
@@ -74,28 +78,6 @@ class Histogram:
         counts = self._bins[keys[order]]
         below = np.stack([counts.cumsum() - counts, counts.cumsum()], axis=1)
         return ends[order].clip(self.low, self.high).reshape(-1), below.reshape(-1)
-
-
-class Survey:
-    """For each table, a histogram of its rows' norms under `parameters`, and one of each slot."""
-
-    def __init__(self, tables: Sequence[SourceTable]) -> None:
-        self.histograms = {
-            table.spec.name: {array: Histogram() for array in table.readers} for table in tables
-        }
-        self.transfers = [
-            Transfer.in_id_order([reader], functools.partial(self._add, table.spec.name, array))
-            for table in tables
-            for array, reader in table.readers.items()
-        ]
-
-    def _add(self, table: str, array: str, block: Block, values: list[np.ndarray]) -> None:
-        step = max(1, _PIECE_VALUES // values[0][0].size)
-        with np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, len(values[0]), step):
-                rows = values[0][start : start + step]
-                numbers = _norms(rows) if array == PARAMETERS else rows.reshape(-1)
-                self.histograms[table][array].add(numbers)
 
 
 def _norms(rows: np.ndarray) -> np.ndarray:

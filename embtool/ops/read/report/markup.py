@@ -47,7 +47,7 @@ def document(title: str, body: Iterable[Element]) -> str:
 
 
 def table(header: Sequence[str], numbers: range, rows: Iterable[Sequence[object]]) -> Element:
-    """The columns `numbers` are flush right."""
+    """Make a table in which the columns listed in `numbers` are flush right."""
 
     def line(kind: str, values: Sequence[object]) -> Element:
         texts = (f"{value:,}" if isinstance(value, int) else str(value or "–") for value in values)

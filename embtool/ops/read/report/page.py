@@ -1,4 +1,4 @@
-"""The page's sections on tables, layout and values."""
+"""The page's sections: tables, layout, values and stored FDO statistics."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -7,17 +7,21 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from embtool.engine.source import Source
-from embtool.layout.layout import SPARSECORE, Layout
+from embtool.fdo.statistics import records, scans
+from embtool.fdo.statistics.stored import stored_in
+from embtool.layout.layout import SPARSECORE, Layout, Limits
 from embtool.layout.stacking import pad_stack
 from embtool.ops.plan import padded_bytes
 from embtool.ops.read.report import figures
-from embtool.ops.read.report.demand import fdo_section
 from embtool.ops.read.report.histograms import Histogram
 from embtool.ops.read.report.markup import document, figure, side_by_side, table, tag
 from embtool.tables.table import PARAMETERS, Table
 from embtool.units import counted, format_size
 
 Histograms = Mapping[str, Mapping[str, Histogram]]
+_MOST_PICTURED = 30
+_DEMANDS = {"max_ids": "Most ids in a partition", "max_uniques": "Most unique ids in a partition"}
+_GRIDS = {"loads": "Ids sent in all", "peak_ids": "Largest partition"}
 
 
 def render(source: Source, histograms: Histograms) -> str:
@@ -29,19 +33,17 @@ def render(source: Source, histograms: Histograms) -> str:
         [tag("h1", source.name), tag("p", summary), _tables(specs)],
         _layout(specs, layout),
         _values(specs, histograms),
-        fdo_section(source),
+        _demand(source),
     )
     return document(f"{source.name}: embtool report", body)
 
 
 def _tables(specs: Mapping[str, Table]) -> Element:
-    rows = (
-        (
-            *(spec.name, spec.rows, spec.dim, format_size(spec.nbytes), spec.step),
-            *(spec.dtype.name, spec.optimizer and spec.optimizer.name, ", ".join(spec.slots)),
-        )
-        for spec in specs.values()
-    )
+    rows = []
+    for spec in specs.values():
+        numbers = spec.rows, spec.dim, format_size(spec.nbytes), spec.step
+        optimizer = spec.optimizer and spec.optimizer.name
+        rows.append((spec.name, *numbers, spec.dtype.name, optimizer, ", ".join(spec.slots)))
     header = ("table", "rows", "dim", "size", "step", "dtype", "optimizer", "slots")
     return table(header, range(1, 5), rows)
 
@@ -60,14 +62,10 @@ def _layout(specs: Mapping[str, Table], layout: Layout) -> Iterator[Element]:
         whole = sum(padded_bytes(padded, specs) for _, padded in stacks)
         padding = whole / layout.shards - held
         note += f" Padding on the devices adds {format_size(padding.sum())} in all."
-        lines = (
-            (
-                *(stack.name, padded.rows, padded.width),
-                *(stack.limits and stack.limits.max_ids, stack.limits and stack.limits.max_uniques),
-                ", ".join(stack.tables),
-            )
-            for stack, padded in stacks
-        )
+        lines = []
+        for stack, padded in stacks:
+            limits = (stack.limits.max_ids, stack.limits.max_uniques) if stack.limits else ("", "")
+            lines.append((stack.name, padded.rows, padded.width, *limits, ", ".join(stack.tables)))
         header = ("stack", "padded rows", "width", "max ids", "max unique ids", "tables")
         yield table(header, range(1, 5), lines)
     if specs:
@@ -81,10 +79,11 @@ def _values(specs: Mapping[str, Table], histograms: Histograms) -> Iterator[Elem
     if len(histograms) < len(specs):
         note += f" These are the {len(histograms)} largest tables; pick others with --table."
     yield tag("p", note)
-    for name in filter(histograms.__contains__, specs):
-        yield tag("h3", name)
-        yield tag("p", _settings(specs[name]))
-        yield side_by_side(_histogram(*item) for item in histograms[name].items())
+    for name, spec in specs.items():
+        if name in histograms:
+            yield tag("h3", name)
+            yield tag("p", _settings(spec))
+            yield side_by_side(_histogram(*item) for item in histograms[name].items())
 
 
 def _settings(spec: Table) -> str:
@@ -106,3 +105,92 @@ def _histogram(array: str, counts: Histogram) -> Element:
     alert = f"NaN or infinity in {counted(counts.not_finite, unit)}." if counts.not_finite else ""
     svg = figures.histogram(counts, of, f"{unit}s") if counts.varies else None
     return figure(title, svg, " ".join(notes), alert)
+
+
+def _demand(source: Source) -> Iterator[Element]:
+    layout, stored = source.layout or Layout(), stored_in(source)
+    names = {*source.tables, *(stack.name for stack in layout.stacks)}
+    found = [
+        scan
+        for scan in stored.counted
+        if scan.batches and names.intersection((scan.setup.stack, *scan.setup.tables))
+    ]
+    series = [item for item in stored.recorded if item.table_name in names]
+    yield tag("h2", "SparseCore demand")
+    if not (found or series):
+        yield tag("p", "Nothing is stored. Add statistics with fdo scan --save or fdo record.")
+        return
+    note = "A partition is the ids that one SparseCore sends to one shard in one batch."
+    if max(len(found), len(series)) > _MOST_PICTURED:
+        note += f" Only the newest {_MOST_PICTURED} of each kind are shown; pick with --table."
+    yield tag("p", note)
+    for scan in found[-_MOST_PICTURED:]:
+        yield from _scan(scan, layout)
+    for item in series[-_MOST_PICTURED:]:
+        yield from _observations(item, stored.recorded[item], layout)
+
+
+def _scan(scan: scans.Scan, layout: Layout) -> Iterator[Element]:
+    setup = scan.setup
+    batch = f" of {setup.batch_size:,} samples" if setup.batch_size else ""
+    count = "1 batch" if scan.batches == 1 else f"{scan.batches:,} batches"
+    yield tag("h3", f"{setup.stack} on {setup.slice_name}")
+    yield tag("p", f"fdo {scan.origin}, program {scan.program_key}: {count}{batch}.")
+    if dropped := int(scan.dropped.sum()):
+        text = f"The limits tried would drop {counted(dropped, 'id')} without minibatching."
+        yield tag("p", text, class_="alert")
+    stored = _stored_limits(layout, setup.stack, setup.shards, setup.batch_size)
+    pictures = [
+        _over_time(field, getattr(scan, field), {"tried": scan.trial, "stored": stored}, "batch")
+        for field in _DEMANDS
+    ]
+    if grid := next((field for field in _GRIDS if getattr(scan, field).size), None):
+        pictures.append(_heat_map(scan, grid))
+    yield side_by_side(pictures)
+
+
+def _heat_map(scan: scans.Scan, field: str) -> Element:
+    grid, step = getattr(scan, field), scans.grid_step(scan.setup.shards)
+    sender, shard = (int(index) * step for index in np.unravel_index(grid.argmax(), grid.shape))
+    note = f"Up to {grid.max():,}, from sender {sender} to shard {shard}."
+    if step > 1:
+        note += f" A cell covers {step} senders and {step} shards."
+    return figure(f"{_GRIDS[field]}, by sender and shard", figures.heat_map(grid, step), note)
+
+
+def _observations(series: records.Series, scan: scans.Scan, layout: Layout) -> Iterator[Element]:
+    samples = series.num_replica * series.sample_count
+    yield tag("h3", f"{series.table_name} on {series.shards} SparseCores")
+    count = counted(scan.batches, "observation")
+    yield tag("p", f"fdo record, program {series.program_key}: {count} of {samples:,} samples.")
+    limits = {"stored": _stored_limits(layout, series.table_name, series.shards, samples)}
+    yield side_by_side(
+        _over_time(field, getattr(scan, field), limits, "observation") for field in _DEMANDS
+    )
+
+
+def _stored_limits(layout: Layout, stack: str, shards: int, batch: int | None) -> Limits | None:
+    """Return the stack's own limits, unless they hold for another slice or batch size."""
+    limits = next((item.limits for item in layout.stacks if item.name == stack), None)
+    if limits and limits.shards == shards and limits.batch_size in (None, batch):
+        return limits
+    return None
+
+
+def _over_time(
+    field: str, values: np.ndarray, limits: Mapping[str, scans.Trial | Limits | None], along: str
+) -> Element:
+    lines = {
+        f"{kind} limit": limit
+        for kind, held in limits.items()
+        if (limit := getattr(held, field, None)) is not None
+    }
+    over = (
+        f"{count:,} of {len(values):,} exceed the {label}, {limit:,}."
+        for label, limit in lines.items()
+        if (count := np.count_nonzero(values > limit))
+    )
+    note = f"Peak {values.max():,} at {along} {values.argmax() + 1:,}."
+    if not lines:
+        note += " No limit is stored."
+    return figure(_DEMANDS[field], figures.demand(values, lines, along), note, " ".join(over))

@@ -37,7 +37,7 @@ class Fingerprint:
             self._sums[array] += total
 
     def result(self, group: Group) -> str:
-        """The fingerprint of the rows that all processes have added."""
+        """Return the fingerprint of the rows that all processes have added."""
         parts = group.collect(self._sums)
         sums = {name: sum(part[name] for part in parts) % _MODULUS for name in self._sums}
         arrays = [

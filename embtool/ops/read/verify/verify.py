@@ -36,7 +36,7 @@ class Verification:
 
     @property
     def fingerprint(self) -> str | None:
-        """Equal for equal tables, in any layout or format."""
+        """A hash that is the same for equal tables, in any layout or format."""
         return combined(self.fingerprints) if self.fingerprints else None
 
 
@@ -47,11 +47,12 @@ def verify(
 
     A set that is named without a version has the manifests of its history checked too.
     """
+    run.warn_of_guards("verifying")
     try:
         opened = open_source(source, pick, everything=True)
         run.group.agree("source", opened.identity)
         if isinstance(opened, SetSource):
-            return _check_set(opened, quick, split_version(source)[1] is None, run)
+            return _check_set(opened, run, quick=quick, history=split_version(source)[1] is None)
         if quick:
             return Verification([], opened.version)
         _read_attachments(opened)
@@ -79,6 +80,8 @@ def follow(
     A version that is pruned before its turn is passed over with a warning. It ends once
     nobody has written to the set for `patience` seconds.
     """
+    run.warn_of_guards("verifying")
+    run = replace(run, once=None, if_version=None)  # Or each version would warn again.
     root, first = split_version(path)
     table_set = TableSet(root)
     for version in table_set.follow(first, interval, patience):
@@ -93,19 +96,19 @@ def follow(
 
 
 def _read_attachments(source: Source) -> None:
-    """A format checks what it can of these as it reads them."""
+    """Read the keys, statistics and rest of a checkpoint, which its format checks on the way."""
     blobs = (blob.chunks() for extras in source.extras for blob in extras.blobs.values())
     keys = (table.keys() for table in source.tables.values() if table.keys)
     for _ in itertools.chain(*blobs, *keys, source.sheets()):
         pass
 
 
-def _check_set(source: SetSource, quick: bool, history: bool, run: Run) -> Verification:
+def _check_set(source: SetSource, run: Run, *, quick: bool, history: bool) -> Verification:
     audit = TableSet.audit(source, run)
     found, damage = Verification([], source.version), audit.check_frames()
-    if quick:
-        damage += audit.rows_in_lost_files() if damage else []
-    else:
+    if quick and damage:
+        damage += audit.rows_in_lost_files()
+    if not quick:
         # Reading every row checks every checksum. Only damage takes a second pass, to list it.
         met: list[Problem] = []
         if not damage:
@@ -120,6 +123,7 @@ def _check_set(source: SetSource, quick: bool, history: bool, run: Run) -> Verif
 
 
 def _most_exact(problems: list[Problem]) -> list[Problem]:
+    """Leave out repeats, and a file's general problem where another names its damaged rows."""
     explained = {problem.file for problem in problems if problem.table}
     return [item for item in dict.fromkeys(problems) if item.table or item.file not in explained]
 
