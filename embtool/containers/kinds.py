@@ -7,6 +7,7 @@ import re
 from embtool.containers import spaced
 from embtool.containers.options import RecordOptions
 from embtool.containers.text import preview
+from embtool.containers.tfrecord import is_tfrecord
 from embtool.storage.inputs import HEAD_BYTES
 
 
@@ -87,7 +88,7 @@ _SIGNATURES = {
     Kind.ZIP: rb"PK\x03\x04|PK\x05\x06",
     Kind.TAR: rb"(?=.{0,256}\0).{257}ustar",
     Kind.HDF5: rb"(?:|%s)%s" % (_USER_BLOCKS, _HDF5_MAGIC),
-    Kind.PARQUET: rb"PAR1[\0-\x08\x0e-\x1f]",
+    Kind.PARQUET: rb"PAR1(?:[\0-\x08\x0e-\x1f]|[^\r\n0-9]*\Z)",  # A key may start so too.
     Kind.ARROW_FILE: rb"ARROW1\0",
     Kind.ARROW_STREAM: rb"\xff{4}",
     Kind.FASTTEXT_MODEL: rb"\xba\x16\x4f\x2f",
@@ -113,7 +114,7 @@ def kind_of_file(head: bytes, name: str, options: RecordOptions) -> Kind:
     """What a file holds, by its first bytes after gunzipping. Its name only breaks ties."""
     if len(head) < HEAD_BYTES and not head.strip():
         return Kind.EMPTY
-    if _is_tfrecord(head):
+    if is_tfrecord(head):
         return Kind.TFRECORD
     for kind, signature in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
@@ -128,19 +129,6 @@ def kind_of_file(head: bytes, name: str, options: RecordOptions) -> Kind:
 def kind_of_folder(names: list[str]) -> Kind:
     is_dcp = ".metadata" in names and any(name.endswith(".distcp") for name in names)
     return Kind.TORCH_DCP if is_dcp else Kind.FOLDER
-
-
-def masked_crc(data: bytes) -> int:
-    """The CRC32C that follows a TFRecord's length, and its data."""
-    import google_crc32c
-
-    crc = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _is_tfrecord(head: bytes) -> bool:
-    length, crc = head[:8], int.from_bytes(head[8:12], "little")
-    return length[5:] == bytes(3) and masked_crc(length) == crc
 
 
 def _is_binary_word2vec(head: bytes, name: str) -> bool:

@@ -27,9 +27,14 @@ def open_records(container: Container, expected: Expected) -> Records:
     """The records of a file, or of all the parts of a folder or a glob."""
     kind = container.content
     if kind not in RECORDS:
-        raise container.refusal("records: CSV, JSON Lines, Parquet or Arrow")
+        raise container.refusal("records: CSV, JSON Lines, Parquet, Arrow or TFRecord")
+    files = _files(container) if container.parts else [container]
     if kind in JSON_TEXT:
-        return JsonRecords(container, _files(container) if container.parts else [container])
+        return JsonRecords(container, files)
+    if kind is Kind.TFRECORD:
+        from embtool.containers.tf_examples import ExampleRecords
+
+        return ExampleRecords(container, files)
     if kind in PLAIN_TEXT:
         reader: Reader = functools.partial(DelimitedRecords, expected=expected)
     else:

@@ -123,12 +123,16 @@ _JSON = json.JSONDecoder(object_pairs_hook=_json_object)
 def parse_json(text: str, name: str, line: int = 1) -> Json:
     """Parse text that starts at this line of a file. A key given twice is refused."""
     try:
-        return _JSON.decode(text)
+        return _JSON.decode(text.removesuffix("\n"))
     except _RepeatedKey as error:
         where = name if "\n" in text else f"{name}, line {line}"
         raise BadInput(f"{where}: {error.args[0]!r} is given twice.") from None
     except json.JSONDecodeError as error:
-        line, cause = line + error.lineno - 1, error.msg
+        before, after = text[: error.pos].rstrip(), text[error.pos :]
+        # Before Python 3.13, the parser's own message does not mention the comma.
+        is_trailing_comma = before.endswith(",") and after.startswith(("]", "}"))
+        cause = f"a trailing comma before {after[0]}" if is_trailing_comma else error.msg
+        where = f"{name}, line {line + error.lineno - 1}, column {error.colno}"
     except (ValueError, RecursionError):
-        cause = "too large or too deeply nested"
-    raise BadInput(f"{name}, line {line}: not valid JSON: {cause}.")
+        where, cause = f"{name}, line {line}", "too large or too deeply nested"
+    raise BadInput(f"{where}: not valid JSON: {cause}.")
