@@ -41,7 +41,7 @@ def _counting(ids: np.ndarray, scratch: Path) -> Result:
         return count_batches(batches * PASSES, [subject])[subject]
 
     scan = ours()
-    (limits,) = recommend([scan], Margin())
+    (limits,) = recommend([scan], Margin()).values()
     np.save(scratch / "ids.npy", ids)
     arguments = (
         *(harness.ROOT / "benchmarks" / "peers" / "fdo_preprocess.py", scratch / "ids.npy", ROWS),

@@ -11,11 +11,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from embtool.fdo.logs.opening import Spelling, open_logs
-from embtool.ops.sources import open_source
-from embtool.storage.inputs import locate
 from tests.support import public_file, run_process
 from tests.support.fdo_cases import model_partitions
+from tests.support.fdo_cases import read_log as read
 
 ADS = [[1, 2, 3], [], [7], [], [999, 999], [0]]
 USER = [[5], [], [], [6], [7], [8]]
@@ -26,18 +24,6 @@ BUCKETS = {"a": 939, "a\0b": 280}
 @pytest.fixture(autouse=True)
 def tables(cli):
     cli("create t.emb ads:1000:2 user:50:2 --topology v6e-1 --batch-size 2")
-
-
-def read(
-    path, features=(), id_format="int", separator=None, padding=None, source="t.emb", memory=1 << 20
-):
-    """For each feature, its samples' ids."""
-    spelling = Spelling(id_format, separator, padding)
-    with open_logs([locate(path)], open_source(source), features, spelling, memory) as (_, chunks):
-        return [
-            [ids.tolist() for bags in feature for ids in np.split(bags.ids, bags.offsets[1:-1])]
-            for feature in zip(*chunks, strict=True)
-        ]
 
 
 def written(text, name="log"):

@@ -14,6 +14,7 @@ from embtool.engine.group import Group
 from embtool.fdo.counting import batches as counting
 from embtool.fdo.counting import hot
 from embtool.fdo.counting.highway import highway_hash
+from embtool.fdo.counting.tally import Tally
 from embtool.fdo.statistics import scans
 from embtool.ops.fdo.scan import fdo_scan
 from tests.support import files_under, peak_memory
@@ -234,8 +235,8 @@ def test_a_group_shares_the_batches_and_saves_once(cli, size, monkeypatch):
     options = {"features": case.features, "topologies": [case.topology], "batch_size": case.size}
     options |= {"stack": "auto", "max_ids": 4, "max_uniques": 3, "quantile": 0.4}
     alone = fdo_scan("case4.emb", "case4.jsonl", **options)
-    counted, add = [], counting._add
-    monkeypatch.setattr(counting, "_add", lambda *args: (counted.append(args[3]), add(*args)))
+    counted, add = [], Tally.add
+    monkeypatch.setattr(Tally, "add", lambda *args: (counted.append(args[3]), add(*args)))
     results = on_threads(
         size, lambda run: fdo_scan("case4.emb", "case4.jsonl", **options, save=True, run=run)
     )

@@ -8,6 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import embtool
+from embtool.containers.options import RecordOptions
+from embtool.fdo.logs.columns import IdOptions
+from embtool.fdo.logs.opening import Logs
+from embtool.ops.sources import open_source
 
 SLICES = {"v6e-1": (1, 2), "v6e-4": (4, 2), "v5p-8": (4, 4), "tpu7x-8": (8, 2), "v5p-16": (8, 4)}
 
@@ -63,6 +67,16 @@ def random_case(seed, topology=None, batches=3):
 
     drawn = [[samples(tables[table][0]) for _, table in features] for _ in range(batches)]
     return Case(f"case{seed}", topology, "auto" if seed % 3 else "none", tables, features, drawn)
+
+
+def read_log(log, features=(), id_format="int", separator=None, padding=None, **options):
+    """For each feature, its samples' ids in the tables of `t.emb`."""
+    logs = Logs(log, features, IdOptions(id_format, separator, padding), RecordOptions(**options))
+    with logs.open(open_source("t.emb"), 1 << 20) as (_, chunks):
+        return [
+            [ids.tolist() for bags in feature for ids in np.split(bags.ids, bags.offsets[1:-1])]
+            for feature in zip(*chunks, strict=True)
+        ]
 
 
 def model_partitions(features, shards, rotations):

@@ -159,9 +159,10 @@ def _split_buffer(scan: Scan) -> int:
 def result_lines(scan: Scan, *, per_batch: bool) -> Iterator[str]:
     setup, found = scan.setup, summary_json(scan)
     batches = "1 batch" if scan.batches == 1 else f"{scan.batches:,} batches"
-    batches += f" of {setup.batch_size:,}"
-    filled = f", the last filled with {counted(_padding(scan), 'empty sample')}"
-    yield f"{setup.stack} on {setup.slice_name}: {batches}{filled if _padding(scan) else ''}"
+    title = f"{setup.stack} on {setup.slice_name}: {batches} of {setup.batch_size:,}"
+    if padding := _padding(scan):
+        title += f", the last filled with {counted(padding, 'empty sample')}"
+    yield title
     shard = int(scan.shard_ids.argmax())
     yield (
         f"  max ids {found['max_ids']} (median {found['median_max_ids']}), max unique ids "
@@ -188,12 +189,12 @@ def _trial_lines(scan: Scan) -> Iterator[str]:
     share = _percent(dropped / max(1, scan.ids.sum()))
     yield f"  under {tried}: {counted(dropped, 'id')} dropped ({share})"
     if (minibatches := scan.minibatches.max()) > 1:
-        stuck = scan.dropped_with_minibatching.sum()
-        fate = "still dropped" if scan.flavor == "jax" else "in buckets that TensorFlow refuses"
-        yield (
-            f"  or up to {minibatches} minibatches, with a buffer of {_split_buffer(scan)} per "
-            f"device{f' and {stuck:,} {fate}' if stuck else ''}"
-        )
+        buffer = _split_buffer(scan)
+        line = f"  or up to {minibatches} minibatches, with a buffer of {buffer} per device"
+        if stuck := scan.dropped_with_minibatching.sum():
+            fate = "still dropped" if scan.flavor == "jax" else "in buckets that TensorFlow refuses"
+            line += f" and {stuck:,} {fate}"
+        yield line
 
 
 def _load_bars(shards: Sequence[ShardLoad]) -> list[str]:

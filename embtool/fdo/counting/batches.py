@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from embtool.errors import BadInput
 from embtool.fdo.counting.hot import sample_weight
 from embtool.fdo.counting.partitions import Lookup, Router
 from embtool.fdo.counting.splits import FLAVORS, Flavor
-from embtool.fdo.counting.tally import Tally
+from embtool.fdo.counting.tally import Part, Tally
 from embtool.fdo.counting.trials import Outcome, try_limits
 from embtool.fdo.logs.batches import Samples
 from embtool.fdo.statistics.scans import Scan, Setup, Trial
@@ -42,7 +42,7 @@ class Subject:
         trial: Trial | None = None,
     ) -> None:
         assert layout.batch_size
-        self.stack, self.setup, self.trial = stack, Setup.of(layout, stack), trial or Trial()
+        self.setup, self.trial = Setup.of(layout, stack), trial or Trial()
         self.padded = pad_stack(stack, tables, layout.shards)
         rotations = dict(zip(stack.tables, self.setup.rotations, strict=True))
         lookups = [
@@ -77,21 +77,12 @@ class Subject:
         return [range(start, min(start + step, router.shards)) for start in starts]
 
 
-@dataclass(frozen=True)
-class _Part:
-    """What one group of senders adds to a batch's counts."""
-
-    partitions: np.ndarray
-    outcome: Outcome
-    hot: np.ndarray | None
-
-
 def _count_part(
     subject: Subject, batch: Samples, flavor: Flavor, weight: int, senders: range
-) -> _Part:
+) -> Part:
     router, trial = subject.router, subject.trial
     ids = router.sort(batch, senders) if trial else router.count(batch, senders)
-    return _Part(
+    return Part(
         np.array([ids.senders, ids.shards, ids.ids, ids.uniques]),
         try_limits(ids, trial, flavor) if trial else Outcome(),
         np.array([ids.columns(ids.column_starts), ids.column_ids * weight]) if weight else None,
@@ -108,7 +99,7 @@ def count_batches(
 ) -> dict[Subject, Scan]:
     """Count the batches for each subject. Every process must be given all of them."""
     rule = FLAVORS[flavor]()
-    tallies = {subject: Tally(subject.setup.shards) for subject in subjects}
+    tallies = {subject: Tally(subject.setup, subject.padded) for subject in subjects}
     samples = ids = 0
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
         for number, (real, batch) in enumerate(batches):
@@ -117,67 +108,26 @@ def count_batches(
             samples, ids = samples + real, ids + size
             if number % group.size != group.rank:
                 continue
-            mapping = pool.map if size > _PART_IDS else map
+            map_parts = pool.map if size > _PART_IDS else map
             # The pool is given every subject's work before any result is awaited.
             parts = {
-                subject: mapping(
+                subject: map_parts(
                     functools.partial(_count_part, subject, batch, rule, weight),
                     subject.sender_groups(batch),
                 )
                 for subject in tallies
             }
             for subject, tally in tallies.items():
-                _add(tally, number, subject.ids_in(batch), parts[subject])
-                tally.hot.exact &= weight == 1
+                tally.add(number, subject.ids_in(batch), list(parts[subject]))
+                if weight != 1:
+                    tally.hot.exact = False
     if len({tuple(seen) for seen in group.collect((samples, ids))}) > 1:
         raise BadInput("the processes read different logs. Give each the same files, in one order.")
     scans = {
-        subject: _scan_of(subject, tally.of_group(group), flavor, program_key, samples)
+        subject: tally.of_group(group).scan(subject.trial, flavor, program_key, samples)
         for subject, tally in tallies.items()
     }
     return _with_minibatches(scans)
-
-
-def _add(tally: Tally, number: int, total: int, parts: Iterable[_Part]) -> None:
-    partitions, outcome = [], Outcome()
-    for part in parts:
-        partitions.append(part.partitions)
-        outcome += part.outcome
-        if part.hot is not None:
-            tally.hot.add(part.hot)
-    tally.add(number, total, np.concatenate(partitions, axis=1), outcome)
-
-
-def _scan_of(subject: Subject, tally: Tally, flavor: str, program_key: str, samples: int) -> Scan:
-    hottest = tally.hot.rows(subject.stack, subject.padded)  # This settles `hot.exact`.
-    batches, (shard_ids, shard_senders) = tally.by_batch(), tally.largest_partitions()
-    return Scan(
-        setup=subject.setup,
-        program_key=program_key,
-        flavor=flavor,
-        trial=subject.trial,
-        samples=samples,
-        hottest=hottest,
-        hottest_is_exact=tally.hot.exact,
-        ids=batches.ids,
-        max_ids=batches.max_ids,
-        max_uniques=batches.max_uniques,
-        buffer_size=batches.buffer_size,
-        split_buffer_size=batches.split_buffer_size,
-        dropped=batches.dropped,
-        dropped_with_minibatching=batches.dropped_with_minibatching,
-        splits=batches.splits,
-        shard_ids=shard_ids,
-        shard_senders=shard_senders,
-        shard_uniques=tally.shard_uniques,
-        shard_totals=tally.shard_totals,
-        sender_buffers=tally.sender_buffers,
-        loads=tally.loads,
-        peak_ids=tally.peak_ids,
-        peak_uniques=tally.peak_uniques,
-        partitions_by_ids=tally.partitions_by_ids,
-        partitions_by_uniques=tally.partitions_by_uniques,
-    )
 
 
 def _with_minibatches(scans: Mapping[Subject, Scan]) -> dict[Subject, Scan]:

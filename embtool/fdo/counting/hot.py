@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embtool.layout.layout import Stack
+from embtool.fdo.statistics.scans import Setup
 from embtool.layout.stacking import PaddedStack
 from embtool.tables.ids import sorted_with_order, starts_of_runs
 
@@ -40,6 +40,7 @@ class HotColumns:
             self.summed()
 
     def summed(self) -> np.ndarray:
+        """Return a row of distinct columns and a row of their counts."""
         columns, counts = np.concatenate(self._parts, axis=1)
         columns, order = sorted_with_order(columns)
         firsts = np.flatnonzero(starts_of_runs(columns))
@@ -63,13 +64,13 @@ class HotColumns:
         ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
         return summed[:, order[ranks < each]]
 
-    def rows(self, stack: Stack, padded: PaddedStack) -> np.ndarray:
+    def rows(self, setup: Setup, padded: PaddedStack) -> np.ndarray:
         """Rows of shard, table number, id and count."""
         columns, counts = self._hottest(self.summed(), SHOWN)
         rows, shards = np.divmod(columns, self._shards)
-        offsets = np.array([padded.row_offsets[name] for name in stack.tables])
+        offsets = np.array([padded.row_offsets[name] for name in setup.tables])
         tables = np.searchsorted(offsets, rows, side="right") - 1
-        unrotated = (shards - np.array(stack.rotations)[tables]) % self._shards
+        unrotated = (shards - np.array(setup.rotations)[tables]) % self._shards
         return np.stack(
             [shards, tables, (rows - offsets[tables]) * self._shards + unrotated, counts], 1
         )

@@ -45,10 +45,13 @@ class Router:
                 "to count. SparseCore's ids have 32 bits."
             )
 
-    def sort(self, batch: Samples, senders: range) -> "Sorted":
-        """The ids of these senders, of which there are `most_senders` at most."""
+    def _features(self, batch: Samples, senders: range) -> list[Bags]:
         start, stop = senders.start * self.samples, senders.stop * self.samples
-        features = [batch[lookup.feature].cut(start, stop) for lookup in self.lookups]
+        return [batch[lookup.feature].cut(start, stop) for lookup in self.lookups]
+
+    def sort(self, batch: Samples, senders: range) -> "Sorted":
+        """Sort the ids of these senders, of which there are `most_senders` at most."""
+        features = self._features(batch, senders)
         keys = np.empty(sum(len(bags.ids) for bags in features), np.uint64)
         sender_bits = np.arange(len(senders), dtype=np.uint64)[:, None] << self.sender_shift
         sample_bits = (sender_bits + np.arange(self.samples, dtype=np.uint64)).reshape(-1)
@@ -67,10 +70,10 @@ class Router:
         Where samples are equally long, their repeats are quickly found. Keys then need no sample,
         and if that brings them to 32 bits they sort twice as fast.
         """
-        start, stop = senders.start * self.samples, senders.stop * self.samples
-        features = [batch[lookup.feature].cut(start, stop) for lookup in self.lookups]
+        features = self._features(batch, senders)
         narrow = self._narrow
-        if narrow is None or len(senders) > narrow.most_senders or not all(map(_is_even, features)):
+        is_even = all(map(_are_equally_long, features))
+        if narrow is None or len(senders) > narrow.most_senders or not is_even:
             return self.sort(batch, senders)
         keys = np.empty(sum(len(bags.ids) for bags in features), np.uint32)
         sender_bits = np.arange(len(senders), dtype=np.uint32)[:, None] << narrow.sender_shift
@@ -115,7 +118,7 @@ class Router:
         return offset
 
 
-def _is_even(bags: Bags) -> bool:
+def _are_equally_long(bags: Bags) -> bool:
     return bool((bags.lengths == bags.offsets[1]).all())
 
 
@@ -123,7 +126,7 @@ class Sorted:
     """The partitions that hold any ids: their `senders`, `shards`, `ids` and `uniques`."""
 
     def __init__(
-        self, router: Router, keys: np.ndarray, first_sender: int, merged: bool = False
+        self, router: Router, keys: np.ndarray, first_sender: int, *, merged: bool = False
     ) -> None:
         self.router, self.keys = router, keys
         changes = np.empty_like(keys)

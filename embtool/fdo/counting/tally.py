@@ -1,7 +1,9 @@
 """Adding up one stack's batches. Only a few numbers a batch grow with the log."""
 
 import array
-from typing import Generic, NamedTuple, TypeVar
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,26 +11,24 @@ from embtool.engine.group import Group
 from embtool.fdo.counting.hot import HotColumns
 from embtool.fdo.counting.splits import BUCKETS
 from embtool.fdo.counting.trials import Outcome, aligned
-from embtool.fdo.statistics.scans import grid_step
-from embtool.layout.stacking import ALIGNMENT
+from embtool.fdo.statistics.scans import Scan, Setup, Trial, grid_step
+from embtool.layout.stacking import ALIGNMENT, PaddedStack
 from embtool.tables.bounds import MAX_SHARDS
 from embtool.units import ceil_div
 
-T = TypeVar("T")
+_BATCH_FIGURES = 9
 
 
-class BatchCounts(NamedTuple, Generic[T]):
-    """The figures of one batch, or as arrays those of all. `Scan` describes them."""
+class Part(NamedTuple):
+    """What one group of senders adds to a batch's counts.
 
-    number: T
-    ids: T
-    max_ids: T
-    max_uniques: T
-    buffer_size: T
-    split_buffer_size: T
-    dropped: T
-    dropped_with_minibatching: T
-    splits: T
+    partitions: rows of their senders, shards, ids and uniques.
+    hot: a row of columns and a row of their counts, if this batch is sampled for hot ids.
+    """
+
+    partitions: np.ndarray
+    outcome: Outcome
+    hot: np.ndarray | None
 
 
 def most_places(ids: np.ndarray, uniques: np.ndarray) -> np.ndarray:
@@ -39,9 +39,10 @@ def most_places(ids: np.ndarray, uniques: np.ndarray) -> np.ndarray:
 class Tally:
     """The running totals and peaks of one stack. Its arrays are those that `Scan` describes."""
 
-    def __init__(self, shards: int) -> None:
-        self._shards, self._step = shards, grid_step(shards)
-        self._batches = array.array("q")  # One `BatchCounts` after another.
+    def __init__(self, setup: Setup, padded: PaddedStack) -> None:
+        self._setup, self._padded, shards = setup, padded, setup.shards
+        self._step = grid_step(shards)
+        self._batches = array.array("q")  # The figures of one batch after another.
         # Each is `ids * MAX_SHARDS - sender`: the largest names its sender, the lowest on a tie.
         self._ids_and_senders = np.zeros(shards, np.int64)
         self.shard_totals, self.shard_uniques, self.sender_buffers = np.zeros((3, shards), np.int64)
@@ -50,25 +51,19 @@ class Tally:
         self.partitions_by_ids, self.partitions_by_uniques = np.zeros((2, 0), np.int64)
         self.hot = HotColumns(shards)
 
-    def add(self, number: int, total: int, partitions: np.ndarray, outcome: Outcome) -> None:
-        """Batch `number` has `total` ids, and these rows of senders, shards, ids and uniques."""
-        senders, shards, ids, uniques = partitions
+    def add(self, number: int, total: int, parts: Sequence[Part]) -> None:
+        """Add batch `number`, which has `total` ids."""
+        for part in parts:
+            if part.hot is not None:
+                self.hot.add(part.hot)
+        senders, shards, ids, uniques = np.concatenate([part.partitions for part in parts], axis=1)
         buffers, split_buffers = (
-            np.bincount(senders, places, self._shards).astype(np.int64)
+            np.bincount(senders, places, self._setup.shards).astype(np.int64)
             for places in (aligned(ids), most_places(ids, uniques))
         )
-        counts = BatchCounts(
-            number=number,
-            ids=total,
-            max_ids=ids.max(initial=0),
-            max_uniques=uniques.max(initial=0),
-            buffer_size=buffers.max(),
-            split_buffer_size=split_buffers.max(),
-            dropped=outcome.dropped,
-            dropped_with_minibatching=outcome.dropped_with_minibatching,
-            splits=outcome.splits,
-        )
-        self._batches.extend(counts)
+        peaks = (values.max(initial=0) for values in (ids, uniques, buffers, split_buffers))
+        outcome = functools.reduce(Outcome.joined, (part.outcome for part in parts))
+        self._batches.extend((number, total, *peaks, *outcome))
         self._add_histograms(np.bincount(ids), np.bincount(uniques))
         cells = senders // self._step * len(self.loads) + shards // self._step
         np.add.at(self.shard_totals, shards, ids)
@@ -98,7 +93,7 @@ class Tally:
         arrays = [self.partitions_by_ids, self.partitions_by_uniques, self.hot.summed()]
         arrays += [values for _, values in self._combined_by()]
         lists = [self._batches.tolist(), *(values.tolist() for values in arrays)]
-        whole = Tally(self._shards)
+        whole = Tally(self._setup, self._padded)
         for exact, theirs in group.collect((self.hot.exact, lists)):
             batches, by_ids, by_uniques, hot, *rest = (np.array(each, np.int64) for each in theirs)
             whole._batches.extend(batches)
@@ -109,16 +104,41 @@ class Tally:
                 combine(ours, values, out=ours)
         return whole
 
-    def by_batch(self) -> BatchCounts[np.ndarray]:
-        """Return the figures of all batches, in the log's order."""
-        rows = np.array(self._batches, np.int64).reshape(-1, len(BatchCounts._fields))
-        order = np.argsort(BatchCounts(*rows.T).number)
-        return BatchCounts(*np.ascontiguousarray(rows[order].T))
-
-    def largest_partitions(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the ids in each shard's largest partition, and its sender."""
+    def scan(self, trial: Trial, flavor: str, program_key: str, samples: int) -> Scan:
+        """The totals as they are stored, with the batches in the log's order."""
+        batches = np.array(self._batches, np.int64).reshape(-1, _BATCH_FIGURES)
+        _, ids, max_ids, max_uniques, buffers, split_buffers, dropped, still_dropped, splits = (
+            np.ascontiguousarray(batches[np.argsort(batches[:, 0])].T)
+        )
         negated_ids, senders = np.divmod(-self._ids_and_senders, MAX_SHARDS)
-        return -negated_ids, senders
+        hottest = self.hot.rows(self._setup, self._padded)  # This settles `hot.exact`.
+        return Scan(
+            setup=self._setup,
+            program_key=program_key,
+            flavor=flavor,
+            trial=trial,
+            samples=samples,
+            hottest=hottest,
+            hottest_is_exact=self.hot.exact,
+            ids=ids,
+            max_ids=max_ids,
+            max_uniques=max_uniques,
+            buffer_size=buffers,
+            split_buffer_size=split_buffers,
+            dropped=dropped,
+            dropped_with_minibatching=still_dropped,
+            splits=splits,
+            shard_ids=-negated_ids,
+            shard_senders=senders,
+            shard_uniques=self.shard_uniques,
+            shard_totals=self.shard_totals,
+            sender_buffers=self.sender_buffers,
+            loads=self.loads,
+            peak_ids=self.peak_ids,
+            peak_uniques=self.peak_uniques,
+            partitions_by_ids=self.partitions_by_ids,
+            partitions_by_uniques=self.partitions_by_uniques,
+        )
 
 
 def _added(one: np.ndarray, other: np.ndarray) -> np.ndarray:

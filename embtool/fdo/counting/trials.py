@@ -1,6 +1,6 @@
 """What given limits do to sorted ids: the drops, and the cuts that minibatching makes instead."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from embtool.units import ceil_div
 _NO_LIMIT = 1 << 40
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What limits do to a batch: the ids dropped without minibatching and with it, and its cuts.
 
     Minibatching still drops ids where one bucket alone exceeds a limit.
@@ -25,7 +24,7 @@ class Outcome:
     dropped_with_minibatching: int = 0
     splits: int = 0
 
-    def __add__(self, other: "Outcome") -> "Outcome":
+    def joined(self, other: "Outcome") -> "Outcome":
         return Outcome(
             self.dropped + other.dropped,
             self.dropped_with_minibatching + other.dropped_with_minibatching,
@@ -55,11 +54,10 @@ def try_limits(ids: Sorted, trial: Trial, flavor: Flavor) -> Outcome:
         overfull = (counts > limits[:, None, None]).any(axis=0).reshape(-1)
         stuck = np.flatnonzero(overfull[cells])
         stuck = stuck[np.argsort(cells[stuck], kind="stable")]
-        outcome = Outcome(
-            dropped, _drop(ids, columns[stuck], cells[stuck], limits)[0], to_mask(cuts)
-        )
+        still_dropped, _ = _drop(ids, columns[stuck], cells[stuck], limits)
+        outcome = Outcome(dropped, still_dropped, to_mask(cuts))
     if trial.buffer_size:
-        outcome += Outcome(dropped=_overflow(ids, kept, trial.buffer_size))
+        outcome = outcome.joined(Outcome(dropped=_overflow(ids, kept, trial.buffer_size)))
     return outcome
 
 

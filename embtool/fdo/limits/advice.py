@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -106,12 +105,8 @@ def largest_buffer(max_ids: int, setup: Setup, *, minibatching: bool) -> int:
     return places * (BUCKETS if minibatching else 1)
 
 
-def recommend(scans: Iterable[Scan], margin: Margin) -> list[FdoLimits]:
+def recommend(scans: Iterable[Scan], margin: Margin) -> dict[Setup, FdoLimits]:
     """Work out the limits of each setup, from the batches of all of its scans."""
-    return list(limits_by_setup(scans, margin).values())
-
-
-def limits_by_setup(scans: Iterable[Scan], margin: Margin) -> dict[Setup, FdoLimits]:
     groups: dict[Setup, list[Scan]] = {}
     for scan in scans:
         groups.setdefault(scan.setup, []).append(scan)
@@ -137,7 +132,7 @@ def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, *, split: boo
         return min(wanted, largest_buffer(max_ids, setup, minibatching=minibatching))
 
     return FdoLimits(
-        **_shared_fields(setup),
+        **setup.without_hosts(),
         max_ids_per_partition=max_ids,
         max_unique_ids_per_partition=max_uniques,
         suggested_coo_buffer_size_per_device=buffer(split_peaks, minibatching=split),
@@ -150,10 +145,6 @@ def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, *, split: boo
         drop_rate_is_exact=not over,
         drop_rate_with_minibatching=None if over else 0.0,
     )
-
-
-def _shared_fields(setup: Setup) -> dict[str, Any]:
-    return {name: value for name, value in vars(setup).items() if name != "hosts"}
 
 
 def _least_drop_rate(scans: Sequence[Scan], max_ids: int, max_uniques: int) -> float | None:
@@ -181,7 +172,7 @@ def estimated_on(layout: Layout, limits: FdoLimits) -> FdoLimits:
     new = estimate([limits.limits], layout)
     return replace(
         limits,
-        **_shared_fields(setup),
+        **setup.without_hosts(),
         max_ids_per_partition=new.max_ids,
         max_unique_ids_per_partition=new.max_uniques,
         suggested_coo_buffer_size_per_device=largest_buffer(

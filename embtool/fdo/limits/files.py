@@ -1,17 +1,18 @@
 """The limits in the JSON of `fdo scan` or `fdo limits`, checked against a layout."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from embtool.containers.detect import open_container
+from embtool.containers.kinds import JSON_TEXT, WAYS_OUT, Kind
+from embtool.containers.text import parse_json, preview, whole_text
 from embtool.errors import BadInput, listed
 from embtool.fdo.limits.advice import ESTIMATED
 from embtool.fdo.statistics.stored import same_stacking
 from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.slices import Slice
 from embtool.layout.topology import parse_topology
-from embtool.storage.inputs import PathLike, locate, open_input
-from embtool.tables.bounds import MAX_HEADER_BYTES
+from embtool.storage.inputs import PathLike
 
 T = TypeVar("T")
 _MOST = 2**31 - 1
@@ -25,33 +26,17 @@ class GivenLimits(NamedTuple):
 
 
 def read_limits(path: PathLike) -> GivenLimits:
-    with open_input(locate(path)) as stream:
-        data = stream.buffered().read(MAX_HEADER_BYTES)
-    try:
-        found = json.loads(data)
-    except json.JSONDecodeError as error:
-        if error.doc.lstrip().startswith("{"):
-            raise _not_json(stream.name, error) from None
-        found = None
-    except (ValueError, RecursionError):
-        found = None
-    if isinstance(found, dict) and isinstance(found.get("error"), dict):
-        cause = found["error"].get("message")
-        raise BadInput(f"{stream.name} holds no limits, since the command before failed: {cause}")
-    if not isinstance(found, dict) or not isinstance(found.get("limits"), list):
-        raise BadInput(f"{stream.name} is not the output of fdo scan --json or fdo limits --json.")
-    return GivenLimits(stream.name, found["limits"])
-
-
-def _not_json(name: str, error: json.JSONDecodeError) -> BadInput:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    is_trailing_comma = before.endswith(",") and after.startswith(("]", "}"))
-    # Before Python 3.13, the parser's own message does not mention the comma.
-    cause = f"a trailing comma before {after[0]}" if is_trailing_comma else error.msg
-    return BadInput(
-        f"{name}, line {error.lineno}, column {error.colno}: not valid JSON: {cause}. "
-        "Correct it, or write it again with fdo scan --json or fdo limits --json."
-    )
+    with open_container(path) as file:
+        if file.kind is Kind.NOTHING or file.kind in WAYS_OUT:
+            raise file.refusal("JSON")
+        is_json = file.kind in JSON_TEXT or preview(file.head).lstrip().startswith("{")
+        found = parse_json(whole_text(file.stream), file.name) if is_json else None
+    if isinstance(found, dict) and isinstance(error := found.get("error"), dict):
+        cause = error.get("message")
+        raise BadInput(f"{file.name} holds no limits, since the command before failed: {cause}")
+    if not isinstance(found, dict) or not isinstance(limits := found.get("limits"), list):
+        raise BadInput(f"{file.name} is not the output of fdo scan --json or fdo limits --json.")
+    return GivenLimits(file.name, limits)
 
 
 def limits_by_stack(

@@ -34,6 +34,22 @@ class Bags:
 Samples = Sequence[Bags]  # A `Bags` for each feature, all of one length.
 
 
+def flattened(cells: Iterable[object]) -> tuple[list[object], np.ndarray]:
+    """All the items of the cells, and how many each has. A cell is a list, one item or missing."""
+    items: list[object] = []
+    lengths = []
+    for cell in cells:
+        before = len(items)
+        if hasattr(cell, "__array__"):
+            cell = np.asanyarray(cell).tolist()
+        if isinstance(cell, list | tuple):
+            items += cell
+        elif cell not in (None, "", b"") and cell == cell:  # NaN differs from itself.
+            items.append(cell)
+        lengths.append(len(items) - before)
+    return items, np.array(lengths, np.int64)
+
+
 def in_batches(chunks: Iterable[Samples], size: int) -> Iterator[tuple[int, Samples]]:
     """Batches of `size`, each with its number of real samples. Empty ones fill the last."""
     pieces: list[Samples] = []

@@ -1,104 +1,168 @@
-"""Opening id logs, whatever their format, and matching their columns to tables."""
+"""Opening id logs, whatever holds them, and matching their columns to tables."""
 
 import contextlib
-import functools
 import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, cast
 
-from embtool.containers import zips
-from embtool.engine.keys import ids_for_keys
-from embtool.engine.source import Source, SourceTable
+from embtool.containers.detect import Container, check_exists, open_container
+from embtool.containers.dialect import Expected
+from embtool.containers.kinds import JSON_TEXT, RECORDS, Kind
+from embtool.containers.options import RecordOptions
+from embtool.containers.spelling import column_name
+from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log, unknown
-from embtool.fdo.logs.array_logs import PARQUET_MAGIC, ArrayLog, ParquetLog
+from embtool.fdo.logs.arrays import BatchLog, NpyLog, NpzLog
 from embtool.fdo.logs.batches import Samples
-from embtool.fdo.logs.cells import ID_FORMATS, Column
-from embtool.fdo.logs.text_logs import DelimitedLog, JsonLog
-from embtool.formats.arrays import npz
-from embtool.rows.readers import RowReader
-from embtool.storage.inputs import check_exists, open_input
-from embtool.storage.interface import Location
-from embtool.storage.text import column_name, text_head
+from embtool.fdo.logs.columns import ID_FORMATS, Column, IdOptions, KeyFinder
+from embtool.storage.inputs import PathLike, locate
 
-_JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_BYTES_A_KEY = 200  # In a dictionary.
+Batch = Mapping[str, object]
+LogInput = PathLike | Iterable[PathLike] | Batch | Iterable[Batch]
+Features = Sequence[tuple[str, str]]  # Each is a column and its table.
 
 
-class Log(Protocol):
+class _Log(Protocol):
+    """One file, one family of parts or one batch. It can be read once."""
+
+    name: str
     names: list[str]
 
     def read(self, columns: Sequence[Column]) -> Iterator[Samples]: ...
 
 
+class _RecordLog:
+    def __init__(self, container: Container, wanted: Sequence[str]) -> None:
+        self._records = container.records(Expected(wanted, sparse=True))
+        self._is_json = container.content in JSON_TEXT
+        self.name, self.names = container.name, self._records.names
+
+    def read(self, columns: Sequence[Column]) -> Iterator[Samples]:
+        from embtool.fdo.logs.cells import bags_of_cells
+
+        pairs = [(column, self._position(column.name)) for column in columns]
+        for batch in self._records.batches([position for _, position in pairs]):
+            yield [
+                bags_of_cells(column, batch[position], batch.where, is_json=self._is_json)
+                for column, position in pairs
+            ]
+
+    def _position(self, name: str) -> int:
+        """Under `--header`, a column of a CSV may still be given by its number."""
+        numbers = [str(position) for position in range(len(self.names))]
+        if self._records.separator and name in numbers and name not in self.names:
+            return int(name)
+        return self._records.position(name)
+
+
 @dataclass(frozen=True)
-class Spelling:
-    """How the logs write their ids. See `Column`."""
+class Logs:
+    """Logs and how to read them. Without `features`, the first log's columns decide those."""
 
-    id_format: str
-    separator: str | None
-    padding: str | None
+    inputs: LogInput
+    features: Features
+    ids: IdOptions
+    records: RecordOptions
 
-    def __post_init__(self) -> None:
-        if self.id_format not in ID_FORMATS:
-            raise unknown("--id-format", self.id_format, ID_FORMATS)
+    @contextlib.contextmanager
+    def open(self, source: Source, memory: int) -> Iterator[tuple[list[Column], Iterator[Samples]]]:
+        """The columns, and all the logs' samples. `memory` is for holding the source's keys."""
+        keys, usual = KeyFinder(source, memory), _usual_features(source)
+        columns = [self._column(source, keys, *feature) for feature in self.features]
+        with contextlib.closing(self._each([name for name, _ in self.features or usual])) as logs:
+            first = next(logs)
+            if not columns:
+                columns = [self._column(source, keys, *item) for item in _present(usual, first)]
+
+            def samples() -> Iterator[Samples]:
+                names, count = [], 0
+                for item in itertools.chain([first], logs):
+                    if not count:
+                        names.append(item.name)
+                    for chunk in item.read(columns):
+                        count += len(chunk[0])
+                        yield chunk
+                    if not self.features:
+                        _warn_of_latecomers(usual, item, columns)
+                if not count:
+                    raise BadInput(f"there are no samples in {listed(names)}.")
+                for column in columns:
+                    column.warn_of_missing()
+
+            yield columns, samples()
+
+    def _each(self, wanted: Sequence[str]) -> Generator[_Log, None, None]:
+        """Open each log in turn. A caller's batches are taken one at a time."""
+        is_one = isinstance(self.inputs, str | os.PathLike | Mapping)
+        rest = iter([self.inputs] if is_one else cast(Iterable[object], self.inputs))
+        if not (start := list(itertools.islice(rest, 1))):
+            raise BadInput("fdo scan needs a log of ids.")
+        if not isinstance(start[0], str | os.PathLike):
+            yield from map(BatchLog, itertools.chain(start, rest), itertools.count(1))
+            return
+        options = self.records
+        if options.header is None and not self.features:  # A table's name may be a number.
+            options = replace(options, header=True)
+        for path in _checked_paths([*start, *rest]):
+            with open_container(path, options) as container:
+                yield from _logs_in(container, wanted)
+
+    def _column(self, source: Source, keys: KeyFinder, name: str, table: str) -> Column:
+        options = self.ids
+        before, colon, id_format = table.rpartition(":")
+        if table not in source.tables and colon and id_format in ID_FORMATS:
+            table, options = before, replace(options, id_format=id_format)
+        if table not in source.tables:
+            raise unknown("table", table, source.tables, f"--feature {name}")
+        return Column(name, source.tables[table].spec, options, keys)
 
 
-@contextlib.contextmanager
-def open_logs(
-    paths: Sequence[Location],
-    source: Source,
-    features: Sequence[tuple[str, str]],
-    spelling: Spelling,
-    memory: int,
-) -> Iterator[tuple[list[Column], Iterator[Samples]]]:
-    """The columns, which without `features` the first log decides, and all the logs' samples."""
-    if not paths:
-        raise BadInput("fdo scan needs a log of ids.")
-    if [str(path) for path in paths].count("-") > 1:
+def _checked_paths(names: Sequence[object]) -> list[PathLike]:
+    paths = [name for name in names if isinstance(name, str | os.PathLike)]
+    if len(paths) < len(names):
+        raise BadInput("the logs mix paths and batches. Pass one or the other.")
+    if sum(locate(path).is_standard_stream for path in paths) > 1:
         raise BadInput("stdin can be read only once, but - is named twice.")
     for path in paths:
         check_exists(path)
-    make = functools.partial(
-        _column, source, spelling, functools.cache(_key_finders(source, memory))
-    )
-    columns = [make(*feature) for feature in features]
-    usual = _usual_features(source)
-    with _open_log(paths[0], [name for name, _ in features or usual], not features) as first:
-        columns = columns or [make(*item) for item in _present(usual, first.names, paths[0])]
-
-        def samples() -> Iterator[Samples]:
-            yield from first.read(columns)
-            for path in paths[1:]:
-                with _open_log(path, [item.name for item in columns], not features) as opened:
-                    yield from opened.read(columns)
-            for column in columns:
-                column.warn_of_missing()
-
-        with contextlib.closing(samples()) as stream:  # type: ignore[type-var]
-            yield columns, stream
+    return paths
 
 
-def _usual_features(source: Source) -> list[tuple[str, str]]:
+def _logs_in(container: Container, wanted: Sequence[str]) -> Iterator[_Log]:
+    if container.content in RECORDS:
+        yield _RecordLog(container, wanted)
+    elif container.parts and container.content in (Kind.NPY, Kind.ZIP):
+        for part in container.opened_parts():
+            yield from _logs_in(part, wanted)
+    elif container.kind is Kind.NPY:
+        yield NpyLog(container)
+    elif container.kind is Kind.ZIP and container.has_arrays:
+        yield NpzLog(container)
+    else:
+        raise container.refusal("a log: CSV, JSON Lines, Parquet, Arrow, TFRecord, .npz or .npy")
+
+
+def _usual_features(source: Source) -> Features:
     """A table's own name stands for a feature, unless a feature has that name."""
     named = [(item.name, name) for name, spec in source.specs.items() for item in spec.features]
     taken = {feature for feature, _ in named}
     return named + [(name, name) for name in source.tables if name not in taken]
 
 
-def _present(
-    usual: Sequence[tuple[str, str]], names: Sequence[str], path: Location
-) -> list[tuple[str, str]]:
+def _named_in(usual: Features, names: Sequence[str]) -> Features:
     exact = set(names)
     loose = set(map(column_name, exact.difference(name for name, _ in usual)))
-    present = [item for item in usual if item[0] in exact or column_name(item[0]) in loose]
-    if not present:
+    return [item for item in usual if item[0] in exact or column_name(item[0]) in loose]
+
+
+def _present(usual: Features, first: _Log) -> Features:
+    if not (present := _named_in(usual, first.names)):
         raise BadInput(
-            f"{path}: no column is named like a feature or table ({listed(dict(usual))}); it has "
-            f"{listed(name[:40] for name in names)}. Pass --feature COLUMN=TABLE, with a number "
-            "from 0 for COLUMN if there is no header."
+            f"{first.name}: no column is named like a feature or table ({listed(dict(usual))}); "
+            f"it has {listed(name[:40] for name in first.names)}. Pass --feature COLUMN=TABLE, "
+            "with a number from 0 for COLUMN if there is no header."
         )
     absent = [item for item in usual if item not in present and item[0] != item[1]]
     for name, table in present:
@@ -106,71 +170,14 @@ def _present(
             stood_for = [item for item in absent if item[1] == table][:1]
             absent = [item for item in absent if item not in stood_for]
     if absent:
-        log.warning(f"{path} has no column for the feature {listed(dict(absent))}")
+        log.warning(f"{first.name} has no column for the feature {listed(dict(absent))}")
     return present
 
 
-def _column(
-    source: Source,
-    spelling: Spelling,
-    finder: Callable[[str], Callable[[list[str], str], Sequence[int]]],
-    name: str,
-    table: str,
-) -> Column:
-    id_format = spelling.id_format
-    if table not in source.tables and table.rpartition(":")[2] in ID_FORMATS and ":" in table:
-        table, _, id_format = table.rpartition(":")
-    if table not in source.tables:
-        raise unknown("table", table, source.tables, f"--feature {name}")
-    find_keys = finder(table) if id_format == "key" else None
-    spec = source.tables[table].spec
-    return Column(name, spec, id_format, spelling.separator, spelling.padding, find_keys)
-
-
-def _key_finders(
-    source: Source, memory: int
-) -> Callable[[str], Callable[[list[str], str], Sequence[int]]]:
-    """Keys are held while they fit in `memory`. The others are read again for each chunk."""
-
-    def finder(name: str) -> Callable[[list[str], str], Sequence[int]]:
-        nonlocal memory
-        table = source.tables[name]
-        if table.keys is None:
-            raise BadInput(
-                f"{source.name}: table {name!r} has no keys. Choose another --id-format."
-            )
-        if table.spec.rows * _BYTES_A_KEY > memory:
-            return functools.partial(ids_for_keys, table)
-        memory -= table.spec.rows * _BYTES_A_KEY
-        keys = itertools.chain.from_iterable(table.keys())
-        return functools.partial(_held_ids, table, {key: row for row, key in enumerate(keys)})
-
-    return finder
-
-
-def _held_ids(table: SourceTable, ids: dict[str, int], keys: list[str], where: str) -> list[int]:
-    try:
-        return [ids[key] for key in keys]
-    except KeyError as error:
-        raise BadInput(f"{where}: table {table.spec.name!r} has no key {error}.") from None
-
-
-@contextlib.contextmanager
-def _open_log(path: Location, wanted: Sequence[str], has_header: bool) -> Iterator[Log]:
-    with open_input(path) as stream:
-        if stream.head.startswith(zips.MAGICS):
-            yield ArrayLog(npz_arrays(stream.as_file()), stream.name)
-        elif stream.head.startswith(PARQUET_MAGIC):
-            yield ParquetLog(stream.as_file(), stream.name)
-        elif _JSON_OBJECT.match(text_head(stream)) or _JSON_SUFFIXES & {*path.key.suffixes}:
-            yield JsonLog(stream)
-        else:
-            yield DelimitedLog(stream, wanted, has_header)
-
-
-def npz_arrays(path: Location) -> dict[str, RowReader]:
-    """A scalar is read as one row."""
-    assert npz.FORMAT.arrays
-    return {
-        key: item.rows(min(1, len(item.shape))) for key, item in npz.FORMAT.arrays(path).items()
-    }
+def _warn_of_latecomers(usual: Features, later: _Log, columns: Sequence[Column]) -> None:
+    counted = {column.name for column in columns}
+    if late := [name for name, _ in _named_in(usual, later.names) if name not in counted]:
+        log.warning(
+            f"left out the column {listed(late)}, which the start of the log lacks. "
+            "To count it, name the columns with --feature"
+        )

@@ -4,18 +4,18 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from typing import BinaryIO
 
 import numpy as np
 
+from embtool.containers.detect import Container
+from embtool.containers.dialect import Expected
+from embtool.containers.kinds import PLAIN_TEXT, Kind
+from embtool.containers.spelling import column_name
 from embtool.containers.spreadsheets import guard, unguard
 from embtool.errors import BadInput, listed
 from embtool.fdo.counting.splits import BUCKETS
 from embtool.fdo.statistics.scans import Scan, Setup, grid_step
 from embtool.layout.stacking import ALIGNMENT
-from embtool.storage.delimited import Delimited, parse_integer
-from embtool.storage.inputs import Input
-from embtool.storage.text import column_name
 from embtool.units import ceil_div
 
 FORMATS = ("npz", "csv")
@@ -26,29 +26,45 @@ IDS, UNIQUES, BUFFER, DROPS = _SUFFIXES = (
     "_required_buffer_size",
     "_id_drop_counters",
 )
+_HEADER = ("key", "values")
 _MOST = 2**31 - 1
 Statistics = Mapping[str, np.ndarray]  # By suffix, each `[steps, n]`.
 
 
-def read_csv(stream: Input) -> dict[str, np.ndarray]:
-    table = Delimited(stream)
-    if [column_name(cell) for cell in table.first] != ["key", "values"]:
-        raise BadInput(f"{stream.name} is not an FDO file: its header is not key,values.")
-    next(table.rows)
+def read_host_file(file: Container) -> dict[str, dict[str, np.ndarray]]:
+    """The statistics of each stack in a host's file."""
+    if file.kind in PLAIN_TEXT:
+        return _by_stack(_read_csv(file), file.name)
+    if file.kind is not Kind.ZIP or not file.has_arrays:
+        raise file.refusal("an FDO file: .npz or CSV")
+    readers = {key: array.rows(min(1, len(array.shape))) for key, array in file.arrays().items()}
+    return _by_stack({key: rows.slice(0, rows.rows) for key, rows in readers.items()}, file.name)
+
+
+def _read_csv(file: Container) -> dict[str, np.ndarray]:
+    records = file.records(Expected(_HEADER))
+    if tuple(map(column_name, records.names)) != _HEADER:
+        raise BadInput(f"{file.name} is not an FDO file: its header is not key,values.")
     steps: dict[str, list[np.ndarray]] = {}
-    for number, (key, text) in table.rows:
-        where = f"{stream.name}, line {number}"
-        values = [parse_integer(cell, where) for cell in text.split()]
-        if not values or not 0 <= min(values) <= max(values) <= _MOST:
-            raise BadInput(f"{where}: expected counts from 0 to {_MOST}.")
-        earlier = steps.setdefault(unguard(key.strip()), [])
-        if earlier and len(earlier[0]) != len(values):
-            raise BadInput(f"{where}: {len(values)} values, but {key!r} had {len(earlier[0])}.")
-        earlier.append(np.array(values, np.int32))
+    for batch in records.batches():
+        counts, lengths = batch.cells(1, "count").lists()
+        rows = np.split(counts.integers(), lengths.cumsum()[:-1])
+        for index, (key, row) in enumerate(zip(batch.cells(0, "key").strings(), rows, strict=True)):
+            where, earlier = batch.where(index), steps.setdefault(unguard(key.strip()), [])
+            if not _are_counts(row):
+                raise BadInput(f"{where}: expected counts from 0 to {_MOST}.")
+            if earlier and len(earlier[0]) != len(row):
+                raise BadInput(f"{where}: {len(row)} values, but {key!r} had {len(earlier[0])}.")
+            earlier.append(row.astype(np.int32))
     return {key: np.stack(rows) for key, rows in steps.items()}
 
 
-def by_stack(arrays: Mapping[str, np.ndarray], where: str) -> dict[str, dict[str, np.ndarray]]:
+def _are_counts(values: np.ndarray) -> bool:
+    is_integers = values.dtype.kind in "iu" and values.size > 0
+    return is_integers and 0 <= values.min() <= values.max() <= _MOST
+
+
+def _by_stack(arrays: Mapping[str, np.ndarray], where: str) -> dict[str, dict[str, np.ndarray]]:
     stacks: dict[str, dict[str, np.ndarray]] = {}
     for key, values in arrays.items():
         suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), None)
@@ -56,8 +72,7 @@ def by_stack(arrays: Mapping[str, np.ndarray], where: str) -> dict[str, dict[str
             raise BadInput(
                 f"{where}: {key!r} is no FDO statistic: those end in {listed(_SUFFIXES)}."
             )
-        is_counts = values.dtype.kind in "iu" and values.size and values.ndim <= 2
-        if not is_counts or not 0 <= values.min() <= values.max() <= _MOST:
+        if values.ndim > 2 or not _are_counts(values):
             raise BadInput(f"{where}: {key!r} must hold counts from 0 to {_MOST}, a row a step.")
         stacks.setdefault(key.removesuffix(suffix), {})[suffix] = np.atleast_2d(values)
     if not stacks:
@@ -135,14 +150,21 @@ class Importer:
         )
 
 
-def host_arrays(scans: Sequence[Scan], host: int, hosts: int) -> dict[str, np.ndarray]:
-    """A host's statistics as one step: the worst of each over all batches."""
+def host_file(scans: Sequence[Scan], host: int, format: str) -> bytes:
+    """A host's file, with one step: the worst of each statistic over all batches."""
     arrays: dict[str, np.ndarray] = {}
     for scan in scans:
-        for suffix, values in _host_statistics(scan, host, hosts).items():
+        for suffix, values in _host_statistics(scan, host, scans[0].setup.hosts).items():
             key = scan.setup.stack + suffix
             arrays[key] = np.maximum(arrays.get(key, 0), values)
-    return arrays
+    if format == "npz":
+        archive = io.BytesIO()
+        np.savez(archive, **arrays)  # type: ignore[arg-type]
+        return archive.getvalue()
+    text = io.StringIO()
+    rows = ((guard(key), " ".join(map(str, values.tolist()))) for key, values in arrays.items())
+    csv.writer(text).writerows([_HEADER, *rows])
+    return text.getvalue().encode()
 
 
 def _host_statistics(scan: Scan, host: int, hosts: int) -> Statistics:
@@ -161,15 +183,5 @@ def _host_statistics(scan: Scan, host: int, hosts: int) -> Statistics:
         IDS: by_device(scan.peak_ids, scan.max_ids),
         UNIQUES: by_device(scan.peak_uniques, scan.max_uniques),
         BUFFER: buffers[senders.reshape(-1)],
-        DROPS: np.array([0 if host else scan.dropped.max(initial=0)]),
+        DROPS: np.array([scan.dropped.max(initial=0) if host == 0 else 0]),
     }
-
-
-def write_host_file(stream: BinaryIO, arrays: Mapping[str, np.ndarray], format: str) -> None:
-    if format == "npz":
-        np.savez(stream, **arrays)  # type: ignore[arg-type]
-        return
-    text = io.StringIO()
-    rows = ((guard(key), " ".join(map(str, values.tolist()))) for key, values in arrays.items())
-    csv.writer(text).writerows([("key", "values"), *rows])
-    stream.write(text.getvalue().encode())

@@ -3,19 +3,20 @@
 import array
 import contextlib
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from embtool.containers.spelling import parse_integer
 from embtool.errors import BadInput, BrokenSource, listed, unknown
 from embtool.fdo.counting.tally import most_places
 from embtool.fdo.counting.trials import aligned
 from embtool.fdo.statistics.scans import Scan, Setup
 from embtool.layout.layout import Layout
 from embtool.layout.stacking import rotated_stack
-from embtool.storage.delimited import parse_integer
 from embtool.tables.bounds import MAX_SHARDS
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import Table
@@ -27,6 +28,7 @@ _ROWS_AT_ONCE = 1 << 12
 _DEMANDS = ("max_ids", "max_uniques")
 _SIZES = ("sample_count", "num_replica", "feature_width", "num_sc_per_chip")
 _TEXTS = ("program_key", "table_name", "mini_batch_splits")
+_NOT_STORABLE = re.compile("[\0\ud800-\udfff]")  # HDF5 holds UTF-8 without NULs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +49,7 @@ class FdoRecord:
         where = f"table {self.table_name!r}"
         for name in _TEXTS:
             text = getattr(self, name)
-            if (
-                not isinstance(text, str)
-                or "\0" in text
-                or text.encode(errors="replace").decode() != text
-            ):
+            if not isinstance(text, str) or _NOT_STORABLE.search(text):
                 raise BadInput(f"{where}: {name} must be text, not {text!r}.")
         for name in _DEMANDS + _SIZES:
             low, high = (0, _INT32_MAX) if name in _DEMANDS else (1, _INT64_MAX)
@@ -73,17 +71,17 @@ class FdoRecord:
 
 
 FIELDS = tuple(item.name for item in fields(FdoRecord))
+REQUIRED = tuple(name for name in FIELDS if name != "mini_batch_splits")
 Row = tuple[Any, ...]  # The values of a record, in the order of `FIELDS`.
 
 
-def record_from_json(values: Mapping[str, Any]) -> FdoRecord:
+def record_from_json(given: Mapping[str, object]) -> FdoRecord:
     """Check the fields of a record, as JSON or the command line gives them."""
-    for name in values:
-        if name not in FIELDS:
-            raise unknown("field", name, FIELDS)
-    if missing := [name for name in FIELDS[:-1] if name not in values]:
+    if extra := [name for name in given if name not in FIELDS]:
+        raise unknown("field", extra[0], FIELDS)
+    if missing := [name for name in REQUIRED if name not in given]:
         raise BadInput(f"a record needs {listed(missing)}.")
-    values = dict(values)
+    values: dict[str, Any] = dict(given)  # `FdoRecord` checks their types.
     if isinstance(key := values["program_key"], list) and key:
         values["program_key"] = key[0]  # The op takes a vector, and reads its first element.
     values |= {name: _as_integer(values[name]) for name in _DEMANDS + _SIZES}

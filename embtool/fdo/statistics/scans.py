@@ -4,7 +4,8 @@ A partition is the ids that one SparseCore (the sender) has for one shard in one
 """
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,10 @@ class Setup:
             tables=stack.tables,
             rotations=tuple(rotation % layout.shards for rotation in stack.rotations),
         )
+
+    def without_hosts(self) -> dict[str, Any]:
+        """The fields that `FdoLimits` repeats."""
+        return {name: value for name, value in vars(self).items() if name != "hosts"}
 
     @property
     def slice(self) -> Slice:
@@ -142,9 +147,8 @@ class Scan:
 
 
 def to_sheet(scan: Scan) -> Sheet:
-    values = {item.name: getattr(scan, item.name) for item in fields(Scan)}
-    columns = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-    about = {name: value for name, value in values.items() if name not in columns}
+    columns = {name: value for name, value in vars(scan).items() if isinstance(value, np.ndarray)}
+    about = {name: value for name, value in vars(scan).items() if name not in columns}
     setup = scan.setup
     about["setup"] = asdict(setup) | {"tables": [*setup.tables], "rotations": [*setup.rotations]}
     about["trial"] = asdict(scan.trial)

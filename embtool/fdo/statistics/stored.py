@@ -54,7 +54,7 @@ def same_stacking(
 
 def measured_limits(found: Sequence[Scan], layout: Layout, margin: Margin) -> list[FdoLimits]:
     """Recommend limits for every setup. Records that fit the layout count as scans of its slice."""
-    return recommend([with_topology(scan, layout) for scan in found], margin)
+    return list(recommend([with_topology(scan, layout) for scan in found], margin).values())
 
 
 def limits_on(layout: Layout, found: Sequence[Scan], margin: Margin) -> list[FdoLimits]:

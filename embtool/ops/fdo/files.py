@@ -1,33 +1,44 @@
 """`fdo import` and `fdo export`: the files of jax-tpu-embedding's FDO clients."""
 
-import io
 import itertools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TypedDict
 
-import numpy as np
-
+from embtool.containers.detect import open_container
 from embtool.containers.spreadsheets import guard
 from embtool.engine.group import Group
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log, unknown
-from embtool.fdo.logs.opening import npz_arrays
 from embtool.fdo.statistics import host_files, scans
 from embtool.fdo.statistics.host_files import Importer
 from embtool.fdo.statistics.scans import Scan, Setup
-from embtool.fdo.statistics.stored import stored_in
 from embtool.layout.target import KEEP_LAYOUT, Target
-from embtool.ops.fdo.limits import check_program_key, matching, slice_layout
+from embtool.ops.fdo.selection import open_statistics, slice_layout
 from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, as_list, open_source
-from embtool.storage.inputs import PathLike, locate, open_input
+from embtool.ops.sources import as_list
+from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
 from embtool.storage.publishing import Output
+from embtool.tables.table import check_name
 from embtool.tableset import Commit, Draft
+
+
+class Imported(TypedDict):
+    topology: str | None
+    stacks: list[str]
+    files: int
+    batches: int
+    missing_hosts: list[int]
+
+
+class Exported(TypedDict):
+    topology: str | None
+    batch_size: int | None
 
 
 def fdo_import(
@@ -37,20 +48,21 @@ def fdo_import(
     program_key: str = "import",
     target: Target = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[Imported]:
     """Store the statistics of one training run, from its files or their directories.
 
     The files name no slice, batch size or stacking. `target` does, if they are not the set's.
     """
-    check_program_key(program_key)
+    check_name(program_key, "program")
 
-    def edit(draft: Draft) -> Mapping[str, object]:
+    def edit(draft: Draft) -> Imported:
         layout = slice_layout(draft.source(), target)
         stacks = {stack.name: stack for stack in layout.stacks_of(draft.specs)}
         importers: dict[str, Importer] = {}
         by_host = _newest_by_host([locate(name) for name in as_list(files)])
         for host, file in by_host.items():
-            found = host_files.by_stack(_read(file), str(file))
+            with open_container(file) as opened:
+                found = host_files.read_host_file(opened)
             if importers and found.keys() != importers.keys():
                 raise BadInput(f"{file} names other stacks than the other hosts' files do.")
             for name, statistics in found.items():
@@ -104,13 +116,6 @@ def _newest_by_host(paths: Sequence[Location]) -> dict[int, Location]:
     return newest | dict(zip(free, renamed, strict=False))
 
 
-def _read(file: Location) -> Mapping[str, np.ndarray]:
-    with open_input(file) as stream:
-        if not stream.head.startswith(b"PK"):
-            return host_files.read_csv(stream)
-        return {key: rows.slice(0, rows.rows) for key, rows in npz_arrays(stream.as_file()).items()}
-
-
 def fdo_export(
     source: PathLike,
     directory: PathLike,
@@ -121,12 +126,11 @@ def fdo_export(
     topology: str | None = None,
     batch_size: int | None = None,
     run: Run = DEFAULT_RUN,
-) -> Written:
+) -> Written[Exported]:
     """Write one slice's stored statistics as a file for each host, for an FDO client to load."""
     if format not in host_files.FORMATS:
         raise unknown("FDO format", format, host_files.FORMATS)
-    opened = open_source(source, ALL, everything=True)
-    chosen = matching(opened, stored_in(opened), tables, program_key, topology, batch_size)
+    opened, chosen = open_statistics(source, tables, program_key, topology, batch_size)
     found = _of_one_run(chosen.scans, opened)
     destination = destination_for(directory, run)
     if destination.path.is_standard_stream:
@@ -138,7 +142,7 @@ def fdo_export(
             f"a spreadsheet would run {listed(guarded)}, so an apostrophe goes before it. "
             "fdo import removes that, but CSVFileFDOClient does not: for a trainer, export npz"
         )
-    details = {"topology": found[0].setup.topology, "batch_size": found[0].setup.batch_size}
+    details = Exported(topology=found[0].setup.topology, batch_size=found[0].setup.batch_size)
     return Written(Path(directory), format, stacks, None, plan, not run.dry_run, details)
 
 
@@ -148,17 +152,13 @@ class _HostFiles(Sink):
         self._format = format
         self.outputs = [output]
         self.files = found[0].setup.hosts
-        self.nbytes = self.files * len(self._content(0))
-
-    def _content(self, host: int) -> bytes:
-        stream, arrays = io.BytesIO(), host_files.host_arrays(self._scans, host, self.files)
-        host_files.write_host_file(stream, arrays, self._format)
-        return stream.getvalue()
+        self.nbytes = self.files * len(host_files.host_file(found, 0, format))
 
     def finish(self, group: Group) -> None:
         folder, stamp = self.outputs[0].staging, time.time_ns()
         for host in range(self.files):
-            (folder / f"fdo_stats_{host}_{stamp}.{self._format}").write(self._content(host))
+            content = host_files.host_file(self._scans, host, self._format)
+            (folder / f"fdo_stats_{host}_{stamp}.{self._format}").write(content)
 
 
 def _of_one_run(found: list[Scan], source: Source) -> list[Scan]:

@@ -2,26 +2,30 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
+from embtool.containers.detect import open_container
+from embtool.containers.kinds import JSON_TEXT, Kind
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
 from embtool.errors import BadInput, unknown
 from embtool.fdo.statistics import records
 from embtool.fdo.statistics.records import FdoRecord
 from embtool.fdo.statistics.scans import Scan
-from embtool.fdo.statistics.stored import Stored, stored_in
-from embtool.ops.fdo.limits import matching
+from embtool.fdo.statistics.stored import Stored
+from embtool.ops.fdo.selection import open_statistics
 from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, open_source
-from embtool.storage.inputs import PathLike, locate, open_input
-from embtool.storage.interface import Location
-from embtool.storage.text import json_lines
+from embtool.storage.inputs import PathLike
 from embtool.tables.statistics import Sheet
 from embtool.tableset import Commit, Draft
 
 _SHEET_RECORDS = 1 << 15  # A file is read whole, so this bounds the memory of its readers too.
+
+
+class Recorded(TypedDict):
+    records: int
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,10 @@ def fdo_record(
     observations: FdoRecord | Iterable[FdoRecord] | PathLike,
     *,
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[Recorded]:
     """Store one record, several, or those of a JSON Lines file. Each names a table or a stack."""
 
-    def edit(draft: Draft) -> Mapping[str, object]:
+    def edit(draft: Draft) -> Recorded:
         incoming, count = _checked(observations, draft), 0
         while new := list(itertools.islice(incoming, _SHEET_RECORDS)):
             draft.add_sheet(records.to_sheet(new), join=_joined)
@@ -60,28 +64,31 @@ def _checked(
     observations: FdoRecord | Iterable[FdoRecord] | PathLike, draft: Draft
 ) -> Iterator[FdoRecord]:
     names = {*draft.specs, *(stack.name for stack in draft.layout.stacks)}
-    for where, record in _located(observations, draft.root):
+    located: Iterable[tuple[object, FdoRecord]]
+    if isinstance(observations, str | os.PathLike):
+        located = _read(observations)
+    else:
+        given = [observations] if isinstance(observations, FdoRecord) else observations
+        located = ((draft.root, record) for record in given)
+    for where, record in located:
         if record.table_name not in names:
             raise unknown("table", record.table_name, sorted(names), where)
         yield record
 
 
-def _located(
-    observations: FdoRecord | Iterable[FdoRecord] | PathLike, root: Location
-) -> Iterable[tuple[object, FdoRecord]]:
-    if isinstance(observations, FdoRecord):
-        yield root, observations
-    elif isinstance(observations, str | os.PathLike):
-        with open_input(locate(observations)) as stream:
-            for number, values in json_lines(stream):
-                where = f"{stream.name}, line {number}"
-                try:
-                    record = records.record_from_json(values)
-                except BadInput as error:
-                    raise BadInput(f"{where}: {error}") from None
-                yield where, record
-    else:
-        yield from ((root, record) for record in observations)
+def _read(path: PathLike) -> Iterator[tuple[str, FdoRecord]]:
+    from embtool.containers.json_lines import json_objects
+
+    with open_container(path) as file:
+        if file.kind not in JSON_TEXT | {Kind.TEXT, Kind.EMPTY}:
+            raise file.refusal("JSON Lines, with an object for each record")
+        for number, values in json_objects(file.text(), file.name):
+            where = f"{file.name}, line {number}"
+            try:
+                record = records.record_from_json(values)
+            except BadInput as error:
+                raise BadInput(f"{where}: {error}") from None
+            yield where, record
 
 
 def fdo_show(
@@ -93,8 +100,7 @@ def fdo_show(
     batch_size: int | None = None,
 ) -> FdoStatistics:
     """The stored records and scans: all, or those that match. `tables` may name stacks."""
-    opened = open_source(source, ALL, everything=True)
-    found = matching(opened, stored_in(opened), tables, program_key, topology, batch_size)
+    opened, found = open_statistics(source, tables, program_key, topology, batch_size)
     return FdoStatistics(list(map(records.from_row, record_rows(opened, found))), found.scans)
 
 

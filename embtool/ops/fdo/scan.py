@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
@@ -9,23 +10,27 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.fdo.counting.batches import Subject, count_batches
 from embtool.fdo.counting.replay import Replay
 from embtool.fdo.counting.splits import FLAVORS
-from embtool.fdo.limits.advice import FdoLimits, Margin, limits_by_setup
+from embtool.fdo.limits.advice import FdoLimits, Margin, recommend
 from embtool.fdo.logs.batches import Samples, in_batches
-from embtool.fdo.logs.cells import Column
-from embtool.fdo.logs.opening import Spelling, open_logs
+from embtool.fdo.logs.columns import Column, IdOptions
+from embtool.fdo.logs.opening import LogInput, Logs
 from embtool.fdo.statistics import scans
 from embtool.fdo.statistics.scans import Scan, Trial
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.target import Target
-from embtool.ops.fdo.limits import check_program_key, slice_layout
+from embtool.ops.fdo.selection import slice_layout
 from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, Pick, as_list, open_source
-from embtool.storage.inputs import PathLike, locate
-from embtool.storage.interface import Location
+from embtool.ops.sources import ALL, Pick, open_source
+from embtool.storage.inputs import PathLike
+from embtool.tables.table import check_name
 from embtool.tableset import Commit, Draft, SetSource, TableSet
 from embtool.units import round_up
 
 _MOST_SAMPLES = 1 << 26  # In a batch.
+
+
+class Saved(TypedDict):
+    scans: int
 
 
 @dataclass(frozen=True)
@@ -34,20 +39,11 @@ class FdoScan:
 
     scans: list[Scan]
     limits: list[FdoLimits]
-    commit: Commit | None
+    commit: Commit[Saved] | None
 
     @property
     def dropped_ids(self) -> int:
         return sum(int(scan.dropped.sum()) for scan in self.scans)
-
-
-@dataclass(frozen=True)
-class _Logs:
-    """The logs, their columns with each one's table, and how they write ids."""
-
-    paths: Sequence[Location]
-    features: Sequence[tuple[str, str]]
-    spelling: Spelling
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class _Options:
     def __post_init__(self) -> None:
         if self.flavor not in FLAVORS:
             raise unknown("--flavor", self.flavor, FLAVORS)
-        check_program_key(self.program_key)
+        check_name(self.program_key, "program")
 
     def trial_for(self, stack: Stack) -> Trial:
         return _recorded(stack) if self.check and not self.trial else self.trial
@@ -71,7 +67,7 @@ class _Options:
 
 def fdo_scan(
     source: PathLike,
-    logs: PathLike | Iterable[PathLike],
+    logs: LogInput,
     *,
     features: Mapping[str, str] | Sequence[tuple[str, str]] = (),
     topologies: Sequence[str] = (),
@@ -94,6 +90,7 @@ def fdo_scan(
 ) -> FdoScan:
     """Count the logs' ids as each topology would: by default, the source's own.
 
+    logs: paths, or batches that each map a feature to its ids, with an entry for each sample.
     features: columns with their tables. By default, those named like features or tables.
     max_ids, max_uniques, buffer_size: limits under which to count drops and minibatches.
     check: without such limits, use the ones that the source records.
@@ -101,8 +98,9 @@ def fdo_scan(
     margin, trial = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
     options = _Options(margin, trial, check, flavor, program_key)
     pairs = list(features.items() if isinstance(features, Mapping) else features)
-    spelling = Spelling(id_format, list_separator, padding)
-    inputs = _Logs([locate(name) for name in as_list(logs)], pairs, spelling)
+    inputs = Logs(logs, pairs, IdOptions(id_format, list_separator, padding), pick.records)
+    if not save:
+        run.warn_of_guards("a scan that is not saved")
     opened = open_source(source, pick, everything=True)
     if save and not isinstance(opened, SetSource):
         raise BadInput(f"--save needs a table set, but {opened.name} is {opened.format}.")
@@ -113,11 +111,10 @@ def fdo_scan(
 
 
 def _scan(
-    source: Source, logs: _Logs, layouts: Sequence[Layout], options: _Options, run: Run
+    source: Source, logs: Logs, layouts: Sequence[Layout], options: _Options, run: Run
 ) -> FdoScan:
     replay = Replay(run.group)
-    with open_logs(logs.paths, source, logs.features, logs.spelling, run.memory) as opened:
-        columns, samples = opened
+    with logs.open(source, run.memory) as (columns, samples):
         subjects = [
             item for layout in layouts for item in _subjects(source, layout, columns, options)
         ]
@@ -129,8 +126,8 @@ def _scan(
             program_key=options.program_key,
             group=run.group,
         )
-    _check_samples(list(found.values()), logs.paths)
-    advice = limits_by_setup(found.values(), options.margin)
+    _warn_if_thin(list(found.values()))
+    advice = recommend(found.values(), options.margin)
     limits = [
         replay.with_exact_drops(advice[scan.setup], subject, scan)
         for subject, scan in found.items()
@@ -206,10 +203,8 @@ def _reported(batches: Iterable[tuple[int, Samples]], run: Run) -> Iterator[tupl
         yield real, batch
 
 
-def _check_samples(found: Sequence[Scan], paths: Sequence[Location]) -> None:
-    samples, size = found[0].samples, found[0].setup.batch_size or 0
-    if not samples:
-        raise BadInput(f"there are no samples in {listed(paths)}.")
+def _warn_if_thin(found: Sequence[Scan]) -> None:
+    samples, size = found[0].samples or 0, found[0].setup.batch_size or 0
     if idle := {scan.setup.stack: None for scan in found if not scan.ids.any()}:
         log.warning(f"every cell for {listed(idle)} is empty, so its limits say nothing")
     if samples < size:
@@ -218,8 +213,8 @@ def _check_samples(found: Sequence[Scan], paths: Sequence[Location]) -> None:
         )
 
 
-def _save(table_set: TableSet, found: Sequence[Scan], run: Run) -> Commit:
-    def edit(draft: Draft) -> Mapping[str, object]:
+def _save(table_set: TableSet, found: Sequence[Scan], run: Run) -> Commit[Saved]:
+    def edit(draft: Draft) -> Saved:
         for scan in found:
             draft.add_sheet(scans.to_sheet(scan))
         return {"scans": len(found)}

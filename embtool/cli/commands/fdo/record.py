@@ -6,7 +6,7 @@ from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.errors import BadInput, listed
-from embtool.fdo.statistics.records import FIELDS, FdoRecord, record_from_json
+from embtool.fdo.statistics.records import FIELDS, REQUIRED, FdoRecord, record_from_json
 from embtool.ops.fdo.records import fdo_record
 from embtool.ops.sources import Pick, only_table, open_source
 from embtool.units import counted
@@ -67,7 +67,7 @@ def command(
 
 
 def _record(given: dict[str, str | int]) -> FdoRecord:
-    flags = {name: "--" + name.removesuffix("_name").replace("_", "-") for name in FIELDS[:-1]}
+    flags = {name: "--" + name.removesuffix("_name").replace("_", "-") for name in REQUIRED}
     if missing := [flag for name, flag in flags.items() if name not in given]:
         raise BadInput(f"fdo record needs {listed(missing)}; or --from FILE.")
     return record_from_json(given)

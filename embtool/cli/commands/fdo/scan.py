@@ -24,7 +24,11 @@ def command(
     source: SourceArgument,
     logs: Annotated[
         list[str],
-        typer.Argument(metavar="LOG...", help="CSV, TSV, JSON Lines, Parquet or npz; - is stdin."),
+        typer.Argument(
+            metavar="LOG...",
+            help="CSV, JSON Lines, Parquet, Arrow, TFRecord, npz or npy: "
+            "a file, a directory of parts, or - for stdin.",
+        ),
     ],
     pick: PickFromSource,
     run: Committing,
@@ -93,7 +97,7 @@ def command(
         summary = f"stored {counted(len(result.scans), 'FDO scan')}"
         saved = commit_reply(result.commit, source, run.dry_run, lambda: summary)
         data, lines = {**saved.data, **data}, [*lines, "", *saved.lines]
-    return Reply(data, lines, exit_code=int(check and result.dropped_ids > 0))
+    return Reply(data, lines, exit_code=1 if check and result.dropped_ids else 0)
 
 
 def _pair(item: str) -> tuple[str, str]:

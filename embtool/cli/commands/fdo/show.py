@@ -8,10 +8,8 @@ from embtool.cli.flags import SetArgument
 from embtool.cli.output import fdo as shared
 from embtool.cli.output.replies import Reply, table, to_json
 from embtool.fdo.statistics.records import FIELDS
-from embtool.fdo.statistics.stored import stored_in
-from embtool.ops.fdo.limits import matching
 from embtool.ops.fdo.records import record_rows
-from embtool.ops.sources import ALL, open_source
+from embtool.ops.fdo.selection import open_statistics
 
 _RECORD = ("program", "table", "ids", "uniques", "samples", "replicas", "width", "cores", "splits")
 _SUMMARY = {
@@ -45,8 +43,7 @@ def command(
     \b
       embtool fdo show ads.emb --table ads --topology v5p-16
     """
-    source = open_source(path, ALL, everything=True)
-    found = matching(source, stored_in(source), tables or (), program_key, topology, batch_size)
+    source, found = open_statistics(path, tables or (), program_key, topology, batch_size)
     summaries = [shared.summary_json(scan) for scan in found.scans]
     count = sum(scan.batches for scan in found.recorded.values())
 
