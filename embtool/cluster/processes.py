@@ -4,20 +4,19 @@ import contextlib
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from embtool import errors
 from embtool.cluster.roles import Cluster, warn_if_loopback
-from embtool.engine.group import ALONE, NO_BYTES, Group
+from embtool.engine.group import ALONE, NO_BYTES, Group, T
 from embtool.errors import BadInput, Damaged, EmbtoolError, Problem, SystemFailure
 from embtool.version import __version__
 
 if TYPE_CHECKING:
     from embtool.cluster.transport import Transport
 
-T = TypeVar("T")
 _DATA, _BUSY, _FAILED = range(3)
 _BUSY_SECONDS = 5.0
 

@@ -36,7 +36,7 @@ class Cluster:
         if self.rank is not None and not 0 <= self.rank < self.size:
             raise BadInput(f"--process-id {self.rank} is out of range: use 0 to {self.size - 1}.")
         if self.coordinator is not None:
-            check_address(self.coordinator, "the coordinator")
+            _check_address(self.coordinator, "the coordinator")
         if not 1 <= self.timeout <= 86_400:
             raise BadInput(f"--cluster-timeout must be 1 to 86400 seconds, not {self.timeout}.")
 
@@ -44,7 +44,9 @@ class Cluster:
     def role(self) -> str:
         if self.rank is None:
             return EVALUATOR
-        return CHIEF if self.rank == 0 else PS if self.rank >= self.size - self.servers else WORKER
+        if self.rank == 0:
+            return CHIEF
+        return PS if self.rank >= self.size - self.servers else WORKER
 
     @classmethod
     def from_tf_config(cls, text: str | None, timeout: float = 60.0) -> "Cluster":
@@ -66,7 +68,7 @@ class Cluster:
         )
 
 
-def check_address(address: object, what: str) -> None:
+def _check_address(address: object, what: str) -> None:
     match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
     if not match or not 0 < int(match[2]) < 1 << 16:
         raise BadInput(f"{what} must be HOST:PORT, not {address!r}.")
@@ -117,7 +119,7 @@ def _parse(text: str | None) -> tuple[Mapping[str, list[str]], str, int]:
         raise unknown("task type", task_type, TASK_TYPES, "TF_CONFIG")
     # An evaluator need not be listed, and a lone worker needs no cluster.
     implicit = task_type == EVALUATOR or (task_type == WORKER and not jobs)
-    count = len(jobs.get(task_type, ())) or int(implicit)
+    count = 1 if implicit else len(jobs.get(task_type, ()))
     if not (index.isascii() and index.isdigit() and int(index[:12]) < count):
         raise BadInput(
             f"TF_CONFIG: task index {index} is out of range: the cluster has {count} {task_type}."
@@ -133,7 +135,7 @@ def _checked_jobs(jobs: Mapping[str, object]) -> dict[str, list[str]]:
         if not isinstance(addresses, list):
             raise BadInput(f"TF_CONFIG: {job!r} must be a list of HOST:PORT.")
         for address in addresses:
-            check_address(address, f"TF_CONFIG: each {job}")
+            _check_address(address, f"TF_CONFIG: each {job}")
         if addresses:
             listed[job] = addresses
     if (chiefs := len(listed.get(CHIEF, []) + listed.get(MASTER, []))) > 1:

@@ -22,7 +22,8 @@ _ROUND_BYTES = 16 * MIB  # What one process sends in one later round, at most.
 
 
 def connect(cluster: Cluster) -> None:
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    """Join `jax.distributed`. It waits for the other processes for `cluster.timeout` seconds."""
+    jax.config.update("jax_enable_preemption_service", val=False)  # It would swallow SIGTERM.
     seconds = math.ceil(cluster.timeout)
     known = not cluster.detect
     try:
@@ -80,7 +81,7 @@ def _without_compilation_cache() -> Iterator[None]:
     other Gloo slots than the one that its peers compile, so they wait for each other for ever.
     """
     was_enabled = jax.config.values["jax_enable_compilation_cache"]
-    jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_enable_compilation_cache", val=False)
     reset_cache()  # JAX reads the setting only once after each reset. No file is removed.
     try:
         yield

@@ -32,7 +32,7 @@ class Group:
         return list(parcels)
 
     def collect(self, value: object) -> list[Any]:
-        """Every process's JSON value, by rank."""
+        """Every process's value, by rank. It travels as JSON, so a tuple arrives as a list."""
         parcel = np.frombuffer(json.dumps(value).encode(), np.uint8)
         return [json.loads(got.tobytes()) for got in self.exchange([parcel] * self.size)]
 

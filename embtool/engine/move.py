@@ -2,17 +2,25 @@
 
 import contextlib
 import itertools
+import time
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 
-from embtool.engine.pieces import Ledger, Piece, buffer_bytes, bundled, read_block
-from embtool.engine.plan import Transfer, block_bytes, worker_count
+from embtool.engine.group import Group
+from embtool.engine.plan import Transfer, block_bytes, tile, worker_count
 from embtool.engine.run import Run
-from embtool.engine.sharing import group_progress, move_between, needs_exchange, own_pieces
+from embtool.layout.placement import Block
 from embtool.storage.journal import Journal
+from embtool.units import ceil_div, round_up
+
+_BUFFER_ALIGNMENT = 64
+_MOST_BUNDLED = 256
+_SYNC_SECONDS = 1.0
+_BLOCKS_PER_PROCESS = 4  # So that processes finish at about the same time.
 
 
 def move(
@@ -31,70 +39,235 @@ def move(
     assert not (ordered and group.size > 1)
     total = sum(transfer.nbytes for transfer in transfers)
     group.agree("size of the work", total)
-    local = [transfer for transfer in transfers if not needs_exchange(transfer, group)]
-    shared = [transfer for transfer in transfers if needs_exchange(transfer, group)]
+    local = [transfer for transfer in transfers if not _needs_exchange(transfer, group)]
+    shared = [transfer for transfer in transfers if _needs_exchange(transfer, group)]
     run.report(work, 0, total)
-    done, ledger = 0, Ledger(transfers, journal)
-    with contextlib.closing(
-        _move_here(own_pieces(local, run), run.memory, ordered, ledger)
-    ) as tasks:
+    done, writer = 0, _Writer(transfers, journal)
+    bundles = _bundled(_own_tasks(local, run), block_bytes(run.memory))
+    with contextlib.closing(_move_here(bundles, writer, ordered)) as moved_here:
         for moved in itertools.chain(
-            group_progress(tasks, group), move_between(shared, run, ledger)
+            _group_progress(moved_here, group), _move_between(shared, run, writer)
         ):
             done += moved
             run.report(work, min(done, total), total)
 
 
+@dataclass(frozen=True)
 class _Task:
-    """Blocks that share a buffer and a turn on a thread, as small tables do."""
+    """One block of one transfer."""
 
-    def __init__(self, pieces: list[Piece], spare: np.ndarray | None, ledger: Ledger) -> None:
-        self._pieces = pieces
-        self._ledger = ledger
-        self._values: list[tuple[Piece, list[np.ndarray]]] = []
-        self.size = sum(buffer_bytes(*piece) for piece in pieces)
-        self.buffer = (
-            np.empty(self.size, np.uint8) if spare is None or len(spare) < self.size else spare
-        )
+    transfer: Transfer
+    block: Block
 
-    def read(self) -> None:
-        free = self.buffer
-        for piece in self._pieces:
-            if not self._ledger.is_written(*piece):
-                self._values.append((piece, read_block(*piece, free)))
-                free = free[buffer_bytes(*piece) :]
+    def buffer_sizes(self) -> list[int]:
+        """The room that each reader's rows take in a buffer."""
+        rows, readers = len(self.block), self.transfer.readers
+        return [round_up(rows * item.row_type.nbytes, _BUFFER_ALIGNMENT) for item in readers]
 
-    def write(self) -> None:
-        for piece, values in self._values:
-            self._ledger.write(*piece, values)
+    def read(self, values: list[np.ndarray]) -> None:
+        if (id_range := self.block.id_range) is not None:
+            for reader, out in zip(self.transfer.readers, values, strict=True):
+                reader.read(id_range.start, out)
+        else:
+            ids = self.block.ids()
+            for reader, out in zip(self.transfer.readers, values, strict=True):
+                reader.gather(ids, out)
 
-    def read_and_write(self) -> None:
-        self.read()
-        self.write()
+
+# Tasks that share a buffer and a turn on a thread, as those of small tables do.
+_Bundle = list[_Task]
+_TaskValues = tuple[_Task, list[np.ndarray]]
+
+
+def _buffer_bytes(bundle: _Bundle) -> int:
+    return sum(sum(task.buffer_sizes()) for task in bundle)
+
+
+def _split_buffer(buffer: np.ndarray, bundle: _Bundle) -> Iterator[_TaskValues]:
+    """Yield each task with an array for each of its readers. They lie back to back in `buffer`."""
+    for task in bundle:
+        values, rows = [], len(task.block)
+        for reader, size in zip(task.transfer.readers, task.buffer_sizes(), strict=True):
+            flat = buffer[: rows * reader.row_type.nbytes].view(reader.row_type.dtype)
+            values.append(flat.reshape(rows, *reader.row_type.shape))
+            buffer = buffer[size:]
+        yield task, values
+
+
+def _bundled(tasks: Iterable[_Task], most_bytes: int) -> Iterator[_Bundle]:
+    bundle: _Bundle = []
+    size = 0
+    for task in tasks:
+        task_size = _buffer_bytes([task])
+        if bundle and (size + task_size > most_bytes or len(bundle) == _MOST_BUNDLED):
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(task)
+        size += task_size
+    if bundle:
+        yield bundle
+
+
+class _Writer:
+    """Writes blocks, and records them in the journal if there is one."""
+
+    def __init__(self, transfers: Sequence[Transfer], journal: Journal | None) -> None:
+        self._numbers = {id(transfer): number for number, transfer in enumerate(transfers)}
+        self._journal = journal
+
+    def _name(self, task: _Task) -> str:
+        return f"{self._numbers[id(task.transfer)]} {task.block.shards} {task.block.rows}"
+
+    def is_written(self, task: _Task) -> bool:
+        return self._journal is not None and self._journal.has_finished(self._name(task))
+
+    def write(self, blocks: Iterable[_TaskValues]) -> None:
+        journal = self._journal
+        for task, values in blocks:
+            with journal.doing(self._name(task)) if journal else contextlib.nullcontext():
+                task.transfer.write(task.block, values)
 
 
 def _move_here(
-    pieces: Iterable[Piece], memory: int, ordered: bool, ledger: Ledger
+    bundles: Iterable[_Bundle], writer: _Writer, ordered: bool
 ) -> Generator[int, None, None]:
-    """Yields the bytes of each task as it ends. No thread outlives a failure."""
+    """Yield the bytes of each bundle as it ends. No thread outlives a failure."""
     workers = worker_count()
-    running: deque[tuple[_Task, Future[None]]] = deque()
+    running: deque[tuple[Future[list[_TaskValues]], np.ndarray, int]] = deque()
 
-    def finish_oldest() -> _Task:
-        task, future = running.popleft()
-        future.result()
+    def on_thread(bundle: _Bundle, buffer: np.ndarray) -> list[_TaskValues]:
+        """Returns the blocks that are left for the calling thread to write."""
+        unwritten = [task for task in bundle if not writer.is_written(task)]
+        blocks = list(_split_buffer(buffer, unwritten))
+        for task, values in blocks:
+            task.read(values)
         if ordered:
-            task.write()
-        return task
+            return blocks
+        writer.write(blocks)
+        return []
 
     with ThreadPoolExecutor(workers, "embtool") as pool:
-        for bundle in bundled(pieces, block_bytes(memory)):
-            spare = None
-            if len(running) == workers:
-                finished = finish_oldest()
-                spare = finished.buffer
-                yield finished.size
-            task = _Task(bundle, spare, ledger)
-            running.append((task, pool.submit(task.read if ordered else task.read_and_write)))
+        for bundle in bundles:
+            size, buffer = _buffer_bytes(bundle), np.empty(0, np.uint8)
+            if len(running) == workers:  # Wait for the oldest, and reuse its buffer.
+                oldest, buffer, moved = running.popleft()
+                writer.write(oldest.result())
+                del oldest  # Its values would keep a buffer that is too small from being freed.
+                yield moved
+            if len(buffer) < size:
+                buffer = np.empty(size, np.uint8)
+            running.append((pool.submit(on_thread, bundle, buffer), buffer, size))
         while running:
-            yield finish_oldest().size
+            oldest, buffer, moved = running.popleft()
+            writer.write(oldest.result())
+            yield moved
+
+
+def _group_progress(moved: Iterator[int], group: Group) -> Iterator[int]:
+    """Yield the bytes that all processes move. They sync each second, so a failure spreads soon."""
+    interval = _SYNC_SECONDS if group.size > 1 else 0
+    while True:
+        mine, deadline = 0, time.monotonic() + interval
+        while (size := next(moved, None)) is not None:
+            mine += size
+            if time.monotonic() >= deadline:
+                break
+        reports = group.collect((mine, size is None))
+        yield sum(theirs for theirs, _ in reports)
+        if all(finished for _, finished in reports):
+            return
+
+
+def _owned_shards(transfer: Transfer, group: Group, rank: int) -> range:
+    files, per_file = group.share(transfer.files, rank), transfer.placement.shards // transfer.files
+    wanted = transfer.wanted_shards
+    return range(max(files.start * per_file, wanted.start), min(files.stop * per_file, wanted.stop))
+
+
+def _own_tasks(transfers: Sequence[Transfer], run: Run) -> Iterator[_Task]:
+    """The blocks of this process's files, and its turns at the blocks that have no owner."""
+    group, turns = run.group, itertools.count()
+    for transfer in transfers:
+        if transfer.files:
+            shards = _owned_shards(transfer, group, group.rank)
+            for block in tile(transfer, run.memory, shards).blocks(shards):
+                yield _Task(transfer, block)
+        else:
+            for task in _shared_tasks(transfer, run):
+                if next(turns) % group.size == group.rank:
+                    yield task
+
+
+def _shared_tasks(transfer: Transfer, run: Run) -> Iterator[_Task]:
+    least = _BLOCKS_PER_PROCESS * run.group.size if run.group.size > 1 else 1
+    tiling = tile(transfer, _fair_memory(transfer, run), least=least)
+    # Take blocks across the shards, so that each round has some for every owner.
+    return (_Task(transfer, block) for block in tiling.blocks(transfer.wanted_shards, across=True))
+
+
+def _fair_memory(transfer: Transfer, run: Run) -> int:
+    """With fewer files than processes, an owner receives the blocks of several readers at once."""
+    return run.memory // ceil_div(run.group.size, transfer.files or run.group.size)
+
+
+def _needs_exchange(transfer: Transfer, group: Group) -> bool:
+    """Whether owners who read for themselves would each read the others' rows too."""
+    placement = transfer.placement
+    if group.size == 1 or transfer.files < 2 or not placement.interleaved:
+        return False
+    if any(reader.unpacks for reader in transfer.readers):  # A range of ids decodes every chunk.
+        return False
+    sources = [reader.placement for reader in transfer.readers]
+    return not all(
+        source and source.interleaved and source.shards % placement.shards == 0
+        for source in sources
+    )
+
+
+def _move_between(transfers: Sequence[Transfer], run: Run, writer: _Writer) -> Iterator[int]:
+    """In each round, every process reads other blocks and sends each owner its shards of them."""
+    group = run.group
+    tasks = (task for transfer in transfers for task in _shared_tasks(transfer, run))
+    fair_share = sum(item.nbytes for item in transfers) // (_BLOCKS_PER_PROCESS * group.size)
+    memory = min((_fair_memory(item, run) for item in transfers), default=0)
+    bundles = _bundled(tasks, min(block_bytes(memory), fair_share))
+    while turn := list(itertools.islice(bundles, group.size)):
+        mine = [_owned_parts(bundle, group, group.rank) for bundle in turn]
+        wanted = [not all(map(writer.is_written, parts)) for parts in mine]
+        # The last round may have no bundle for this process to read.
+        ranks = [
+            rank
+            for rank, wants in enumerate(group.collect(wanted))
+            if group.rank < len(wants) and wants[group.rank]
+        ]
+        received = group.exchange(_parcels(turn[group.rank] if ranks else [], group, ranks))
+        for parts, parcel in itertools.compress(zip(mine, received, strict=False), wanted):
+            writer.write(_split_buffer(parcel, parts))
+        yield sum(map(_buffer_bytes, turn))
+
+
+def _owned_parts(bundle: _Bundle, group: Group, rank: int) -> _Bundle:
+    """What lies in the files of `rank` of each of these blocks."""
+    return [
+        _Task(task.transfer, part)
+        for task in bundle
+        if (part := task.block.within(_owned_shards(task.transfer, group, rank)))
+    ]
+
+
+def _parcels(bundle: _Bundle, group: Group, ranks: list[int]) -> list[np.ndarray]:
+    """Read the blocks, and pack for each of `ranks` its parts of them."""
+    sizes = {rank: _buffer_bytes(_owned_parts(bundle, group, rank)) for rank in ranks}
+    parcels = [np.empty(sizes.get(rank, 0), np.uint8) for rank in range(group.size)]
+    free = list(parcels)
+    for task in bundle:
+        values = [reader.row_type.empty(len(task.block)) for reader in task.transfer.readers]
+        task.read(values)
+        ids = task.block.ids()
+        for rank in ranks:
+            for part, outs in _split_buffer(free[rank], _owned_parts([task], group, rank)):
+                chosen = np.searchsorted(ids, part.block.ids())
+                for array, out in zip(values, outs, strict=True):
+                    np.take(array, chosen, axis=0, out=out, mode="clip")
+                free[rank] = free[rank][_buffer_bytes([part]) :]
+    return parcels

@@ -14,7 +14,7 @@ from embtool.units import KIB, MIB, ceil_div
 _USUAL_BLOCK = 32 * MIB  # Larger blocks gain nothing, unless the source has very many shards.
 _LEAST_SOURCE_SLAB = 4 * KIB
 _LEAST_SLAB = 64 * KIB
-_INDEX_BYTES_PER_ROW = 48
+_INDEX_BYTES_PER_ROW = 96  # Its id, and the temporaries of finding it in a sharded source.
 _COPIES = 2  # A block, and the temporaries of its reader or writer.
 _MOST_WORKERS = 4  # Blocks are sized for so many on any machine, so that all cut work alike.
 
@@ -90,7 +90,7 @@ class Tiling:
     rows: int
 
     def blocks(self, shards: range, across: bool = False) -> Iterator[Block]:
-        """Down each group of shards in turn, or `across` all of them before the next rows."""
+        """Yield each group of shards whole, or with `across`, the same rows of all groups first."""
         longest = self.placement.longest_shard
         firsts, rows = range(shards.start, shards.stop, self.shards), range(0, longest, self.rows)
         corners = (
@@ -111,6 +111,7 @@ class Tiling:
 
 
 def worker_count() -> int:
+    """How many threads move blocks. Even one core gets two, so that it works while one waits."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(max(cores or 1, 2), _MOST_WORKERS)
 
@@ -124,8 +125,8 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     """Choose the shape of the blocks over `shards`, making `least` of them where it can."""
     placement, align, row_bytes = transfer.placement, transfer.align, transfer.row_bytes
     count = max(1, len(transfer.wanted_shards if shards is None else shards))
-    wanted = max(_USUAL_BLOCK, _source_lanes(transfer) * _LEAST_SOURCE_SLAB) // row_bytes
-    allowed = memory // (_MOST_WORKERS * (_COPIES * row_bytes + _INDEX_BYTES_PER_ROW))
+    wanted = max(_USUAL_BLOCK, _source_shards(transfer) * _LEAST_SOURCE_SLAB) // row_bytes
+    allowed = memory // (_MOST_WORKERS * _row_cost(transfer))
     rows = min(
         wanted, allowed, max(ceil_div(placement.longest_shard * count, least), align * count)
     )
@@ -144,18 +145,22 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     return Tiling(placement, max(1, min(count, rows // slab)), slab)
 
 
-def _source_lanes(transfer: Transfer) -> int:
+def _row_cost(transfer: Transfer) -> int:
+    return _COPIES * transfer.row_bytes + _INDEX_BYTES_PER_ROW
+
+
+def _source_shards(transfer: Transfer) -> int:
     """Over how many shards of its source a run of ids is spread."""
     placements = (reader.placement for reader in transfer.readers)
     return max((item.shards for item in placements if item and item.interleaved), default=1)
 
 
 def plan_transfers(transfers: Sequence[Transfer], memory: int) -> Plan:
+    """How many blocks `move` would stream in one process, and the memory that they take."""
     plan = Plan()
     for transfer in (item for item in transfers if item.nbytes):
         tiling = tile(transfer, memory)
         blocks = tiling.count(transfer.wanted_shards)
-        row_cost = _COPIES * transfer.row_bytes + _INDEX_BYTES_PER_ROW
-        peak = tiling.shards * tiling.rows * row_cost * min(blocks, worker_count())
+        peak = tiling.shards * tiling.rows * _row_cost(transfer) * min(blocks, worker_count())
         plan += Plan(blocks=blocks, peak_memory=peak)
     return plan

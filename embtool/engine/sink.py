@@ -55,13 +55,15 @@ class Sink:
             run_sink(self, place, run, journal)
         else:
             group.from_chief(lambda: run_sink(self, place, replace(run, group=ALONE), None))
-        return replace(plan, bytes=group.from_chief(lambda: self.nbytes))  # Text is measured now.
+        # The size of a text format is known only once it is written.
+        return replace(plan, bytes=group.from_chief(lambda: self.nbytes))
 
 
 def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> None:
     """Carry out a sink's plan, if there is room for it at `place`.
 
-    A `journal` outlasts a killed process, and in a group any failure but bad input.
+    A `journal` is kept for another attempt if the process is killed, or if a group fails for any
+    reason but bad input. Otherwise it is removed.
     """
     group, journal = run.group, journal if sink.resumable else None
     group.from_chief(

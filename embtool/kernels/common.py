@@ -12,9 +12,9 @@ COMMON_SETTINGS: Mapping[str, Knob] = {
     "clip_weight_min": Bound(),
     "clip_weight_max": Bound(),
     "weight_decay": Number(None),
-    "multiply_weight_decay_by_lr": Switch(False),
+    "multiply_weight_decay_by_lr": Switch(default=False),
     # When false, rows without a gradient take the step too, with a gradient of zero.
-    "lazy": Switch(True),
+    "lazy": Switch(default=True),
 }
 
 
@@ -36,6 +36,7 @@ def _clipped(values: Array, settings: Settings, name: str) -> Array:
 
 
 def check_bounds(settings: Mapping[str, Setting], table: str) -> None:
+    """Refuse a lower clipping bound that is above its upper one."""
     for name in ("clip_gradient", "clip_weight"):
         low, high = settings.get(f"{name}_min"), settings.get(f"{name}_max")
         if isinstance(low, float) and isinstance(high, float) and low > high:

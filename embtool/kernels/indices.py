@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from embtool.tables.bounds import INT32_MAX
 from embtool.tables.ids import sorted_with_order, starts_of_runs
 from embtool.units import ceil_div
 
-NOWHERE = np.iinfo(np.int32).max  # Past the end of any array, so kernels drop what goes there.
+_NOWHERE = INT32_MAX  # Past the end of any array, so kernels drop what goes there.
 _CHUNK_VALUES = 1 << 16
 _MOST_CHUNK_ROWS = 1024
 
@@ -23,8 +24,9 @@ def padded_size(count: int, chunk: int) -> int:
 
 
 def padded_indices(indices: np.ndarray, size: int) -> np.ndarray:
+    """The indices as int32, filled up to `size` with one that the kernels drop."""
     result = np.empty(size, np.int32)
-    result[: len(indices)], result[len(indices) :] = indices, NOWHERE
+    result[: len(indices)], result[len(indices) :] = indices, _NOWHERE
     return result
 
 

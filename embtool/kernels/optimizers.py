@@ -35,6 +35,7 @@ def rule_for_slots(slots: Collection[str]) -> Rule | None:
 
 
 def knobs_of(rule: Rule) -> dict[str, Knob]:
+    """Every setting that a table with this rule accepts, by name."""
     initial = {
         f"initial_{slot}": Number(None, low=0 if slot in rule.nonnegative else -math.inf)
         for slot in rule.slots
@@ -52,6 +53,7 @@ def _defaults(knobs: Mapping[str, Knob]) -> dict[str, Setting]:
 
 
 def parse_settings(rule: Rule, given: Mapping[str, object], table: str) -> dict[str, Setting]:
+    """Check and convert the given settings, and add those that they imply."""
     knobs, parsed = knobs_of(rule), {}
     for name, value in given.items():
         if name not in knobs:
@@ -64,6 +66,7 @@ def parse_settings(rule: Rule, given: Mapping[str, object], table: str) -> dict[
 
 
 def initial_value(rule: Rule, optimizer: Optimizer, slot: str) -> float:
+    """What the slot of a new row starts at."""
     return float(optimizer.settings.get(f"initial_{slot}", rule.slots[slot]))
 
 

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from embtool.errors import BadInput, listed
 from embtool.tables.table import Setting
 
-Array = Any  # Of JAX, or of any library with the array API.
+if TYPE_CHECKING:
+    import jax
+
+Array: TypeAlias = "jax.Array"
 Slots = Mapping[str, Array]
-Settings = Mapping[str, Any]
+Settings = Mapping[str, Any]  # Each is a traced number or a fixed value, as its `Knob` says.
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _FLOAT32_MAX = 3.4e38
 NO_BOUND = "none"
@@ -126,6 +129,7 @@ def root_with_epsilon(values: Array, settings: Settings) -> Array:
 
 
 def average(old: Array, new: Array, decay: Array) -> Array:
+    """An exponential moving average, one step on."""
     return decay * old + (1 - decay) * new
 
 

@@ -41,6 +41,7 @@ class Program:
 
 @functools.partial(_jit, donate_argnames="sums")
 def add_gradients(sums: jax.Array, places: jax.Array, gradients: jax.Array) -> jax.Array:
+    """Add each gradient row to `sums` at its place. A place past the end is dropped."""
     gradients = _widened(gradients, sums)
     return sums.at[places].add(gradients, mode="drop", wrap_negative_indices=False)
 
@@ -52,7 +53,7 @@ def step_rows(
     positions: jax.Array,
     chunks: jax.Array,
     numbers: Mapping[str, ArrayLike],
-    step: ArrayLike,
+    step: jax.Array,
     program: Program,
 ) -> tuple[jax.Array, jax.Array]:
     """Step the rows at the first `chunks` chunks of `positions`, and clear their `sums`.
@@ -83,7 +84,7 @@ def step_rows(
 
 
 def _stepped(
-    rows: jax.Array, gradient: jax.Array, settings: Settings, step: ArrayLike, program: Program
+    rows: jax.Array, gradient: jax.Array, settings: Settings, step: jax.Array, program: Program
 ) -> jax.Array:
     dtypes = dict(program.dtypes)
     parts = jnp.split(rows[:, : len(dtypes) * program.dim], len(dtypes), axis=1)

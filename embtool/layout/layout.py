@@ -1,7 +1,7 @@
 """Layouts: a strategy, shards and hosts, and for SparseCore the stacks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -11,6 +11,7 @@ from embtool.errors import BadInput, unknown
 from embtool.layout.placement import Placement
 from embtool.tables.bounds import MAX_SHARDS
 from embtool.tables.table import Table
+from embtool.units import counted
 
 DIV, MOD, SPARSECORE = STRATEGIES = ("div", "mod", "sparsecore")
 
@@ -36,10 +37,8 @@ class Limits:
             factor *= Fraction(batch_size, self.batch_size)
         if factor <= 1:
             return self
-        max_ids, max_uniques = (
-            math.ceil(self.max_ids * factor),
-            math.ceil(self.max_uniques * factor),
-        )
+        max_ids = math.ceil(self.max_ids * factor)
+        max_uniques = math.ceil(self.max_uniques * factor)
         return Limits(max_ids, max_uniques, shards, batch_size or self.batch_size, estimated=True)
 
 
@@ -63,8 +62,8 @@ class Stack:
 class Layout:
     """Where each row lives.
 
-    A table in none of the `stacks` is a stack of its own, under its own name. Stacks outlast a
-    `div` or `mod` layout, but move no rows there.
+    A table in none of the `stacks` is a stack of its own, under its own name. A `div` or `mod`
+    layout remembers its stacks, but they move no rows there.
     """
 
     strategy: str = DIV
@@ -104,8 +103,8 @@ class Layout:
     def stack_of(self, table: str) -> Stack:
         return self._stack_by_table.get(table) or Stack(table, (table,), (0,))
 
-    def stacks_of(self, tables: Mapping[str, Any]) -> list[Stack]:
-        """Every stack of these tables, the lone ones too."""
+    def stacks_of(self, tables: Iterable[str]) -> list[Stack]:
+        """The stacks that hold these tables, including those of one table."""
         return list({stack.tables: stack for stack in map(self.stack_of, tables)}.values())
 
     def placement(self, table: Table) -> Placement:
@@ -133,9 +132,8 @@ class Layout:
         return replace(self, stacks=tuple(stacks))
 
     def __str__(self) -> str:
-        shards = f"{self.shards:,} {self.strategy} shard{'s' * (self.shards > 1)}"
-        hosts = f" on {self.hosts:,} host{'s' * (self.hosts > 1)}"
-        return shards + hosts + (f" ({self.topology})" if self.topology else "")
+        text = f"{counted(self.shards, f'{self.strategy} shard')} on {counted(self.hosts, 'host')}"
+        return f"{text} ({self.topology})" if self.topology else text
 
 
 def layout_to_json(layout: Layout) -> dict[str, Any]:

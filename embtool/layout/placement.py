@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from embtool.units import ceil_div
 
-Index = Any  # An int, or an array of them: the arithmetic below serves both.
+Index = TypeVar("Index", int, np.ndarray)  # The arithmetic below serves both.
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Placement:
     """Where one table's rows lie, without padding.
 
     Interleaved, id i is row `i // shards` of shard `(i + rotation) % shards`. Otherwise each
-    shard holds a run of ids. In both, the first `rows % shards` lanes hold one row more.
+    shard holds a run of ids. In both, the first `rows % shards` shards before rotation hold
+    one row more.
     """
 
     rows: int
@@ -28,13 +29,13 @@ class Placement:
     def longest_shard(self) -> int:
         return ceil_div(self.rows, self.shards)
 
-    def lane(self, shard: Index) -> Index:
+    def unrotated(self, shard: Index) -> Index:
         """The shard's number before rotation."""
         return (shard - self.rotation) % self.shards
 
     def shard_rows(self, shard: Index) -> Index:
         share, longer = divmod(self.rows, self.shards)
-        return share + (self.lane(shard) < longer)
+        return share + (self.unrotated(shard) < longer)  # The comparison also works on arrays.
 
     def rows_before(self, shard: Index) -> Index:
         """How many rows the shards below this one hold. `shard` may be `shards`."""
@@ -52,9 +53,9 @@ class Placement:
         shards = np.where(in_longer, ids // (share + 1), (ids - longer) // max(share, 1))
         return shards, ids - self.rows_before(shards)
 
-    def id_at(self, shard: Index, row: Index) -> Index:
+    def id_at(self, shard: int, row: Index) -> Index:
         if self.interleaved:
-            return row * self.shards + self.lane(shard)
+            return row * self.shards + self.unrotated(shard)
         return self.rows_before(shard) + row
 
     def slabs(self, start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
@@ -117,9 +118,9 @@ class Block:
     def ids(self) -> np.ndarray:
         if (ids := self.id_range) is not None:
             return np.arange(ids.start, ids.stop)
-        lanes = np.sort(self.placement.lane(np.arange(self.shards.start, self.shards.stop)))
+        offsets = np.sort(self.placement.unrotated(np.arange(self.shards.start, self.shards.stop)))
         row_starts = np.arange(self.rows.start, self.rows.stop) * self.placement.shards
-        return (row_starts[:, None] + lanes).reshape(-1)[: len(self)]
+        return (row_starts[:, None] + offsets).reshape(-1)[: len(self)]
 
     def slabs(self, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each shard that has rows here, with a view of them. They start at `rows.start`."""
@@ -127,9 +128,9 @@ class Block:
             for shard, _, part in self.placement.slabs(ids.start, ids.stop):
                 yield shard, values[part]
             return
-        by_lane = sorted(self.shards, key=self.placement.lane)
-        for index, shard in enumerate(by_lane[: len(values)]):
-            yield shard, values[index :: len(by_lane)]
+        in_id_order = sorted(self.shards, key=self.placement.unrotated)
+        for index, shard in enumerate(in_id_order[: len(values)]):
+            yield shard, values[index :: len(in_id_order)]
 
     def within(self, shards: range) -> "Block | None":
         """The part of this block that lies in `shards`, if it has any rows."""

@@ -29,6 +29,7 @@ class PaddedStack:
 
 
 def pad_stack(stack: Stack, tables: Mapping[str, Table], shards: int) -> PaddedStack:
+    """Pad each member's rows to whole aligned shards, and the width to that of the widest."""
     offsets, padded, shard_rows = {}, {}, 0
     for name in stack.tables:
         offsets[name] = shard_rows
@@ -93,8 +94,7 @@ def auto_stacks_alike(
 
 
 def _kind(table: Table) -> tuple[object, ...]:
-    optimizer = table.optimizer and (
-        table.optimizer.name,
-        *sorted(table.optimizer.settings.items()),
-    )
-    return optimizer, table.combiner, table.dtype, frozenset(table.slots)
+    """What tables must have in common to be stacked, apart from their width."""
+    optimizer = table.optimizer
+    rule = (optimizer.name, *sorted(optimizer.settings.items())) if optimizer else None
+    return rule, table.combiner, table.dtype, frozenset(table.slots)

@@ -1,5 +1,6 @@
 """The layout that a user asks for, and how it combines with the one that tables have."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -156,7 +157,7 @@ def _auto_stacks(layout: Layout, current: Layout, tables: Sequence[Table]) -> li
 
 def _inherited_limits(stack: Stack, layout: Layout, current: Layout) -> Limits | None:
     """A partition of a new stack holds at most what those of its tables' old stacks held."""
-    old = current.stacks_of(dict.fromkeys(stack.tables))
+    old = current.stacks_of(stack.tables)
     if len(old) == 1 and set(old[0].tables) == set(stack.tables):
         return old[0].limits
     known = [item.limits for item in old if item.limits]
@@ -164,11 +165,8 @@ def _inherited_limits(stack: Stack, layout: Layout, current: Layout) -> Limits |
 
 
 def _same_cores(one: Layout, other: Layout) -> bool:
-    return (one.strategy, one.shards, one.sparsecores_per_device) == (
-        other.strategy,
-        other.shards,
-        other.sparsecores_per_device,
-    )
+    cores = operator.attrgetter("strategy", "shards", "sparsecores_per_device")
+    return cores(one) == cores(other)
 
 
 def _rotated(stack: Stack, layout: Layout) -> Stack:

@@ -1,6 +1,7 @@
 """Arrays that are stored shard by shard, read and written by id."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -12,7 +13,11 @@ from embtool.tables.table import RowType
 from embtool.units import KIB
 
 _SMALL_SLAB = 32 * KIB  # Below this, one gather for each part beats one read for each shard.
-_PIECE_BYTES = 512 * KIB  # Reordered and checksummed while it is still in the CPU's cache.
+_CACHED_BYTES = 512 * KIB  # Reordered and checksummed while it is still in the CPU's cache.
+
+
+class _Where(Protocol):
+    def __call__(self, shard: Index, /) -> tuple[Index, Index]: ...
 
 
 class ShardedRows(RowReader):
@@ -28,7 +33,7 @@ class ShardedRows(RowReader):
         self,
         placement: Placement,
         row_type: RowType,
-        where: Callable[[Index], tuple[Index, Index]],
+        where: _Where,
         part: Callable[[int], RowReader],
         *,
         unpacks: bool = False,
@@ -41,13 +46,12 @@ class ShardedRows(RowReader):
     @classmethod
     def from_shards(cls, placement: Placement, shards: Sequence[RowReader]) -> "ShardedRows":
         """One reader for each shard."""
-        return cls(
-            placement,
-            shards[0].row_type,
-            lambda shard: (shard, shard * 0),
-            shards.__getitem__,
-            unpacks=any(shard.unpacks for shard in shards),
-        )
+
+        def where(shard: Index) -> tuple[Index, Index]:
+            return shard, shard - shard  # Each starts at row 0 of its own part.
+
+        unpacks = any(shard.unpacks for shard in shards)
+        return cls(placement, shards[0].row_type, where, shards.__getitem__, unpacks=unpacks)
 
     def read(self, start: int, out: np.ndarray) -> None:
         placement = self.placement
@@ -63,9 +67,9 @@ class ShardedRows(RowReader):
                 reader.read(int(first) + row, slab)
                 continue
             for done in range(0, len(slab), len(buffer)):
-                piece = buffer[: len(slab) - done]
-                reader.read(int(first) + row + done, piece)
-                copy_rows(slab[done : done + len(piece)], piece)
+                staged = buffer[: len(slab) - done]
+                reader.read(int(first) + row + done, staged)
+                copy_rows(slab[done : done + len(staged)], staged)
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
         shards, rows = self.placement.locate(ids)
@@ -115,12 +119,12 @@ def write_slabs(
 ) -> None:
     """Call `write(shard, first row, bytes)` for all of a block, at multiples of `align` rows."""
     row_type = RowType(values.dtype, values.shape[1:])
-    piece_rows = max(1, _PIECE_BYTES // (row_type.nbytes * align)) * align
-    buffer = row_type.empty(min(piece_rows, len(block.rows)))
+    step = max(1, _CACHED_BYTES // (row_type.nbytes * align)) * align
+    buffer = row_type.empty(min(step, len(block.rows)))
     for shard, slab in block.slabs(values):
-        for done in range(0, len(slab), piece_rows):
-            piece = slab[done : done + piece_rows]
-            if not piece.flags.c_contiguous:
-                copy_rows(buffer[: len(piece)], piece)
-                piece = buffer[: len(piece)]
-            write(shard, block.rows.start + done, raw_bytes(piece))
+        for done in range(0, len(slab), step):
+            some = slab[done : done + step]
+            if not some.flags.c_contiguous:
+                copy_rows(buffer[: len(some)], some)
+                some = buffer[: len(some)]
+            write(shard, block.rows.start + done, raw_bytes(some))

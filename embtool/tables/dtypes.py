@@ -23,6 +23,7 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def is_number(dtype: np.dtype) -> bool:
+    """Whether embtool can store this dtype. Booleans and complex numbers do not count."""
     return dtype.name in FLOATS + INTEGERS
 
 

@@ -28,6 +28,7 @@ def checked_ids(ids: np.ndarray, table: Table, where: object) -> np.ndarray:
 
 
 def check_id(value: float, table: Table, where: object) -> None:
+    """Refuse an id that is not a row of `table`."""
     if not 0 <= value < table.rows:
         cause = "is negative" if value < 0 else "is out of range"
         raise BadInput(

@@ -32,6 +32,10 @@ class RowType:
         return np.empty((rows, *self.shape), self.dtype)
 
 
+ID = RowType(np.dtype("<i8"), ())
+BYTE = RowType(np.dtype(np.uint8), ())
+
+
 @dataclass(frozen=True)
 class Optimizer:
     """A rule's name and its recorded settings. Without `lr`, an update must be given one."""
@@ -128,11 +132,11 @@ class QuantizedTable(Table):
     def dequantized(self) -> Table:
         arrays = {name: row for name, row in self.arrays.items() if name != ROW_SCALES}
         arrays[PARAMETERS] = RowType(np.dtype(np.float32), (self.dim,))
-        details: dict[str, Any] = vars(self) | {"arrays": arrays}
-        return Table(**details)
+        return Table(**{**vars(self), "arrays": arrays})
 
 
 def check_name(name: str, kind: str) -> None:
+    """Refuse a name that is empty, very long or not printable. `kind` says what it names."""
     unprintable = any(ord(char) < 32 or 0xD800 <= ord(char) < 0xE000 for char in name)
     if not 1 <= len(name) <= MAX_NAME_LENGTH or unprintable:
         raise BadInput(

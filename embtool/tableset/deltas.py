@@ -11,14 +11,13 @@ from embtool.engine.group import Group
 from embtool.engine.plan import block_bytes
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
-from embtool.tables.table import RowType
+from embtool.tables.table import ID
 from embtool.tableset.checksums import CheckedRows, Dataset
 from embtool.tableset.files import SetFiles, SingleFile
 from embtool.tableset.manifest import DELTAS, Batch, Delta, FileRecord, StoredTable
 from embtool.units import ceil_div
 
 Changes = Iterable[tuple[np.ndarray, Mapping[str, np.ndarray]]]
-_ID = RowType(np.dtype("<i8"), ())
 _FIRST_ARRAY = 2  # After `ids` and `fences`.
 _MERGE_RATIO = 2
 _MOST_DELTAS_EACH = 8  # For each process of a group.
@@ -26,8 +25,8 @@ _MOST_DELTAS_EACH = 8  # For each process of a group.
 
 def _datasets(table: StoredTable, rows: int) -> list[Dataset]:
     return [
-        Dataset.whole("ids", _ID, rows),
-        Dataset.whole("fences", _ID, ceil_div(rows, FENCE_ROWS)),
+        Dataset.whole("ids", ID, rows),
+        Dataset.whole("fences", ID, ceil_div(rows, FENCE_ROWS)),
         *(
             Dataset(f"tables/{table.id}/{array}", row_type, (rows,), table.block_rows)
             for array, row_type in table.spec.arrays.items()

@@ -201,7 +201,7 @@ class Draft(Snapshot):
     def put_batches(self, name: str, rows: int, changes: Changes) -> None:
         """Like `put_rows`, for `rows` rows that come in ascending batches."""
         stored = self.manifest.tables[name]
-        self.plan += Plan(files=bool(rows), bytes=rows * (stored.spec.row_bytes + 8))
+        self.plan += Plan(files=1 if rows else 0, bytes=rows * (stored.spec.row_bytes + 8))
         if rows and not self.run.dry_run:
             self._put(self._deltas.append(stored, rows, changes))
             self._merge_deltas(name, self._deltas.start_of_own_merge(self.manifest.tables[name]))

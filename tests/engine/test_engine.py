@@ -1,6 +1,8 @@
 """The planner and the streaming loop, on arrays in memory."""
 
 import threading
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,14 +11,14 @@ from hypothesis import strategies as st
 
 from embtool import Run
 from embtool.engine.move import move
-from embtool.engine.plan import Transfer, plan_transfers
+from embtool.engine.plan import Transfer, plan_transfers, tile
 from embtool.layout.placement import Placement
 from embtool.rows.readers import ConstantRows, MemoryRows
 from embtool.rows.sharded import ShardedRows
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.tables.table import RowType
-from tests.layout.test_layout import ids_by_shard, placements
 from tests.support import in_group
+from tests.support.placements import ids_by_shard, placements
 
 
 def sharded(placement):
@@ -64,10 +66,32 @@ def test_each_row_reaches_its_place_once_from_its_owner(source, shape, align, me
     st.booleans(),
     st.integers(20, 32),
 )
-def test_the_plan_keeps_to_the_budget_at_any_size(rows, dim, shards, interleaved, memory_bits):
+def test_the_blocks_in_flight_fit_the_budget_at_any_size(
+    rows, dim, shards, interleaved, memory_bits
+):
     reader = ConstantRows(rows, RowType(np.dtype("f4"), (dim,)), 0)
     transfer = Transfer([reader], None, Placement(rows, shards, interleaved), max(1, 1024 // dim))
-    assert 0 < plan_transfers([transfer], 1 << memory_bits).peak_memory <= 1 << memory_bits
+    first = next(tile(transfer, 1 << memory_bits).blocks(range(shards)))
+    threads, copies = 4, 2
+    assert 0 < len(first) * 4 * dim * threads * copies <= 1 << memory_bits
+
+
+@pytest.mark.parametrize("dim", [1, 64])
+@pytest.mark.parametrize("shards", [1, 7, 512])
+def test_a_move_allocates_about_what_its_plan_says(dim, shards):
+    rows, memory = (4 << 20) // dim, 2 << 20
+    parts = [ConstantRows(rows // 4, RowType(np.dtype("f4"), (dim,)), 0)] * 4
+    source = ShardedRows.from_shards(Placement(rows, 4, interleaved=True), parts)
+    transfer = Transfer([source], lambda *_: None, Placement(rows, shards, interleaved=True))
+    tracemalloc.start()
+    try:
+        move([transfer], Run(memory=memory), "moving")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    planned = plan_transfers([transfer], memory).peak_memory
+    assert planned / 4 < peak <= 1.25 * planned  # Python's own objects come on top.
+    assert planned <= memory
 
 
 def test_an_ordered_move_writes_in_order_and_reports_progress():
@@ -76,7 +100,10 @@ def test_an_ordered_move_writes_in_order_and_reports_progress():
         [MemoryRows(np.arange(5000))], lambda _, values: seen.extend(values[0])
     )
     move(
-        [transfer], Run(memory=9000, progress=lambda *report: reports.append(report)), "work", True
+        [transfer],
+        Run(memory=9000, progress=lambda *report: reports.append(report)),
+        "work",
+        ordered=True,
     )
     assert seen == list(range(5000))
     assert len(reports) > 10
@@ -84,12 +111,21 @@ def test_an_ordered_move_writes_in_order_and_reports_progress():
 
 
 def test_no_thread_writes_after_a_failure():
+    other_began, began, ended = threading.Event(), [], []
+
     def write(block, values):
-        raise OSError("full")
+        if block.start == 0:
+            assert other_began.wait(60)
+            raise OSError("full")
+        began.append(block.start)
+        other_began.set()
+        time.sleep(0.1)  # So that this write is under way when the first one fails.
+        ended.append(block.start)
 
     with pytest.raises(OSError, match="full"):
         move([Transfer.in_id_order([MemoryRows(np.arange(5000))], write)], Run(memory=9000), "work")
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("embtool")]
+    assert sorted(ended) == sorted(began)
+    assert 1 <= len(began) < 4  # Only those in flight, of more than a hundred.
 
 
 @pytest.mark.parametrize("most", [1, 700, 10**6])
@@ -119,7 +155,9 @@ def test_no_owner_is_sent_more_than_its_budget(shards, files):
             return received
 
         group.exchange = measured
-        transfer = Transfer([rows], lambda *_: None, Placement(rows.rows, shards, True), 16, files)
+        transfer = Transfer(
+            [rows], lambda *_: None, Placement(rows.rows, shards, interleaved=True), 16, files
+        )
         move([transfer], Run(memory=memory, group=group), "moving")
 
     in_group(16, work)

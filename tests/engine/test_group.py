@@ -41,7 +41,9 @@ def test_processes_with_gradients_of_their_own_are_refused(inputs):
     for rank, arrays in enumerate(GRADIENTS):
         np.savez(f"{rank}.npz", **arrays)
         os.utime(f"{rank}.npz", (rank, rank))
-    assert "not the chief's" in update_each_with(inputs)[1]
+    chiefs, workers = update_each_with(inputs)
+    assert "not the chief's" in workers
+    assert chiefs == f"process 1: {workers}"
     assert embtool.inspect("t.emb").version == 1
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import embtool
 from embtool.kernels.optimizers import all_rules, defaults_of, rule_for_slots
-from tests.support import arrays_of, assert_same_bits, files_under
+from tests.support import ROOT, arrays_of, assert_same_bits, files_under
 from tests.support.update_model import random_steps, stepped
 
 ROWS, DIM = 20, 4
@@ -30,8 +30,9 @@ def check_against_model(name, **given):
     return before, after
 
 
-def test_there_are_twelve():
-    assert len(all_rules()) == 12
+def test_each_module_gives_the_rule_of_its_name():
+    modules = {path.stem for path in ROOT.glob("embtool/kernels/rules/[!_]*.py")}
+    assert set(all_rules()) == modules >= {"sgd", "adam"}
 
 
 @RULES
@@ -55,7 +56,7 @@ def test_a_zero_gradient_on_new_rows_leaves_them_finite(name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "adam")) for name in all_rules()],
+    [pytest.param(name, marks=() if name == "adam" else pytest.mark.slow) for name in all_rules()],
 )
 def test_clipping_and_decay_wrap_every_rule(name):
     check_against_model(name, **COMMON)

@@ -9,28 +9,13 @@ from hypothesis import strategies as st
 
 import embtool
 from embtool.layout.layout import Layout, Limits
-from embtool.layout.placement import Placement
 from embtool.layout.stacking import pad_stack, rotated_stack
 from embtool.layout.target import Target, resolve_layout
 from embtool.tables.table import parse_shape
 from tests.support import FIXTURES
+from tests.support.placements import ids_by_shard, placements
 
 SHARDING = json.loads((FIXTURES / "sharding.json").read_text())
-
-
-@st.composite
-def placements(draw, most_rows=200):
-    shards, interleaved = draw(st.integers(1, 24)), draw(st.booleans())
-    rotation = draw(st.integers(0, shards - 1)) if interleaved else 0
-    return Placement(draw(st.integers(1, most_rows)), shards, interleaved, rotation)
-
-
-def ids_by_shard(placement):
-    ids = np.arange(placement.rows)
-    if not placement.interleaved:
-        return [part.tolist() for part in np.array_split(ids, placement.shards)]
-    shard_of = (ids + placement.rotation) % placement.shards
-    return [ids[shard_of == shard].tolist() for shard in range(placement.shards)]
 
 
 @pytest.mark.parametrize("strategy", ["div", "mod"])

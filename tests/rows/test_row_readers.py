@@ -20,7 +20,7 @@ from embtool.tables.table import RowType
 from tests.support import assert_same_bits, random_rows
 
 VALUES = random_rows(60, 4)
-MOD = Placement(60, 3, True)
+MOD = Placement(60, 3, interleaved=True)
 ROW = RowType(VALUES.dtype, (4,))
 
 
@@ -82,7 +82,7 @@ WRAPPERS = {
         VALUES.reshape(3, 20, 4).swapaxes(0, 1).reshape(60, 4),
     ),
     "unstacked": lambda inner: (
-        unstacked(inner, Placement(45, 3, True), 5, 2),
+        unstacked(inner, Placement(45, 3, interleaved=True), 5, 2),
         VALUES.reshape(3, 20, 4)[:, 5:, :2].swapaxes(0, 1).reshape(45, 2),
     ),
 }
@@ -122,7 +122,7 @@ def test_ranges_and_ids_give_the_same_rows(name):
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_wrappers_keep_the_hints_that_still_hold(name, unpacks):
     inner = MemoryRows(VALUES)
-    inner.placement, inner.unpacks = Placement(60, 5, True), unpacks
+    inner.placement, inner.unpacks = Placement(60, 5, interleaved=True), unpacks
     reader, _ = WRAPPERS[name](inner)
     assert reader.unpacks == unpacks
     keeps_ids = name in ("converted", "narrowed", "widened")

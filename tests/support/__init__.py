@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.engine.group import Group
+from embtool.cluster.processes import Processes
+from embtool.errors import SystemFailure
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "fixtures"
@@ -91,35 +92,47 @@ def peer_python(name):
     return subprocess.check_output([ROOT / ".ci" / "peer", name], text=True).strip()
 
 
-class _Threads(Group):
-    def __init__(self, rank, size, boxes):
-        self.rank, self.size, self._boxes = rank, size, boxes
+class _Lost(SystemFailure):
+    pass
 
-    def exchange(self, parcels):
+
+class _ThreadTransport:
+    """Carries parcels between threads, so that the real `Processes` runs on top of it."""
+
+    def __init__(self, rank, boxes):
+        self.rank, self.size, self._boxes = rank, len(boxes), boxes
+
+    def exchange(self, parcels, signal):
         for rank, parcel in enumerate(parcels):
-            self._boxes[rank][self.rank].put(parcel.copy())
+            self._boxes[rank][self.rank].put((parcel.copy(), signal))
         received = [box.get(timeout=60) for box in self._boxes[self.rank]]
-        if any(parcel is None for parcel in received):
-            raise BrokenPipeError("another thread failed")
-        return received
+        if any(message is None for message in received):
+            raise _Lost("another thread has ended")
+        return [parcel for parcel, _ in received], [signal for _, signal in received]
 
 
-def in_group(size, work):
-    """Run `work(group)` on threads that stand in for processes. Returns each one's result."""
+def in_group(size, work, servers=0):
+    """Run `work(group)` on threads that stand in for processes. Returns each one's result.
+
+    If any fails, the others are told as in a cluster, and the first error is raised here.
+    """
     boxes = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
+    errors = []
 
     def member(rank):
+        group = Processes(_ThreadTransport(rank, boxes), servers)
         try:
-            return work(_Threads(rank, size, boxes))
+            return work(group)
+        except BaseException as error:
+            errors.append(error)
+            group.fail(error)
         finally:
             for theirs in boxes:
                 theirs[rank].put(None)
 
     with ThreadPoolExecutor(size) as pool:
-        futures = [pool.submit(member, rank) for rank in range(size)]
-    futures_by_blame = sorted(
-        futures, key=lambda item: isinstance(item.exception(), BrokenPipeError)
-    )
-    for future in futures_by_blame:
-        future.result()
-    return [future.result() for future in futures]
+        results = list(pool.map(member, range(size)))
+    if errors:
+        # What a thread only heard of says less than the cause.
+        raise min(errors, key=lambda e: isinstance(e, _Lost) or str(e).startswith("process "))
+    return results

@@ -16,8 +16,8 @@ def _apply(
 RULE = Rule(
     "adagrad",
     slots={"accumulators": 0.1},
-    settings={"lr": Number(0.001), "epsilon": Number(0.0), "update_slots": Switch(True)},
+    settings={"lr": Number(0.001), "epsilon": Number(0.0), "update_slots": Switch(default=True)},
     apply=_apply,
     nonnegative=("accumulators",),
-    extras={"epsilon_inside_sqrt": Switch(False)},
+    extras={"epsilon_inside_sqrt": Switch(default=False)},
 )

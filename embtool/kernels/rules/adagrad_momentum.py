@@ -22,7 +22,7 @@ RULE = Rule(
     settings={
         "lr": Number(0.001),
         "momentum": Number(0.0, high=1),
-        "use_nesterov": Switch(False),
+        "use_nesterov": Switch(default=False),
         "exponent": Number(2.0, low=0.01, fixed=True),
         "beta2": Number(1.0, high=1),
         "epsilon": Number(1e-10),

@@ -34,7 +34,7 @@ RULE = Rule(
         "beta1": Number(0.9, high=1),
         "beta2": Number(0.999, high=1),
         "epsilon": Number(1e-8),
-        "sum_inside_sqrt": Switch(False),
+        "sum_inside_sqrt": Switch(default=False),
         "bias_correction": Choice("step_size", ("step_size", "none", "moments")),
     },
     apply=_apply,

@@ -41,7 +41,7 @@ RULE = Rule(
         "l2": Number(0.0),
         "l2_shrinkage": Number(0.0),
         "beta": Number(0.0),
-        "multiply_linear_by_lr": Switch(False),
+        "multiply_linear_by_lr": Switch(default=False),
     },
     apply=_apply,
     nonnegative=("accumulators",),

@@ -19,6 +19,10 @@ def _apply(
 RULE = Rule(
     "momentum",
     slots={"momenta": 0.0},
-    settings={"lr": Number(0.01), "momentum": Number(0.9, high=1), "use_nesterov": Switch(False)},
+    settings={
+        "lr": Number(0.01),
+        "momentum": Number(0.9, high=1),
+        "use_nesterov": Switch(default=False),
+    },
     apply=_apply,
 )

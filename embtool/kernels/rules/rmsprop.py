@@ -40,5 +40,8 @@ RULE = Rule(
     },
     apply=_apply,
     nonnegative=("ms",),
-    extras={"epsilon_inside_sqrt": Switch(True), "lr_inside_momentum": Switch(True)},
+    extras={
+        "epsilon_inside_sqrt": Switch(default=True),
+        "lr_inside_momentum": Switch(default=True),
+    },
 )

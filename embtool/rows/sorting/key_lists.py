@@ -11,14 +11,14 @@ import numpy as np
 import xxhash
 
 from embtool.rows.readers import FileRows, RowReader
-from embtool.rows.sorting.reorder import BUCKETS, ID, NO_ROW, Buckets, Moves, Spool
+from embtool.rows.sorting.reorder import BUCKETS, NO_ROW, Buckets, Moves, Spool
 from embtool.storage.interface import CHUNK_BYTES
 from embtool.storage.scratch import Scratch
 from embtool.tables.ids import spans, starts_of_runs
-from embtool.tables.table import RowType
+from embtool.tables.table import BYTE as BYTE
+from embtool.tables.table import ID
 
 KEY_BATCH = 1 << 16
-BYTE = RowType(np.dtype(np.uint8), ())
 BYTE_ORDER_MARK = "\ufeff"  # Joining files leaves one in front of a key.
 _ENTRY = np.dtype([("high", np.uint64), ("low", np.uint64), ("id", np.int64)])
 
@@ -67,7 +67,6 @@ class KeyText:
 
     def __init__(self, batches: Iterable[Sequence[str]] = ()) -> None:
         self._text, self._ends = Scratch(), Spool(ID)
-        self._text_bytes = 0
         for batch in batches:
             self.append(batch)
 
@@ -82,13 +81,11 @@ class KeyText:
 
     def _append_encoded(self, keys: list[bytes]) -> None:
         sizes = np.fromiter(map(len, keys), np.int64)
-        self._text.append(b"".join(keys))
-        self._ends.append(self._text_bytes + sizes.cumsum())
-        self._text_bytes += int(sizes.sum())
+        self._ends.append(self._text.append(b"".join(keys)) + sizes.cumsum())
 
     def readers(self) -> tuple[RowReader, RowReader]:
         """The offset at which each key ends, and the UTF-8 text of all keys."""
-        return self._ends.reader(), FileRows(self._text, 0, self._text_bytes, BYTE)
+        return self._ends.reader(), FileRows(self._text, 0, self._text.size, BYTE)
 
     def batches(self) -> Iterator[list[str]]:
         return decode_batches(*self.readers())

@@ -1,18 +1,16 @@
 """Putting rows in another order, when even the list of their ids is too long for memory."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from embtool.rows.readers import FileRows, RowReader
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import raw_bytes
+from embtool.tables.table import ID as ID
 from embtool.tables.table import RowType
 from embtool.units import ceil_div
 
 BUCKETS = 256
 NO_ROW = -1
-ID = RowType(np.dtype(np.int64), ())
 _PAIR = np.dtype([("to", np.int64), ("from", np.int64)])
 
 
@@ -73,18 +71,14 @@ class Moves:
         pairs["to"], pairs["from"] = new, old
         self._pairs.add(pairs, new // self._span)
 
-    def _pieces(self) -> Iterator[np.ndarray]:
-        for bucket, start in enumerate(range(0, self._rows, self._span)):
-            pairs = self._pairs.read(bucket)
-            piece = np.full(min(self._span, self._rows - start), NO_ROW)
-            piece[pairs["to"] - start] = pairs["from"]
-            yield piece
-
     def origins(self) -> RowReader:
         """The old id of each new row, or `NO_ROW` if it has none."""
         spool = Spool(ID)
-        for piece in self._pieces():
-            spool.append(piece)
+        for bucket, start in enumerate(range(0, self._rows, self._span)):
+            pairs = self._pairs.read(bucket)
+            origins = np.full(min(self._span, self._rows - start), NO_ROW)
+            origins[pairs["to"] - start] = pairs["from"]
+            spool.append(origins)
         return spool.reader()
 
 

@@ -39,12 +39,7 @@ class SortedIds:
             some = wanted[start : start + step]
             rows = (some[:, None] * FENCE_ROWS + np.arange(FENCE_ROWS)).reshape(-1)
             rows = rows[: np.searchsorted(rows, len(self))]
-            adjacent = some[-1] - some[0] == len(some) - 1
-            held = (
-                self.reader.slice(int(rows[0]), int(rows[-1]) + 1)
-                if adjacent
-                else self.reader.take(rows)
-            )
+            held = self.reader.fetch(rows)
             low, high = np.searchsorted(pages, [some[0], some[-1] + 1])
             places = np.minimum(np.searchsorted(held, ids[low:high]), len(held) - 1)
             hits = np.flatnonzero(held[places] == ids[low:high])
