@@ -4,14 +4,14 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from embtool.engine.group import Group
-from embtool.engine.plan import Transfer, block_bytes, tile, worker_count
+from embtool.engine.plan import Transfer, block_bytes, thread_bytes, tile, worker_count
 from embtool.engine.run import Run
 from embtool.layout.placement import Block
 from embtool.storage.journal import Journal
@@ -43,7 +43,7 @@ def move(
     shared = [transfer for transfer in transfers if _needs_exchange(transfer, group)]
     run.report(work, 0, total)
     done, writer = 0, _Writer(transfers, journal)
-    bundles = _bundled(_own_tasks(local, run), block_bytes(run.memory))
+    bundles = _bundled(_own_tasks(local, run), _Task.memory, thread_bytes(run.memory))
     with contextlib.closing(_move_here(bundles, writer, ordered)) as moved_here:
         for moved in itertools.chain(
             _group_progress(moved_here, group), _move_between(shared, run, writer)
@@ -64,6 +64,12 @@ class _Task:
         rows, readers = len(self.block), self.transfer.readers
         return [round_up(rows * item.row_type.nbytes, _BUFFER_ALIGNMENT) for item in readers]
 
+    def buffer_bytes(self) -> int:
+        return sum(self.buffer_sizes())
+
+    def memory(self) -> int:
+        return len(self.block) * self.transfer.row_cost
+
     def read(self, values: list[np.ndarray]) -> None:
         if (id_range := self.block.id_range) is not None:
             for reader, out in zip(self.transfer.readers, values, strict=True):
@@ -80,7 +86,7 @@ _TaskValues = tuple[_Task, list[np.ndarray]]
 
 
 def _buffer_bytes(bundle: _Bundle) -> int:
-    return sum(sum(task.buffer_sizes()) for task in bundle)
+    return sum(task.buffer_bytes() for task in bundle)
 
 
 def _split_buffer(buffer: np.ndarray, bundle: _Bundle) -> Iterator[_TaskValues]:
@@ -94,11 +100,13 @@ def _split_buffer(buffer: np.ndarray, bundle: _Bundle) -> Iterator[_TaskValues]:
         yield task, values
 
 
-def _bundled(tasks: Iterable[_Task], most_bytes: int) -> Iterator[_Bundle]:
+def _bundled(
+    tasks: Iterable[_Task], size_of: Callable[[_Task], int], most_bytes: int
+) -> Iterator[_Bundle]:
     bundle: _Bundle = []
     size = 0
     for task in tasks:
-        task_size = _buffer_bytes([task])
+        task_size = size_of(task)
         if bundle and (size + task_size > most_bytes or len(bundle) == _MOST_BUNDLED):
             yield bundle
             bundle, size = [], 0
@@ -230,7 +238,7 @@ def _move_between(transfers: Sequence[Transfer], run: Run, writer: _Writer) -> I
     tasks = (task for transfer in transfers for task in _shared_tasks(transfer, run))
     fair_share = sum(item.nbytes for item in transfers) // (_BLOCKS_PER_PROCESS * group.size)
     memory = min((_fair_memory(item, run) for item in transfers), default=0)
-    bundles = _bundled(tasks, min(block_bytes(memory), fair_share))
+    bundles = _bundled(tasks, _Task.buffer_bytes, min(block_bytes(memory), fair_share))
     while turn := list(itertools.islice(bundles, group.size)):
         mine = [_owned_parts(bundle, group, group.rank) for bundle in turn]
         wanted = [not all(map(writer.is_written, parts)) for parts in mine]
@@ -269,5 +277,5 @@ def _parcels(bundle: _Bundle, group: Group, ranks: list[int]) -> list[np.ndarray
                 chosen = np.searchsorted(ids, part.block.ids())
                 for array, out in zip(values, outs, strict=True):
                     np.take(array, chosen, axis=0, out=out, mode="clip")
-                free[rank] = free[rank][_buffer_bytes([part]) :]
+                free[rank] = free[rank][part.buffer_bytes() :]
     return parcels

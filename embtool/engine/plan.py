@@ -54,6 +54,11 @@ class Transfer:
         return sum(reader.row_type.nbytes for reader in self.readers)
 
     @property
+    def row_cost(self) -> int:
+        """The memory that each row of a block takes while it is moved."""
+        return _COPIES * self.row_bytes + _INDEX_BYTES_PER_ROW
+
+    @property
     def wanted_shards(self) -> range:
         return range(self.placement.shards) if self.shards is None else self.shards
 
@@ -121,12 +126,17 @@ def block_bytes(memory: int) -> int:
     return min(_USUAL_BLOCK, memory // (_COPIES * _MOST_WORKERS))
 
 
+def thread_bytes(memory: int) -> int:
+    """What one thread may hold: an ordinary block, and its temporaries."""
+    return _COPIES * block_bytes(memory)
+
+
 def tile(transfer: Transfer, memory: int, shards: range | None = None, least: int = 1) -> Tiling:
     """Choose the shape of the blocks over `shards`, making `least` of them where it can."""
     placement, align, row_bytes = transfer.placement, transfer.align, transfer.row_bytes
     count = max(1, len(transfer.wanted_shards if shards is None else shards))
     wanted = max(_USUAL_BLOCK, _source_shards(transfer) * _LEAST_SOURCE_SLAB) // row_bytes
-    allowed = memory // (_MOST_WORKERS * _row_cost(transfer))
+    allowed = memory // (_MOST_WORKERS * transfer.row_cost)
     rows = min(
         wanted, allowed, max(ceil_div(placement.longest_shard * count, least), align * count)
     )
@@ -145,10 +155,6 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     return Tiling(placement, max(1, min(count, rows // slab)), slab)
 
 
-def _row_cost(transfer: Transfer) -> int:
-    return _COPIES * transfer.row_bytes + _INDEX_BYTES_PER_ROW
-
-
 def _source_shards(transfer: Transfer) -> int:
     """Over how many shards of its source a run of ids is spread."""
     placements = (reader.placement for reader in transfer.readers)
@@ -161,6 +167,6 @@ def plan_transfers(transfers: Sequence[Transfer], memory: int) -> Plan:
     for transfer in (item for item in transfers if item.nbytes):
         tiling = tile(transfer, memory)
         blocks = tiling.count(transfer.wanted_shards)
-        peak = tiling.shards * tiling.rows * _row_cost(transfer) * min(blocks, worker_count())
+        peak = tiling.shards * tiling.rows * transfer.row_cost * min(blocks, worker_count())
         plan += Plan(blocks=blocks, peak_memory=peak)
     return plan

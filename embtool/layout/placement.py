@@ -53,10 +53,11 @@ class Placement:
         shards = np.where(in_longer, ids // (share + 1), (ids - longer) // max(share, 1))
         return shards, ids - self.rows_before(shards)
 
-    def id_at(self, shard: int, row: Index) -> Index:
+    def id_at(self, shard: int | np.ndarray, row: int | np.ndarray) -> np.ndarray:
+        shards = np.asarray(shard)
         if self.interleaved:
-            return row * self.shards + self.unrotated(shard)
-        return self.rows_before(shard) + row
+            return row * self.shards + self.unrotated(shards)
+        return self.rows_before(shards) + row
 
     def slabs(self, start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
         """Cut the ids `start:stop` by shard: the shard, its first row, and which of the ids."""

@@ -78,7 +78,7 @@ def test_the_blocks_in_flight_fit_the_budget_at_any_size(
 
 @pytest.mark.parametrize("dim", [1, 64])
 @pytest.mark.parametrize("shards", [1, 7, 512])
-def test_a_move_allocates_about_what_its_plan_says(dim, shards):
+def test_a_move_allocates_no_more_than_its_plan_says(dim, shards):
     rows, memory = (4 << 20) // dim, 2 << 20
     parts = [ConstantRows(rows // 4, RowType(np.dtype("f4"), (dim,)), 0)] * 4
     source = ShardedRows.from_shards(Placement(rows, 4, interleaved=True), parts)
@@ -90,8 +90,7 @@ def test_a_move_allocates_about_what_its_plan_says(dim, shards):
     finally:
         tracemalloc.stop()
     planned = plan_transfers([transfer], memory).peak_memory
-    assert planned / 4 < peak <= 1.25 * planned  # Python's own objects come on top.
-    assert planned <= memory
+    assert planned / 4 < peak <= planned <= memory
 
 
 def test_an_ordered_move_writes_in_order_and_reports_progress():
