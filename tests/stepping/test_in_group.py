@@ -1,0 +1,34 @@
+"""A group takes the steps that one process takes, and leaves few deltas."""
+
+import numpy as np
+import pytest
+
+import embtool
+from tests.support import arrays_of, assert_same_bits, in_group
+from tests.support.update_model import random_steps
+
+
+@pytest.mark.parametrize("servers", [0, 1])
+def test_deltas_are_pooled_before_a_dense_step_and_after_the_last(servers):
+    ids, grads = random_steps(300, 4, steps=12, count=60)
+    grads = np.round(grads * 8) / 8  # Their sums are then exact in any order.
+    sparse, dense = {"ids": ids, "grads": grads}, {"grads": np.ones((300, 4))}
+    for path in ("alone", "shared"):
+        embtool.create(path, "t:300:4", optimizer="adam", target=embtool.Target(shards=6))
+
+    def update(path, **options):
+        run = embtool.Run(memory=40_000, **options)
+        return embtool.update(path, [sparse, dense, sparse], run=run).details
+
+    expected = update("alone")
+    assert in_group(3, lambda group: update("shared", group=group), servers) == [expected] * 3
+    assert_same_bits(arrays_of("shared"), arrays_of("alone"))
+
+
+def test_the_chief_merges_the_deltas_that_many_updates_leave():
+    embtool.create("t", "t:8:2", optimizer="sgd", init="zeros", target=embtool.Target(shards=2))
+    step = {"ids": np.arange(8), "grads": np.ones((8, 2))}
+    for _ in range(9):  # Each leaves two deltas, and more than 16 are too many.
+        in_group(2, lambda group: embtool.update("t", step, lr=1, run=embtool.Run(group=group)))
+    assert embtool.inspect("t").disk.deltas == 1
+    assert (arrays_of("t")["parameters"] == -9).all()
