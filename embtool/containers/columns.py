@@ -81,9 +81,12 @@ class Columns:
         """Take the column of ids, for records that must have one. Without a header it is first."""
         if self._options.id_column is not None:
             return self._chosen[self._options.id_column]
-        for names in (ID_NAMES[:2], ID_NAMES[2:]):
-            if (found := self.named(names, "ids")) is not None:
-                return found
+        if (found := self.named(ID_NAMES[:2], "ids")) is not None:
+            return found
+        if row_numbers := [at for at in self.left if self.names[at] in ID_NAMES]:
+            rivals = [at for at in self.left if self._is_called_id(at)]
+            self._take(row_numbers + rivals, "ids")
+            return row_numbers[0]
         if self.left and (not self._records.has_header or self._starts_with_an_id()):
             return self.left.pop(0)
         raise BadInput(
@@ -162,8 +165,11 @@ class Columns:
         return found[0]
 
     def _starts_with_an_id(self) -> bool:
-        """Whether the first column without a role is named like `item_id`."""
-        return bool(self.left) and "id" in self.names[self.left[0]].split("_")
+        return bool(self.left) and self._is_called_id(self.left[0])
+
+    def _is_called_id(self, position: int) -> bool:
+        """Whether a column is named like `item_id`."""
+        return "id" in self.names[position].split("_")
 
     def _is_index(self, position: int) -> bool:
         name = self.names[position]

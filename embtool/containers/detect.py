@@ -153,6 +153,8 @@ class Container:
                 needed += f" Its first part, {part.location.name}, is {part.kind.value}."
                 needed += f" {WAYS_OUT.get(part.kind, '')}".rstrip()
                 break
+        if kind is Kind.TEXT:
+            needed += " If something unusual is between its cells, pass --separator."
         if kind is Kind.BINARY and b"\0\0" not in self.head:
             needed += " If it is text that is not UTF-8, pass --encoding, such as utf-16-le."
         return BadInput(f"{self.name} is {kind.value}. {WAYS_OUT.get(kind, needed)}")

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from embtool.containers.options import RecordOptions
@@ -65,7 +65,7 @@ class Dialect:
     first_line: int
     header: Row | None
     sample: list[list[str]]
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str]
 
 
 def has_quoting(separator: str) -> bool:
@@ -155,8 +155,10 @@ class _Reading:
         return [row for row in self.rows if row.filled]
 
     @property
-    def ends_in_a_number(self) -> bool:
-        return self.width > 1 and is_number(self.filled_rows[-1].filled[-1])
+    def ends_in_values(self) -> bool:
+        """Whether its last cell is a number or a list, and not several cells left together."""
+        last = self.filled_rows[-1].filled[-1] if self.width > 1 else ""
+        return is_number(last) or is_list(last)
 
 
 def _read(lines: Sequence[str], separator: str, names: set[str], name: str) -> _Reading:
@@ -208,15 +210,19 @@ def _find_header(rows: Sequence[Row], names: set[str]) -> tuple[Row | None, int]
 def _choose(
     lines: Sequence[str], separators: Sequence[str], names: set[str], name: str
 ) -> _Reading:
-    """The reading with the best header, and then with most rows of one width."""
+    """The reading with the best header, then with most rows of one width, then the first."""
     readings = [_read(lines, separator, names, name) for separator in separators]
-    best = max(readings, key=lambda item: (item.names_found, item.agreeing, item.ends_in_a_number))
-    return best if best.names_found or best.agreeing else _one_column(lines, name)
+    best = max(readings, key=lambda item: (item.names_found, item.agreeing, item.ends_in_values))
+    return best if best.names_found or best.agreeing else _without_a_fit(lines, name)
 
 
-def _one_column(lines: Sequence[str], name: str) -> _Reading:
-    """No separator fits. A row that has the usual one after all is then refused for its width."""
-    return _read(lines, "\t" if any("\t" in line for line in lines) else ",", set(), name)
+def _without_a_fit(lines: Sequence[str], name: str) -> _Reading:
+    """One column, or ragged rows. Either way, a row of another width will be refused."""
+    reading = _read(lines, "\t" if any("\t" in line for line in lines) else ",", set(), name)
+    several = [row for row in reading.filled_rows if len(row.cells) > 1]
+    if reading.width == 1 and 2 * len(several) > len(reading.filled_rows):
+        return replace(reading, width=len(several[0].cells))
+    return reading
 
 
 def _choose_for_bare_log(
@@ -238,7 +244,7 @@ def _choose_for_bare_log(
                 f"{name}: every line has {reading.width} parts between {reading.separator!r}, and "
                 "is taken as one cell. If they are columns, pass --separator"
             )
-    return _one_column(lines, name)
+    return _without_a_fit(lines, name)
 
 
 def _has_unlike_columns(reading: _Reading) -> bool:
@@ -274,13 +280,17 @@ def _is_header(
 
     # Columns may be called 0, 1, 2, ... (pandas) or 1, 2, 3, ..., which could be a row as well.
     numbers = [cell.strip() for cell in cells if is_number(cell)]
-    decimals_below = any(is_number(cell) and not is_whole(cell) for row in below for cell in row)
+    under = (row[at] for at, cell in enumerate(cells) if is_number(cell) for row in below)
+    decimals_below = any(is_number(cell) and not is_whole(cell) for cell in under)
     stands_out = decimals_below and all(map(is_whole, numbers))
     start = 1 if stands_out and numbers[:2] == ["1", "2"] else 0
     if numbers != [str(start + number) for number in range(len(numbers))]:
-        if stands_out and not labels & names and set(numbers) != {"0"}:
+        if stands_out and labels & names:
+            warnings.append(f"{where} holds whole numbers, but is taken as the header, not a row")
+            return True
+        if stands_out and set(numbers) != {"0"}:
             warnings.append(f"{where} has no decimals, but is taken as a row, not a title")
-        return stands_out and bool(labels & names)
+        return False
     if labels & {"", *names}:
         return True
     if stands_out and len(numbers) >= _LEAST_COUNTING_HEADER:

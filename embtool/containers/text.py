@@ -55,7 +55,7 @@ def text_blocks(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[
     file, line, rest, at_end = stream.buffered(), 1, "", False
     while not at_end:
         data = file.read(_BLOCK_BYTES)
-        at_end = not data
+        at_end = len(data) < _BLOCK_BYTES
         try:
             text = rest + decoder.decode(data, final=at_end)
         except UnicodeDecodeError as error:

@@ -5,7 +5,14 @@ from collections.abc import Iterator, Mapping
 from embtool.containers.arrays import StoredArray
 from embtool.errors import BadInput, unknown
 from embtool.gradients.bags import StoredBags
-from embtool.gradients.steps import Addressees, Dense, Sparse, Step, check_width, checked_gradients
+from embtool.gradients.steps import (
+    Dense,
+    GradientTargets,
+    Sparse,
+    Step,
+    check_width,
+    checked_gradients,
+)
 from embtool.rows.readers import OffsetRows
 from embtool.tables.dtypes import is_number
 from embtool.tables.ids import checked_ids
@@ -16,11 +23,11 @@ _MOST_EMPTY_STEPS = 100_000  # They take no bytes, so a file's size does not bou
 
 
 def array_steps(
-    arrays: Mapping[str, StoredArray], where: str, to: Addressees, fleeting: bool = False
+    arrays: Mapping[str, StoredArray], where: str, targets: GradientTargets, closes: bool = False
 ) -> Iterator[Step]:
     """Step k holds the k-th gradients of every table that has so many.
 
-    fleeting: the arrays cannot be read after their last step.
+    closes: the arrays cannot be read after their last step.
     """
     groups: dict[str | None, dict[str, StoredArray]] = {}
     for key, array in arrays.items():
@@ -30,25 +37,25 @@ def array_steps(
         groups.setdefault(table_name if slash else None, {})[last] = array
     series: dict[str, _Series] = {}
     for name, group in groups.items():
-        if table := to.resolve(name, where):
+        if table := targets.resolve(name, where):
             if table.name in series:
                 raise BadInput(f"{where} has two sets of gradients for table {table.name!r}.")
-            series[table.name] = _Series(table, group, where, to)
+            series[table.name] = _Series(table, group, where, targets)
     if not (steps := max((item.steps for item in series.values()), default=0)):
-        raise to.nothing_for_them(where)
+        raise targets.no_gradients_error(where)
     for step in range(steps):
-        yield (piece for item in series.values() for piece in item.pieces(step, fleeting))
+        yield (piece for item in series.values() for piece in item.pieces(step, closes))
 
 
 class _Series:
     """One table's gradients in a file, step by step."""
 
     def __init__(
-        self, table: Table, group: Mapping[str, StoredArray], where: str, to: Addressees
+        self, table: Table, group: Mapping[str, StoredArray], where: str, targets: GradientTargets
     ) -> None:
         self._table = table
         self._where = where
-        self._to = to
+        self._targets = targets
         _check_shapes(table, group, where)
         ids, lead = group.get("ids"), group["grads"].shape[:-1]
         self.steps, self._count = lead if len(lead) == 2 else (1, *lead)
@@ -61,17 +68,17 @@ class _Series:
         self._bags = StoredBags(group, self._count, table, where) if "offsets" in group else None
         self._ids = ids.rows(len(lead)) if ids and not self._bags else None
 
-    def pieces(self, step: int, fleeting: bool) -> Iterator[Sparse | Dense]:
+    def pieces(self, step: int, closes: bool) -> Iterator[Sparse | Dense]:
         if step >= self.steps:
             return
-        table, first, most = self._table, step * self._count, self._to.piece_rows(self._table)
+        table, first, most = self._table, step * self._count, self._targets.piece_rows(self._table)
         where = f"{self._where}, step {step + 1}" if self.steps > 1 else self._where
-        share = self._to.share(self._count)
+        share = self._targets.share(self._count)
         if self._bags:
             for number, bags in self._bags.batches(step, most, where):
                 if number in share or not self._count:
                     values = self._grads.slice(first + number, first + number + len(bags))
-                    yield from bags.spread(values, table, self._to.combiner, most, where)
+                    yield from bags.spread(values, table, self._targets.combiner, most, where)
         elif self._ids:
             for start in range(first + share.start, first + max(share.start + 1, share.stop), most):
                 stop = min(start + most, first + share.stop)
@@ -80,7 +87,7 @@ class _Series:
                 yield Sparse(table.name, ids, values)
         else:
             reader = OffsetRows(self._grads, first, table.rows)
-            yield Dense(table.name, reader, where, fleeting and step == self.steps - 1)
+            yield Dense(table.name, reader, where, closes and step == self.steps - 1)
 
 
 def _check_shapes(table: Table, group: Mapping[str, StoredArray], where: str) -> None:

@@ -14,7 +14,7 @@ from embtool.containers.kinds import RECORDS, Kind
 from embtool.containers.options import NO_OPTIONS, RecordOptions
 from embtool.engine.group import ALONE
 from embtool.gradients.arrays import array_steps
-from embtool.gradients.steps import Addressees, InputStep, Step
+from embtool.gradients.steps import GradientTargets, InputStep, Step
 from embtool.storage.inputs import locate
 from embtool.storage.interface import Location
 from embtool.tables.dtypes import is_number, raw_bytes
@@ -24,7 +24,7 @@ Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]
 
 def read_steps(
     inputs: Iterable[Gradients],
-    to: Addressees,
+    targets: GradientTargets,
     options: RecordOptions = NO_OPTIONS,
     note_inputs: Callable[[Iterable[Location]], None] = lambda _: None,
 ) -> Iterator[InputStep]:
@@ -38,35 +38,35 @@ def read_steps(
     for number, item in enumerate(inputs, 1):
         if isinstance(item, Mapping):
             where = f"gradients {number}"
-            shared_as = _digest(item) if to.group.size > 1 else where
-            steps = array_steps(arrays_in_memory(item, where), where, to, fleeting=True)
-            yield from (InputStep(step, shared_as) for step in steps)
-        elif to.group.is_chief or not locate(item).is_stream():
+            fingerprint = _digest(item) if targets.group.size > 1 else where
+            steps = array_steps(arrays_in_memory(item, where), where, targets, closes=True)
+            yield from (InputStep(step, fingerprint) for step in steps)
+        elif targets.group.is_chief or not locate(item).is_stream():
             with open_container(item, options) as container:
                 note_inputs(container.inputs)
-                yield from _file_steps(container, to)
+                yield from _file_steps(container, targets)
 
 
-def _file_steps(container: Container, to: Addressees) -> Iterator[InputStep]:
+def _file_steps(container: Container, targets: GradientTargets) -> Iterator[InputStep]:
     """Every worker reads its share of a file of arrays. The chief alone reads anything else."""
     info = container.location.stat()
     if container.has_arrays and info and not container.location.is_stream():
-        shared_as = f"{info.size} {info.modified}"
-        yield from (InputStep(step, shared_as) for step in _array_steps(container, to))
-    elif to.group.is_chief:
+        fingerprint = f"{info.size} {info.modified}"
+        yield from (InputStep(step, fingerprint) for step in _array_steps(container, targets))
+    elif targets.group.is_chief:
         read = _array_steps if container.has_arrays else _record_steps
-        yield from map(InputStep, read(container, replace(to, group=ALONE)))
+        yield from map(InputStep, read(container, replace(targets, group=ALONE)))
 
 
-def _array_steps(container: Container, to: Addressees) -> Iterator[Step]:
+def _array_steps(container: Container, targets: GradientTargets) -> Iterator[Step]:
     arrays = container.arrays()
     if container.kind is Kind.NPY:  # A lone array is a dense gradient.
         arrays = {"grads": next(iter(arrays.values()))}
     is_copy = container.file() != container.location
-    return array_steps(arrays, container.name, to, fleeting=is_copy)
+    return array_steps(arrays, container.name, targets, closes=is_copy)
 
 
-def _record_steps(container: Container, to: Addressees) -> Iterator[Step]:
+def _record_steps(container: Container, targets: GradientTargets) -> Iterator[Step]:
     from embtool.gradients.records import EXPECTED, record_steps
 
     if container.content not in RECORDS:
@@ -74,7 +74,7 @@ def _record_steps(container: Container, to: Addressees) -> Iterator[Step]:
     records = container.records(EXPECTED)
     # Arrow streams that follow one another are as many files, and so at least as many steps.
     for some in records.each() if container.kind is Kind.ARROW_STREAM else [records]:
-        yield from record_steps(some, to)
+        yield from record_steps(some, targets)
 
 
 def _digest(arrays: Mapping[str, ArrayLike]) -> str:

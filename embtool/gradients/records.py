@@ -14,7 +14,7 @@ from embtool.containers.records import Batch, Records
 from embtool.containers.spelling import column_name, is_integer
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.gradients.bags import Bags
-from embtool.gradients.steps import Addressees, Sparse, Step, checked_gradients
+from embtool.gradients.steps import GradientTargets, Sparse, Step, checked_gradients
 from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import PARAMETERS, Table
 
@@ -48,7 +48,7 @@ def name_their_rows(records: Records, widths: Collection[int]) -> bool:
     return PARAMETERS not in names and Columns(records).has_only_ids()
 
 
-def record_steps(records: Records, to: Addressees) -> Iterator[Step]:
+def record_steps(records: Records, targets: GradientTargets) -> Iterator[Step]:
     """Neighbours with the same `step` are one step. Without the field, so are all the records."""
     latest: dict[str, tuple[int, int]] = {}  # For each table, its last step and that one's number.
 
@@ -65,14 +65,14 @@ def record_steps(records: Records, to: Addressees) -> Iterator[Step]:
             latest[name] = piece.step, number
             yield piece.gradients
 
-    by_step = itertools.groupby(_pieces(records, to), lambda piece: piece.step)
+    by_step = itertools.groupby(_pieces(records, targets), lambda piece: piece.step)
     for number, (_, pieces) in enumerate(by_step):
         yield in_order(pieces, number)
     if not latest:
-        raise to.nothing_for_them(records.name)
+        raise targets.no_gradients_error(records.name)
 
 
-def _pieces(records: Records, to: Addressees) -> Iterator[_Piece]:
+def _pieces(records: Records, targets: GradientTargets) -> Iterator[_Piece]:
     fields = None
     for batch in records.batches():
         if fields is None or fields.count != len(records.names):  # JSON may bring new ones.
@@ -80,11 +80,11 @@ def _pieces(records: Records, to: Addressees) -> Iterator[_Piece]:
         steps = fields.steps(batch)
         tables = [
             _TableRecords(batch, chosen, fields, table)
-            for table, chosen in fields.tables(batch, to)
+            for table, chosen in fields.tables(batch, targets)
         ]
         for start, stop in spans(starts_of_runs(steps)):
             for table in tables:
-                yield from table.pieces(start, stop, int(steps[start]), to)
+                yield from table.pieces(start, stop, int(steps[start]), targets)
 
 
 class _Fields:
@@ -124,10 +124,10 @@ class _Fields:
             steps[given] = batch.take(given).cells(self.step, "step").integers()
         return steps
 
-    def tables(self, batch: Batch, to: Addressees) -> list[tuple[Table, np.ndarray]]:
+    def tables(self, batch: Batch, targets: GradientTargets) -> list[tuple[Table, np.ndarray]]:
         """Each picked table that has records here, with a mask of them."""
         if self.table is None:
-            table = to.resolve(None, batch.where(0))
+            table = targets.resolve(None, batch.where(0))
             return [(table, np.ones(len(batch), bool))] if table else []
         cells = batch.cells(self.table, "table")
         texts = cells.values.storage if cells.values.type == MIXED else cells.values
@@ -137,10 +137,10 @@ class _Fields:
             name = cells.value(first)
             if not isinstance(name, str | None):
                 raise cells.error(first, f"table must be a name, not {cells.shown(first)}")
-            trimmed = name if name is None or name in to.tables else name.strip()
-            if table := to.resolve(trimmed, batch.where(first)):
+            trimmed = name if name is None or name in targets.tables else name.strip()
+            if table := targets.resolve(trimmed, batch.where(first)):
                 masks[table.name] = masks.get(table.name, False) | (indices == index)
-        return [(to.tables[name], mask) for name, mask in masks.items()]
+        return [(targets.tables[name], mask) for name, mask in masks.items()]
 
 
 class _TableRecords:
@@ -175,7 +175,9 @@ class _TableRecords:
             )
         return flat.reshape(len(batch), -1)
 
-    def pieces(self, start: int, stop: int, step: int, to: Addressees) -> Iterator[_Piece]:
+    def pieces(
+        self, start: int, stop: int, step: int, targets: GradientTargets
+    ) -> Iterator[_Piece]:
         """The gradients of its records among these of the whole batch."""
         low, high = np.searchsorted(self._indices, (start, stop)).tolist()
         if low == high:
@@ -183,7 +185,9 @@ class _TableRecords:
         first, table = self._batch.where(low), self._table
         where = first if high - low == 1 else f"{first} to {self._batch.numbers[high - 1]}"
         bags, gradients = self._bags.slice(low, high), self._gradients[low:high]
-        for piece in bags.spread(gradients, table, to.combiner, to.piece_rows(table), where):
+        for piece in bags.spread(
+            gradients, table, targets.combiner, targets.piece_rows(table), where
+        ):
             yield _Piece(step, piece, first)
 
 

@@ -25,13 +25,13 @@ class Sparse:
 class Dense:
     """A gradient for every row of a table. Not yet checked.
 
-    fleeting: it, or one before it, cannot be read once the next step has been asked for.
+    must_apply_now: its input closes after this step, so apply all waiting dense steps first.
     """
 
     table: str
     reader: RowReader
     where: str
-    fleeting: bool = False
+    must_apply_now: bool = False
 
 
 # Each step is read to its end before the next is asked for. A table has either one dense
@@ -43,20 +43,20 @@ Step = Iterable[Sparse | Dense]
 class InputStep:
     """A step, and how a group reads it.
 
-    shared_as: what tells its input from another, if each worker reads a share. Empty for an input
-        that can only be read whole, which the chief does.
+    fingerprint: of its input, if each worker reads a share, so that they can tell that all read the
+        same. It is None for an input that can only be read whole, which the chief does.
     """
 
     step: Step
-    shared_as: str = ""
+    fingerprint: str | None = None
 
     def __iter__(self) -> Iterator[Sparse | Dense]:
         return iter(self.step)
 
 
 @dataclass(frozen=True)
-class Addressees:
-    """The tables of the set, and those that were picked.
+class GradientTargets:
+    """The tables that gradients may be for: those of the set, and which of them were picked.
 
     piece_bytes: bounds a sparse piece.
     combiner: how bags were pooled, if not as each table records.
@@ -87,7 +87,7 @@ class Addressees:
             raise unknown("table", name, self.tables, where)
         return self.tables[name] if name in self.picked else None
 
-    def nothing_for_them(self, where: object) -> BadInput:
+    def no_gradients_error(self, where: object) -> BadInput:
         if len(self.picked) == len(self.tables):
             return BadInput(f"{where} holds no gradients.")
         return BadInput(f"{where} has no gradients for {listed(map(repr, self.picked))}.")

@@ -27,7 +27,7 @@ def _reading_of(step: InputStep | None) -> tuple[_ReadBy, str]:
     """Who reads a step, and if the workers do, the fingerprint of its input."""
     if step is None:
         return _ReadBy.NOBODY, ""
-    return _ReadBy.WORKERS if step.shared_as else _ReadBy.CHIEF, step.shared_as
+    return (_ReadBy.CHIEF, "") if step.fingerprint is None else (_ReadBy.WORKERS, step.fingerprint)
 
 
 class Router:

@@ -93,7 +93,7 @@ class Windows:
             profile = profiles[item.table] = self._profile(item.table)
             if isinstance(item, Dense):
                 yield from self._hold_full(item.table, item)
-                must_apply_now |= item.fleeting
+                must_apply_now |= item.must_apply_now
             elif item.table in spills or not profile.is_lazy:
                 spills[item.table].add(item)
             else:

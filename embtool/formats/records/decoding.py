@@ -109,7 +109,8 @@ class Decoded:
                 file, number = self._place(positions[outside][0])
                 raise BadInput(
                     f"{file}, {self._unit} {number}: id {ids[outside][0]}, but the {len(self):,} "
-                    f"rows need the ids 0 to {len(self) - 1} with no gaps. {self._ids_advice}"
+                    f"rows need the ids 0 to {len(self) - 1} with no gaps. {self._ids_advice} "
+                    "If it is one part of a table, name the directory of all parts."
                 )
             moves.add(ids, positions)
         origins = moves.origins()

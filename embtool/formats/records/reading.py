@@ -169,11 +169,8 @@ class _Contents:
         self._widths: dict[str, int] = {}  # Of lists, as in the first row.
         self._lock = threading.Lock()
         self._decode_once = functools.cache(self._decode)
-        id_name = "id" if columns.id is None else records.names[columns.id]
-        self._ids_advice = (
-            f"If it is no row number because the column holds names, not row numbers, pass "
-            f"--key-column {id_name.strip() or repr('')}."
-        )
+        id_name = "" if columns.id is None else records.names[columns.id].strip()
+        self._ids_advice = f"If these are names, not row numbers, pass --key-column {id_name!r}."
         self._spreadsheet = _SpreadsheetCheck()
 
     def decoded(self) -> tuple[dict[str, RowReader], Keys | None]:
@@ -283,7 +280,7 @@ class _Contents:
         try:
             return batch.cells(self._columns.id, "id").integers()
         except BadInput as error:
-            raise BadInput(f"{error} {self._ids_advice}") from None
+            raise BadInput(f"{error} That is no row number. {self._ids_advice}") from None
 
     def _keys(self, batch: Batch, parameters: np.ndarray) -> list[str] | None:
         if self._columns.key is None:

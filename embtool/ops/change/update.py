@@ -45,7 +45,7 @@ def update(
     """
     from embtool.gradients.bags import COMBINERS
     from embtool.gradients.inputs import read_steps
-    from embtool.gradients.steps import Addressees
+    from embtool.gradients.steps import GradientTargets
     from embtool.stepping.executor import Executor
     from embtool.stepping.routing import Router
 
@@ -64,7 +64,9 @@ def update(
         picked = picked_names(draft.specs.values(), pick, draft.root)
         executor = Executor(draft, overrides, device)
         piece_bytes = min(run.memory // _PIECES_PER_BUDGET, _MOST_PIECE_BYTES)
-        to = Addressees(draft.specs, picked, piece_bytes // run.group.size, combiner, run.group)
+        targets = GradientTargets(
+            draft.specs, picked, piece_bytes // run.group.size, combiner, run.group
+        )
         router = Router(
             run.group,
             draft.layout,
@@ -72,7 +74,7 @@ def update(
             is_lazy=lambda name: executor.profile(name).is_lazy,
             report=lambda bytes_read: run.report("updating", bytes_read, 0),
         )
-        steps = read_steps(inputs, to, pick.records, draft.depends_on)
+        steps = read_steps(inputs, targets, pick.records, draft.depends_on)
         step_counts = executor.run(router.steps(steps), run.memory)
         draft.pool_deltas()
         draft.merge_pooled_deltas()

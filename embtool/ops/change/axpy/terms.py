@@ -16,7 +16,7 @@ from embtool.containers.spelling import column_name
 from embtool.engine.plan import block_bytes
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, unknown
-from embtool.gradients.steps import Addressees, Sparse
+from embtool.gradients.steps import GradientTargets, Sparse
 from embtool.ops.change.axpy.arithmetic import RowSums, Term
 from embtool.ops.sources import Pick, open_whole, picked_names
 from embtool.storage.inputs import PathLike, locate, open_input
@@ -180,8 +180,8 @@ class TermReader:
         if "table" not in map(column_name, records.names):
             picked = list(self._pairs([stem], (), unnamed=True, where=where))
         sums: dict[str, RowSums] = {}
-        runs, to = Scratch(), Addressees(self._specs, picked, self._piece_bytes)
-        for piece in itertools.chain.from_iterable(record_steps(records, to)):
+        runs, targets = Scratch(), GradientTargets(self._specs, picked, self._piece_bytes)
+        for piece in itertools.chain.from_iterable(record_steps(records, targets)):
             assert isinstance(piece, Sparse)
             if not (row := self._row(self._specs[piece.table])).shape:
                 raise BadInput(f"{where} has whole rows, but {self._array!r} has one number a row.")
