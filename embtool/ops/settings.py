@@ -39,7 +39,7 @@ def configured(
     check_bounds(chosen.settings, spec.name)
     if optimizer is None and spec.optimizer is None:
         _warn_of_inference(spec, rule, chosen)
-    return _with_slots(table.with_spec(optimizer=chosen), rule, chosen, fill=fill)
+    return _with_slots(table.with_spec(optimizer=chosen), rule, fill=fill)
 
 
 def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping[str, Setting]]:
@@ -49,7 +49,7 @@ def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping[st
         rule = optimizers.rule_named(name)
         return rule, own.settings if own and own.name == rule.name else optimizers.defaults_of(rule)
     if own is not None:
-        return optimizers.all_rules().get(own.name), own.settings
+        return rule_of(spec), own.settings
     if (fitting := optimizers.rule_for_slots(spec.slots)) is None:
         return None, {}
     defaults = optimizers.defaults_of(fitting)
@@ -81,7 +81,7 @@ def _refuse_setting(name: str, spec: Table) -> None:
     raise BadInput(f"table {spec.name!r} has {has}no optimizer to take {name!r}. Pass --optimizer.")
 
 
-def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer, *, fill: bool) -> SourceTable:
+def _with_slots(table: SourceTable, rule: Rule, *, fill: bool) -> SourceTable:
     spec = table.spec
     missing = [slot for slot in rule.slots if slot not in spec.arrays]
     if 0 < len(missing) < len(rule.slots) and not fill:
@@ -90,13 +90,23 @@ def _with_slots(table: SourceTable, rule: Rule, optimizer: Optimizer, *, fill: b
             "Give all of them, or none to start from their initial values."
         )
     row_type = RowType(arithmetic_dtype(spec.dtype), (spec.dim,))
-    initial = {
-        slot: ConstantRows(spec.rows, row_type, optimizers.initial_value(rule, optimizer, slot))
-        for slot in missing
-    }
+    values = initial_slots(spec)
+    initial = {slot: ConstantRows(spec.rows, row_type, values[slot]) for slot in missing}
     readers = {**table.readers, **initial}
     in_order = [PARAMETERS, *rule.slots, *readers]
     return table.with_readers({name: readers[name] for name in in_order})
+
+
+def rule_of(table: Table) -> Rule | None:
+    """Return the rule of the table's optimizer, if it has one that embtool knows."""
+    return optimizers.all_rules().get(table.optimizer.name) if table.optimizer else None
+
+
+def initial_slots(table: Table) -> dict[str, float]:
+    """Return the value that each slot of the table's optimizer has before any training."""
+    if table.optimizer is None or (rule := rule_of(table)) is None:
+        return {}
+    return {slot: optimizers.initial_value(rule, table.optimizer, slot) for slot in rule.slots}
 
 
 def _integer(name: str, value: object, low: int, high: int) -> int:

@@ -9,7 +9,7 @@ from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.kernels import optimizers
 from embtool.ops.sets import set_to_change
-from embtool.ops.settings import check_table_ids, configured, with_config_read
+from embtool.ops.settings import check_table_ids, configured, rule_of, with_config_read
 from embtool.ops.sources import ALL, Pick, picked_names
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Optimizer, Setting, Table
@@ -96,8 +96,7 @@ def _changed(
     spec = table.spec
     if optimizer is None:
         return configured(table, None, settings)
-    rule = optimizers.rule_named(optimizer)
-    old = optimizers.all_rules().get(spec.optimizer.name) if spec.optimizer else None
+    old, rule = rule_of(spec), optimizers.rule_named(optimizer)
     for slot in rule.slots:
         if slot in spec.slots and spec.arrays[slot].shape != (spec.dim,) and old is not rule:
             raise BadInput(

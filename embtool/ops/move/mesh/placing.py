@@ -14,13 +14,13 @@ from embtool.engine.plan import block_bytes
 from embtool.engine.run import Run
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput
-from embtool.kernels import optimizers
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.placement import Block
 from embtool.layout.stacking import PaddedStack, pad_stack
 from embtool.ops.move.mesh.layouts import stack_arrays
+from embtool.ops.settings import initial_slots
 from embtool.tables.ids import spans
-from embtool.tables.table import RowType, Table
+from embtool.tables.table import RowType
 from embtool.units import ceil_div
 
 _INDEX_BYTES_PER_ROW = 48
@@ -72,7 +72,8 @@ class _StackArray:
             start, stop = max(rows.start, offset), min(rows.stop, end)
             if start < stop:
                 part = out[:, start - rows.start : stop - rows.start]
-                part[...] = _padding_value(spec, self.array)
+                # Padding is stepped with the rest of a row, and a zero accumulator would give 0/0.
+                part[...] = initial_slots(spec).get(self.array, 0)
                 self._read(table, shards, range(start - offset, stop - offset), part)
         return out
 
@@ -85,14 +86,6 @@ class _StackArray:
         values = reader.take(block.ids()) if ids is None else reader.slice(ids.start, ids.stop)
         for shard, slab in block.slabs(values):
             out[shard - shards.start][tuple(map(slice, slab.shape))] = slab
-
-
-def _padding_value(table: Table, array: str) -> float:
-    """A slot's padding is stepped with the rest of a row: a zero accumulator would give 0/0."""
-    rule = optimizers.all_rules().get(table.optimizer.name) if table.optimizer else None
-    if table.optimizer is None or rule is None or array not in rule.slots:
-        return 0
-    return optimizers.initial_value(rule, table.optimizer, array)
 
 
 def _fill(array: _StackArray, sharding: NamedSharding, run: Run) -> list[jax.Array]:

@@ -9,6 +9,7 @@ import numpy as np
 from embtool.engine.group import Group
 from embtool.errors import Problem
 from embtool.kernels.optimizers import all_rules
+from embtool.ops.settings import rule_of
 from embtool.tables.dtypes import bits, is_float, per_row
 from embtool.tables.table import Table
 from embtool.units import counted
@@ -78,11 +79,11 @@ def _thresholds(dtype: np.dtype) -> tuple[int, int]:
 
 def _nonnegative_slots(table: Table) -> set[str]:
     """Ask the table's optimizer. Without one, every rule with a slot of that name must agree."""
-    rules = all_rules()
-    if table.optimizer and table.optimizer.name in rules:
-        return set(rules[table.optimizer.name].nonnegative)
+    if own := rule_of(table):
+        return set(own.nonnegative)
+    rules = all_rules().values()
     return {
         slot
         for slot in table.slots
-        if {slot in rule.nonnegative for rule in rules.values() if slot in rule.slots} == {True}
+        if {slot in rule.nonnegative for rule in rules if slot in rule.slots} == {True}
     }
