@@ -5,6 +5,8 @@ Typer and NumPy are imported inside functions, so that signals are handled while
 
 import contextlib
 import errno
+import gc
+import importlib
 import logging
 import os
 import sys
@@ -33,6 +35,7 @@ def main() -> NoReturn:
         supervisor.take_over_streams()
     try:
         interrupts.install(is_supervised)
+        _load_app()
         code = run(arguments)
         interrupts.ignore()  # The outcome is settled.
     except KeyboardInterrupt:  # Just before the command, or while its error was reported.
@@ -54,6 +57,14 @@ def _prepare_streams() -> None:
         sys.stderr = os.fdopen(2, "w", closefd=False)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+
+def _load_app() -> None:
+    """Modules live until the end, so searching them for garbage only slows a short command."""
+    gc.disable()
+    importlib.import_module("embtool.cli.app")
+    gc.freeze()
+    gc.enable()
 
 
 def _drop_unwritable_output() -> None:

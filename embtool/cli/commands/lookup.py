@@ -15,7 +15,6 @@ from embtool.containers.spelling import parse_integer
 from embtool.engine.run import Run
 from embtool.errors import BadInput
 from embtool.ops.read.lookup.lookup import Rows, lookup_batches
-from embtool.ops.read.lookup.save_rows import save_rows
 from embtool.ops.sources import split_version
 from embtool.storage.scratch import Scratch
 from embtool.tables.table import PARAMETERS
@@ -70,6 +69,8 @@ def command(
         run=run,
     )
     if output is not None:
+        from embtool.ops.read.lookup.save_rows import save_rows  # Printing needs no writer.
+
         if as_json and output == "-":
             raise BadInput("stdout cannot take both the rows and --json.")
         inputs = [str(split_version(source)[0]), *filter(None, [ids_file])]
