@@ -110,7 +110,8 @@ class Columns:
             key = self._take([at for at in self.left if self._holds_keys(at)], "keys")
             if key is not None and not self._is_index(key) and self.names[key] not in ID_NAMES:
                 log.warning(
-                    f"{self._where}: took the text in column {self.names[key]!r} as the rows' keys"
+                    f"{self._where}: took the text in column {self.names[key]!r} as the rows' "
+                    "keys. To choose otherwise, pass --key-column or --id-column"
                 )
         found = self.named(ID_NAMES, "ids")
         index = self.pandas_index()

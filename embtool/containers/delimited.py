@@ -76,7 +76,7 @@ class DelimitedRecords(Records):
         self._dialect = dialect = find_dialect(lines, self.name, self.options, expected)
         self.separator, self.sample = dialect.separator, dialect.sample
         header, width = dialect.header, len(dialect.used)
-        self.has_header, self.has_rows = header is not None, bool(dialect.sample)
+        self.has_header, self.has_rows = header is not None, dialect.has_rows
         self.names = header.cells if header else [str(position) for position in range(width)]
         columns = zip(*self.sample, strict=True) if self.sample else [()] * width
         self.types = [type_of_cells(cells, at == width - 1) for at, cells in enumerate(columns)]

@@ -139,25 +139,29 @@ class Container:
 
     def refusal(self, wanted: str) -> BadInput:
         """The error for a reader that cannot use this. `wanted` is what it can, as `a table`."""
-        kind, needed = self.kind, f"Expected {wanted}."
-        if kind is Kind.NOTHING:
+        if self.kind is Kind.NOTHING:
             is_glob = _WILDCARD.search(self.name)
             return BadInput(f"{self.name} {'matches no file' if is_glob else 'does not exist'}.")
-        if kind is Kind.EMPTY:
+        if self.kind is Kind.EMPTY:
             return BadInput(f"{self.name} is empty.")
-        if kind is Kind.ZIP:
-            held = listed(self.members) or "nothing"
-            return BadInput(f"{self.name} is a zip archive of {held}. {needed} Unzip it first.")
-        if kind in (Kind.FOLDER, Kind.GLOB):
-            for part in self.opened_parts():
-                needed += f" Its first part, {part.location.name}, is {part.kind.value}."
-                needed += f" {WAYS_OUT.get(part.kind, '')}".rstrip()
-                break
-        if kind is Kind.TEXT:
-            needed += " If something unusual is between its cells, pass --separator."
-        if kind is Kind.BINARY and b"\0\0" not in self.head:
-            needed += " If it is text that is not UTF-8, pass --encoding, such as utf-16-le."
-        return BadInput(f"{self.name} is {kind.value}. {WAYS_OUT.get(kind, needed)}")
+        advice = WAYS_OUT.get(self.kind) or f"Expected {wanted}. {self._hint()}".rstrip()
+        return BadInput(f"{self.name} is {self.kind.value}. {advice}")
+
+    def _hint(self) -> str:
+        """What may help with a kind that some readers take."""
+        if self.kind is Kind.ZIP:
+            return f"It holds {listed(self.members) or 'nothing'}. Unzip it first."
+        if self.kind is Kind.TEXT:
+            return "If something unusual is between its cells, pass --separator."
+        if self.kind is Kind.JSON and self.head.lstrip().startswith(b"["):
+            return "For an object a line, convert it: jq -c '.[]'"
+        if self.kind is Kind.BINARY and b"\0\0" not in self.head:
+            return "If it is text that is not UTF-8, pass --encoding, such as utf-16-le."
+        if self.content is Kind.FOLDER and self.parts:
+            return f"For parts in subdirectories, give a quoted glob: '{self.name}/*/*'."
+        if self.content is not self.kind:
+            return f"Its first part is {self.content.value}. {WAYS_OUT.get(self.content, '')}"
+        return ""
 
 
 @contextlib.contextmanager

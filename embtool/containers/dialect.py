@@ -23,7 +23,7 @@ _DECLARED = re.compile(r'"?sep=([\t;|,])"?\s*', re.I)  # Excel's first line.
 _MOST_COLUMNS = MAX_DIM + 16
 _LEAST_COUNTING_HEADER = 4
 
-csv.field_size_limit(MAX_LINE_LENGTH)
+csv.field_size_limit(4 * MAX_LINE_LENGTH)  # A quote may run over all the lines of a sample.
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class Row(NamedTuple):
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell.strip()]
 
+    @property
+    def next_line(self) -> int:
+        return self.line + 1 + "".join(self.cells).count("\n")
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -65,6 +69,7 @@ class Dialect:
     first_line: int
     header: Row | None
     sample: list[list[str]]
+    has_rows: bool
     warnings: list[str]
 
 
@@ -114,10 +119,15 @@ def find_dialect(
         raise wrong_width(f"{name}, line {first.line}", len(rows[0].cells), len(used))
     if has_header is None:
         has_header = _is_header(first, below, sought, expected, name, warnings)
-    if not has_header:
-        return Dialect(reading.separator, used, first.line, None, [first.cells, *below], warnings)
-    first_line = first.line + 1 + "".join(rows[0].cells).count("\n")
-    return Dialect(reading.separator, used, first_line, first, below, warnings)
+    return Dialect(
+        separator=reading.separator,
+        used=used,
+        header=first if has_header else None,
+        first_line=first.next_line if has_header else first.line,
+        sample=below if has_header else [first.cells, *below],
+        has_rows=not has_header or any(row.filled for row in rows[1:]),
+        warnings=warnings,
+    )
 
 
 def wrong_width(where: str, cells: int, width: int) -> BadInput:

@@ -15,11 +15,12 @@ from embtool.containers.cells import DecimalMark, mixed_column
 from embtool.containers.columns import ColumnType
 from embtool.containers.detect import Container
 from embtool.containers.records import Batch, Records, by_position
-from embtool.containers.spelling import column_name
+from embtool.containers.spelling import column_name, is_number
 from embtool.containers.text import Json, TextBlock, parse_json
 from embtool.errors import BadInput, unknown
 
 JsonObject = dict[str, Json]
+_SAMPLE_ITEMS = 8
 _TYPES = {
     frozenset(): [pa.null()],
     frozenset({int}): [pa.int64(), pa.uint64()],
@@ -104,7 +105,8 @@ def _items(lists: Iterable[Json]) -> Iterator[Json]:
 def _column_type(values: Sequence[Json]) -> ColumnType:
     types = _types_of(values)
     if list in types:
-        return ColumnType.LIST if _types_of(_items(values)) <= {int, float} else ColumnType.OTHER
+        items = itertools.islice(_items(values), _SAMPLE_ITEMS)
+        return ColumnType.LIST if any(is_number(str(item)) for item in items) else ColumnType.OTHER
     if not types or not types <= {int, float, str}:
         return ColumnType.OTHER
     if str in types:

@@ -100,13 +100,13 @@ _SIGNATURES = {
     Kind.LFS_POINTER: rb"version https://git-lfs\.github\.com/spec/",
 }
 _HEAD_LINES = 20
-_SURELY_TEXT = 4096  # Characters. A NUL after these is reported with its line.
+_SURELY_TEXT = 4096  # Characters.
 _JSON_OBJECT = re.compile(r'\s*\{\s*(?:"[^"\n]*"\s*:|\}[ \t]*(?:\n|$))')
 _JSON_LIST = re.compile(r"\s*\[\s*[{\[]")
 _HTML = re.compile(r"\s*<(?:!doctype html|html[\s>])", re.I)
 _NUMBER_CELL = re.compile(r'(?:[,;|\t]|::)[ "\[]*[-+−]?(?:\.?[0-9]|nan|inf)', re.I)
 # pandas wraps an array over lines, which then look like rows with spaces between their values.
-_ARRAY_CELL = re.compile(r'(?:^|[,;|\t])"\[ *-?[0-9]+\.[0-9e+-]*\s+-?[0-9]', re.M)
+_ARRAY_CELL = re.compile(r'(?:^|[,;|\t])"?\[ *-?[0-9]+\.[0-9e+-]*\s+-?[0-9]', re.M)
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
 
 
@@ -123,12 +123,20 @@ def kind_of_file(head: bytes, name: str, options: RecordOptions) -> Kind:
     if _is_binary_word2vec(head, name):
         return Kind.WORD2VEC_BINARY
     text = preview(head, options)
-    return Kind.BINARY if "\0" in text[:_SURELY_TEXT] else _kind_of_text(text, name, options)
+    return Kind.BINARY if _is_binary(text[:_SURELY_TEXT]) else _kind_of_text(text, name, options)
 
 
 def kind_of_folder(names: list[str]) -> Kind:
     is_dcp = ".metadata" in names and any(name.endswith(".distcp") for name in names)
     return Kind.TORCH_DCP if is_dcp else Kind.FOLDER
+
+
+def _is_binary(text: str) -> bool:
+    """Whether it has a NUL. One among lines of text is left for the reader to report by line."""
+    before, nul, _ = text.partition("\0")
+    return bool(nul) and (
+        "\n" not in before or _NOT_TEXT.search(text.replace("\0", "")) is not None
+    )
 
 
 def _is_binary_word2vec(head: bytes, name: str) -> bool:

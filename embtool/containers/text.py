@@ -21,6 +21,7 @@ ENCODING_ADVICE = (
     "Name its encoding, as in --encoding latin-1, or pass --encoding-errors replace to read past "
     "a bad byte."
 )
+_NUL_ADVICE = "It holds a NUL. Is it damaged, or does it need an --encoding such as utf-16-le?"
 _BLOCK_BYTES = MIB
 
 
@@ -61,9 +62,10 @@ def text_blocks(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(error.encoding, "replace")
             line += len(io.StringIO(before + ".", newline=None).readlines()) - 1
-            raise _not_text(stream.name, line, options) from None
+            raise _not_text(stream.name, line, options, ENCODING_ADVICE) from None
         if "\0" in text:
-            raise _not_text(stream.name, line + text.count("\n", 0, text.index("\0")), options)
+            line += text.count("\n", 0, text.index("\0"))
+            raise _not_text(stream.name, line, options, _NUL_ADVICE)
         if len(text) > MAX_LINE_LENGTH and "\n" not in text[: MAX_LINE_LENGTH + 1]:
             raise BadInput(
                 f"{stream.name}, line {line}: longer than {MAX_LINE_LENGTH:,} characters."
@@ -76,10 +78,8 @@ def text_blocks(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[
             line += whole.count("\n") + 1
 
 
-def _not_text(name: str, line: int, options: RecordOptions) -> BadInput:
-    return BadInput(
-        f"{name}, line {line}: this is not {options.encoding.upper()} text. {ENCODING_ADVICE}"
-    )
+def _not_text(name: str, line: int, options: RecordOptions, advice: str) -> BadInput:
+    return BadInput(f"{name}, line {line}: this is not {options.encoding.upper()} text. {advice}")
 
 
 def numbered_lines(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[tuple[int, str]]:

@@ -73,9 +73,9 @@ def record_steps(records: Records, targets: GradientTargets) -> Iterator[Step]:
 
 
 def _pieces(records: Records, targets: GradientTargets) -> Iterator[_Piece]:
-    fields = None
+    fields = _Fields(records)
     for batch in records.batches():
-        if fields is None or fields.count != len(records.names):  # JSON may bring new ones.
+        if fields.count != len(records.names):  # JSON may bring new ones.
             fields = _Fields(records)
         steps = fields.steps(batch)
         tables = [

@@ -61,6 +61,7 @@ class GradientTargets:
     piece_bytes: bounds a sparse piece.
     combiner: how bags were pooled, if not as each table records.
     group: its workers each read a share of a step's gradients.
+    default: the table for gradients that name none, if several were picked.
     """
 
     tables: Mapping[str, Table]
@@ -68,6 +69,7 @@ class GradientTargets:
     piece_bytes: int
     combiner: str | None = None
     group: Group = ALONE
+    default: str | None = None
 
     def share(self, count: int) -> range:
         """Which of `count` gradient rows this process reads. A `ps` reads none."""
@@ -77,12 +79,12 @@ class GradientTargets:
     def resolve(self, name: str | None, where: object) -> Table | None:
         """The table that gradients are for, or none if it was not picked."""
         if name is None:
-            if len(self.picked) != 1:
+            if self.default is None and len(self.picked) != 1:
                 raise BadInput(
                     f"{where} does not say which table its gradients are for. "
                     f"Pick one with --table: {listed(self.picked)}."
                 )
-            name = self.picked[0]
+            name = self.default or self.picked[0]
         if name not in self.tables:
             raise unknown("table", name, self.tables, where)
         return self.tables[name] if name in self.picked else None

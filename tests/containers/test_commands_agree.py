@@ -1,7 +1,6 @@
 """One table of files through every command that reads records: they agree, or they all refuse."""
 
 import gzip
-import json
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import embtool
+from embtool.fdo.logs.columns import IdOptions
+from embtool.fdo.logs.opening import Logs
+from embtool.ops.sources import open_source
 from tests.support import arrays_of
 
 IDS = [2, 0, 1]
@@ -48,15 +50,15 @@ TENSORS = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(ROWS))
 READ = {
     "csv": (CSV, {}),
     "columns out of order": (text("V1, ID ,V0", "{b},{id},{a}"), {}),
-    "row": (CSV.replace("id", "row"), {}),
-    "item_id": (CSV.replace("id", "item_id"), {}),
+    "row": (CSV.replace("id", "row"), {"id_name": "row"}),
+    "item_id": (CSV.replace("id", "item_id"), {"id_name": "item_id"}),
     "pandas index": (text(",id,0,1", "7,{id},{a},{b}"), {}),
     "spreadsheet": (text("Export;;\nid;x;y", "{id};{a};{b}", "\r\n").replace(".", ","), {}),
     "utf-16": (CSV.replace(",", "\t").encode("utf-16"), {}),
     "gzip": (gzip.compress(CSV.encode()), {}),
     "double colons": (CSV.replace(",", "::"), {}),
     "wrapped arrays": (text("id,embedding", '{id},"[ {a}\n {b} ]"'), {}),
-    "json lines": ("".join(json.dumps({"id": i, "v": r}) + "\n" for i, r in zip(IDS, ROWS)), {}),  # noqa: B905
+    "json lines": (text("", '{{"id": {id}, "v": [{a}, {b}]}}'), {}),
     "parquet": (parquet(LISTS), {}),
     "side columns": (parquet({**LISTS, "about": [{"n": 1}] * 3, "norm": [1.5] * 3}), {}),
     "tensors": (parquet({"id": IDS, "embedding": TENSORS}), {}),
@@ -74,9 +76,9 @@ READ = {
     "csv parts": ({"a": "id,v0,v1\n", "b": CSV[:21], "c": "", "d": CSV[:9] + CSV[21:]}, {}),
     "spaces": (CSV.replace(",", "  "), {"separator": " "}),
     "latin-1": (text("Größen\nid,x,y", "{id},{a},{b}").encode("latin-1"), {"encoding": "latin-1"}),
-    "chosen ids": (text("norm,n,e0,e1", "1.5,{id},{a},{b}"), {"id_column": "n"}),
+    "chosen ids": (text("norm,n,e0,e1", "1.5,{id},{a},{b}"), {"id_column": "n", "id_name": "n"}),
     "chosen values": (text("id,y,norm,x", "{id},{b},1.5,{a}"), {"value_columns": ["x", "y"]}),
-    "no header": (text("", "{a},{b},{id}"), {"id_column": "2", "header": False}),
+    "no header": (text("", "{a},{b},{id}"), {"id_column": "2", "id_name": "2", "header": False}),
 }
 # What no command can read, with what each refusal must say.
 UNREADABLE = {
@@ -102,30 +104,44 @@ DOUBTFUL_VALUES = {
 
 
 def zeros(dim):
-    embtool.create("s", f"t:3:{dim}", optimizer="sgd", settings={"lr": 1}, init="zeros")
-    return "s"
+    embtool.create("t.emb", f"t:3:{dim}", optimizer="sgd", settings={"lr": 1}, init="zeros")
+    return "t.emb"
 
 
-def by_load(pick, dim=2):
-    embtool.load("s", "x", pick=pick)
-    return arrays_of("s")["parameters"]
+def by_load(dim=2, id_name="id", **options):
+    embtool.load("t.emb", "x", pick=embtool.Pick(**options))
+    return arrays_of("t.emb")["parameters"]
 
 
-def by_update(pick, dim=2):
-    embtool.update(zeros(dim), "x", pick=pick)
-    return -arrays_of("s")["parameters"]
+def by_update(dim=2, id_name="id", **options):
+    embtool.update(zeros(dim), "x", pick=embtool.Pick(**options))
+    return -arrays_of("t.emb")["parameters"]
 
 
-def by_axpy(pick, dim=2):
-    embtool.axpy(zeros(dim), [(1, "x")], pick=pick)
-    return arrays_of("s")["parameters"]
+def by_axpy(dim=2, id_name="id", **options):
+    embtool.axpy(zeros(dim), [(1, "x")], pick=embtool.Pick(**options))
+    return arrays_of("t.emb")["parameters"]
 
 
-def by_lookup(pick):
-    return embtool.lookup(zeros(2), "x", pick=pick).ids.tolist()
+def by_lookup(id_name="id", **options):
+    return embtool.lookup(zeros(2), "x", pick=embtool.Pick(**options)).ids
 
 
-VALUE_READERS, ID_READERS = [by_load, by_update, by_axpy], [by_lookup]
+def by_scan(id_name="id", **options):
+    """A log's column is named by the user. The whole scan must count what the reader gives."""
+    features, pick = [(id_name, "t")], embtool.Pick(**options)
+    found = embtool.fdo_scan(
+        zeros(2), "x", features=features, topologies=["v6e-1"], batch_size=4, pick=pick
+    )
+    with Logs("x", features, IdOptions("int", None, None), pick.records).open(
+        open_source("t.emb"), 1 << 20
+    ) as log:
+        ids = np.concatenate([bags.ids for (bags,) in log[1]])
+    assert found.scans[0].ids.tolist() == [len(ids)]
+    return ids
+
+
+VALUE_READERS, ID_READERS = [by_load, by_update, by_axpy], [by_lookup, by_scan]
 
 
 @pytest.mark.parametrize("read", VALUE_READERS + ID_READERS)
@@ -134,7 +150,7 @@ def test_all_read_the_same(name, read):
     content, options = READ[name]
     write("x", content)
     expected = TABLE if read in VALUE_READERS else IDS
-    np.testing.assert_array_equal(read(embtool.Pick(**options)), expected)
+    np.testing.assert_array_equal(read(**options), expected)
 
 
 @pytest.mark.parametrize("read", VALUE_READERS + ID_READERS)
@@ -143,7 +159,7 @@ def test_all_refuse_for_the_same_cause(name, read):
     content, cause = UNREADABLE[name]
     write("x", content)
     with pytest.raises(embtool.BadInput, match=cause):
-        read(embtool.Pick())
+        read()
 
 
 @pytest.mark.parametrize("read", VALUE_READERS)
@@ -152,4 +168,4 @@ def test_none_guesses_at_values(name, read):
     content, cause = DOUBTFUL_VALUES[name]
     write("x", content)
     with pytest.raises(embtool.BadInput, match=cause):
-        read(embtool.Pick(), dim=3)
+        read(dim=3)

@@ -109,7 +109,7 @@ def test_a_refusal_says_what_is_there_and_what_to_do():
     Path("m.weights.json").write_text('{"weight_map": {}}')
     write_parts({".metadata": "x", "__0_0.distcp": "x"})
     for name, message in [
-        ("vectors.zip", "a zip archive of vectors.txt.*Unzip"),
+        ("vectors.zip", "a zip archive.*vectors.txt.*Unzip"),
         ("m.weights.json", "sharded Keras weights.*max_shard_size"),
         ("parts", "PyTorch distributed checkpoint.*safetensors"),
         ("absent", "absent does not exist"),

@@ -15,7 +15,14 @@ from hypothesis import strategies as st
 
 import embtool
 from embtool.errors import BadInput
-from tests.support import arrays_of, assert_same_bits, public_file, random_rows, run_process
+from tests.support import (
+    arrays_of,
+    assert_same_bits,
+    peak_memory,
+    public_file,
+    random_rows,
+    run_process,
+)
 from tests.support.keys import keys_of, write_parquet
 
 FORCE = embtool.Run(force=True)
@@ -304,3 +311,79 @@ def test_gradients_that_start_like_the_header_of_a_pandas_frame_get_a_warning(cl
     cli("create s t:4:2 --init zeros")
     assert "not as a header" in cli("axpy s --add 1:g.csv").err
     assert parameters("s")[:2].tolist() == [[1, 2], [0.5, 1.5]]
+
+
+@pytest.mark.parametrize(
+    ("data", "refusal", "flags", "keys"),
+    [
+        (b"3 2\na 0.5 -1.25\n  2.0 1e-3\n -3.5 4.0\n", None, "", ["a", " ", ""]),
+        (b"a\t0.5,-1.25\nb\t2.0,1e-3\nc\t-3.5,4.0\n", None, "", "abc"),
+        (b"a:0.5 -1.25\nb:2.0 1e-3\nc:-3.5 4.0\n", "--separator", "--separator :", "abc"),
+        (b"a 0.5 -1.25\n\xe9 2 1e-3\nc -3.5 4\n", "--encoding", "--encoding latin-1", "aéc"),
+        (
+            b"3 2\n" + b"".join(b"%c %b" % (k, v) for k, v in zip(b"a\xd1c", VALUES, strict=True)),
+            "--encoding-errors",
+            "--encoding-errors replace",
+            "a\ufffdc",
+        ),
+        (
+            b"a 0.5 -1.25\nb 2 1e-3\na 9.5 9\nc -3.5 4\nb 8.5 8\n",
+            "--repeated-keys",
+            "--repeated-keys first",
+            "abc",
+        ),
+        (
+            b"id,key,x,y\n2,a,-3.5,4\n0,b,0.5,-1.25\n1,a,2,1e-3\n",
+            "--repeated-keys",
+            "--repeated-keys first",
+            ["b", "a#2", "a"],
+        ),
+        (b"id,x,y\n7,0.5,-1.25\n9,2,1e-3\n8,-3.5,4\n", "--key-column", "--key-column id", "798"),
+        (b"7,0.5,-1.25\n9,2,1e-3\n8,-3.5,4\n", "--key-column 0", "--key-column 0", "798"),
+    ],
+    ids=range(9),
+)
+def test_a_refusal_names_the_flag_that_gets_past_it(cli, data, refusal, flags, keys):
+    Path("t").write_bytes(data)
+    if refusal:
+        cli.fails("load s t", refusal)
+    cli(f"load s t {flags}")
+    assert_same_bits(parameters("s"), VALUES)
+    assert keys_of("s") == list(keys)
+
+
+def test_a_first_value_never_joins_its_key():
+    Path("t").write_text("u7,1 0 2\nu8,0 3 1\n")
+    assert (keys_of("t"), parameters("t").tolist()) == (["u7", "u8"], [[1, 0, 2], [0, 3, 1]])
+
+
+def test_arrays_as_pandas_prints_them(cli):
+    def save(values):
+        with open("t", "w", newline="") as file:
+            rows = [(str(row), f"w{number}") for number, row in enumerate(values)]
+            csv.writer(file).writerows([("embedding", "word"), *rows])
+
+    save(values := np.arange(2000).reshape(2, 1000) / 8)
+    assert (keys_of("t"), parameters("t").tolist()) == (["w0", "w1"], values.tolist())
+    save(np.ones((2, 1200)))
+    cli.fails("load s t", "line 2", "'...'", "left out")
+
+
+def test_parts_name_their_own_rows_in_errors(cli):
+    Path("items").mkdir()
+    write_parquet("items/part-0", id=[0, 2], v=VALUES[[0, 2]])
+    write_parquet("items/part-1", id=[1], v=VALUES[[1]])
+    cli.fails("load s items/part-0", "directory of all parts")
+    assert list(embtool.inspect("items/part-*").tables) == ["items"]
+    assert_same_bits(parameters("items/part-*"), VALUES)
+    write_parquet("items/part-2", id=[2], v=VALUES[[1]])
+    cli.fails("load s items", "items/part-0, row 2 and items/part-2, row 1", "id 2")
+    write_parquet("items/part-2", id=[3], v=VALUES[[1]].astype(np.float64))
+    cli.fails("load s items", "part-2 holds float64", "first part holds float32")
+
+
+@pytest.mark.slow
+def test_a_column_for_each_dimension_takes_little_memory():
+    values = np.random.default_rng(0).random((768, 100_000), np.float32)
+    write_parquet("t", **{f"e{number}": column for number, column in enumerate(values)})
+    assert peak_memory("verify", "t", "--memory", "16MiB") < 300 << 20

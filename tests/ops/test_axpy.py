@@ -227,3 +227,11 @@ def test_memory_does_not_grow_with_the_terms(cli):
         assert peak_memory("axpy", "s", *flags, "--memory", "32MiB") < idle + (64 << 20)
     found = embtool.lookup("s", np.arange(1000)).arrays["parameters"]
     np.testing.assert_array_equal(found[:, 0], 3 * np.bincount(ids)[:1000])
+
+
+def test_records_that_name_no_table_go_by_the_name_of_their_file(cli):
+    cli("create s a:3:2 b:3:2 --init zeros")
+    Path("b.csv").write_text("id,v0,v1\n2,0.5,1.5\n")
+    cli("axpy s --add 1:b.csv")
+    cli("axpy s --add 2:b.csv --rename b=a")
+    assert [parameters("s", name)[2].tolist() for name in "ab"] == [[1, 3], [0.5, 1.5]]

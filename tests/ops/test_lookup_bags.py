@@ -102,3 +102,32 @@ def test_output_is_never_lost_or_half_written(cli, rows):
     cli.fails("lookup t 1 --output rows.csv", ".npy or .npz")
     cli.fails("lookup t 1 --output -", "--json")
     assert_same_bits(np.load("rows.npy"), rows[[1]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["3 1\n\n4", "3.0\r\n1\r\n4\r\n", "Hot rows\n ID \n3\n1\n4", "n;id\n0,5;3\n1,5;1\n2;4\n"],
+)
+def test_ids_from_a_file(cli, text):
+    cli("create s t:5:2")
+    Path("ids").write_text(text, encoding="utf-16")
+    assert cli.json("lookup s --ids ids")["ids"] == [3, 1, 4]
+
+
+@pytest.mark.parametrize("text", ["1,2\n3,4\n", "1.000\n", "id,ids\n1,2\n", "1\n5\n"])
+def test_doubtful_ids_are_refused(cli, text):
+    cli("create s t:5:2")
+    Path("list.txt").write_text(text)
+    cli.fails("lookup s --ids list.txt", "list.txt")
+
+
+def test_records_are_bags_as_they_are_for_update(cli, rows):
+    Path("g.jsonl").write_text('{"id": [3, 4], "weights": [2, -1]}\n{"id": 5, "grad": [1]}\n')
+    found = embtool.lookup("t", "g.jsonl", combiner="sum").parameters
+    np.testing.assert_allclose(found, [2 * rows[3] - rows[4], rows[5]], atol=1e-6)
+
+
+def test_a_row_number_beside_another_id_is_not_taken_for_the_id(cli, rows):
+    Path("ids.csv").write_text("index,item_id\n0,7\n1,9\n")
+    cli.fails("lookup t --ids ids.csv", "index, item_id", "--id-column")
+    assert cli.json("lookup t --ids ids.csv --id-column item_id")["ids"] == [7, 9]

@@ -28,7 +28,7 @@ from embtool.containers.records import Batch, Records
 from embtool.containers.spelling import column_name, is_whole
 from embtool.containers.spreadsheets import unguard
 from embtool.engine.source import Keys, Source, SourceTable, by_name
-from embtool.errors import BadInput, BrokenSource, log
+from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.arrays.details import with_details
 from embtool.formats.arrays.tables import check_slot_shape
 from embtool.formats.records import csv, parquet
@@ -200,9 +200,12 @@ class _Contents:
 
     def _decode(self) -> tuple[dict[str, RowReader], Keys | None]:
         decoded = Decoded(self._records.name, self._ids_advice)
+        known = len(self._records.names)
         for batch in self._records.batches(self._columns.positions):
             arrays = {name: self._array(batch, name) for name in self._columns.arrays}
             decoded.add(batch, arrays, self._keys(batch, arrays[PARAMETERS]), self._ids(batch))
+        if late := self._records.names[known:]:  # JSON's later lines may have more.
+            log.warning(f"{self._records.name}: left out the columns {listed(late)}")
         return decoded.finish(self._records.options.repeated_keys)
 
     def _dtype(self, name: str, recorded: Table | None) -> np.dtype:
@@ -250,7 +253,10 @@ class _Contents:
         dtype = self._dtypes[name]
         if exact.dtype == dtype:
             return exact
-        if self._records.schema is not None and dtype.name == "bfloat16":
+        if self._records.schema is not None and (dtype.name, exact.dtype) == (
+            "bfloat16",
+            "float32",
+        ):
             if (bits(exact) & 0xFFFF).any():
                 raise BadInput(
                     f"{batch.file}: column {name!r} is recorded as bfloat16, but holds finer "

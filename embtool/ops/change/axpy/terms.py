@@ -176,11 +176,12 @@ class TermReader:
     def _from_records(self, alpha: float, records: "Records", stem: str) -> dict[str, Term]:
         from embtool.gradients.records import record_steps
 
-        where, picked = records.name, self.picked
+        where, default = records.name, None
         if "table" not in map(column_name, records.names):
-            picked = list(self._pairs([stem], (), unnamed=True, where=where))
+            (default,) = self._pairs([stem], (), unnamed=True, where=where)
         sums: dict[str, RowSums] = {}
-        runs, targets = Scratch(), GradientTargets(self._specs, picked, self._piece_bytes)
+        runs = Scratch()
+        targets = GradientTargets(self._specs, self.picked, self._piece_bytes, default=default)
         for piece in itertools.chain.from_iterable(record_steps(records, targets)):
             assert isinstance(piece, Sparse)
             if not (row := self._row(self._specs[piece.table])).shape:
