@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -59,16 +60,20 @@ class _Task:
     transfer: Transfer
     block: Block
 
+    @cached_property
+    def rows(self) -> int:
+        return len(self.block)
+
     def buffer_sizes(self) -> list[int]:
         """The room that each reader's rows take in a buffer."""
-        rows, readers = len(self.block), self.transfer.readers
+        rows, readers = self.rows, self.transfer.readers
         return [round_up(rows * item.row_type.nbytes, _BUFFER_ALIGNMENT) for item in readers]
 
     def buffer_bytes(self) -> int:
         return sum(self.buffer_sizes())
 
     def memory(self) -> int:
-        return len(self.block) * self.transfer.row_cost
+        return self.rows * self.transfer.row_cost
 
     def read(self, values: list[np.ndarray]) -> None:
         if (id_range := self.block.id_range) is not None:
@@ -92,7 +97,7 @@ def _buffer_bytes(bundle: _Bundle) -> int:
 def _split_buffer(buffer: np.ndarray, bundle: _Bundle) -> Iterator[_TaskValues]:
     """Yield each task with an array for each of its readers. They lie back to back in `buffer`."""
     for task in bundle:
-        values, rows = [], len(task.block)
+        values, rows = [], task.rows
         for reader, size in zip(task.transfer.readers, task.buffer_sizes(), strict=True):
             flat = buffer[: rows * reader.row_type.nbytes].view(reader.row_type.dtype)
             values.append(flat.reshape(rows, *reader.row_type.shape))
@@ -269,7 +274,7 @@ def _parcels(bundle: _Bundle, group: Group, ranks: list[int]) -> list[np.ndarray
     parcels = [np.empty(sizes.get(rank, 0), np.uint8) for rank in range(group.size)]
     free = list(parcels)
     for task in bundle:
-        values = [reader.row_type.empty(len(task.block)) for reader in task.transfer.readers]
+        values = [reader.row_type.empty(task.rows) for reader in task.transfer.readers]
         task.read(values)
         ids = task.block.ids()
         for rank in ranks:
