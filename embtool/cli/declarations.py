@@ -72,11 +72,11 @@ def together(streams: Sequence[str] = (), small_files: Sequence[str | None] = ()
 
 
 def set_argument(path: str) -> str:
-    """The command's SET, which may not exist yet."""
+    """Watch the command's SET, which may not exist yet."""
     return path
 
 
 def source_if_set(source: str) -> str | None:
-    """The command's SOURCE without its version, if it is a table set."""
+    """Watch the command's SOURCE without its version, if it is a table set."""
     root, _ = split_version(source)
     return str(root) if TableSet(root).exists() else None

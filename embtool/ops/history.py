@@ -30,7 +30,7 @@ class Pruned(TypedDict):
 
 
 def log(path: PathLike, *, limit: int | None = None) -> Sequence[LogEntry]:
-    """The kept versions of a set, newest first, or of `SET@N` from that one back."""
+    """List the kept versions of a set, newest first. For `SET@N`, start at that version."""
     root, last = split_version(path)
     if limit is not None and limit < 1:
         raise BadInput(f"--limit must be at least 1, not {limit}.")

@@ -33,7 +33,7 @@ class StackPlan:
 
 @dataclass(frozen=True)
 class SlicePlan:
-    """The tables on one slice. `parameters` to `hbm` are bytes of each device."""
+    """The tables on one slice. The fields from `parameters` to `hbm` are bytes per device."""
 
     topology: str
     chips: int
@@ -58,7 +58,7 @@ class SlicePlan:
 
 @dataclass(frozen=True)
 class Planning:
-    """`slices` are those asked for. `smallest` has, by generation, the first that fits, if any."""
+    """The `slices` that were asked for, and each TPU generation's `smallest` that fits, if any."""
 
     tables: Mapping[str, Table]
     slices: Sequence[SlicePlan]

@@ -121,9 +121,7 @@ def test_every_commit_obeys_its_guard(inputs):
 
 
 @pytest.mark.parametrize("case", WRITES | READS)
-def test_a_guard_that_cannot_apply_is_warned_of_once(inputs, caplog, case, request):
-    if case == "fdo_scan":
-        request.applymarker(pytest.mark.xfail(reason="a scan that is not saved does not warn"))
+def test_a_guard_that_cannot_apply_is_warned_of_once(inputs, caplog, case):
     CALLS[case](Run(once="day-1", if_version=99))
     warnings = [message for message in caplog.messages if "guards a commit" in message]
     assert [message.split()[0] for message in warnings] == ["--once", "--if-version"]

@@ -100,7 +100,7 @@ def _pieces(rows: Rows) -> Iterator[Rows]:
 
 
 def _ids_by_row(rows: Rows) -> list[int] | list[list[int]]:
-    """Each row's id, or the list of those in its bag."""
+    """List each row's id, or for pooled rows the ids in each bag."""
     ids = rows.ids.tolist()
     if rows.offsets is None:
         return ids

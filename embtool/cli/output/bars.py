@@ -7,7 +7,7 @@ _EIGHTHS = "▏▎▍▌▋▊▉█"
 
 
 def bar(value: float, largest: float, width: int = 24) -> str:
-    """`value` as a bar, which is `width` columns long at `largest`. Only 0 has no bar."""
+    """Draw `value` as a bar, which is `width` columns long at `largest`. Only 0 has no bar."""
     if not (value > 0 and 0 < largest < math.inf):
         return ""
     length = min(value / largest, 1) * width

@@ -23,7 +23,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class Reply:
-    """`data` is printed under `--json`, and otherwise `lines`.
+    """A command's answer. With `--json` its `data` is printed, and otherwise its `lines`.
 
     For more JSON than fits in memory, `write_json` writes it instead. It is given the list of
     warnings, which may grow while it works.
@@ -66,7 +66,7 @@ def _with_finite_numbers(value: object) -> object:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """Aligned columns that `grep` and `awk` can take apart. Numbers are flush right."""
+    """Lay out columns that `grep` and `awk` can take apart. Numbers are flush right."""
     body = list(rows)
     right = [
         any(isinstance(row[index], int | float) for row in body) for index in range(len(header))

@@ -16,7 +16,7 @@ _MODULUS = 1 << 128
 
 
 class Fingerprint:
-    """The hash of one table. It sums the hashes of fixed segments of rows, so order is free."""
+    """A table's hash: the sum of the hashes of fixed runs of rows, so they may come in any order."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
