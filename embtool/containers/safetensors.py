@@ -6,10 +6,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from embtool.containers.arrays import (
-    StoredArray,
-    array_in_file,
-)
+from embtool.containers.arrays import StoredArray, array_in_file
 from embtool.errors import BadInput, BrokenSource
 from embtool.storage.interface import Blob, Location
 from embtool.tables.bounds import MAX_HEADER_BYTES
@@ -41,12 +38,17 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 def open_safetensors(path: Location) -> tuple[dict[str, StoredArray], dict[str, str]]:
     """The arrays and the metadata."""
     file = path.open()
+    return parse_header(file, file.size)
+
+
+def parse_header(file: Blob, size: int) -> tuple[dict[str, StoredArray], dict[str, str]]:
+    """Of a file that has, or is going to have, `size` bytes."""
     length = int.from_bytes(file.read(0, LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
         raise BadInput(
-            f"{path} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
+            f"{file.name} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
         )
-    start, size = LENGTH_BYTES + length, file.size
+    start = LENGTH_BYTES + length
     if start > size:
         raise file.cut_short()
     try:
@@ -59,10 +61,10 @@ def open_safetensors(path: Location) -> tuple[dict[str, StoredArray], dict[str, 
                 raise ValueError("its arrays overlap or leave gaps")
             end = high
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise BrokenSource(f"{path} has a damaged header: {error}.") from None
+        raise BrokenSource(f"{file.name} has a damaged header: {error}.") from None
     if start + end != size:
         cause = "is cut short" if start + end > size else "has bytes after its last array"
-        raise BrokenSource(f"{path} {cause}: it has {size:,} bytes, not {start + end:,}.")
+        raise BrokenSource(f"{file.name} {cause}: it has {size:,} bytes, not {start + end:,}.")
     return arrays, metadata
 
 

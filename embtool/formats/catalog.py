@@ -7,23 +7,33 @@ from collections.abc import Mapping
 from embtool.containers.arrays import StoredArray
 from embtool.containers.detect import Container, open_container
 from embtool.containers.kinds import WAYS_OUT, Kind
+from embtool.containers.numpy_files import NPY_SUFFIX, npy_arrays
 from embtool.errors import BadInput, listed, unknown
 from embtool.formats.interface import Format
 from embtool.storage.interface import Location
+from embtool.tables.table import PARAMETERS
 
+# The first format that claims a container reads it, so a special case precedes its general one.
 _MODULES = (
-    *(f"arrays.{name}" for name in ("h5", "increment", "npy", "npz", "safetensors")),
-    *(f"checkpoints.{name}" for name in ("keras", "orbax", "tensorflow")),
+    "checkpoints.tensorflow",  # A data file is raw numbers, which may look like anything.
+    "checkpoints.keras",
+    "shards.per_shard",
+    "checkpoints.orbax",
+    "shards.shard_files",
+    "arrays.h5",
+    "arrays.npy",
+    "arrays.npz",
+    "arrays.safetensors",
+    # These take any folder whose first part holds records.
     *(f"records.{name}" for name in ("csv", "glove", "parquet", "tsv", "word2vec")),
     *(f"records.{name}" for name in ("arrow", "json_lines", "word2vec_binary")),
-    *(f"shards.{name}" for name in ("per_shard", "shard_files")),
 )
 
 
 @functools.cache
 def all_formats() -> dict[str, Format]:
     found = [importlib.import_module(f"embtool.formats.{name}").FORMAT for name in _MODULES]
-    return {item.name: item for item in sorted(found, key=lambda item: -item.specificity)}
+    return {item.name: item for item in found}
 
 
 def writable_formats() -> dict[str, Format]:
@@ -63,7 +73,9 @@ def recognise(container: Container) -> Format:
             return candidate
     name, named = container.name, format_by_suffix(container.location)
     if container.kind is Kind.FOLDER and container.content not in WAYS_OUT:
-        raise BadInput(f"{name} holds no table set, checkpoint, shard files or parameters.npy.")
+        raise BadInput(
+            f"{name} holds no table set, checkpoint, shard files, parameters.npy or safetensors."
+        )
     if container.kind in (Kind.BINARY, Kind.TEXT) and named:
         raise BadInput(
             f"{name} does not start like a {named.name} file. Is it cut short or damaged?"
@@ -72,8 +84,7 @@ def recognise(container: Container) -> Format:
 
 
 def open_arrays(path: Location) -> Mapping[str, StoredArray]:
+    """The arrays of a file, or of a directory with `parameters.npy`."""
     with open_container(path) as container:
-        found = recognise(container)
-        if found.arrays is None:
-            raise BadInput(f"{path} is {found.name}, but a file of plain arrays is needed here.")
-        return found.arrays(container.file())
+        is_npy_folder = f"{PARAMETERS}{NPY_SUFFIX}" in container.names
+        return npy_arrays(path) if is_npy_folder else container.arrays()

@@ -1,9 +1,8 @@
 """What a format module provides, and what it is given."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from embtool.containers.arrays import StoredArray
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.containers.options import NO_OPTIONS, RecordOptions
@@ -70,9 +69,8 @@ class Format:
 
     kinds: of the containers that it reads.
     claims: whether such a container is its own, where the kind alone does not say.
-    specificity: formats are asked from the highest down, so a special case comes first.
-    read_together: for a format of many files that may be named one by one.
-    arrays: for a plain container of named arrays, which may hold gradients too.
+    family: for files that may be named one by one. Those of one family make one source.
+    read_family: reads them in place of `read`.
     fit_layout: the layout that it will write, where that may not be the destination's.
     has_parts: it also reads a folder or a glob of files of its kinds.
     has_layout: it stores rows by shard. Otherwise in id order.
@@ -88,9 +86,8 @@ class Format:
     write: Callable[[Source, Destination], Sink] | None = None
     suffixes: tuple[str, ...] = ()
     claims: Callable[[Container], bool] | None = None
-    specificity: int = 0
-    read_together: Callable[[Sequence[Location], Hints], Source] | None = None
-    arrays: Callable[[Location], Mapping[str, StoredArray]] | None = None
+    family: Callable[[Location], str | None] = lambda _: None
+    read_family: Callable[[Sequence[Location], Hints], Source] | None = None
     fit_layout: Callable[[Source, Layout, Target], Layout] | None = None
     has_parts: bool = False
     has_layout: bool = False
@@ -98,3 +95,8 @@ class Format:
     has_versions: bool = False
     has_keys: bool = False
     has_scales: bool = False
+
+
+def named_together(paths: Sequence[Location]) -> str:
+    """What messages call a source that was given as these files."""
+    return str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"

@@ -1,9 +1,12 @@
 """What it means when a format's metadata does not parse, on the way in and on the way out."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from embtool.errors import BadInput, BrokenSource
+
+_LONGEST_FILE_NAME = 255
 
 
 class Malformed(ValueError):
@@ -46,3 +49,10 @@ def reading_back(output: object) -> Iterator[None]:
             "Run inspect on the source, and look for a batch size, limit, step or config that is "
             "far too large."
         ) from None
+
+
+def check_path(path: str, where: object) -> None:
+    """Refuse a path that is not a plain name below its directory."""
+    for part in path.split("/"):
+        if part in ("", ".", "..") or "\0" in part or len(os.fsencode(part)) > _LONGEST_FILE_NAME:
+            raise BadInput(f"{where}: {path!r} cannot name a file inside a checkpoint.")

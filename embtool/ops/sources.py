@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from embtool.tables.table import Table
 from embtool.tableset import TableSet
 
 if TYPE_CHECKING:
+    from embtool.formats.arrays.increment import Increment
     from embtool.formats.interface import Hints
 
 _VERSIONED = re.compile(r"(.+)@([0-9]{1,18})")
@@ -80,7 +82,21 @@ def open_whole(
     names: Sequence[PathLike | Location], pick: Pick, shard: int | None = None
 ) -> list[Source]:
     """Open sources with all of their tables. Files that make one source together become one."""
+    sources, increments = open_inputs(names, pick, shard)
+    if increments:
+        raise BadInput(
+            f"{increments[0].name} holds only the rows that changed between two versions, not "
+            "whole tables. Apply it to a copy of the older version: embtool load SET FILE"
+        )
+    return sources
+
+
+def open_inputs(
+    names: Sequence[PathLike | Location], pick: Pick, shard: int | None = None
+) -> tuple[list[Source], list["Increment"]]:
+    """Like `open_whole`, but files from `store --since` are opened too, in their order."""
     sources: list[Source] = []
+    increments: list[Increment] = []
     others = []
     for name in names:
         path, version = split_version(name)
@@ -88,12 +104,14 @@ def open_whole(
             sources.append(table_set.snapshot(version).source(str(name)))
         else:
             others.append((path.pinned(), version))
-    sources += _open_outside(others, pick, shard) if others else []
+    if others:
+        outside, increments = _open_outside(others, pick, shard)
+        sources += outside
     for source in sources:
         if len(source.tables) > MAX_TABLES:
             raise BadInput(f"{source.name} has more than {MAX_TABLES:,} tables.")
         _warn_if_ignored(pick, source)
-    return sources
+    return sources, increments
 
 
 def hints_of(pick: Pick, version: int | None = None, shard: int | None = None) -> "Hints":
@@ -106,36 +124,46 @@ def hints_of(pick: Pick, version: int | None = None, shard: int | None = None) -
 
 def _open_outside(
     named: Sequence[tuple[Location, int | None]], pick: Pick, shard: int | None
-) -> list[Source]:
+) -> tuple[list[Source], list["Increment"]]:
     from embtool.containers.detect import open_container
+    from embtool.formats.arrays.increment import find_increment
     from embtool.formats.catalog import all_formats, recognise
 
-    sources = []
-    together: dict[str, list[Location]] = {}
+    sources, increments = [], []
+    families: dict[tuple[str, str], list[tuple[Location, Location]]] = {}
     for path, version in named:
         with open_container(path, pick.records) as container:
+            if increment := find_increment(container):
+                _check_has_no_version(path, "an increment", version)
+                increments.append(increment)
+                continue
             found = recognise(container)
-            if version is not None and not found.has_versions:
-                raise BadInput(
-                    f"{path} is {found.name}, which has no versions: leave out @{version}."
-                )
-            if found.read_together:
-                together.setdefault(found.name, []).append(container.file())
+            if not found.has_versions:
+                _check_has_no_version(path, found.name, version)
+            if family := found.family(path):
+                families.setdefault((found.name, family), []).append((path, container.file()))
             else:
                 source = found.read(container, hints_of(pick, version, shard))
-                sources.append(_as_read_from(path, source))
-    for name, paths in together.items():
-        read_together = all_formats()[name].read_together
-        assert read_together is not None
-        sources.append(read_together(paths, hints_of(pick, None, shard)))
-    return [_identified(source, pick.records) for source in sources]
+                sources.append(_as_read_from([path], source))
+    for (name, _), files in families.items():
+        read_family = all_formats()[name].read_family
+        assert read_family is not None
+        given, readable = zip(*files, strict=True)
+        sources.append(_as_read_from(given, read_family(readable, hints_of(pick, None, shard))))
+    return [_identified(source, pick.records) for source in sources], increments
 
 
-def _as_read_from(path: Location, source: Source) -> Source:
-    """Name the user's own file in place of a copy in scratch. No two pipes are the same source."""
-    if path.is_stream():
-        return replace(source, paths=(), identity=os.urandom(8).hex())
-    return replace(source, paths=tuple(path if p.key == path.key else p for p in source.paths))
+def _check_has_no_version(path: Location, what: str, version: int | None) -> None:
+    if version is not None:
+        raise BadInput(f"{path} is {what}, which has no versions: leave out @{version}.")
+
+
+def _as_read_from(given: Sequence[Location], source: Source) -> Source:
+    """Name the user's own files in place of copies in scratch. No two pipes are the same source."""
+    if any(path.is_stream() for path in given):
+        return replace(source, paths=(), identity=secrets.token_hex(8))
+    own = {path.key: path for path in given}
+    return replace(source, paths=tuple(own.get(path.key, path) for path in source.paths))
 
 
 def _identified(source: Source, options: RecordOptions) -> Source:
@@ -189,8 +217,8 @@ def picked_names(tables: Iterable[Table], pick: Pick, where: object) -> list[str
     """The names of the tables that `pick` asks for by name or id: by default, all."""
     specs = list(tables)
     names = [spec.name for spec in specs]
-    for name in set(pick.tables).difference(names):
-        raise unknown("table", name, names, where)
+    if missing := sorted(set(pick.tables).difference(names)):
+        raise unknown("table", missing[0], names, where)
     by_id = {spec.table_id: spec.name for spec in specs if spec.table_id >= 0}
     for table_id in pick.table_ids:
         if table_id not in by_id:

@@ -1,6 +1,9 @@
 """Plain array files in both directions, checked with NumPy, h5py and the safetensors library."""
 
+import gzip
 import io
+import itertools
+import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -10,6 +13,7 @@ import pytest
 import safetensors.numpy
 
 import embtool
+from embtool.ops.sources import open_source
 from tests.support import arrays_of, assert_same_bits, random_rows, run_process
 
 ODD_NAMES = ["user/id", "a.b c", "/lead", "trail/", "a//b", ".", "../up", "naïve=1,x", "ms"]
@@ -222,3 +226,28 @@ def test_tables_go_through_a_pipe(format):
     assert_same_bits(LOAD[format](io.BytesIO(data))["t/ms"], np.ones((100, 4), np.float32))
     run_process("load", "back.emb", "-", input=data)
     assert embtool.diff("t.emb", "back.emb").equal
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors", "h5"])
+def test_a_gzipped_file_is_read_like_the_plain_one(cli, suffix):
+    np.save("rows.npy", rows := random_rows(5, 3))
+    cli(f"store rows.npy out.{suffix} --rename rows=out")
+    Path(f"out.{suffix}.gz").write_bytes(gzip.compress(Path(f"out.{suffix}").read_bytes()))
+    assert list(embtool.inspect(f"out.{suffix}.gz").tables) == ["out"]
+    assert_same_bits(arrays_of(f"out.{suffix}.gz"), {"parameters": rows})
+    cli.fails(f"store out.{suffix}.gz out.{suffix}.gz --format npz --force", "overlaps")
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (300,), "compression": "gzip"}])
+def test_long_hdf5_keys_of_variable_length_are_not_all_held_at_once(cli, options):
+    keys = [f"{row:04d}" * (1 << 15) for row in range(600)]
+    with h5py.File("t.h5", "w") as file:
+        file["t/parameters"] = random_rows(len(keys), 1)
+        file.create_dataset("t/keys", data=keys, dtype=h5py.string_dtype(), **options)
+    read = open_source("t.h5").tables["t"].keys
+    tracemalloc.start()
+    found = itertools.chain.from_iterable(read())
+    assert all(one == other for one, other in zip(found, keys, strict=True))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < sum(map(len, keys)) // 2

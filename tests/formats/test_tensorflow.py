@@ -272,6 +272,9 @@ def test_every_way_to_name_a_checkpoint(cli):
     Path("run/checkpoint").write_text('model_checkpoint_path: "/elsewhere/model.ckpt-9"\n')
     assert value("run") == value("run/checkpoint") == 9
     assert cli.json("inspect run")["version"] == 9
+    state = "# Edited.\r\nlater_field { a: 1 } model_checkpoint_path:\r\n'model.' \"ckpt\\0559\""
+    Path("run/checkpoint").write_text(state, encoding="utf-16")
+    assert value("run") == value("run/checkpoint") == 9
     Path("run/checkpoint").write_text('model_checkpoint_path: ".."\n')
     cli.fails("inspect run", "names no checkpoint")
     os.remove("run/checkpoint")
@@ -368,3 +371,16 @@ def test_memory_does_not_grow_with_the_table(cli):
     cli("store t.emb big --format tf --shards 2")
     layout = ("--shards", 7, "--strategy", "mod", "--memory", "32MiB")
     assert peak_memory("reshard", "big", "new", "--source-layout", "mod", *layout) < 160 << 20
+
+
+def test_the_values_of_a_hash_table_do_not_pass_for_rows_by_id(cli):
+    np.savez("t.npz", **{"user-values": random_rows(3, 2), "user-keys": random_rows(3, 1)})
+    cli("store t.npz pair.ckpt --table user-values --table user-keys")
+    cli("store t.npz lone.ckpt --table user-values")
+    assert "'user-keys'" in cli("store pair.ckpt a.npy --table user-values").err
+    assert cli("store lone.ckpt b.npy --table user-values").err == ""
+
+
+def test_an_index_that_was_never_fetched_is_named(cli):
+    Path("v2/ckpt.index").write_text("version https://git-lfs.github.com/spec/v1\n")
+    cli.fails("inspect v2", "ckpt.index", "git lfs pull")

@@ -1,6 +1,5 @@
 """The index parser gives BrokenSource for anything wrong: no other error, and no wrong row."""
 
-import contextlib
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -15,7 +14,6 @@ from embtool.errors import BadInput, BrokenSource
 from embtool.formats.checkpoints.tensorflow import crc, protos
 from embtool.formats.checkpoints.tensorflow.bundle import (
     Bundle,
-    read_string,
     slice_key,
     string_bytes,
 )
@@ -27,7 +25,7 @@ from tests.support import FIXTURES
 
 INDEX, DATA = Path("ckpt.index"), Path("ckpt.data-00000-of-00001")
 LAYOUTS = "embedding/_sparse_core_table_layouts/.ATTRIBUTES/VARIABLE_VALUE"
-ABSURD = st.sampled_from([-(2**63), -2, -1, 0, 1, 3, 7, 191, 2**31 - 1, 2**40, 2**63 - 1])
+ABSURD = [-(2**63), -2, -1, 0, 1, 3, 7, 191, 2**31 - 1, 2**40, 2**63 - 1]
 
 
 def fresh_copy(flavour="v3"):
@@ -61,14 +59,24 @@ def index_of(block, compression=b"\0", repeats=1):
     return sealed(block, compression) + sealed(top) + footer.ljust(40, b"\0") + magic
 
 
-@given(st.sampled_from(["v2", "v3", "maxshard"]), st.data())
-def test_a_flipped_bit_is_found_or_changes_nothing(flavour, data):
+def read_or_refused():
+    try:
+        return everything()
+    except BrokenSource:
+        return None
+
+
+@pytest.mark.parametrize("flavour", ["v2", "v3", "maxshard"])
+def test_a_flipped_bit_is_found_or_changes_nothing(flavour):
     fresh_copy(flavour)
-    before, flipped = everything(), bytearray(INDEX.read_bytes())
-    flipped[data.draw(st.integers(0, len(flipped) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    INDEX.write_bytes(flipped)
-    with contextlib.suppress(BrokenSource):
-        assert everything() == before  # The footer's padding and the empty meta block are unused.
+    before, whole, outcomes = everything(), INDEX.read_bytes(), []
+    # The footer is the last 48 bytes. Its padding and the empty meta block are unused.
+    for position in (*range(0, len(whole), len(whole) // 30), *range(-48, 0, 4)):
+        flipped = bytearray(whole)
+        flipped[position] ^= 1 << position % 8
+        INDEX.write_bytes(flipped)
+        outcomes.append(read_or_refused())
+    assert 0 < outcomes.count(before) == len(outcomes) - outcomes.count(None) < len(outcomes) // 2
 
 
 @given(st.data())
@@ -89,44 +97,61 @@ def test_any_bytes_behind_a_right_checksum_are_refused(block):
         everything()
 
 
-@settings(max_examples=200)
-@given(st.sampled_from(["v2", "v3", "maxshard"]), ABSURD, st.data())
-def test_absurd_numbers_in_an_entry_are_refused(flavour, number, data):
+@pytest.mark.parametrize("flavour", ["v2", "v3", "maxshard"])
+def test_absurd_numbers_in_an_entry_are_refused(flavour):
     fresh_copy(flavour)
-    before, entries = everything(), read_index(locate(INDEX).open())
-    key = data.draw(st.sampled_from(sorted(entries)[1:]))
-    entry = protos.parse("Entry", entries[key])
-    places = [(dim, "size") for dim in entry.shape.dim]
-    places += [(at, end) for it in entry.slices for at in it.extent for end in ("start", "length")]
-    places += [(entry, field) for field in ("offset", "size", "shard_id")]
-    message, field = places[data.draw(st.integers(0, len(places) - 1))]
-    setattr(message, field, max(-1, min(number, 2**31 - 1)) if field == "shard_id" else number)
-    INDEX.write_bytes(index_bytes(entries | {key: entry.SerializeToString()}))
-    with contextlib.suppress(BrokenSource):
-        assert everything() == before
+    before, entries, refusals = everything(), read_index(locate(INDEX).open()), set()
+
+    @settings(max_examples=70)
+    @given(st.none() | st.sampled_from(ABSURD), st.sampled_from(sorted(entries)[1:]), st.data())
+    def check(number, key, data):
+        entry = protos.parse("Entry", entries[key])
+        places = [(dim, "size") for dim in entry.shape.dim]
+        extents = [extent for item in entry.slices for extent in item.extent]
+        places += [(extent, end) for extent in extents for end in ("start", "length")]
+        places += [(entry, field) for field in ("offset", "size", "shard_id")]
+        message, field = places[data.draw(st.integers(0, len(places) - 1))]
+        if number is not None:
+            fitting = max(-1, min(number, 2**31 - 1)) if field == "shard_id" else number
+            setattr(message, field, fitting)
+        INDEX.write_bytes(index_bytes(entries | {key: entry.SerializeToString()}))
+        found = read_or_refused()
+        assert found == before or (found is None and number is not None)
+        refusals.add(found is None)
+
+    check()
+    assert refusals == {True, False}
 
 
-@given(ABSURD, st.integers(0, 3), st.integers(0, 5))
-def test_absurd_sparsecore_layouts_are_refused(number, table, field):
+def with_layout_changed(table, field, number):
+    """The checkpoint's contents after one number of its SparseCore layouts has changed."""
     fresh_copy()
-    bundle, entries = Bundle(locate("ckpt")), read_index(locate(INDEX).open())
-    record = protos.parse("TableLayouts", read_string(bundle.stored(bundle.variables[LAYOUTS])[0]))
-    layout = record.tables[table]
-    if field < 2:
-        layout.unsharded_shape[field] = number
+    entries = read_index(locate(INDEX).open())
+    record = protos.parse("TableLayouts", Bundle(locate("ckpt")).string(LAYOUTS))
+    if isinstance(field, int):
+        record.tables[table].unsharded_shape[field] = number
     else:
-        names = ("num_sparse_cores", "num_partitions", "total_rows_per_sparse_core_shard")
-        setattr(layout, (*names, "sparse_core_shard_row_offset")[field - 2], number)
+        setattr(record.tables[table], field, number)
     stored, checksum = string_bytes(record.SerializeToString())
     place = {"offset": DATA.stat().st_size, "size": len(stored), "crc32c": checksum}
     entries[LAYOUTS.encode()] = protos.new("Entry", dtype=7, **place).SerializeToString()
     DATA.write_bytes(DATA.read_bytes() + stored)
     INDEX.write_bytes(index_bytes(entries))
-    try:
-        assert sum(map(len, everything())) < DATA.stat().st_size
-    except BrokenSource:
-        return
-    assert 0 <= number < 200
+    return read_or_refused()
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *(0, 1, "num_sparse_cores", "num_partitions"),
+        *("total_rows_per_sparse_core_shard", "sparse_core_shard_row_offset"),
+    ],
+)
+def test_absurd_sparsecore_layouts_are_refused(field):
+    assert with_layout_changed(0, "per_sparse_core_batch_size", 3) is not None
+    for turn, number in enumerate(ABSURD):
+        found = with_layout_changed(turn % 4, field, number)
+        assert found is None or (0 <= number < 200 and sum(map(len, found)) < DATA.stat().st_size)
 
 
 def test_a_few_bytes_cannot_stand_for_gigabytes():

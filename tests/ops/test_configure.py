@@ -150,7 +150,7 @@ def test_a_config_can_come_from_a_pipe(cli, start):
     assert spec().config == config
 
 
-@pytest.mark.parametrize("line", ["configure s", "create new ads:4:2 other:4:2"])
+@pytest.mark.parametrize("line", ["configure s", "create new ads:4:2 other:4:2", "load new s"])
 def test_a_piped_config_reaches_every_table(cli, start, line):
     reading, writing = os.pipe()
     os.write(writing, b"\x08\x01")

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import pytest
 import xxhash
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save_file
@@ -73,7 +73,7 @@ def test_what_the_makers_library_saves_is_read_bit_for_bit(suffix, values, order
 def test_a_cut_or_changed_file_is_read_or_refused(suffix, stride):
     values, path = random_rows(3, 2), Path(f"t.{suffix}")
     SAVERS[suffix](values, path)
-    data = path.read_bytes()
+    data, outcomes = path.read_bytes(), set()
     for position in range(0, len(data), stride * (19 if suffix == "h5" else 1)):
         path.write_bytes(data[:position])
         assert read_or_refuse(path) is None, position
@@ -82,6 +82,10 @@ def test_a_cut_or_changed_file_is_read_or_refused(suffix, stride):
             found = read_or_refuse(path)
             if found and suffix.endswith("npz"):  # The only one of them with checksums.
                 assert_same_bits(found["parameters"], values)
+            outcomes.add(found is None)
+    assert True in outcomes
+    path.write_bytes(data)
+    assert_same_bits(read_or_refuse(path)["parameters"], values)
 
 
 def npy_with(header, body=bytes(64)):
@@ -94,18 +98,25 @@ def safetensors_with(header, body=bytes(64)):
     return len(text).to_bytes(8, "little") + text + body
 
 
-@given(
-    descr=st.sampled_from(["<f4", ">f8", "<f16", "O", "V0", "U0", "?", [], [("a", "f4")], "(2,)f4"])
-    | JSON,
-    shape=st.lists(st.sampled_from([0, 1, 2, 4, -1, 2**62, 2**70, True]), max_size=3).map(tuple)
-    | JSON,
-    fortran=st.booleans(),
-)
-def test_any_npy_header_is_read_as_numpy_reads_it_or_refused(descr, shape, fortran):
-    header = {"descr": descr, "fortran_order": fortran, "shape": shape}
-    Path("t.npy").write_bytes(npy_with(header, bytes(range(128))))
-    if found := read_or_refuse("t.npy"):
-        np.testing.assert_array_equal(found["parameters"], np.load("t.npy"))
+def test_any_npy_header_is_read_as_numpy_reads_it_or_refused():
+    dtypes = ["<f4", ">f8", "<f16", "O", "V0", "U0", "?", [], [("a", "f4")], "(2,)f4"]
+    sizes, compared = st.sampled_from([0, 1, 2, 4, -1, 2**62, 2**70, True]), []
+
+    @settings(max_examples=200)
+    @given(
+        descr=st.sampled_from(dtypes[:2]) | st.sampled_from(dtypes) | JSON,
+        shape=st.just((2, 4)) | st.lists(sizes, max_size=3).map(tuple) | JSON,
+        fortran=st.booleans(),
+    )
+    def check(descr, shape, fortran):
+        header = {"descr": descr, "fortran_order": fortran, "shape": shape}
+        Path("t.npy").write_bytes(npy_with(header, bytes(range(128))))
+        if found := read_or_refuse("t.npy"):
+            np.testing.assert_array_equal(found["parameters"], np.load("t.npy"))
+            compared.append(fortran)
+
+    check()
+    assert set(compared) == {True, False}
 
 
 def places(value, path=()):
@@ -123,19 +134,25 @@ def with_value(record, path, value):
     return copy
 
 
-@settings(max_examples=150)
-@given(data=st.data(), value=JSON)
-def test_any_value_in_a_safetensors_header_is_read_or_refused(data, value):
+def test_any_value_in_a_safetensors_header_is_read_or_refused():
     details = json.loads(MANIFEST.read_bytes())["tables"][0]
     entry = {"dtype": "F32", "shape": [4, 4], "data_offsets": [0, 64]}
-    header = {"t/parameters": entry, "__metadata__": {"embtool/t": details}}
-    header = with_value(header, data.draw(st.sampled_from(list(places(header))[1:])), value)
-    with contextlib.suppress(LookupError, TypeError):
-        header["__metadata__"]["embtool/t"] = json.dumps(header["__metadata__"]["embtool/t"])
-    values = random_rows(4, 4)
-    Path("t.safetensors").write_bytes(safetensors_with(header, values.tobytes()))
-    if found := read_or_refuse("t.safetensors"):
-        assert_same_bits(found["parameters"], values)
+    whole = {"t/parameters": entry, "__metadata__": {"embtool/t": details}}
+    values, outcomes = random_rows(4, 4), set()
+
+    @settings(max_examples=150)
+    @given(place=st.sampled_from(list(places(whole))[1:]), value=JSON)
+    def check(place, value):
+        header = with_value(whole, place, value)
+        with contextlib.suppress(LookupError, TypeError):
+            header["__metadata__"]["embtool/t"] = json.dumps(header["__metadata__"]["embtool/t"])
+        Path("t.safetensors").write_bytes(safetensors_with(header, values.tobytes()))
+        if found := read_or_refuse("t.safetensors"):
+            assert_same_bits(found["parameters"], values)
+        outcomes.add("compared" if found else "refused")
+
+    check()
+    assert outcomes == {"compared", "refused"}
 
 
 def sealed(body):
@@ -147,18 +164,22 @@ def sealed(body):
 def test_any_value_in_a_manifest_gives_the_right_rows_or_an_error(examples):
     shutil.copytree(MANIFEST.parent.parent, "t.emb")
     body, expected = json.loads(MANIFEST.read_bytes()), arrays_of("t.emb", "user/word")
+    outcomes = set()
 
     @settings(max_examples=examples)
     @given(place=st.sampled_from(list(places(body))[2:]), value=JSON)
     def check(place, value):
         Path("t.emb/versions", MANIFEST.name).write_bytes(sealed(with_value(body, place, value)))
+        found = None
         with contextlib.suppress(embtool.EmbtoolError):
             log("t.emb")
-            if embtool.verify("t.emb").ok:
-                found = arrays_of("t.emb", "user/word")
-                assert_same_bits(found["parameters"], expected["parameters"])
+            found = arrays_of("t.emb", "user/word") if embtool.verify("t.emb").ok else None
+        if found:
+            assert_same_bits(found["parameters"], expected["parameters"])
+        outcomes.add("compared" if found else "refused")
 
     check()
+    assert outcomes == {"compared", "refused"}
 
 
 def test_a_manifest_with_any_byte_changed_is_damaged_and_a_newer_format_is_refused():
@@ -181,14 +202,31 @@ WORDS = ["v5p", "v6e", "v3", "tpu7x", "mod", "div", "-", ":", "x", ".", "GiB", "
 NUMBERS = ["0", "1", "2", "8", "16", "9" * 12, "9" * 5000]
 
 
-@pytest.mark.parametrize("parse", [parse_size, parse_topology, parse_source_layout, parse_shape])
-@given(
-    text=st.lists(st.sampled_from(WORDS + NUMBERS), max_size=7).map("".join)
-    | st.text("".join(WORDS) + "019\0\n")
+@pytest.mark.parametrize(
+    ("parse", "valid"),
+    [
+        (parse_size, "2GiB"),
+        (parse_topology, "v5p-8"),
+        (parse_source_layout, "mod:8"),
+        (parse_shape, "x:8:2"),
+    ],
 )
-def test_any_text_is_parsed_or_refused(parse, text):
-    with contextlib.suppress(embtool.BadInput):
-        assert parse(text)
+def test_any_text_is_parsed_or_refused(parse, valid):
+    outcomes = set()
+
+    @example(text=valid)
+    @given(
+        text=st.lists(st.sampled_from(WORDS + NUMBERS), max_size=7).map("".join)
+        | st.text("".join(WORDS) + "019\0\n")
+    )
+    def check(text):
+        try:
+            outcomes.add("parsed" if parse(text) else "nothing")
+        except embtool.BadInput:
+            outcomes.add("refused")
+
+    check()
+    assert outcomes == {"parsed", "refused"}
 
 
 def test_a_header_that_claims_terabytes_allocates_nothing(cli):

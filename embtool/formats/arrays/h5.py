@@ -12,20 +12,21 @@ import numpy as np
 from embtool.containers import hdf5
 from embtool.containers.arrays import StoredArray
 from embtool.containers.detect import Container
-from embtool.containers.hdf5_arrays import group_paths, hdf5_arrays, stored_arrays, tiles
+from embtool.containers.hdf5_arrays import group_paths, stored_arrays, tiles
 from embtool.containers.kinds import Kind
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Keys, Source, SourceTable
 from embtool.errors import BadInput
-from embtool.formats.arrays.details import details_text, with_details
-from embtool.formats.arrays.tables import source_from_arrays
+from embtool.formats.arrays.details import details_text, parse_details, with_details
+from embtool.formats.arrays.tables import file_source
 from embtool.formats.interface import Destination, Format, Hints
+from embtool.formats.metadata import reading_back
 from embtool.layout.layout import Layout, layout_from_json, layout_to_json
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
-from embtool.rows.sorting.key_lists import KEY_BATCH, KeyList
+from embtool.rows.sorting.key_lists import KeyList, in_batches
 from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.statistics import Sheet
@@ -38,6 +39,8 @@ _STATISTICS = "_fdo"
 _KEYS = "keys"
 _DETAILS = "embtool"
 _STACKS = "embtool_stacks"
+_MOST_TEXTS = 512  # In one read, where their lengths are not known before.
+_TEXT_POINTER_BYTES = 16
 
 
 def _read(container: Container, hints: Hints) -> Source:
@@ -51,7 +54,7 @@ def _read(container: Container, hints: Hints) -> Source:
             for key, array in arrays.items()
             if key not in keyed and not key.startswith(f"{_STATISTICS}/")
         }
-        source = source_from_arrays(path, FORMAT.name, values)
+        source = file_source(container, FORMAT.name, values)
         tables = [
             _described(table, path, members, keyed) if f"{name}/{PARAMETERS}" in members else table
             for name, table in source.tables.items()
@@ -83,7 +86,7 @@ def _described(
 
 def _checked_keys(path: Location, key: str) -> KeyList:
     try:
-        keys = KeyList([item.decode() for item in batch] for batch in _read_keys(path, key))
+        keys = KeyList(in_batches(item.decode() for item in _read_keys(path, key)))
     except (UnicodeDecodeError, AttributeError):
         raise BadInput(f"{path}: {key!r} must hold UTF-8 text.") from None
     if repeat := keys.first_repeat():
@@ -94,13 +97,26 @@ def _checked_keys(path: Location, key: str) -> KeyList:
     return keys
 
 
-def _read_keys(path: Location, key: str) -> Iterator[list[bytes]]:
+def _read_keys(path: Location, key: str) -> Iterator[bytes]:
+    """Keys of variable length are read a few at a time, and fewer after long ones."""
+    import h5py
+
     with hdf5.open_hdf5(path.open()) as file:
-        dataset = file[key]
-        for tile in tiles(dataset, f"{path}: {key!r}"):
-            keys = dataset[tile]
-            for start in range(0, len(keys), KEY_BATCH):
-                yield keys[start : start + KEY_BATCH].tolist()
+        # With a whole chunk in the cache, it is decoded once however many reads it takes.
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        access.set_chunk_cache(1, _TEXT_POINTER_BYTES * (file[key].chunks or (1,))[0], 1)
+        dataset, count = h5py.Dataset(h5py.h5d.open(file.id, key.encode(), access)), 1
+        for (tile,) in tiles(dataset, f"{path}: {key!r}"):
+            start, stop = tile.start, min(tile.stop, len(dataset))
+            if not dataset.dtype.hasobject:
+                yield from dataset[tile]
+                continue
+            while start < stop:
+                keys = dataset[start : min(start + count, stop)].tolist()
+                yield from keys
+                start += len(keys)
+                fitting = CHUNK_BYTES // max(1, *map(len, keys))
+                count = max(1, min(2 * count, fitting, _MOST_TEXTS))
 
 
 def _sheets(path: Location) -> list[Sheet]:
@@ -145,6 +161,10 @@ class _Writer(ArraysWriter):
                 raise BadInput(
                     f"table {name!r} has keys and a slot named {_KEYS!r}, which collide."
                 )
+        with reading_back(destination.path):
+            for name, spec in source.specs.items():
+                np.uint64(spec.step)  # An attribute holds no larger number.
+                parse_details(details_text(spec), name, "it")
         super().__init__(readers, destination, self._add_details)
 
     def begin(self, group: Group) -> None:
@@ -167,10 +187,8 @@ class _Writer(ArraysWriter):
     def finish(self, group: Group) -> None:
         for name, table in self._source.tables.items():
             if table.keys:
-                path, keys = (
-                    f"{self._groups[name]}/{_KEYS}",
-                    itertools.chain.from_iterable(table.keys()),
-                )
+                path = f"{self._groups[name]}/{_KEYS}"
+                keys = itertools.chain.from_iterable(table.keys())
                 dtype = self._datasets[path][1].dtype
                 count = max(1, CHUNK_BYTES // dtype.itemsize)
                 for row in range(0, table.spec.rows, count):
@@ -196,7 +214,6 @@ FORMAT = Format(
     _read,
     _Writer,
     (".h5", ".hdf5"),
-    arrays=hdf5_arrays,
     has_keys=True,
     has_scales=True,
 )

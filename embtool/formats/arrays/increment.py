@@ -10,30 +10,20 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from embtool.containers.arrays import StoredArray
-from embtool.containers.detect import Container, open_container
-from embtool.containers.kinds import Kind
+from embtool.containers.detect import Container
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable
-from embtool.errors import BadInput, BrokenSource
+from embtool.errors import BadInput
 from embtool.formats.arrays import h5, npz, safetensors
-from embtool.formats.interface import Destination, Format, Hints
+from embtool.formats.interface import Destination, Format
+from embtool.formats.metadata import Malformed, parsing, reading_back
 from embtool.rows.readers import MemoryRows, RowReader
-from embtool.storage.interface import Location
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.tables.table import PARAMETERS, RowType, Table
 
-CONTAINERS = {item.name: item for item in (h5.FORMAT, npz.FORMAT, safetensors.FORMAT)}
+FORMATS = {item.name: item for item in (h5.FORMAT, npz.FORMAT, safetensors.FORMAT)}
 ID = RowType(np.dtype(np.int64), ())
 _MARK, _ABOUT, _IDS, _NEW = "embtool_increment", "about", "changed_ids", "new_"
-
-
-class NotATable(BadInput):
-    def __init__(self, path: Location) -> None:
-        super().__init__(
-            f"{path} holds only the rows that changed between two versions, not whole tables. "
-            "Apply it to a copy of the older version: embtool load SET FILE"
-        )
-        self.path = path
 
 
 @dataclass(frozen=True)
@@ -61,12 +51,15 @@ class ChangedRows:
 
 @dataclass(frozen=True)
 class Increment:
+    """`name` is that of its file."""
+
+    name: str
     since: int
     version: int
     tables: Mapping[str, ChangedRows]
 
 
-def writer(increment: Increment, container: Format, destination: Destination) -> Sink:
+def writer(increment: Increment, format: Format, destination: Destination) -> Sink:
     headers = {name: asdict(table.header) for name, table in increment.tables.items()}
     about = {"since": increment.since, "version": increment.version, "tables": headers}
     text = MemoryRows(np.frombuffer(json.dumps(about).encode(), np.uint8))
@@ -75,44 +68,44 @@ def writer(increment: Increment, container: Format, destination: Destination) ->
     for name, table in increment.tables.items():
         new = {_NEW + array: reader for array, reader in table.values.items()}
         groups[name] = {**groups.get(name, {}), _IDS: table.ids, **new}
-    if container is h5.FORMAT:
-        return _hdf5_writer(groups, destination)
+    readers = {f"{name}/{key}": item for name, some in groups.items() for key, item in some.items()}
+    with reading_back(destination.path):
+        _parse("it", {key: _as_array(reader) for key, reader in readers.items()})
+    if format is h5.FORMAT:
+        if odd := [name for name in groups if {"", "."} & set(name.split("/"))]:
+            raise BadInput(f"HDF5 cannot hold the name {odd[0]!r}. Write .npz or .safetensors.")
+        return h5.ArraysWriter(readers, destination, lambda file: file.attrs.create(_MARK, 1))
     # The other two write whatever readers a table has, and need no more of it than a name.
     shape = {PARAMETERS: RowType(np.dtype(np.float32), (1,))}
     tables = {name: SourceTable(Table(name, 0, shape), group) for name, group in groups.items()}
-    assert container.write
-    return container.write(Source(_MARK, FORMAT.name, (), tables), destination)
+    assert format.write
+    return format.write(Source(_MARK, format.name, (), tables), destination)
 
 
-def _hdf5_writer(groups: Mapping[str, Mapping[str, RowReader]], destination: Destination) -> Sink:
-    readers: dict[str, RowReader] = {}
-    for name, group in groups.items():
-        if {"", "."} & set(name.split("/")):
-            raise BadInput(f"HDF5 cannot hold the name {name!r}. Write .npz or .safetensors.")
-        readers |= {f"{name}/{key}": reader for key, reader in group.items()}
-    return h5.ArraysWriter(readers, destination, lambda file: file.attrs.create(_MARK, 1))
+def _as_array(reader: RowReader) -> StoredArray:
+    shape = (reader.rows, *reader.row_type.shape)
+    return StoredArray(shape, reader.row_type.dtype, lambda _: reader)
 
 
-def _arrays(container: Container) -> Mapping[str, StoredArray]:
-    return container.arrays() if _MARK.encode() in container.head and container.has_arrays else {}
+def find_increment(container: Container) -> Increment | None:
+    """The increment that the container holds, if it is one."""
+    if _MARK.encode() not in container.head or not container.has_arrays:
+        return None
+    arrays = container.arrays()
+    return _parse(container.name, arrays) if f"{_MARK}/{_ABOUT}" in arrays else None
 
 
-def open_increment(path: Location) -> Increment:
-    with open_container(path) as container:
-        arrays = _arrays(container)
-    if (text := arrays.get(f"{_MARK}/{_ABOUT}")) is None:
-        raise BadInput(f"{path} is not from store --since. Load tables and increments apart.")
-    try:
+def _parse(name: str, arrays: Mapping[str, StoredArray]) -> Increment:
+    text = arrays[f"{_MARK}/{_ABOUT}"]
+    with parsing(name):
         if len(text.shape) != 1 or text.shape[0] > MAX_HEADER_BYTES:
-            raise ValueError
+            raise Malformed("its description is too large")
         about = json.loads(text.rows(1).slice(0, text.shape[0]).tobytes())
         tables = {
-            name: _changed_rows(name, Header(**header), arrays)
-            for name, header in about["tables"].items()
+            table: _changed_rows(table, Header(**header), arrays)
+            for table, header in about["tables"].items()
         }
-        return Increment(int(about["since"]), int(about["version"]), tables)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise BrokenSource(f"{path} is damaged: its arrays do not fit its description.") from None
+        return Increment(name, int(about["since"]), int(about["version"]), tables)
 
 
 def _changed_rows(name: str, header: Header, arrays: Mapping[str, StoredArray]) -> ChangedRows:
@@ -125,18 +118,5 @@ def _changed_rows(name: str, header: Header, arrays: Mapping[str, StoredArray]) 
         and {reader.rows for reader in (ids, *values.values())} == {header.changed}
         and all(type(number) is int for number in (header.rows, header.step, header.changed))
     ):
-        raise ValueError
+        raise Malformed("its arrays do not fit its description")
     return ChangedRows(header, ids, values)
-
-
-def _refuse(container: Container, hints: Hints) -> Source:
-    raise NotATable(container.file())
-
-
-FORMAT = Format(
-    "increment",
-    {Kind.HDF5, Kind.ZIP, Kind.SAFETENSORS},
-    _refuse,
-    claims=lambda container: f"{_MARK}/{_ABOUT}" in _arrays(container),
-    specificity=100,
-)

@@ -11,9 +11,7 @@ from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.streams import StreamSink
-from embtool.formats.arrays.tables import (
-    source_from_arrays,
-)
+from embtool.formats.arrays.tables import file_source
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.rows.readers import RowReader
 from embtool.storage.publishing import Output
@@ -40,7 +38,7 @@ def _claims(container: Container) -> bool:
 
 
 def _read(container: Container, hints: Hints) -> Source:
-    return source_from_arrays(container.file(), FORMAT.name, npy_arrays(container.file()))
+    return file_source(container, FORMAT.name, npy_arrays(container.file()))
 
 
 def _write(source: Source, destination: Destination) -> Sink:
@@ -66,5 +64,4 @@ FORMAT = Format(
     _write,
     (".npy",),
     claims=_claims,
-    arrays=npy_arrays,
 )

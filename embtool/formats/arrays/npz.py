@@ -7,15 +7,12 @@ from typing import BinaryIO, cast
 
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
-from embtool.containers.numpy_files import NPY_SUFFIX, npz_arrays
+from embtool.containers.numpy_files import NPY_SUFFIX
 from embtool.engine.group import Group
 from embtool.engine.source import Source
 from embtool.formats.arrays.npy import header_for
 from embtool.formats.arrays.streams import StreamSink
-from embtool.formats.arrays.tables import (
-    keyed_readers,
-    source_from_arrays,
-)
+from embtool.formats.arrays.tables import file_source, keyed_readers
 from embtool.formats.interface import Format, Hints
 from embtool.rows.readers import RowReader
 from embtool.storage.publishing import Output
@@ -50,7 +47,7 @@ class NpzSink(StreamSink):
 
 
 def _read(container: Container, hints: Hints) -> Source:
-    return source_from_arrays(container.file(), FORMAT.name, container.arrays())
+    return file_source(container, FORMAT.name, container.arrays())
 
 
 FORMAT = Format(
@@ -60,6 +57,5 @@ FORMAT = Format(
     lambda source, destination: NpzSink(destination.file(), keyed_readers(source)),
     (".npz",),
     claims=lambda container: container.has_arrays,
-    arrays=npz_arrays,
     has_scales=True,
 )

@@ -4,25 +4,53 @@ Its library maps whole files and writes from memory, so the rows are streamed he
 """
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
-from embtool.containers.safetensors import CODES, LENGTH_BYTES, METADATA, open_safetensors
+from embtool.containers.safetensors import (
+    CODES,
+    LENGTH_BYTES,
+    METADATA,
+    open_safetensors,
+    parse_header,
+)
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
-from embtool.formats.arrays.details import details_text, with_details
+from embtool.formats.arrays import hugging_face
+from embtool.formats.arrays.details import details_text, parse_details, with_details
 from embtool.formats.arrays.streams import StreamSink
-from embtool.formats.arrays.tables import keyed_readers, source_from_arrays
-from embtool.formats.interface import Destination, Format, Hints
+from embtool.formats.arrays.tables import file_source, keyed_readers, source_from_arrays
+from embtool.formats.interface import Destination, Format, Hints, named_together
+from embtool.formats.metadata import reading_back
+from embtool.storage.interface import Location, MemoryBlob
 from embtool.units import round_up
 
 
+def _claims(container: Container) -> bool:
+    return container.kind is Kind.SAFETENSORS or hugging_face.is_model(container)
+
+
 def _read(container: Container, hints: Hints) -> Source:
-    path = container.file()
-    arrays, metadata = open_safetensors(path)
-    source = source_from_arrays(path, FORMAT.name, arrays)
+    if container.kind is not Kind.SAFETENSORS:
+        return _model_source(container.name, container.stem, hugging_face.open_model(container))
+    arrays, metadata = open_safetensors(container.file())
+    return _described(file_source(container, FORMAT.name, arrays), metadata)
+
+
+def _read_shards(paths: Sequence[Location], hints: Hints) -> Source:
+    return _model_source(named_together(paths), paths[0].key.stem, hugging_face.open_shards(paths))
+
+
+def _model_source(name: str, stem: str, model: hugging_face.Model) -> Source:
+    source = source_from_arrays(name, FORMAT.name, model.arrays, stem, keyed=True)
+    return _described(replace(source, paths=model.paths), model.metadata)
+
+
+def _described(source: Source, metadata: Mapping[str, str]) -> Source:
     return source.with_tables(
-        with_details(table, metadata.get(f"embtool/{name}"), path)
+        with_details(table, metadata.get(f"embtool/{name}"), source.name)
         for name, table in source.tables.items()
     )
 
@@ -45,15 +73,21 @@ def _write(source: Source, destination: Destination) -> Sink:
     text = json.dumps(header).encode()
     text = text.ljust(round_up(len(text), LENGTH_BYTES))
     prologue = len(text).to_bytes(LENGTH_BYTES, "little") + text
+    with reading_back(destination.path):
+        _, metadata = parse_header(MemoryBlob(prologue, "it"), len(prologue) + end)
+        for name in source.tables:
+            parse_details(metadata[f"embtool/{name}"], name, "it")
     return StreamSink(destination.file(), dict(by_width), prologue)
 
 
 FORMAT = Format(
     "safetensors",
-    {Kind.SAFETENSORS},
+    {Kind.SAFETENSORS, Kind.JSON, Kind.FOLDER, Kind.GLOB},
     _read,
     _write,
     (".safetensors",),
-    arrays=lambda path: open_safetensors(path)[0],
+    claims=_claims,
+    family=hugging_face.model_of,
+    read_family=_read_shards,
     has_scales=True,
 )

@@ -6,31 +6,41 @@ from dataclasses import replace
 import numpy as np
 
 from embtool.containers.arrays import StoredArray, is_pickled
+from embtool.containers.detect import Container
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Key, Location
 from embtool.tables.bounds import MAX_DIM
 from embtool.tables.dtypes import is_float, is_number
 from embtool.tables.table import PARAMETERS, ROW_SCALES, RowType
 
 
-def source_from_arrays(path: Location, format: str, arrays: Mapping[str, StoredArray]) -> Source:
-    """Tables saved as `<table>/parameters` with their slots; else each matrix under its key."""
+def file_source(container: Container, format: str, arrays: Mapping[str, StoredArray]) -> Source:
+    source = source_from_arrays(container.name, format, arrays, container.stem)
+    return replace(source, paths=(container.location,))
+
+
+def source_from_arrays(
+    where: str, format: str, arrays: Mapping[str, StoredArray], stem: str, *, keyed: bool = False
+) -> Source:
+    """Tables saved as `<table>/parameters` with their slots; else each matrix under its key.
+
+    stem: the name of a table that has none, such as a lone array, unless that is `keyed`.
+    """
     groups: dict[str | None, dict[str, StoredArray]] = {}
     for key, array in arrays.items():
         prefix, slash, last = key.rpartition("/")
         if not is_pickled(array):
             groups.setdefault(prefix if slash else None, {})[last] = array
         elif last == PARAMETERS or len(arrays) == 1:
-            raise BadInput(f"{path}: {key!r} holds pickled objects, which embtool never loads.")
+            raise BadInput(f"{where}: {key!r} holds pickled objects, which embtool never loads.")
         else:
-            log.warning(f"{path}: left out {key!r}: embtool never loads pickled objects")
+            log.warning(f"{where}: left out {key!r}: embtool never loads pickled objects")
     saved = {prefix: group for prefix, group in groups.items() if PARAMETERS in group}
-    if len(arrays) == 1 and not saved:
+    if len(arrays) == 1 and not saved and not keyed:
         saved = {None: {PARAMETERS: next(iter(arrays.values()))}}
         groups = {}
-    tables = [_table(prefix or file_stem(path), group, path) for prefix, group in saved.items()]
+    tables = [_table(prefix or stem, group, where) for prefix, group in saved.items()]
     loose = {
         key: array
         for prefix, group in groups.items()
@@ -43,16 +53,13 @@ def source_from_arrays(path: Location, format: str, arrays: Mapping[str, StoredA
         tables.append(replace(table, implied=not saved and len(loose) == 1))
     if not tables:
         found = listed(f"{key} {array}" for key, array in arrays.items()) or "nothing"
-        raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {found}.")
+        raise BadInput(
+            f"{where} holds no table, which is a 2-D array of floats. It holds: {found}."
+        )
     if len(by_name(tables)) < len(tables):
-        raise BadInput(f"{path}: two of its tables would have the same name.")
+        raise BadInput(f"{where}: two of its tables would have the same name.")
     unnamed = list(saved) == [None] and not loose
-    return Source(str(path), format, (path,), by_name(tables), unnamed=unnamed)
-
-
-def file_stem(path: Location) -> str:
-    name = path.resolved().name if path.name in ("", "..") else path.name
-    return name if path.is_folder() else Key(name.removesuffix(".gz")).stem
+    return Source(where, format, (), by_name(tables), unnamed=unnamed)
 
 
 def is_matrix(array: StoredArray) -> bool:
@@ -60,22 +67,22 @@ def is_matrix(array: StoredArray) -> bool:
     return len(shape) == 2 and is_float(array.dtype) and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
 
 
-def _table(name: str, group: Mapping[str, StoredArray], path: Location) -> SourceTable:
+def _table(name: str, group: Mapping[str, StoredArray], where: str) -> SourceTable:
     if group[PARAMETERS].dtype == np.int8 and ROW_SCALES in group:
-        group = _dequantized(group, f"{path}: table {name!r}")
+        group = _dequantized(group, f"{where}: table {name!r}")
     parameters = group[PARAMETERS]
     if not is_matrix(parameters):
         raise BadInput(
-            f"{path}: table {name!r} is {parameters}, but must be [rows, dim] of floats, "
+            f"{where}: table {name!r} is {parameters}, but must be [rows, dim] of floats, "
             "with at least one row and one column."
         )
     readers = {PARAMETERS: parameters.rows(1)}
     for slot, array in group.items():
         if not array.shape or not is_number(array.dtype):
-            log.warning(f"{path}: table {name!r}: left out {slot!r}, {array}, which is no slot")
+            log.warning(f"{where}: table {name!r}: left out {slot!r}, {array}, which is no slot")
         elif slot != PARAMETERS:
             check_slot_shape(
-                array.shape, parameters.shape, f"{path}: table {name!r}: slot {slot!r}"
+                array.shape, parameters.shape, f"{where}: table {name!r}: slot {slot!r}"
             )
             readers[slot] = array.rows(1)
     return SourceTable.of(name, readers)

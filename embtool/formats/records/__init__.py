@@ -23,6 +23,4 @@ def record_format(
         return read_table(container, name)
 
     all_suffixes = (*suffixes, *(f"{suffix}.gz" for suffix in suffixes))
-    return Format(
-        name, kinds, read, write, all_suffixes, specificity=-1, has_parts=True, has_keys=True
-    )
+    return Format(name, kinds, read, write, all_suffixes, has_parts=True, has_keys=True)

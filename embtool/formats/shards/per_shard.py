@@ -110,9 +110,7 @@ def _read(container: Container, hints: Hints) -> Source:
     pattern = container.location
     arrays, layout, paths = sharded_arrays(pattern, hints.layout)
     stem = _PLACEHOLDER.sub("", pattern.key.stem).strip("-_. ") or "table"
-    source = source_from_arrays(pattern, NAME, arrays)
-    if source.unnamed:
-        source = source.with_tables(table.with_spec(name=stem) for table in source.tables.values())
+    source = source_from_arrays(str(pattern), NAME, arrays, stem)
     for name, spec in source.specs.items():
         if spec.rows == layout.shards > 1:
             log.warning(
@@ -194,6 +192,5 @@ FORMAT = Format(
     _read,
     PerShardWriter,
     claims=lambda container: is_pattern(container.location),
-    specificity=9,
     has_layout=True,
 )

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, final
 
 import numpy as np
 import xxhash
@@ -22,16 +22,22 @@ from embtool.formats.arrays import increment
 from embtool.formats.arrays.increment import ID, ChangedRows, Header, Increment
 from embtool.formats.interface import Format
 from embtool.layout.placement import Block
-from embtool.ops.move.dtypes import Conversion
+from embtool.ops.move.dtypes import Conversion, StoreDetails
 from embtool.ops.outputs import Written, check_outputs, destination_for, write_output
 from embtool.ops.sources import Pick, picked_names
 from embtool.rows.readers import FileRows, RowReader
 from embtool.storage.inputs import PathLike
-from embtool.storage.interface import Location
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import FLOATS, bits, per_row, raw_bytes
-from embtool.tables.table import PARAMETERS, Table
+from embtool.tables.table import PARAMETERS, RowType, Table
 from embtool.tableset import Draft, SetSource, TableSet
+
+
+@final
+class AppliedIncrements(TypedDict):
+    tables: list[str]
+    rows_changed: int
+    source_version: int
 
 
 def store_since(
@@ -42,12 +48,12 @@ def store_since(
     format: Format,
     dtype: str | None,
     run: Run,
-) -> Written:
+) -> Written[StoreDetails]:
     """Write the rows of `opened` that differ, in the arrays and dtype written, from `since`."""
     if not isinstance(opened, SetSource) or opened.version is None:
         raise BadInput(f"--since needs a table set, but {opened.name} is {opened.format}.")
-    if format.name not in increment.CONTAINERS:
-        raise BadInput(f"--since writes {listed(increment.CONTAINERS)}, not {format.name}.")
+    if format.name not in increment.FORMATS:
+        raise BadInput(f"--since writes {listed(increment.FORMATS)}, not {format.name}.")
     if dtype not in (None, *FLOATS):
         raise BadInput(f"--since takes a --dtype of {listed(FLOATS)}, not {dtype!r}.")
     if since > opened.version:
@@ -58,10 +64,10 @@ def store_since(
     sides = (_as_it_was(opened, pick, since), opened)
     old, new = (Conversion(_keyless(side), dtype, format).source.tables for side in sides)
     tables = {name: _changed_rows(old[name], new[name], run) for name in new}
-    changes = Increment(since, opened.version, tables)
+    changes = Increment(str(dest), since, opened.version, tables)
     plan = write_output(increment.writer(changes, format, destination), opened.paths, run)
     rows = sum(table.header.changed for table in tables.values())
-    details = {"since": since, "version": opened.version, "rows_changed": rows}
+    details: StoreDetails = {"since": since, "version": opened.version, "rows_changed": rows}
     return Written(Path(dest), format.name, list(tables), None, plan, not run.dry_run, details)
 
 
@@ -138,7 +144,12 @@ def _compare(old: SourceTable, new: SourceTable, ids_out: Scratch, run: Run) -> 
         count += len(changed)
 
     readers = [side.readers[array] for side in (old, new) for array in arrays]
-    move([Transfer.in_id_order(readers, compare)], replace(run, group=ALONE), "comparing", True)
+    move(
+        [Transfer.in_id_order(readers, compare)],
+        replace(run, group=ALONE),
+        "comparing",
+        ordered=True,
+    )
     spec = new.spec
     return Header(
         spec.rows, spec.step, count, base.results(), id_hash.hexdigest(), values.results()
@@ -157,34 +168,36 @@ class _RowsAt(RowReader):
             self._whole.gather(self._ids.slice(start + done, start + done + len(part)), part)
 
 
-def apply_increments(draft: Draft, paths: Sequence[Location], pick: Pick) -> dict[str, Any]:
+def apply_increments(draft: Draft, files: Sequence[Increment], pick: Pick) -> AppliedIncrements:
     """Apply files from `store --since` in order, each only to the very rows it was made from."""
     if draft.is_new:
         raise BadInput(
-            f"{paths[0]} holds only changed rows, so it cannot start a set. "
+            f"{files[0].name} holds only changed rows, so it cannot start a set. "
             f"Load a whole store into {draft.root} first."
         )
-    if draft.run.dry_run and len(paths) > 1:
+    if draft.run.dry_run and len(files) > 1:
         raise BadInput("a dry run can check one increment, since the next depends on its rows.")
     names: dict[str, None] = {}
     rows = 0
-    for path in paths:
-        file = increment.open_increment(path)
-        for name, changes in _addressed(draft, file, pick, path).items():
-            where = f"{path} (versions {file.since} to {file.version}): table {name!r}"
+    for file in files:
+        for name, changes in _by_table_of_set(draft, file, pick).items():
+            where = f"{file.name} (versions {file.since} to {file.version}): table {name!r}"
             if draft.run.group.is_chief:
                 _apply(draft, name, changes, where)
             names[name], rows = None, rows + changes.header.changed
     return {"tables": list(names), "rows_changed": rows, "source_version": file.version}
 
 
-def _addressed(draft: Draft, file: Increment, pick: Pick, path: Location) -> dict[str, ChangedRows]:
-    """The file's picked tables, by their names in the set. Lone pairs with lone."""
+def _by_table_of_set(draft: Draft, file: Increment, pick: Pick) -> dict[str, ChangedRows]:
+    """The file's picked tables, by their names in the set.
+
+    If the file and the set each have one table, they match whatever their names.
+    """
     specs = draft.specs
     if len(file.tables) == len(specs) == 1 and set(pick.tables) <= {*file.tables, *specs}:
         return dict(zip(specs, file.tables.values(), strict=True))
-    shape = next(iter(specs.values())).arrays if specs else {}
-    picked = picked_names((Table(name, 0, shape) for name in file.tables if shape), pick, path)
+    shape = {PARAMETERS: RowType(np.dtype(np.float32), (1,))}  # Only the names matter.
+    picked = picked_names((Table(name, 0, shape) for name in file.tables), pick, file.name)
     tables = {pick.rename.get(name, name): file.tables[name] for name in picked}
     picked_names(specs.values(), Pick(tables=list(tables)), draft.root)
     return tables

@@ -1,93 +1,169 @@
 """`load`: bringing tables, or one shard's rows, into a set."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace as changed
-from typing import Any
+from typing import Protocol, TypedDict, final
 
 import numpy as np
+import xxhash
 
+from embtool.containers.arrays import StoredArray, array_in_memory
+from embtool.engine.group import Group
 from embtool.engine.plan import block_bytes
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed
-from embtool.formats.arrays.increment import NotATable
+from embtool.formats.arrays.tables import check_slot_shape, source_from_arrays
 from embtool.layout.target import KEEP_LAYOUT, Target
-from embtool.ops.move.add_tables import add_tables
-from embtool.ops.move.increments import apply_increments
+from embtool.ops.move.add_tables import MovedTables, add_tables
+from embtool.ops.move.increments import AppliedIncrements, apply_increments
 from embtool.ops.sets import set_to_change
-from embtool.ops.settings import configured
+from embtool.ops.settings import configured, with_config_read
 from embtool.ops.sources import (
     ALL,
     Pick,
-    as_list,
     hints_of,
     only_table,
-    open_whole,
+    open_inputs,
     pick_tables,
     picked_names,
 )
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.sharded import OneShard
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
-from embtool.tables.dtypes import is_number
+from embtool.tables.dtypes import is_number, raw_bytes
 from embtool.tables.table import PARAMETERS, Table
 from embtool.tableset import Commit, Draft
+
+_IN_MEMORY = "the input in memory"
+
+
+class SupportsArray(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
+
+Input = PathLike | SupportsArray | Mapping[str, SupportsArray]
+Slots = Mapping[str, Location | np.ndarray]
+
+
+@final
+class ReplacedShard(TypedDict):
+    tables: list[str]
+    shard_id: int
+    rows_changed: int
+
+
+Loaded = MovedTables | ReplacedShard | AppliedIncrements
 
 
 def load(
     path: PathLike,
-    sources: PathLike | Iterable[PathLike],
+    sources: Input | Iterable[Input],
     *,
     pick: Pick = ALL,
-    slots: Mapping[str, PathLike] | None = None,
+    slots: Mapping[str, PathLike | SupportsArray] | None = None,
     optimizer: str | None = None,
     settings: Mapping[str, object] | None = None,
     replace: bool = False,
     shard_id: int | None = None,
     target: Target = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[Loaded]:
     """Copy tables from `sources` into the set at `path`, making it if need be.
 
-    `slots` names a file for each slot of a single table. With `replace` and `shard_id`, only
-    that shard's rows are taken, and the set's settings and layout stay. Files from
+    A source is a path, an array, or a mapping of arrays with the keys that a file would have.
+    `slots` has a file or an array for each slot of a single table. With `replace` and `shard_id`,
+    only that shard's rows are taken, and the set's settings and layout stay. Files from
     `store(since=...)` are applied in order, and refused unless the set holds their base.
     """
-    table_set, names = set_to_change(path), as_list(sources)
-    if not names:
+    table_set, inputs = set_to_change(path), _as_inputs(sources)
+    if not inputs:
         raise BadInput("load needs a source.")
     if shard_id is not None and (not replace or optimizer or settings or target):
         raise BadInput("--shard-id needs --replace, and takes no optimizer, settings or layout.")
+    names = [item for item in inputs if isinstance(item, str | os.PathLike)]
+    in_memory = [_arrays_in(item) for item in inputs if not isinstance(item, str | os.PathLike)]
+    given_slots: Slots = {
+        slot: locate(item).pinned()
+        if isinstance(item, str | os.PathLike)
+        else _as_array(item, f"slot {slot!r}")
+        for slot, item in (slots or {}).items()
+    }
 
-    slot_files = {slot: locate(file).pinned() for slot, file in (slots or {}).items()}
-
-    def edit(draft: Draft) -> Mapping[str, Any]:
-        draft.depends_on(slot_files.values())
-        try:
-            whole = open_whole(names, pick, shard_id)
-        except NotATable as found:
+    def edit(draft: Draft) -> Loaded:
+        draft.depends_on(item for item in given_slots.values() if isinstance(item, Location))
+        _check_same_everywhere([*in_memory, given_slots], draft.run.group)
+        whole, increments = open_inputs(names, pick, shard_id)
+        whole += map(_array_source, in_memory)
+        if increments and whole:
+            raise BadInput(
+                f"{whole[0].name} is not from store --since. Load tables and increments apart."
+            )
+        if increments:
             if slots or optimizer or settings or target or shard_id is not None:
                 raise BadInput(
-                    f"{found.path} holds only changed rows, so it takes no slot, optimizer, "
-                    "settings, layout or shard."
-                ) from None
-            # A stream has been read by now, and `found` knows where its copy is.
-            paths = [found.path] if len(names) == 1 else [locate(name).pinned() for name in names]
-            return apply_increments(draft, paths, pick)
+                    f"{increments[0].name} holds only changed rows, so it takes no slot, "
+                    "optimizer, settings, layout or shard."
+                )
+            return apply_increments(draft, increments, pick)
         if shard_id is not None:
-            return _replace_shard(draft, whole, pick, slot_files, shard_id)
-        present = draft.specs
+            return _replace_shard(draft, whole, pick, given_slots, shard_id)
+        present, given = draft.specs, with_config_read(settings or {})
         opened = [
             source.with_tables(
-                _configured(_with_old_features(item, present), optimizer, settings or {}, source)
+                _configured(_with_old_features(item, present), optimizer, given, source)
                 for item in source.tables.values()
             )
-            for source in _with_slot_files(pick_tables(whole, pick), slot_files, pick)
+            for source in _with_slots(pick_tables(whole, pick), given_slots, pick)
         ]
         return add_tables(draft, opened, target, replacing=replace)
 
     return table_set.commit(run, "load", edit, create=shard_id is None)
+
+
+def _as_inputs(sources: Input | Iterable[Input]) -> list[Input]:
+    if isinstance(sources, str | os.PathLike | Mapping):
+        return [sources]
+    if hasattr(sources, "__array__"):
+        values = _as_array(sources, _IN_MEMORY)
+        holds_paths = values.ndim == 1 and values.dtype.kind in "UO"
+        return values.tolist() if holds_paths else [values]
+    return list(sources)
+
+
+def _as_array(value: object, what: str) -> np.ndarray:
+    """A NumPy array is not copied, so a memory map stays on its disk."""
+    if not hasattr(value, "__array__"):
+        raise BadInput(f"{what} must be an array, not {type(value).__name__}.")
+    return np.asarray(value)
+
+
+def _arrays_in(item: SupportsArray | Mapping[str, SupportsArray]) -> dict[str, np.ndarray]:
+    if not isinstance(item, Mapping):
+        return {PARAMETERS: _as_array(item, "a source that is no path")}
+    if not all(isinstance(key, str) for key in item):
+        raise BadInput(f"the keys of a mapping of arrays must be strings: {listed(item)}.")
+    return {key: _as_array(value, f"the value of {key!r}") for key, value in item.items()}
+
+
+def _array_source(arrays: Mapping[str, np.ndarray]) -> Source:
+    stored = {key: array_in_memory(values) for key, values in arrays.items()}
+    return source_from_arrays(_IN_MEMORY, "arrays", stored, "table", keyed=True)
+
+
+def _check_same_everywhere(inputs: Sequence[Slots], group: Group) -> None:
+    """Each process writes some of the rows, so all of them must hold the same arrays."""
+    if group.size == 1:
+        return
+    digest = xxhash.xxh3_128()
+    for key, values in (item for arrays in inputs for item in arrays.items()):
+        if isinstance(values, np.ndarray) and values.ndim and is_number(values.dtype):
+            digest.update(repr((key, values.shape, values.dtype.name)).encode())
+            for chunk in MemoryRows(values).chunks():
+                digest.update(raw_bytes(chunk))
+    group.agree("arrays", digest.hexdigest())
 
 
 def _with_old_features(table: SourceTable, present: Mapping[str, Table]) -> SourceTable:
@@ -107,9 +183,7 @@ def _configured(
         raise BadInput(f"{source.name}: {error}") from None
 
 
-def _with_slot_files(
-    sources: list[Source], slots: Mapping[str, Location], pick: Pick
-) -> list[Source]:
+def _with_slots(sources: list[Source], slots: Slots, pick: Pick) -> list[Source]:
     if not slots:
         return sources
     if len(sources) > 1:
@@ -121,15 +195,17 @@ def _with_slot_files(
     return [sources[0].with_tables([table.with_readers({**table.readers, **readers})])]
 
 
-def _slot_reader(path: Location, slot: str, table: Table, pick: Pick) -> RowReader:
-    from embtool.formats.arrays.tables import check_slot_shape
+def _slot_reader(given: Location | np.ndarray, slot: str, table: Table, pick: Pick) -> RowReader:
     from embtool.formats.catalog import open_arrays
     from embtool.formats.shards import per_shard
 
-    sharded = per_shard.is_pattern(path)
-    arrays = (
-        per_shard.sharded_arrays(path, hints_of(pick).layout)[0] if sharded else open_arrays(path)
-    )
+    arrays: Mapping[str, StoredArray]
+    if isinstance(given, np.ndarray):
+        path, arrays = _IN_MEMORY, {slot: array_in_memory(given)}
+    elif per_shard.is_pattern(given):
+        path, arrays = str(given), per_shard.sharded_arrays(given, hints_of(pick).layout)[0]
+    else:
+        path, arrays = str(given), open_arrays(given)
     keys = [key for key in arrays if len(arrays) == 1 or key in (slot, f"{table.name}/{slot}")]
     if len(keys) != 1 or not is_number(arrays[keys[0]].dtype):
         raise BadInput(
@@ -141,8 +217,8 @@ def _slot_reader(path: Location, slot: str, table: Table, pick: Pick) -> RowRead
 
 
 def _replace_shard(
-    draft: Draft, whole: Sequence[Source], pick: Pick, slots: Mapping[str, Location], shard: int
-) -> dict[str, Any]:
+    draft: Draft, whole: Sequence[Source], pick: Pick, slots: Slots, shard: int
+) -> ReplacedShard:
     if len(whole) == 1 and whole[0].unnamed:  # The arrays of a Retrieve op, for a table of the set.
         pick = changed(
             pick, tables=picked_names(draft.specs.values(), pick, draft.root), table_ids=()
@@ -150,7 +226,7 @@ def _replace_shard(
         if len(pick.tables) > 1:
             raise BadInput(f"{whole[0].name}: pick its table with --table: {listed(pick.tables)}.")
     rows = {}
-    for source in _with_slot_files(pick_tables(whole, pick), slots, pick):
+    for source in _with_slots(pick_tables(whole, pick), slots, pick):
         picked_names(draft.specs.values(), Pick(tables=list(source.tables)), draft.root)
         for name, table in source.tables.items():
             rows[name] = _put_shard(draft, source, table, shard)

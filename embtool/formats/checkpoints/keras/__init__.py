@@ -1,6 +1,5 @@
 """Keras models: `.h5`, `.weights.h5` and `.keras`, zipped or not. They are read, not written."""
 
-import itertools
 import re
 
 from embtool.containers import hdf5
@@ -16,10 +15,6 @@ _TELLING_PATH = re.compile(r"(?:.*/)?(?:(vars/[0-9]+)|parameters)", re.DOTALL)
 _LEGACY_ATTRIBUTES = ("layer_names", "layer_names0", "keras_version", "model_config")
 
 
-def _telling_dataset(key: str, item: object) -> re.Match[str] | None:
-    return _TELLING_PATH.fullmatch(key) if hasattr(item, "shape") else None
-
-
 def _claims(container: Container) -> bool:
     if container.kind is not Kind.HDF5:
         return WEIGHTS in (container.members if container.kind is Kind.ZIP else container.names)
@@ -27,15 +22,15 @@ def _claims(container: Container) -> bool:
     with hdf5.open_hdf5(path.open()) as file:
         if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
             return True
-        matches = itertools.starmap(_telling_dataset, hdf5.members(file, path).items())
-        match = next(filter(None, matches), None)
-    return bool(match and match[1])
+        for key, item in hdf5.members(file, path).items():
+            if hasattr(item, "shape") and (match := _TELLING_PATH.fullmatch(key)):
+                return match[1] is not None
+    return False
 
 
 def _read(container: Container, hints: Hints) -> Source:
-    path = container.file()
-    tables, layout = tables_of(open_model(path), hints)
-    return Source(str(path), FORMAT.name, (path,), tables, layout)
+    tables, layout = tables_of(open_model(container), hints)
+    return Source(container.name, FORMAT.name, (container.location,), tables, layout)
 
 
 FORMAT = Format(
@@ -44,6 +39,4 @@ FORMAT = Format(
     _read,
     claims=_claims,
     suffixes=(".keras",),
-    specificity=10,
-    arrays=lambda path: open_model(path).arrays,
 )

@@ -1,17 +1,18 @@
 """What a Keras file holds: its arrays, its layers' names, and perhaps the model's config."""
 
-import json
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import BinaryIO, cast
 
 from embtool.containers import hdf5, zips
 from embtool.containers.arrays import StoredArray, lazy_array
+from embtool.containers.detect import Container
 from embtool.containers.hdf5_arrays import stored_arrays
-from embtool.errors import BrokenSource
-from embtool.formats.checkpoints.spec_file import read_json
+from embtool.containers.kinds import Kind
+from embtool.containers.text import parse_json, read_json, whole_text
+from embtool.storage.inputs import Input
 from embtool.storage.interface import Blob, Location
-from embtool.tables.bounds import MAX_HEADER_BYTES
 
 WEIGHTS = "model.weights.h5"
 _CONFIG = "config.json"
@@ -27,16 +28,20 @@ class Model:
     config: object = None
 
 
-def open_model(path: Location) -> Model:
-    if path.is_folder():
-        config = read_json(path / _CONFIG) if (path / _CONFIG).is_file() else None
-        return replace(open_model(path / WEIGHTS), path=path, config=config)
-    whole = path.open()
-    if not whole.read(0, 4).startswith(zips.MAGICS):
-        return _weights(path, whole)
-    members = zips.ZipMembers(path)
+def open_model(container: Container) -> Model:
+    path = container.file()
+    if container.kind is Kind.HDF5:
+        return _weights(path, path.open())
+    if container.kind is Kind.FOLDER:
+        config = read_json(path / _CONFIG) if _CONFIG in container.names else None
+        return replace(_weights(path / WEIGHTS, (path / WEIGHTS).open()), path=path, config=config)
+    members, config = zips.ZipMembers(path), None
     with zips.open_zip(path) as archive:
-        member, config = archive.getinfo(WEIGHTS), _config(members, archive, path)
+        member = archive.getinfo(WEIGHTS)
+        if _CONFIG in container.members:
+            with members.open(archive, archive.getinfo(_CONFIG)) as stream:
+                text = Input(cast(BinaryIO, stream), f"{path}: {_CONFIG}")
+                config = parse_json(whole_text(text), text.name)
     model = _weights(path, members.peek(member))
     arrays = {key: _checked(array, members, member) for key, array in model.arrays.items()}
     return Model(path, arrays, model.names, config)
@@ -48,17 +53,6 @@ def _weights(path: Location, extent: Blob) -> Model:
         groups = (key for key in members if key.rpartition("/")[2] == "vars")
         names = {key: name for key in groups if (name := hdf5.text_attribute(members[key], "name"))}
         return Model(path, stored_arrays(path, members, extent), names)
-
-
-def _config(members: zips.ZipMembers, archive: zipfile.ZipFile, path: Location) -> object:
-    if _CONFIG not in archive.namelist():
-        return None
-    with members.open(archive, archive.getinfo(_CONFIG)) as stream:
-        text = stream.read(MAX_HEADER_BYTES)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise BrokenSource(f"{path} is damaged: its {_CONFIG} cannot be read as JSON.") from None
 
 
 def _checked(array: StoredArray, members: zips.ZipMembers, member: zipfile.ZipInfo) -> StoredArray:

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from embtool.containers.arrays import StoredArray
+from embtool.containers.text import read_json
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed
 from embtool.formats.checkpoints.keras.config import is_layer_config, slots_of, stacks_of
 from embtool.formats.checkpoints.keras.files import Model, objects_in
-from embtool.formats.checkpoints.spec_file import read_json
 from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.formats.interface import Hints
 from embtool.layout.layout import DIV, SPARSECORE, Layout, Stack

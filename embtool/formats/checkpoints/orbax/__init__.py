@@ -4,14 +4,14 @@ from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
-from embtool.formats.checkpoints.orbax.steps import recognises
+from embtool.formats.checkpoints.orbax.steps import claims
 from embtool.formats.interface import Destination, Format, Hints
 
 
 def _read(container: Container, hints: Hints) -> Source:
     from embtool.formats.checkpoints.orbax.reader import read
 
-    return read(container.file(), hints)
+    return read(container, hints)
 
 
 def _write(source: Source, destination: Destination) -> Sink:
@@ -25,8 +25,7 @@ FORMAT = Format(
     {Kind.FOLDER, Kind.TAR},
     _read,
     _write,
-    claims=lambda container: recognises(container.location, container.head),
-    specificity=3,
+    claims=claims,
     has_layout=True,
     has_limits=True,
     has_versions=True,

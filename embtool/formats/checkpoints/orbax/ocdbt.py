@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from embtool.errors import BrokenSource
-from embtool.formats.checkpoints.orbax.steps import Files, check_path
-from embtool.formats.metadata import parsing
+from embtool.formats.checkpoints.orbax.steps import Files
+from embtool.formats.metadata import check_path, parsing
 from embtool.storage.interface import Blob, MemoryBlob
 
 MANIFEST = "manifest.ocdbt"

@@ -14,8 +14,9 @@ import numpy as np
 
 from embtool.engine.source import Extras
 from embtool.formats.checkpoints.orbax.checkpoint import Key, Leaf, LeafJson
-from embtool.formats.checkpoints.orbax.steps import Files, check_path
+from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.checkpoints.orbax.textproto import Message
+from embtool.formats.metadata import check_path
 from embtool.rows.readers import FileRows, MemoryRows, OffsetRows, RowReader
 from embtool.rows.sorting.key_lists import BYTE
 from embtool.tables.table import Table

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from embtool.containers.detect import Container
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf, open_step, outside
@@ -23,9 +24,8 @@ from embtool.formats.checkpoints.orbax.spec import (
     Spec,
     StackSpec,
     feature_ranks,
-    parse_spec,
     read_spec_file,
-    spec_lines,
+    spec_in,
     spec_paths,
 )
 from embtool.formats.checkpoints.orbax.steps import find_step
@@ -69,8 +69,8 @@ class _Variables:
         return [".".join(leaf.names[len(self.node.keys) + 1 :]) for leaf in self.slots]
 
 
-def read(path: Location, hints: Hints) -> Source:
-    step = find_step(path, hints.version)
+def read(container: Container, hints: Hints) -> Source:
+    path, step = container.location, find_step(container, hints.version)
     checkpoint = open_step(step)
     spec, spec_path = _find_spec(checkpoint, hints.spec)
     found = _find_variables(checkpoint, {stack.name for stack in spec.stacks} if spec else ())
@@ -105,7 +105,7 @@ def read(path: Location, hints: Hints) -> Source:
     rest = {name: item for name, item in others.items() if name not in (note_path, spec_path)}
     paths = (path, step.folder) if path.is_folder() else (path,)
     return Source(
-        str(path),
+        container.name,
         FORMAT_NAME,
         paths,
         by_name(tables),
@@ -124,8 +124,7 @@ def _find_spec(checkpoint: Checkpoint, given: Location | None) -> tuple[Spec | N
         raise BadInput(f"{checkpoint.where} has several specs: {listed(paths)}. Pick with --spec.")
     if not paths:
         return None, None
-    where = f"{checkpoint.where}/{paths[0]}"
-    return parse_spec(spec_lines(checkpoint.files[paths[0]]), where), paths[0]
+    return spec_in(checkpoint.files[paths[0]], f"{checkpoint.where}/{paths[0]}"), paths[0]
 
 
 def _counter(checkpoint: Checkpoint) -> int | None:

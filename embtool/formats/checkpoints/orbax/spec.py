@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
+from embtool.containers.text import whole_text
 from embtool.errors import BadInput, listed
 from embtool.formats.checkpoints.orbax import textproto
 from embtool.formats.checkpoints.orbax.origin import Origin
@@ -26,9 +27,8 @@ from embtool.formats.checkpoints.orbax.textproto import (
 from embtool.formats.metadata import parsing
 from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.stacking import PaddedStack, pad_stack
-from embtool.storage.inputs import open_input
+from embtool.storage.inputs import Input, open_input
 from embtool.storage.interface import Blob, Location
-from embtool.storage.text import lines
 from embtool.tables.table import Feature, Setting, Table
 from embtool.units import ceil_div
 
@@ -134,12 +134,11 @@ def spec_paths(files: Files) -> list[str]:
 
 def read_spec_file(path: Location) -> Spec:
     with open_input(path / SPEC_FILE if path.is_folder() else path) as stream:
-        return parse_spec(list(lines(stream)), path)
+        return parse_spec(whole_text(stream).split("\n"), path)
 
 
-def spec_lines(file: Blob) -> list[str]:
-    with parsing(file.name):
-        return file.whole().decode("utf-8-sig").split("\n")
+def spec_in(file: Blob, where: str) -> Spec:
+    return parse_spec(whole_text(Input(file.stream(), where)).split("\n"), where)
 
 
 def parse_spec(text: Sequence[str], where: object) -> Spec:

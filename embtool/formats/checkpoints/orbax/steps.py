@@ -1,27 +1,23 @@
 """Finding the step to read and its files: in a manager's directory, an archive, or alone."""
 
-import contextlib
 import json
-import os
 import re
 import tarfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
+from embtool.containers.detect import Container
+from embtool.containers.kinds import Kind
 from embtool.errors import BadInput, BrokenSource, listed, log
-from embtool.formats.metadata import parsing
-from embtool.storage.inputs import open_input
+from embtool.formats.metadata import check_path, parsing
 from embtool.storage.interface import CHUNK_BYTES, Blob, Key, Location
 from embtool.storage.scratch import Scratch, ScratchStore
 
 STEP_METADATA, TREE_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
 _TEMPORARY = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(rf"(.+_)?([0-9]{{1,18}})({re.escape(_TEMPORARY)}.*)?")
-_LONGEST_FILE_NAME = 255
 Files = Mapping[str, Blob]  # By relative path.
-_TAR_MAGIC = slice(257, 262)
 
 
 @dataclass(frozen=True)
@@ -34,20 +30,20 @@ class Step:
     digits: int = 1
 
 
-def recognises(path: Location, head: bytes) -> bool:
-    if path.is_folder():
-        return _is_step(path) or bool(steps_in(path))
-    with contextlib.suppress(zlib.error):
-        head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, _TAR_MAGIC.stop)
-    return head[_TAR_MAGIC] == b"ustar" and b"\0" in head[: _TAR_MAGIC.start]
+def claims(container: Container) -> bool:
+    if container.kind is Kind.TAR:
+        return True
+    folder, names = container.location, container.names
+    return _is_step(folder, names) or bool(steps_in(folder, names))
 
 
-def find_step(path: Location, wanted: int | None) -> Step:
-    folder = path if path.is_folder() else _unpacked(path)
-    if _is_step(folder):
+def find_step(container: Container, wanted: int | None) -> Step:
+    path = container.name
+    folder = _unpacked(container) if container.kind is Kind.TAR else container.location
+    if _is_step(folder, names := names_in(folder)):
         match = _STEP_NAME.fullmatch(folder.resolved().name)
         steps = [Step(folder, int(match[2]) if match else None)]
-    elif not (steps := steps_in(folder)):
+    elif not (steps := steps_in(folder, names)):
         raise BadInput(f"{path} holds no Orbax checkpoint.")
     chosen = [step for step in steps if wanted in (None, step.number)]
     if not chosen:
@@ -63,25 +59,24 @@ def find_step(path: Location, wanted: int | None) -> Step:
     return complete
 
 
-def _unpacked(path: Location) -> Location:
+def _unpacked(archive: Container) -> Location:
     """A tar archive as a folder. It is unpacked into one file, so no name reaches the disk."""
-    scratch, store = Scratch(), ScratchStore()
+    path, root, scratch, store = archive.name, Key(archive.name), Scratch(), ScratchStore()
     try:
-        for name, size, stream in _members(path):
-            store.add(path.key / name, scratch.spool(stream, f"{path}: {name}", size))
+        for name, size, stream in _members(archive.stream.buffered(), path):
+            store.add(root / name, scratch.spool(stream, f"{path}: {name}", size))
     except tarfile.TarError as error:
         raise BrokenSource(f"{path} is cut short or damaged: {error}.") from None
-    folder = Location(store, path.key)
-    while len(names := folder.names()) == 1 and not (steps_in(folder) or _is_step(folder)):
+    folder = Location(store, root)
+    while len(names := folder.names()) == 1:
+        if steps_in(folder, names) or _is_step(folder, names):
+            break
         folder = folder / names[0]
     return folder
 
 
-def _members(path: Location) -> Iterator[tuple[str, int, IO[bytes]]]:
-    with (
-        open_input(path) as raw,
-        tarfile.open(fileobj=(stream := raw.buffered()), mode="r|") as archive,
-    ):
+def _members(stream: IO[bytes], path: str) -> Iterator[tuple[str, int, IO[bytes]]]:
+    with tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
             name = member.name.removeprefix("./")
             if member.isdir() or Key(name).name.startswith("._"):  # macOS adds the latter.
@@ -94,7 +89,7 @@ def _members(path: Location) -> Iterator[tuple[str, int, IO[bytes]]]:
             pass
 
 
-def _names_in(folder: Location) -> list[str]:
+def names_in(folder: Location) -> list[str]:
     """A directory that cannot be listed, such as `lost+found`, is no part of a checkpoint."""
     try:
         return folder.names()
@@ -102,28 +97,28 @@ def _names_in(folder: Location) -> list[str]:
         return []
 
 
-def _is_step(folder: Location) -> bool:
-    names = _names_in(folder)
+def _is_step(folder: Location, names: Sequence[str]) -> bool:
     if STEP_METADATA in names or TREE_METADATA in names or _TEMPORARY in folder.resolved().name:
         return True
     items = (name for name in names if not (_STEP_NAME.fullmatch(name) or name[0] == "."))
-    found = (_names_in(folder / name) for name in items)
+    found = (names_in(folder / name) for name in items)
     # A child with step metadata is a checkpoint of its own, not an item of this one.
     return any(TREE_METADATA in inside and STEP_METADATA not in inside for inside in found)
 
 
-def steps_in(folder: Location) -> list[Step]:
+def steps_in(folder: Location, names: Sequence[str]) -> list[Step]:
     """A manager's steps, newest first."""
     steps = [
         Step(child, int(match[2]), match[1] or "", len(match[2]) if match[2][0] == "0" else 1)
-        for name in _names_in(folder)
-        if (match := _STEP_NAME.fullmatch(name)) and _is_step(child := folder / name)
+        for name in names
+        if (match := _STEP_NAME.fullmatch(name))
+        and _is_step(child := folder / name, names_in(child))
     ]
     return sorted(steps, key=lambda step: -(step.number or 0))
 
 
 def _unfinished(folder: Location) -> bool:
-    names = _names_in(folder)
+    names = names_in(folder)
     if any(_TEMPORARY in name for name in (folder.resolved().name, *names)):
         return True
     if STEP_METADATA not in names:
@@ -136,10 +131,3 @@ def _unfinished(folder: Location) -> bool:
 def check_step_name(name: str) -> None:
     if not _STEP_NAME.fullmatch(name):
         raise BadInput(f"{name} has too many digits for a step's directory.")
-
-
-def check_path(path: str, where: object) -> None:
-    """Refuse a path that is not a plain name below its directory."""
-    for part in path.split("/"):
-        if part in ("", ".", "..") or "\0" in part or len(os.fsencode(part)) > _LONGEST_FILE_NAME:
-            raise BadInput(f"{where}: {path!r} cannot name a file inside a checkpoint.")

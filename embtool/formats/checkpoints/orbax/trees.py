@@ -19,7 +19,8 @@ from embtool.formats.checkpoints.orbax.origin import (
     unpack,
 )
 from embtool.formats.checkpoints.orbax.spec import SPEC_FILE
-from embtool.formats.checkpoints.orbax.steps import STEP_METADATA, TREE_METADATA, check_path
+from embtool.formats.checkpoints.orbax.steps import STEP_METADATA, TREE_METADATA
+from embtool.formats.metadata import check_path
 from embtool.rows.readers import RowReader
 
 _NNX_HOME = Leaf("model", ()).child("embedding_layer", "embedding_table", "value")

@@ -19,8 +19,8 @@ from embtool.formats.checkpoints.orbax.origin import (
     json_reader,
 )
 from embtool.formats.checkpoints.orbax.reader import SLOT, TABLE
-from embtool.formats.checkpoints.orbax.spec import DEFAULT_LIMIT, parse_spec, spec_lines, spec_text
-from embtool.formats.checkpoints.orbax.steps import check_step_name, steps_in
+from embtool.formats.checkpoints.orbax.spec import DEFAULT_LIMIT, spec_in, spec_text
+from embtool.formats.checkpoints.orbax.steps import check_step_name, names_in, steps_in
 from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
@@ -83,7 +83,7 @@ class CheckpointWriter(Sink):
         with reading_back(destination.path):
             specs = {name: (item.spec, item.optimizer) for name, item in tables.items()}
             spec = spec_text(step.origin.spec, layout, specs).encode()
-            parse_spec(spec_lines(MemoryBlob(spec, spec_path)), spec_path)
+            spec_in(MemoryBlob(spec, spec_path), spec_path)
         note = {
             "layout": {name: value for name in _NOTED if (value := getattr(layout, name))},
             "stacks": {stack.name: _stack_note(stack) for stack in stacks},
@@ -183,7 +183,7 @@ def _step_output(destination: Destination, name: str, number: int) -> Output:
     folder = destination.path
     if folder.name.endswith((".tgz", ".tar", ".tar.gz")) and not folder.is_folder():
         raise BadInput(f"{folder} names an archive, but orbax is written as a directory.")
-    newest = next(iter(steps_in(folder)), None)
+    newest = next(iter(steps_in(folder, names_in(folder))), None)
     if newest and (newest.number or 0) > number:
         log.warning(f"a trainer would restore {newest.folder}, which is later than step {number}")
     return destination.folder(folder / name)

@@ -5,7 +5,7 @@ from embtool.containers.kinds import Kind
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME
-from embtool.formats.checkpoints.tensorflow.prefixes import recognises
+from embtool.formats.checkpoints.tensorflow.prefixes import claims
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout
 from embtool.layout.target import Target
@@ -35,8 +35,7 @@ FORMAT = Format(
     _read,
     _write,
     (".ckpt",),
-    claims=lambda container: recognises(container.location, container.head),
-    specificity=20,  # A data file is raw numbers, which may look like anything.
+    claims=claims,
     fit_layout=_fit_layout,
     has_layout=True,
     has_versions=True,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from embtool.containers.tfrecord import mask
 from embtool.errors import BrokenSource
 from embtool.formats.checkpoints.tensorflow import crc, protos
 from embtool.formats.checkpoints.tensorflow.index import (
@@ -143,7 +144,7 @@ class SliceBytes(RowReader):
             part = buffer[: self.rows - position]
             self._file.read_into(self._piece.offset + position, part)
             value = crc.extend(value, part)
-        return crc.mask(value)
+        return mask(value)
 
     def _lengths(self) -> tuple[int, int]:
         """Strings start with their lengths as varints, but the CRC takes those at fixed width."""

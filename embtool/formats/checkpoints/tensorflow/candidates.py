@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
+from embtool.containers.text import read_json
 from embtool.errors import BadInput, unknown
 from embtool.formats.arrays.tables import check_slot_shape
-from embtool.formats.checkpoints.spec_file import read_json
 from embtool.formats.checkpoints.tensorflow import names
 from embtool.formats.checkpoints.tensorflow.bundle import Variable, number_type
 from embtool.formats.checkpoints.tensorflow.names import OPTIMIZER_SLOT, V1, V2, VALUE

@@ -6,10 +6,10 @@ import threading
 import google_crc32c
 import numpy as np
 
+from embtool.containers.tfrecord import mask
 from embtool.storage.interface import Bytes
 
 _ONES = 0xFFFFFFFF
-_MASK_DELTA = 0xA282EAD8
 # Polynomials are held with x^0 in the top bit.
 _POLYNOMIAL = 0x82F63B78
 _X0, _X8 = 1 << 31, 1 << 23
@@ -18,10 +18,6 @@ _X0, _X8 = 1 << 31, 1 << 23
 def extend(crc: int, data: Bytes) -> int:
     # The library takes an array as it is, but neither a bytearray nor a memoryview.
     return google_crc32c.extend(crc, np.frombuffer(data, np.uint8))
-
-
-def mask(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _ONES
 
 
 def checksum(data: Bytes) -> int:

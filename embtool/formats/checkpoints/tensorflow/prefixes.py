@@ -4,10 +4,12 @@ import contextlib
 import os
 import re
 
+from embtool.containers.detect import Container, open_container
+from embtool.containers.kinds import Kind
+from embtool.containers.text import preview, whole_text
 from embtool.errors import BadInput, BrokenSource, listed
 from embtool.storage.inputs import open_input
 from embtool.storage.interface import Location
-from embtool.storage.text import lines
 
 STATE_FILE = "checkpoint"
 _STATE_FIELD = "model_checkpoint_path"
@@ -44,31 +46,29 @@ def is_saved_model(folder: Location) -> bool:
     return index_path(folder / _SAVED_MODEL_PREFIX).is_file()
 
 
-def recognises(path: Location, head: bytes) -> bool:
-    if path.is_file():
-        if path.name == STATE_FILE:
-            return _STATE_FIELD.encode() in head.replace(b"\0", b"")
-        match = _OWN_FILE.fullmatch(path.name)
-        # Other programs name their files `.index` too. Ours starts with the empty key.
-        return bool(match) and (
-            path.key.suffix != ".index" or _has_data(path) or head[:2] == b"\0\0"
-        )
-    return _holds_checkpoints(path) if path.is_folder() else bool(_of_stem(path))
-
-
-def _has_data(index: Location) -> bool:
-    return len(files_by_prefix(index.parent).get(index.key.stem, ())) > 1
-
-
-def _holds_checkpoints(path: Location) -> bool:
-    files = [file for some in files_by_prefix(path).values() for file in some]
-    return is_saved_model(path) or any(map(_is_ours, files)) or _is_ours(path / STATE_FILE)
+def claims(container: Container) -> bool:
+    path = container.location
+    if container.kind in (Kind.NOTHING, Kind.GLOB):
+        return bool(_of_stem(path))
+    if container.kind is Kind.FOLDER:
+        own = [name for name in container.names if name == STATE_FILE or _OWN_FILE.fullmatch(name)]
+        return any(_is_ours(path / name) for name in own) or is_saved_model(path)
+    if path.name == STATE_FILE:
+        return _STATE_FIELD in preview(container.head)
+    if path.key.suffix != ".index":
+        return _OWN_FILE.fullmatch(path.name) is not None
+    # Other programs name their files `.index` too. Ours starts with the empty key.
+    has_data = len(files_by_prefix(path.parent).get(path.key.stem, ())) > 1
+    return has_data or container.head.startswith(b"\0\0")
 
 
 def _is_ours(file: Location) -> bool:
     if not file.is_file():
         return False
-    return recognises(file, file.open().stream().read(1024))
+    if file.key.suffix.startswith(".data-"):  # Its bytes tell nothing.
+        return True
+    with open_container(file) as container:
+        return claims(container)
 
 
 def _of_stem(path: Location) -> list[str]:
@@ -88,13 +88,16 @@ def find_prefix(path: Location, number: int | None) -> Location:
         prefix = _choose(path.parent, _of_stem(path), number, path)
     if not index_path(prefix).is_file():
         raise BrokenSource(f"{index_path(prefix)} is missing. Did the save finish?")
+    with open_container(index_path(prefix)) as index:
+        if index.kind is Kind.LFS_POINTER:
+            raise index.refusal("a checkpoint's index")
     return prefix
 
 
 def _in_folder(folder: Location, number: int | None) -> Location:
     if number is None and _is_ours(folder / STATE_FILE):
         with open_input(folder / STATE_FILE) as stream:
-            return folder / newest_in_state("".join(lines(stream)), stream.name)
+            return folder / newest_in_state(whole_text(stream), stream.name)
     if is_saved_model(folder) and not files_by_prefix(folder):
         folder = (folder / _SAVED_MODEL_PREFIX).parent
     return _choose(folder, list(files_by_prefix(folder)), number, folder)

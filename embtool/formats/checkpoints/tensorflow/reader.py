@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from embtool.engine.source import Source, SourceTable, by_name
-from embtool.errors import BadInput, listed
+from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.tensorflow import graph, names, stacks
 from embtool.formats.checkpoints.tensorflow.bundle import Bundle
 from embtool.formats.checkpoints.tensorflow.candidates import (
@@ -44,6 +44,8 @@ def read(path: Location, hints: Hints) -> Source:
         raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {held}.")
     wanted = {*hints.tables}
     chosen = [item for item in found if (item.name in wanted if wanted else item.implied)]
+    for item in chosen:
+        _warn_if_hash_table(item, bundle)
     orders = _orders(chosen, hints.layout, path)
     layout = _layout(chosen, orders, hints.layout, bundle.file_count)
     counter, step = find_step(bundle)
@@ -62,6 +64,16 @@ def read(path: Location, hints: Hints) -> Source:
         version=split_number(bundle.prefix.name)[1],
         extras=(pack(bundle, rest, counter, step),),
     )
+
+
+def _warn_if_hash_table(item: Candidate, bundle: Bundle) -> None:
+    """A hash table is saved as `NAME-keys` and `NAME-values`, in no particular order."""
+    name, found, rest = item.key.rpartition("-values")
+    if found and (keys := f"{name}-keys{rest}") in bundle.variables:
+        log.warning(
+            f"{bundle.prefix}: {item.key!r} holds the values of a hash table, whose ids are in "
+            f"{keys!r}. embtool does not read those: it numbers the rows 0, 1, 2, ... as saved"
+        )
 
 
 def _candidates(bundle: Bundle, hints: Hints) -> tuple[list[Candidate], list[str]]:

@@ -1,6 +1,10 @@
-"""Reading shard files: all of one table's shards, each exactly once, in any order."""
+"""Shard files: for each shard, the operands of the `LoadTPUEmbedding...Parameters` ops.
+
+A source is all of its tables' shards, each exactly once, in any order.
+"""
 
 import fnmatch
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -9,23 +13,33 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embtool.containers import hdf5
-from embtool.containers.hdf5_arrays import stored_arrays
+from embtool.containers.detect import Container
+from embtool.containers.hdf5_arrays import group_paths, stored_arrays
+from embtool.containers.kinds import Kind
+from embtool.engine.group import Group
+from embtool.engine.plan import Transfer
+from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed
-from embtool.formats.arrays.details import with_details
+from embtool.formats.arrays.details import details_text, with_details
 from embtool.formats.arrays.tables import check_slot_shape
-from embtool.formats.interface import Hints
-from embtool.formats.shards.shard_files.writer import DETAILS, IDENTITY, LAYOUT
-from embtool.layout.layout import SPARSECORE, Layout, Stack, layout_from_json
+from embtool.formats.interface import Destination, Format, Hints, named_together
+from embtool.formats.metadata import reading_back
+from embtool.layout.layout import SPARSECORE, Layout, Stack, layout_from_json, layout_to_json
+from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
-from embtool.rows.sharded import ShardedRows
-from embtool.storage.interface import Location
-from embtool.tables.table import PARAMETERS, RowType
+from embtool.rows.sharded import ShardedRows, write_slabs
+from embtool.storage.interface import Key, Location, MemoryBlob
+from embtool.storage.scratch import ScratchStore
+from embtool.tables.ids import spans
+from embtool.tables.table import PARAMETERS, RowType, Table
 
 if TYPE_CHECKING:
     import h5py
 
 _PATTERN = "shard-*-of-*.h5"
+_DETAILS, _LAYOUT, _IDENTITY = "embtool", "embtool_layout", "embtool_source"
+_OVERHEAD_BYTES = 4096  # For each table in each file, roughly.
 
 
 @dataclass(frozen=True)
@@ -53,11 +67,11 @@ class _ShardFile:
     readers: Mapping[str, Mapping[str, RowReader]]
 
 
-def recognises(path: Location) -> bool:
-    if path.is_folder():
-        return bool(_files_in(path))
-    with hdf5.open_hdf5(path.open()) as file:
-        return LAYOUT in file.attrs or bool(_table_groups(hdf5.members(file, path)))
+def _claims(container: Container) -> bool:
+    if container.kind is Kind.FOLDER:
+        return bool(fnmatch.filter(container.names, _PATTERN))
+    with hdf5.open_hdf5(container.file().open()) as file:
+        return _LAYOUT in file.attrs or bool(_table_groups(hdf5.members(file, container.name)))
 
 
 def _files_in(folder: Location) -> list[Location]:
@@ -72,8 +86,8 @@ def _table_groups(members: hdf5.Members) -> list[str]:
     ]
 
 
-def read_files(paths: Sequence[Location], hints: Hints) -> Source:
-    name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
+def _read_files(paths: Sequence[Location], hints: Hints) -> Source:
+    name = named_together(paths)
     files: dict[int, _ShardFile] = {}
     first = None
     for path in (one for item in paths for one in _files_in(item) or [item]):
@@ -112,10 +126,10 @@ def _open(path: Location) -> _ShardFile:
         return _ShardFile(
             path,
             shards.pop(),
-            hdf5.text_attribute(file, IDENTITY),
-            hdf5.text_attribute(file, LAYOUT),
+            hdf5.text_attribute(file, _IDENTITY),
+            hdf5.text_attribute(file, _LAYOUT),
             {names[key]: _header(members[key], arrays[key], path) for key in arrays},
-            {names[key]: hdf5.text_attribute(members[key], DETAILS) for key in arrays},
+            {names[key]: hdf5.text_attribute(members[key], _DETAILS) for key in arrays},
             {names[key]: readers for key, readers in arrays.items()},
         )
 
@@ -215,3 +229,106 @@ def _table(
     table = table.with_readers({array: joined(array) for array in order})
     table = with_details(table, first.details[name], first.path)
     return table.with_spec(step=header.step, table_id=header.table_id, config=header.config)
+
+
+class ShardWriter(Sink):
+    divisible = resumable = True
+
+    def __init__(self, source: Source, destination: Destination) -> None:
+        self._source = source
+        self._layout = layout = destination.layout
+        self._groups = group_paths(source.specs)
+        shards = sorted(set(destination.shards)) or range(layout.shards)
+        for shard in shards:
+            layout.check_shard(shard)
+        names = {shard: f"shard-{shard:05d}-of-{layout.shards:05d}.h5" for shard in shards}
+        if destination.shards:  # These join whatever shards the directory has already.
+            self.outputs = [destination.file(destination.path / name) for name in names.values()]
+            paths = {shard: item.staging for shard, item in zip(names, self.outputs, strict=True)}
+        else:
+            self.outputs = [destination.folder()]
+            paths = {shard: self.outputs[0].staging / name for shard, name in names.items()}
+        self._files = {shard: hdf5.FlatFile(path) for shard, path in paths.items()}
+        runs = spans(np.diff(shards, prepend=-2) != 1)
+        self.transfers = [
+            Transfer(
+                [reader],
+                functools.partial(self._write, f"{self._groups[name]}/{array}"),
+                layout.placement(table.spec),
+                files=layout.shards,
+                shards=range(shards[start], shards[stop - 1] + 1),
+            )
+            for name, table in source.tables.items()
+            for array, reader in table.readers.items()
+            for start, stop in runs
+        ]
+        self.files = len(shards)
+        self.nbytes = sum(item.nbytes for item in self.transfers)
+        self.nbytes += self.files * len(source.tables) * _OVERHEAD_BYTES
+        with reading_back(destination.path):
+            self._read_back(shards[-1])
+
+    def _read_back(self, shard: int) -> None:
+        """Parse one file without its rows. The others differ only in their `shard_id`."""
+
+        def fill(file: "h5py.File") -> None:
+            self._describe(shard, file)
+            for name, group in self._groups.items():
+                for array, row in self._source.tables[name].spec.arrays.items():
+                    hdf5.reserve(file, f"{group}/{array}", (0, *row.shape), row.dtype)
+
+        blob = MemoryBlob(hdf5.build_skeleton(fill).whole(), "a shard file")
+        file = _open(ScratchStore().add(Key(blob.name), blob))
+        _layout(file)
+        for name, table in self._source.tables.items():
+            with_details(table, file.details[name], file.path)
+
+    def begin(self, group: Group) -> None:
+        mine = group.share(self._layout.shards)
+        files = {shard: file for shard, file in self._files.items() if shard in mine}
+        for shard, flat in files.items():
+            datasets = {}
+            for name, spec in self._source.specs.items():
+                # The ops refuse an empty shard, so it gets one row of zeros.
+                rows = max(1, self._layout.placement(spec).shard_rows(shard))
+                for array, row_type in spec.arrays.items():
+                    datasets[f"{self._groups[name]}/{array}"] = rows, row_type
+            flat.create(datasets, functools.partial(self._describe, shard))
+        self.written_here = [flat.path for flat in files.values()]
+
+    def _describe(self, shard: int, file: "h5py.File") -> None:
+        file.attrs[_LAYOUT] = json.dumps(layout_to_json(self._layout))
+        file.attrs[_IDENTITY] = self._source.identity
+        for name, spec in self._source.specs.items():
+            file.require_group(self._groups[name]).attrs.update(self._attributes(spec, shard))
+
+    def _attributes(self, table: Table, shard: int) -> dict[str, object]:
+        return {
+            "table_name": table.name,
+            "table_id": table.table_id,
+            "num_shards": self._layout.shards,
+            "shard_id": shard,
+            "config": np.frombuffer(table.config, np.uint8),
+            "strategy": self._layout.strategy,
+            "rotation": self._layout.placement(table).rotation,
+            "rows": table.rows,
+            "step": table.step,
+            _DETAILS: details_text(table),
+        }
+
+    def _write(self, key: str, block: Block, values: list[np.ndarray]) -> None:
+        write_slabs(
+            block, values[0], lambda shard, row, data: self._files[shard].write(key, row, data)
+        )
+
+
+FORMAT = Format(
+    "shards",
+    {Kind.HDF5, Kind.FOLDER},
+    lambda container, hints: _read_files([container.file()], hints),
+    ShardWriter,
+    claims=_claims,
+    family=lambda _: "shards",
+    read_family=_read_files,
+    has_layout=True,
+)
