@@ -15,7 +15,7 @@ import embtool
 from embtool.ops.history import prune
 from embtool.ops.read.verify.verify import follow
 from embtool.storage.local import LocalFile
-from tests.support import EMBTOOL, child_environment, files_under, random_rows
+from tests.support import EMBTOOL, child_environment, files_under, in_group, random_rows
 
 
 def problems(cli, line):
@@ -192,3 +192,17 @@ def test_diff_names_differing_shapes_slots_and_tables(cli):
     out = cli("diff a.emb b.emb", code=1).out
     for words in ("10 x 4 and 12 x 4", "accumulators and none", "old: only in a", "new: only in b"):
         assert words in out
+
+
+def test_a_group_counts_each_unhealthy_row_once():
+    values = np.ones((50_000, 8), np.float32)
+    values[[3, 25_000, 49_999], 0] = np.nan
+    np.save("nan.npy", values)
+
+    def work(group):
+        return embtool.verify("nan.npy", run=embtool.Run(memory=1 << 20, group=group))
+
+    for found in in_group(3, work):
+        (problem,) = found.problems
+        assert problem.rows == (3, 49_999)
+        assert "NaN in 3 rows" in problem.message

@@ -16,7 +16,7 @@ _MODULUS = 1 << 128
 
 
 class Fingerprint:
-    """A table's hash: the sum of the hashes of fixed runs of rows, so they may come in any order."""
+    """A table's hash. It sums the hashes of fixed segments of rows, which may come in any order."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
