@@ -73,6 +73,8 @@ def test_a_directory_with_one_file_keeps_its_tensors_names(cli):
     cli.fails(f"inspect one --table {HEAD}", "unknown table")
     shutil.copy("one/model.safetensors", "m")
     cli.fails("inspect m", "several models", "model.safetensors.index.json")
+    os.remove(INDEX)
+    cli.fails("inspect m", "several models", Path(FIRST).name)
 
 
 def test_links_into_a_cache_are_followed_and_never_overwritten(cli):

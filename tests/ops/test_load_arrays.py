@@ -34,6 +34,13 @@ def test_a_lone_array_is_named_by_the_pick(given, expected):
     assert_same_bits(arrays_of("t.emb", "ads"), {"parameters": expected})
 
 
+def test_arrays_and_files_are_named_in_the_order_given():
+    np.save("file.npy", SLOT)
+    embtool.load("t.emb", [ROWS, "file.npy", -ROWS], pick=embtool.Pick(tables=["a", "b", "c"]))
+    for name, rows in {"a": ROWS, "b": SLOT, "c": -ROWS}.items():
+        assert_same_bits(arrays_of("t.emb", name), {"parameters": rows})
+
+
 def test_a_jax_array_is_an_array():
     import jax.numpy as jnp
 

@@ -63,8 +63,10 @@ def _files_of_one_model(container: Container) -> list[Location]:
         whole = [part for part in whole if part.name in _USUAL_NAMES] or whole
     matches = list(filter(None, (_SHARD.fullmatch(part.name) for part in parts)))
     families = {(match[1], int(match[3])) for match in matches}
-    if len(whole or families) > 1:
-        names = listed(part.name for part in whole or parts)
+    if any(part.name.endswith(_INDEX_SUFFIX) for part in whole):
+        families.clear()  # The index says which shards count.
+    if len(whole) + len(families) > 1:
+        names = listed(part.name for part in (parts if families else whole))
         raise BadInput(f"{container.name} holds several models. Name the file of one: {names}.")
     if whole:
         return whole

@@ -1,9 +1,10 @@
 """`load`: bringing tables, or one shard's rows, into a set."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace as changed
-from typing import Protocol, TypedDict, final
+from typing import Protocol, TypedDict, cast, final
 
 import numpy as np
 import xxhash
@@ -14,6 +15,7 @@ from embtool.engine.plan import block_bytes
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed
+from embtool.formats.arrays.increment import Increment
 from embtool.formats.arrays.tables import check_slot_shape, source_from_arrays
 from embtool.layout.target import KEEP_LAYOUT, Target
 from embtool.ops.move.add_tables import MovedTables, add_tables
@@ -83,8 +85,6 @@ def load(
         raise BadInput("load needs a source.")
     if shard_id is not None and (not replace or optimizer or settings or target):
         raise BadInput("--shard-id needs --replace, and takes no optimizer, settings or layout.")
-    names = [item for item in inputs if isinstance(item, str | os.PathLike)]
-    in_memory = [_arrays_in(item) for item in inputs if not isinstance(item, str | os.PathLike)]
     given_slots: Slots = {
         slot: locate(item).pinned()
         if isinstance(item, str | os.PathLike)
@@ -94,9 +94,8 @@ def load(
 
     def edit(draft: Draft) -> Loaded:
         draft.depends_on(item for item in given_slots.values() if isinstance(item, Location))
-        _check_same_everywhere([*in_memory, given_slots], draft.run.group)
-        whole, increments = open_inputs(names, pick, shard_id)
-        whole += map(_array_source, in_memory)
+        _check_same_everywhere(given_slots, draft.run.group)
+        whole, increments = _open(inputs, pick, shard_id, draft.run.group)
         if increments and whole:
             raise BadInput(
                 f"{whole[0].name} is not from store --since. Load tables and increments apart."
@@ -140,7 +139,7 @@ def _as_array(value: object, what: str) -> np.ndarray:
     return np.asarray(value)
 
 
-def _arrays_in(item: SupportsArray | Mapping[str, SupportsArray]) -> dict[str, np.ndarray]:
+def _arrays_in(item: object) -> dict[str, np.ndarray]:
     if not isinstance(item, Mapping):
         return {PARAMETERS: _as_array(item, "a source that is no path")}
     if not all(isinstance(key, str) for key in item):
@@ -148,17 +147,31 @@ def _arrays_in(item: SupportsArray | Mapping[str, SupportsArray]) -> dict[str, n
     return {key: _as_array(value, f"the value of {key!r}") for key, value in item.items()}
 
 
-def _array_source(arrays: Mapping[str, np.ndarray]) -> Source:
-    stored = {key: array_in_memory(values) for key, values in arrays.items()}
-    return source_from_arrays(_IN_MEMORY, "arrays", stored, "table", keyed=True)
+def _open(
+    inputs: Sequence[Input], pick: Pick, shard: int | None, group: Group
+) -> tuple[list[Source], list[Increment]]:
+    """Open the inputs in their order, since that is how `pick` names lone arrays."""
+    sources: list[Source] = []
+    increments: list[Increment] = []
+    for are_paths, some in itertools.groupby(inputs, lambda it: isinstance(it, str | os.PathLike)):
+        if are_paths:
+            opened = open_inputs(cast(list[PathLike], list(some)), pick, shard)
+            sources += opened[0]
+            increments += opened[1]
+            continue
+        for arrays in map(_arrays_in, some):
+            _check_same_everywhere(arrays, group)
+            stored = {key: array_in_memory(values) for key, values in arrays.items()}
+            sources.append(source_from_arrays(_IN_MEMORY, "arrays", stored, "table", keyed=True))
+    return sources, increments
 
 
-def _check_same_everywhere(inputs: Sequence[Slots], group: Group) -> None:
+def _check_same_everywhere(arrays: Slots, group: Group) -> None:
     """Each process writes some of the rows, so all of them must hold the same arrays."""
-    if group.size == 1:
+    if group.size == 1 or not any(isinstance(item, np.ndarray) for item in arrays.values()):
         return
     digest = xxhash.xxh3_128()
-    for key, values in (item for arrays in inputs for item in arrays.items()):
+    for key, values in arrays.items():
         if isinstance(values, np.ndarray) and values.ndim and is_number(values.dtype):
             digest.update(repr((key, values.shape, values.dtype.name)).encode())
             for chunk in MemoryRows(values).chunks():

@@ -93,14 +93,21 @@ class Writer(Sink):
         self._slices: dict[str, list[_SliceWriter]] = {}
         self.transfers: list[Transfer] = []
         records = self._add_tables(destination)
+        with reading_back(destination.path):
+            carried = self._carried()
+        self._add_others([*carried, *records])
         self._state = protos.state_text(os.fsencode(self._staging.index.key.stem))
         with reading_back(destination.path):
-            self._add_others(records)
-            parse_index(MemoryBlob(self._index(), "its index"))
-            if self._staging.folder:
-                newest_in_state(self._state, "its state file")
+            self._read_back()
         self.nbytes = sum(self._sizes)
         self.files = len(self._sizes) + (2 if self._staging.folder else 1)
+
+    def _read_back(self) -> None:
+        tables = {key: _abridged(self._variables[key]) for key in self._slices}
+        index = bundle_index((self._variables | tables).values(), len(self._sizes))
+        parse_index(MemoryBlob(index, "its index"))
+        if self._staging.folder:
+            newest_in_state(self._state, "its state file")
 
     def _add_tables(self, destination: Destination) -> list[Carried]:
         """Returns the records of the SparseCore layouts."""
@@ -113,7 +120,7 @@ class Writer(Sink):
             for name, table in tables.items()
             if name not in stacked
         }
-        flavours.warn_of_orders(placements, self._source, bool(destination.target.strategy))
+        flavours.warn_of_orders(placements, self._source, asked=bool(destination.target.strategy))
         for name, placement in placements.items():
             self._add_table(tables[name], placement)
         records: dict[str, list[protos.TableLayout]] = {}
@@ -189,9 +196,9 @@ class Writer(Sink):
         self._slices[key] = slices
         return lambda number, offset, data: slices[number].write(offset, data)
 
-    def _add_others(self, records: Sequence[Carried]) -> None:
+    def _add_others(self, carried: Sequence[Carried]) -> None:
         """Add what is no table. A table that took one's key replaces it."""
-        others = {item.variable.key: item for item in self._carried() + list(records)}
+        others = {item.variable.key: item for item in carried}
         others = {key: item for key, item in others.items() if key not in self._variables}
         keys = dict.fromkeys((*self._variables, *others))
         if any(key.endswith(VALUE) for key in self._variables):
@@ -242,12 +249,19 @@ class Writer(Sink):
         for key, some in self._slices.items():
             parts = (replace(it.part, checksum=it.checksum.result(next(terms))) for it in some)
             self._variables[key] = replace(self._variables[key], slices=tuple(parts))
-        self._staging.index.write(self._index())
+        self._staging.index.write(bundle_index(self._variables.values(), len(self._sizes)))
         if folder := self._staging.folder:
             (folder / STATE_FILE).write(self._state.encode())
 
-    def _index(self) -> bytes:
-        return bundle_index(self._variables.values(), len(self._sizes))
+
+def _abridged(variable: Variable) -> Variable:
+    """A table's variable with all slices but the last as one, since a pod has very many."""
+    *most, last = variable.slices
+    if not most or last.extents is None:
+        return variable
+    (start, _), *columns = last.extents
+    first = replace(most[0], extents=((0, start), *columns), size=sum(part.size for part in most))
+    return replace(variable, slices=(first, last))
 
 
 def _check_alike(stack: Stack, members: Sequence[SourceTable]) -> None:
