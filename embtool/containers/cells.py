@@ -44,8 +44,14 @@ def json_values(column: pa.Array) -> list[Json]:
 
 
 def mixed_column(values: list[Json]) -> pa.Array:
-    texts = [None if value is None else json.dumps(value) for value in values]
+    texts = [None if value is None else _json_text(value) for value in values]
     return pa.ExtensionArray.from_storage(MIXED, pa.array(texts, pa.string()))
+
+
+def _json_text(value: Json) -> str:
+    # Python writes integers and lists of them as JSON does, and several times faster.
+    types = set(map(type, value)) if isinstance(value, list) else {type(value)}
+    return repr(value) if types == {int} else json.dumps(value)
 
 
 def as_mask(flags: pa.Array) -> np.ndarray:

@@ -69,9 +69,12 @@ def random_case(seed, topology=None, batches=3):
     return Case(f"case{seed}", topology, "auto" if seed % 3 else "none", tables, features, drawn)
 
 
-def read_log(log, features=(), id_format="int", separator=None, padding=None, **options):
-    """For each feature, its samples' ids in the tables of `t.emb`."""
-    logs = Logs(log, features, IdOptions(id_format, separator, padding), RecordOptions(**options))
+def read_log(
+    log, features=(), id_format="int", separator=None, padding=None, cells=None, **options
+):
+    """For each feature, its samples' ids in the tables of `t.emb`. `cells` separates columns."""
+    records = RecordOptions(separator=cells, **options)
+    logs = Logs(log, features, IdOptions(id_format, separator, padding), records)
     with logs.open(open_source("t.emb"), 1 << 20) as (_, chunks):
         return [
             [ids.tolist() for bags in feature for ids in np.split(bags.ids, bags.offsets[1:-1])]

@@ -1,6 +1,5 @@
 """Logs that are arrays: `.npz` and `.npy` files, and batches that a Python caller has in memory."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -191,7 +190,4 @@ def _values_of(feature: object, where: str) -> tuple[np.ndarray, np.ndarray | No
             "with an entry for each sample. Was the dataset batched?"
         )
     items, lengths = flattened(feature)
-    if set(map(type, items)) <= {int}:
-        with contextlib.suppress(OverflowError):
-            return np.array(items, np.int64), lengths
     return np.fromiter(items, object, len(items)), lengths

@@ -39,15 +39,19 @@ def flattened(cells: Iterable[object]) -> tuple[list[object], np.ndarray]:
     items: list[object] = []
     lengths = []
     for cell in cells:
-        before = len(items)
-        if hasattr(cell, "__array__"):
-            cell = np.asanyarray(cell).tolist()
-        if isinstance(cell, list | tuple):
-            items += cell
-        elif cell not in (None, "", b"") and cell == cell:  # NaN differs from itself.
-            items.append(cell)
-        lengths.append(len(items) - before)
+        some = cell if isinstance(cell, list) else _as_list(cell)
+        items += some
+        lengths.append(len(some))
     return items, np.array(lengths, np.int64)
+
+
+def _as_list(cell: object) -> Sequence[object]:
+    if hasattr(cell, "__array__"):
+        cell = np.asanyarray(cell).tolist()
+    if isinstance(cell, list | tuple):
+        return cell
+    is_missing = cell is None or cell != cell or cell in ("", b"")  # NaN differs from itself.
+    return [] if is_missing else [cell]
 
 
 def in_batches(chunks: Iterable[Samples], size: int) -> Iterator[tuple[int, Samples]]:

@@ -1,7 +1,9 @@
 """A log's cells as ids: Arrow columns of numbers, of text or of lists, and Python's own values."""
 
+import contextlib
 import functools
 import json
+import math
 import re
 from collections.abc import Sequence
 
@@ -35,23 +37,24 @@ def bags_of_cells(column: Column, cells: pa.Array, where: Where, *, is_json: boo
     """A cell is null, a number, a list, or text that may spell a list."""
     items, lengths = plain(cells), np.ones(len(cells), np.int64)
     if items.type == MIXED:
-        return _bags_of_json(column, json_values(items), where)
+        return _bags_of_json(column, [*json_values(items)], where)
     if in_lists := is_list_type(items.type):
         items, lengths = plain(items.flatten()), _lengths(items)
     if pa.types.is_integer(items.type) or pa.types.is_floating(items.type):
-        absent = as_mask(items.is_null(nan_is_null=True))
-        if in_lists:
-            column.count_missing(absent, lengths, where)
-        if absent.any():
+        if items.null_count or pa.types.is_floating(items.type):
+            absent = as_mask(items.is_null(nan_is_null=True))
+            if in_lists:
+                column.count_missing(absent, lengths, where)
             items, lengths = items.filter(~absent), lengths_without(absent, lengths)
         numbers = items.to_numpy()
         # JSON has one kind of number, so a NaN anywhere has made floats of its integers.
         if is_json and numbers.dtype.kind == "f" and _are_whole(numbers).all():
             numbers = numbers.astype(np.int64)
         return column.bags_of_numbers(numbers, lengths, where, in_lists=False)
-    is_whole_decimal = pa.types.is_decimal(items.type) and items.type.scale == 0
-    if is_whole_decimal or items.null_count == len(items):
-        items = items.cast(pa.string()) if is_whole_decimal else pa.nulls(len(items), pa.string())
+    if items.null_count == len(items):
+        items = pa.nulls(len(items), pa.string())
+    elif pa.types.is_decimal(items.type) and items.type.scale == 0:
+        items = items.cast(pa.string())
     if not is_text_type(items.type):
         raise BadInput(f"{column.place(where, 0)} holds {cells.type}, not ids.")
     if not in_lists:
@@ -60,53 +63,54 @@ def bags_of_cells(column: Column, cells: pa.Array, where: Where, *, is_json: boo
     return _bags_of_words(column, items, lengths, where, in_lists=True)
 
 
-def _bags_of_json(column: Column, cells: Sequence[object], where: Where) -> Bags:
+def _bags_of_json(column: Column, cells: list[object], where: Where) -> Bags:
     """Cells that differ in type, or hold integers beyond 64 bits."""
-    texts = [cell if isinstance(cell, str) else None for cell in cells]
-    if any(text is not None for text in texts):
-        ones = np.ones(len(cells), np.int64)
-        words = column.converted(texts, ones, where, functools.partial(_words, column))
-        spelled = _split(column, _as_text(words)).view(pa.list_(pa.binary())).to_pylist()
-        triples = zip(cells, texts, spelled, strict=True)
-        cells = [cell if text is None else items for cell, text, items in triples]
+    if places := [place for place, cell in enumerate(cells) if isinstance(cell, str)]:
+        texts, ones = [cells[place] for place in places], np.ones(len(places), np.int64)
+        convert = functools.partial(_words, column)
+        words = column.converted(texts, ones, lambda text: where(places[text]), convert)
+        lists = _split(column, _as_text(words)).view(pa.list_(pa.binary()))
+        for place, items in zip(places, lists.to_pylist(), strict=True):
+            cells[place] = items
     return bags_of_objects(column, *flattened(cells), where, in_lists=True)
-
-
-def _word(column: Column, item: object) -> bytes:
-    """An id as a text file would have it. One that is missing is empty."""
-    if isinstance(item, np.generic):
-        item = item.item()
-    if isinstance(item, bytes):
-        return item
-    if isinstance(item, str):
-        try:
-            return item.encode(errors="surrogateescape")
-        except UnicodeError:
-            raise BadInput(f"{item[:40]!r} is not valid text.") from None
-    if item is None or (isinstance(item, float) and np.isnan(item)):
-        return b""
-    if isinstance(item, float) and _are_whole(np.array(item)):
-        item = int(item)
-    if type(item) is not int:
-        raise BadInput(f"{item!r:.40} is not an id. Write ids as integers or as strings.")
-    if column.id_format == "hex" and str(item) != column.padding:
-        return b"%x" % (item % column.table.rows)
-    return b"%d" % item
 
 
 def bags_of_objects(
     column: Column, items: list[object], lengths: np.ndarray, where: Where, *, in_lists: bool
 ) -> Bags:
     """Sample i has `lengths[i]` of the items, each a string, bytes or a number."""
+    if set(map(type, items)) == {int}:
+        with contextlib.suppress(OverflowError):
+            numbers = np.array(items, np.int64)
+            return column.bags_of_numbers(numbers, lengths, where, in_lists=in_lists)
     words = column.converted(items, lengths, where, functools.partial(_words, column))
     return _bags_of_words(column, words, lengths, where, in_lists=in_lists)
 
 
 def _words(column: Column, items: Sequence[object], where: str) -> pa.Array:
-    try:
-        return pa.array([_word(column, item) for item in items], pa.binary())
-    except BadInput as error:
-        raise BadInput(f"{where}: {error}") from None
+    if set(map(type, items)) <= {str, bytes}:
+        with contextlib.suppress(UnicodeError):
+            return pa.array(items, pa.binary())
+    return pa.array([_word(column, item, where) for item in items], pa.binary())
+
+
+def _word(column: Column, item: object, where: str) -> bytes:
+    """An id as a text file would have it. One that is missing is empty."""
+    if type(item) is int:
+        is_hex = column.id_format == "hex" and str(item) != column.padding
+        return b"%x" % (item % column.table.rows) if is_hex else b"%d" % item
+    if isinstance(item, bytes):
+        return item
+    if isinstance(item, str):
+        try:
+            return item.encode(errors="surrogateescape")
+        except UnicodeError:
+            raise BadInput(f"{where}: {item[:40]!r} is not valid text.") from None
+    if item is None or (isinstance(item, float) and math.isnan(item)):
+        return b""
+    if isinstance(item, np.integer) or (isinstance(item, float) and _are_whole(np.array(item))):
+        return _word(column, int(item), where)
+    raise BadInput(f"{where}: {item!r:.40} is not an id. Write ids as integers or as strings.")
 
 
 def _bags_of_words(
@@ -142,14 +146,10 @@ def _as_text(words: pa.Array) -> pa.Array:
 
 def _split(column: Column, texts: pa.Array) -> pa.Array:
     """Each cell as a list of words. An empty cell gives null."""
-    splits_at_any_mark = column.is_numeric and column.separator is None
-    if splits_at_any_mark:
-        texts = _with_spaces_for_marks(texts)
-    if column.is_numeric:
-        texts = pc.ascii_trim_whitespace(texts)
-    texts = pc.if_else(pc.equal(texts, ""), pa.scalar(None, pa.string()), texts)
-    if splits_at_any_mark:
-        return pc.ascii_split_whitespace(texts)
+    if column.is_numeric and column.separator is None:
+        texts = _trimmed(_with_spaces_for_marks(texts))
+        return pc.ascii_split_whitespace(_null_where_empty(texts, texts))
+    texts = _null_where_empty(texts, _trimmed(texts) if column.is_numeric else texts)
     if column.separator == "":
         return pc.split_pattern(texts, "|", max_splits=0)
     lists, unlisted = pc.split_pattern(texts, column.separator or "|"), texts
@@ -163,17 +163,26 @@ def _split(column: Column, texts: pa.Array) -> pa.Array:
             "id. If they separate ids, or if they do not, say so with --list-separator"
         )
     if column.is_numeric:
-        return pa.ListArray.from_arrays(lists.offsets, pc.ascii_trim_whitespace(lists.values))
+        return pa.ListArray.from_arrays(lists.offsets, _trimmed(lists.values))
     return lists
+
+
+def _null_where_empty(texts: pa.Array, trimmed: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, pa.string()), texts)
+
+
+def _trimmed(texts: pa.Array) -> pa.Array:
+    """Without the space around each. Unicode's other spaces become plain ones."""
+    if not bytes(texts.buffers()[2] or b"").isascii():
+        texts = pc.replace_substring_regex(texts, r"\pZ", " ")
+    return pc.ascii_trim_whitespace(texts)
 
 
 def _with_spaces_for_marks(texts: pa.Array) -> pa.Array:
     # One pass over the bytes is many times faster than a regular expression.
     validity, offsets, data = texts.buffers()
-    spaced = bytes(data or b"").translate(_MARKS_TO_SPACES)
-    buffers = [validity, offsets, pa.py_buffer(spaced)]
-    texts = pa.Array.from_buffers(pa.string(), len(texts), buffers, offset=texts.offset)
-    return texts if spaced.isascii() else pc.replace_substring_regex(texts, r"\pZ", " ")
+    buffers = [validity, offsets, pa.py_buffer(bytes(data or b"").translate(_MARKS_TO_SPACES))]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers, offset=texts.offset)
 
 
 def _written_list(cell: bytes) -> list[bytes] | None:

@@ -107,7 +107,7 @@ class Column:
         self, numbers: np.ndarray, lengths: np.ndarray, where: Where, *, in_lists: bool
     ) -> Bags:
         """Sample i has `lengths[i]` of the numbers. NaN is no id."""
-        absent = np.isnan(numbers)
+        absent = np.isnan(numbers) if numbers.dtype.kind == "f" else np.zeros(len(numbers), bool)
         if in_lists:
             self.count_missing(absent, lengths, where)
         if self.padding is not None and re.fullmatch(r"-?[0-9]{1,20}", self.padding):

@@ -5,13 +5,13 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, cast
+from typing import Protocol
 
 from embtool.containers.detect import Container, check_exists, open_container
 from embtool.containers.dialect import Expected
 from embtool.containers.kinds import JSON_TEXT, RECORDS, Kind
 from embtool.containers.options import RecordOptions
-from embtool.containers.spelling import column_name
+from embtool.containers.spelling import column_name, is_whole
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.fdo.logs.arrays import BatchLog, NpyLog, NpzLog
@@ -43,11 +43,25 @@ class _RecordLog:
         from embtool.fdo.logs.cells import bags_of_cells
 
         pairs = [(column, self._position(column.name)) for column in columns]
+        if not self._records.has_header and self._records.options.header is None:
+            self._warn_of_header([position for _, position in pairs])
         for batch in self._records.batches([position for _, position in pairs]):
             yield [
                 bags_of_cells(column, batch[position], batch.where, is_json=self._is_json)
                 for column, position in pairs
             ]
+
+    def _warn_of_header(self, positions: Sequence[int]) -> None:
+        """Warn of a name above whole numbers. Under `hash` it would pass for an id."""
+        first, *below = self._records.sample
+        for position in positions:
+            cells = [row[position] for row in below if row[position].strip()]
+            if cells and all(map(is_whole, cells)) and first[position].strip()[:1].isalpha():
+                log.warning(
+                    f"{self.name}: its first row, with {first[position][:40]!r}, is taken as a "
+                    "sample. If it names the columns, pass --header"
+                )
+                return
 
     def _position(self, name: str) -> int:
         """Under `--header`, a column of a CSV may still be given by its number."""
@@ -95,8 +109,9 @@ class Logs:
 
     def _each(self, wanted: Sequence[str]) -> Generator[_Log, None, None]:
         """Open each log in turn. A caller's batches are taken one at a time."""
-        is_one = isinstance(self.inputs, str | os.PathLike | Mapping)
-        rest = iter([self.inputs] if is_one else cast(Iterable[object], self.inputs))
+        given: object = self.inputs
+        is_one = isinstance(given, str | os.PathLike | Mapping)
+        rest = iter(given if isinstance(given, Iterable) and not is_one else [given])
         if not (start := list(itertools.islice(rest, 1))):
             raise BadInput("fdo scan needs a log of ids.")
         if not isinstance(start[0], str | os.PathLike):
