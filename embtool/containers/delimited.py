@@ -18,6 +18,7 @@ from embtool.containers.dialect import (
     SAMPLE_ROWS,
     SPACES,
     Expected,
+    cut_rows,
     find_dialect,
     has_quoting,
     wrong_width,
@@ -30,6 +31,8 @@ from embtool.tables.bounds import MAX_LINE_LENGTH
 
 _SAMPLE_LENGTH = 1 << 19  # Characters. Of very long lines, a few are enough.
 _LEAST_SAMPLE_LINES = 3
+_LENGTH_A_COLUMN = 1 << 10
+_MOST_ARROW_COLUMNS = 1 << 13  # Arrow's parser takes some kilobytes for each.
 _UNIT_SEPARATOR = "\x1f"  # Arrow splits at one character, so this stands in for longer ones.
 
 
@@ -101,7 +104,9 @@ class DelimitedRecords(Records):
         """The rows below the header. What ends a block may go on in the next, so it waits."""
         rest = ""
         line = self._dialect.first_line
-        for block in _from_line(self._blocks, line):
+        # Each column of a batch has a fixed cost, which needs enough rows to be spread over.
+        least = _LENGTH_A_COLUMN * min(len(self.names), _MOST_ARROW_COLUMNS)
+        for block in _merged(_from_line(self._blocks, line), least):
             text = rest + block.text
             if '"' in text and has_quoting(self._dialect.separator):
                 rows, rest = self._quoted_rows(TextBlock(line, text))
@@ -194,10 +199,24 @@ def _from_line(blocks: Iterable[TextBlock], first: int) -> Iterator[TextBlock]:
             yield TextBlock(first, text)
 
 
+def _merged(blocks: Iterator[TextBlock], least: int) -> Iterator[TextBlock]:
+    """Blocks of at least so many characters, but for the last."""
+    for line, text in blocks:
+        while len(text) < least and (more := next(blocks, None)):
+            text += more.text
+        yield TextBlock(line, text)
+
+
 def _parse(
     rows: pa.Array, separator: str, width: int, included: Sequence[int]
 ) -> tuple[list[pa.Array], dict[int, int]]:
-    """These columns of the rows with `width` cells, and for each other row how many it has."""
+    """These columns of the rows. Or none, and how many cells each row has that lacks `width`."""
+    if width > _MOST_ARROW_COLUMNS:
+        cells = [row.cells for row in cut_rows(rows.to_pylist(), separator)]
+        if misfits := {index: len(row) for index, row in enumerate(cells) if len(row) != width}:
+            return [], misfits
+        by_column = pa.array(itertools.chain.from_iterable(zip(*cells, strict=True)), pa.string())
+        return [by_column.slice(at * len(rows), len(rows)) for at in included], {}
     misfits = {}
 
     def note(row: pyarrow.csv.InvalidRow) -> str:

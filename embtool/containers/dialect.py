@@ -174,7 +174,7 @@ class _Reading:
 def _read(lines: Sequence[str], separator: str, names: set[str], name: str) -> _Reading:
     if any(line.count(separator) >= _MOST_COLUMNS for line in lines):
         raise BadInput(f"{name} has more than {MAX_DIM:,} columns.")
-    rows = _cut(lines, separator)
+    rows = cut_rows(lines, separator)
     filled = [row for row in rows if row.filled]
     widths = Counter(len(row.cells) for row in reversed(filled))
     del widths[1]  # Any separator fits a lone cell, so that is no evidence for one.
@@ -190,7 +190,8 @@ def _read(lines: Sequence[str], separator: str, names: set[str], name: str) -> _
     return _Reading(separator, rows)
 
 
-def _cut(lines: Sequence[str], separator: str) -> list[Row]:
+def cut_rows(lines: Sequence[str], separator: str) -> list[Row]:
+    """A few lines as rows. They may end within a quoted cell."""
     if not has_quoting(separator):
         at = None if separator == SPACES else separator
         return [Row(n, line.split(at) if line else []) for n, line in enumerate(lines, 1)]

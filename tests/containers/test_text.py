@@ -55,6 +55,7 @@ def text_cells(texts, **mark):
 @pytest.fixture(params=[3, 1 << 20], ids=["small blocks", "one block"])
 def any_blocks(request, monkeypatch):
     monkeypatch.setattr("embtool.containers.text._BLOCK_BYTES", request.param)
+    monkeypatch.setattr("embtool.containers.delimited._LENGTH_A_COLUMN", 0)
 
 
 @pytest.mark.usefixtures("any_blocks")
@@ -172,6 +173,13 @@ def test_joined_files_lose_their_second_header():
 def test_errors_name_the_line(data, message):
     with pytest.raises(BadInput, match=message):
         cells(data)
+
+
+def test_rows_too_wide_for_arrow_are_read_alike(monkeypatch):
+    monkeypatch.setattr("embtool.containers.delimited._MOST_ARROW_COLUMNS", 1)
+    assert cells(',key,v\n,"a,b",1.5\n,c,2.5,\n') == [["key", "v"], ["a,b", "1.5"], ["c", "2.5"]]
+    with pytest.raises(BadInput, match="line 3: 1 columns"):
+        cells("key,v\na,1.5\nb\nc,2.5\n")
 
 
 def test_an_encoding_is_named_and_never_guessed():
