@@ -4,7 +4,6 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from embtool.containers import hdf5
@@ -19,7 +18,7 @@ from embtool.containers.text import TextBlock, text_blocks
 from embtool.containers.zips import open_zip
 from embtool.errors import BadInput, listed
 from embtool.storage.inputs import HEAD_BYTES, Input, PathLike, locate, open_input
-from embtool.storage.interface import Location
+from embtool.storage.interface import Key, Location
 
 if TYPE_CHECKING:
     from embtool.containers.records import Records
@@ -74,7 +73,7 @@ class Container:
     def stem(self) -> str:
         """A name for what it holds: the file's without its suffix, or that of the parts' folder."""
         if self._stream:
-            return PurePosixPath(self.name.removesuffix(".gz")).stem
+            return Key(self.name.removesuffix(".gz")).stem
         folder = self.parts[0].parent if self.kind is Kind.GLOB else self.location
         return (folder.resolved() if folder.name in ("", "..") else folder).name
 

@@ -1,12 +1,12 @@
 """The one dialect step: a CSV's separator, titles, margins and header, from its first lines."""
 
 import csv
+import functools
 import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from embtool.containers.options import RecordOptions
 from embtool.containers.spelling import column_name, is_fraction, is_list, is_number, is_whole
@@ -41,11 +41,12 @@ class Expected:
     sparse: bool = False
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     line: int
     cells: list[str]
 
-    @property
+    @functools.cached_property
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell.strip()]
 

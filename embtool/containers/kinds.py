@@ -105,8 +105,7 @@ _JSON_OBJECT = re.compile(r'\s*\{\s*(?:"[^"\n]*"\s*:|\}[ \t]*(?:\n|$))')
 _JSON_LIST = re.compile(r"\s*\[\s*[{\[]")
 _HTML = re.compile(r"\s*<(?:!doctype html|html[\s>])", re.I)
 _NUMBER_CELL = re.compile(r'(?:[,;|\t]|::)[ "\[]*[-+−]?(?:\.?[0-9]|nan|inf)', re.I)
-# pandas wraps an array over lines, which then look like rows with spaces between their values.
-_ARRAY_CELL = re.compile(r'(?:^|[,;|\t])"?\[ *-?[0-9]+\.[0-9e+-]*\s+-?[0-9]', re.M)
+_ARRAY_CELL = re.compile(r'(?:^|[,;|\t])("?)\[ *-?[0-9]+\.[0-9e+-]*\s+-?[0-9]', re.M)
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
 
 
@@ -155,16 +154,18 @@ def _kind_of_text(text: str, name: str, options: RecordOptions) -> Kind:
         return Kind.JSON_LINES
     if _JSON_OBJECT.match(text) or _JSON_LIST.match(text):
         return _kind_of_json(lines, name)
-    if options.separator is not None or _ARRAY_CELL.search(text):
+    if options.separator is not None:
         return Kind.DELIMITED
     if spaced.HEADER.fullmatch(next(itertools.dropwhile(spaced.is_title, lines), "")):
         return Kind.WORD2VEC
-    if spaced.are_rows(lines):
+    array = _ARRAY_CELL.search(text)
+    # pandas wraps a quoted array over lines, which then look like rows of values.
+    if spaced.are_rows(lines) and not (array and array[1]):
         return Kind.SPACED
     if _HTML.match(text) and "</" in text:
         return Kind.HTML
     rows = sum(_NUMBER_CELL.search(line) is not None for line in lines)
-    if name.endswith((".csv", ".tsv")) or 2 * rows >= max(1, len(lines)):
+    if array or name.endswith((".csv", ".tsv")) or 2 * rows >= max(1, len(lines)):
         return Kind.DELIMITED
     return Kind.TEXT
 

@@ -9,6 +9,7 @@ from embtool.containers.detect import Container, open_container
 from embtool.containers.kinds import WAYS_OUT, Kind
 from embtool.containers.numpy_files import NPY_SUFFIX, npy_arrays
 from embtool.errors import BadInput, listed, unknown
+from embtool.formats import records
 from embtool.formats.interface import Format
 from embtool.storage.interface import Location
 from embtool.tables.table import PARAMETERS
@@ -24,16 +25,14 @@ _MODULES = (
     "arrays.npy",
     "arrays.npz",
     "arrays.safetensors",
-    # These take any folder whose first part holds records.
-    *(f"records.{name}" for name in ("csv", "glove", "parquet", "tsv", "word2vec")),
-    *(f"records.{name}" for name in ("arrow", "json_lines", "word2vec_binary")),
 )
 
 
 @functools.cache
 def all_formats() -> dict[str, Format]:
     found = [importlib.import_module(f"embtool.formats.{name}").FORMAT for name in _MODULES]
-    return {item.name: item for item in found}
+    # The formats of records come last, since they take any folder whose first part holds records.
+    return {item.name: item for item in (*found, *records.FORMATS)}
 
 
 def writable_formats() -> dict[str, Format]:
@@ -74,7 +73,8 @@ def recognise(container: Container) -> Format:
     name, named = container.name, format_by_suffix(container.location)
     if container.kind is Kind.FOLDER and container.content not in WAYS_OUT:
         raise BadInput(
-            f"{name} holds no table set, checkpoint, shard files, parameters.npy or safetensors."
+            f"{name} holds no table set, checkpoint, shard files, parameters.npy or safetensors, "
+            "and no parts of a table. For parts in subdirectories, give a quoted glob."
         )
     if container.kind in (Kind.BINARY, Kind.TEXT) and named:
         raise BadInput(

@@ -41,16 +41,6 @@ def locate(name: PathLike | Location) -> Location:
     return Location(LOCAL, Key(text))
 
 
-def unzipped(head: bytes) -> bytes:
-    """A file's first bytes, with gzip undone as far as they reach."""
-    if not head.startswith(_GZIP_MAGIC):
-        return head
-    try:
-        return zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
-    except zlib.error:
-        return head
-
-
 def check_exists(location: Location) -> None:
     if not (location.is_standard_stream or location.exists()):
         raise BadInput(f"{location} does not exist.")

@@ -76,6 +76,7 @@ FILES = [
     (Kind.WORD2VEC_BINARY, b"1 3\na " + ROWS[0].tobytes()),
     (Kind.SPACED, b"{ 0.5 1.5\n<html> 2.5 3.5\n"),
     (Kind.SPACED, b"PAR1 0.5 1.5\nuser:7 2.5 3.5\n"),
+    (Kind.SPACED, b"a 0.5 1.5\n[1.5 2.5 3.5\n"),
     (Kind.DELIMITED, b"u7,1 0 2\nu8,0 3 1\n"),
     (Kind.DELIMITED, "a;0,5\n".encode("utf-16")),
     (Kind.TEXT, b"u7:0.5 1.5 2.5\nu8:3.5 4.5 5.5\n"),

@@ -4,12 +4,11 @@ import contextlib
 import gzip
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import BinaryIO, cast
 
 import numpy as np
 
-from embtool.containers import spaced
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
@@ -18,16 +17,13 @@ from embtool.errors import BadInput, listed, log
 from embtool.formats.interface import Destination
 from embtool.layout.placement import Block
 from embtool.rows.sorting.key_lists import next_batch
-from embtool.tables.dtypes import arithmetic_dtype
 from embtool.tables.table import PARAMETERS
 
+ID, KEY = "id", "key"  # The columns that embtool writes.
+VALUE_PREFIX = f"{PARAMETERS}_"  # Of a column for each dimension.
+DETAILS = b"embtool"  # The key of a table's settings in Parquet's metadata.
 _GZIP_LEVEL = 1  # Higher levels take several times as long for a few percent, on digits.
 _TEXT_BYTES = 12  # About what one value takes as text.
-
-
-def is_named(destination: Destination, suffix: str) -> bool:
-    """Whether the output's name has this suffix, gzipped or not."""
-    return destination.path.name.lower().endswith((suffix, f"{suffix}.gz"))
 
 
 class RowWriter(Sink, ABC):
@@ -111,53 +107,3 @@ class RowWriter(Sink, ABC):
         with contextlib.suppress(OSError, ValueError), self.open_parts:
             if self._file is not None:
                 self._file.close()
-
-
-class SpacedWriter(RowWriter):
-    """A table without keys gets its ids in their place."""
-
-    def __init__(self, source: Source, destination: Destination) -> None:
-        super().__init__(source, destination)
-        if self.spec.dtype == np.float64:
-            raise BadInput(
-                f"table {self.spec.name!r} is float64, but {self.format} holds float32. "
-                "Pass --dtype float32, or write .csv or .parquet."
-            )
-
-    def write_rows(
-        self, ids: range, keys: Sequence[str] | None, arrays: Mapping[str, np.ndarray]
-    ) -> None:
-        self.check_one_line(keys or ())
-        for key in keys or ():
-            if " " in key or "\t" in key:
-                self._check_spaces(key)
-        self.stream.write(text_lines(keys or map(str, ids), arrays[PARAMETERS], " "))
-
-    def _check_spaces(self, key: str) -> None:
-        if key.endswith((" ", "\t")):
-            raise self.refuse_key(key, "which ends in a space")
-        if not spaced.fits(f"{key} 0.5", 1):
-            raise self.refuse_key(key, "whose end would pass for a value")
-        if spaced.VALUES_IN_KEY.search(key):
-            raise self.refuse_key(key, "which would pass for two joined rows")
-
-
-def text_lines(labels: Iterator[str] | Sequence[str], values: np.ndarray, separator: str) -> bytes:
-    """A line for each label and its row, in the fewest digits that read back to the same bits."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    with np.errstate(invalid="ignore"):
-        flat = values.astype(arithmetic_dtype(values.dtype)).reshape(-1)
-        texts = pa.array(flat).cast(pa.string())
-        # Readers round to float64 first, which now and then lands on a neighbour. And a value
-        # written like a whole number could pass for an id, or for the end of a key.
-        needs_repr = texts.cast(pa.float64()).to_numpy().astype(flat.dtype) != flat
-        needs_repr |= flat == np.trunc(flat)
-        if needs_repr.any():
-            exact = pa.array(map(repr, flat[needs_repr].tolist()), pa.string())
-            texts = pc.replace_with_mask(texts, needs_repr, exact)
-    edges = np.arange(0, len(flat) + 1, values.shape[1], dtype=np.int32)
-    rows = pc.binary_join(pa.ListArray.from_arrays(edges, texts), separator).to_pylist()
-    lines = (f"{label}{separator}{row}\n" for label, row in zip(labels, rows, strict=True))
-    return "".join(lines).encode()

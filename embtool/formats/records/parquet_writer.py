@@ -10,12 +10,11 @@ from embtool.engine.source import Source
 from embtool.errors import BadInput
 from embtool.formats.arrays.details import details_text
 from embtool.formats.interface import Destination
-from embtool.formats.records.encoding import RowWriter
-from embtool.formats.records.parquet import DETAILS, ID, KEY
+from embtool.formats.records.encoding import DETAILS, ID, KEY, RowWriter
 from embtool.tables.dtypes import bits
 
 
-class Writer(RowWriter):
+class ParquetWriter(RowWriter):
     format = "parquet"
     holds_slots = True
     piece_values = 1 << 21  # Each piece is a row group.

@@ -31,8 +31,8 @@ from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.arrays.details import with_details
 from embtool.formats.arrays.tables import check_slot_shape
-from embtool.formats.records import csv, parquet
 from embtool.formats.records.decoding import Decoded, check_dim
+from embtool.formats.records.encoding import DETAILS, ID, KEY, VALUE_PREFIX
 from embtool.formats.records.vectors import BinaryVectors, TextVectors
 from embtool.rows.readers import LazyRows, RowReader
 from embtool.tables.dtypes import FLOATS, bits, dtype_named
@@ -46,7 +46,7 @@ def read_table(container: Container, format: str) -> Source:
     """Where the file records how many rows it has, they are decoded only on first use."""
     records = _open(container)
     metadata = records.schema.metadata if records.schema else None
-    details = (metadata or {}).get(parquet.DETAILS, b"").decode(errors="replace") or None
+    details = (metadata or {}).get(DETAILS, b"").decode(errors="replace") or None
     recorded = _recorded_table(details, records.name)
     columns = _own_columns(records, recorded) or _find_columns(records)
     contents = _Contents(records, columns, recorded)
@@ -90,7 +90,7 @@ def _recorded_table(details: str | None, where: str) -> Table | None:
 
 def _own_columns(records: Records, recorded: Table | None) -> _TableColumns | None:
     """Those of a file that embtool wrote, unless they were changed since or others are chosen."""
-    labels = [parquet.ID, parquet.KEY] if parquet.KEY in records.names else [parquet.ID]
+    labels = [ID, KEY] if KEY in records.names else [ID]
     if (
         not recorded
         or records.options.chosen_columns
@@ -253,10 +253,7 @@ class _Contents:
         dtype = self._dtypes[name]
         if exact.dtype == dtype:
             return exact
-        if self._records.schema is not None and (dtype.name, exact.dtype) == (
-            "bfloat16",
-            "float32",
-        ):
+        if exact.dtype == np.float32 and dtype.name == "bfloat16":
             if (bits(exact) & 0xFFFF).any():
                 raise BadInput(
                     f"{batch.file}: column {name!r} is recorded as bfloat16, but holds finer "
@@ -295,7 +292,7 @@ class _Contents:
         if self._records.separator is None:
             return cells.strings()
         first_value = self._records.names[self._columns.arrays[PARAMETERS].positions[0]]
-        if column_name(first_value).startswith(csv.VALUE_PREFIX):
+        if column_name(first_value).startswith(VALUE_PREFIX):
             return list(map(unguard, cells.strings()))
         return self._spreadsheet.keys(cells, parameters[:, 0].astype(np.float64))
 

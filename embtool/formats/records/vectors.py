@@ -20,7 +20,6 @@ from embtool.containers.spelling import has_decimal_comma, is_fraction, is_whole
 from embtool.containers.text import ENCODING_ADVICE
 from embtool.errors import BadInput, BrokenSource, log
 from embtool.formats.records.decoding import check_dim
-from embtool.formats.records.word2vec_binary import CONTROL, VALUE
 from embtool.storage.interface import CHUNK_BYTES
 from embtool.tables.bounds import MAX_LINE_LENGTH
 
@@ -146,7 +145,7 @@ class BinaryVectors(_Vectors):
         self.schema = pa.schema({"key": pa.string(), "values": pa.list_(pa.float32(), self._dim)})
 
     def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
-        size, rest, count = self._dim * VALUE.itemsize, b"", 0
+        size, rest, count = self._dim * spaced.BINARY_VALUE.itemsize, b"", 0
         while len(rest) <= MAX_LINE_LENGTH + size and (chunk := self._file.read(CHUNK_BYTES)):
             data, start, rows = rest + chunk, 0, []
             keys: list[str] = []
@@ -155,7 +154,7 @@ class BinaryVectors(_Vectors):
                 start = space + 1 + size
                 rows.append(data[space + 1 : start])
             if keys:
-                values = pa.array(np.frombuffer(b"".join(rows), VALUE))
+                values = pa.array(np.frombuffer(b"".join(rows), spaced.BINARY_VALUE))
                 columns = [pa.array(keys), pa.FixedSizeListArray.from_arrays(values, self._dim)]
                 yield Batch.of_rows(by_position(columns, [0, 1]), self.name, count)
             rest, count = data[start:], count + len(keys)
@@ -169,7 +168,7 @@ class BinaryVectors(_Vectors):
     def _key(self, data: bytes, rows_before: int) -> str:
         try:
             key = data.decode(self.options.encoding, self.options.encoding_errors)
-            if key.isprintable() or not CONTROL.search(key):
+            if key.isprintable() or not spaced.CONTROL.search(key):
                 return key
             advice = ""
         except UnicodeError:
