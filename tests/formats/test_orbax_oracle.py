@@ -1,5 +1,6 @@
 """jax-tpu-embedding and Orbax write what embtool reads, and restore what embtool writes."""
 
+import io
 import json
 import random
 import subprocess
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.formats.checkpoints.orbax.spec import feature_ranks, parse_spec
+from embtool.formats.checkpoints.orbax.spec import feature_ranks, read_spec
 from embtool.layout.layout import Layout
 from embtool.layout.target import resolve_layout
+from embtool.storage.inputs import Input
 from embtool.tables.table import Optimizer, parse_shape
 from tests.oracles.orbax_models import FIXTURE_MODELS, SLOTS, STEP, expected_arrays, table
 from tests.support import ROOT, arrays_of, assert_same_bits, peer_python
@@ -167,7 +169,7 @@ def test_auto_stacking_is_the_librarys(tmp_path):
     models = {str(seed): crowded_model(seed) for seed in range(200)}
     regrouped = 0
     for name, texts in library("stack", tmp_path, models).items():
-        source, wanted = (parse_spec(text.splitlines(), name) for text in texts)
+        source, wanted = (read_spec(Input(io.BytesIO(text.encode()), name)) for text in texts)
         ranks, model = feature_ranks(source), models[name]
         kinds = {item["name"]: Optimizer(item["optimizer"]) for item in model["tables"]}
         tables = [

@@ -4,6 +4,7 @@ A base is known by a hash of its values, since a copy may have come by way of an
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -177,15 +178,14 @@ def apply_increments(draft: Draft, files: Sequence[Increment], pick: Pick) -> Ap
         )
     if draft.run.dry_run and len(files) > 1:
         raise BadInput("a dry run can check one increment, since the next depends on its rows.")
-    names: dict[str, None] = {}
-    rows = 0
+    rows: Counter[str] = Counter()
     for file in files:
         for name, changes in _by_table_of_set(draft, file, pick).items():
             where = f"{file.name} (versions {file.since} to {file.version}): table {name!r}"
             if draft.run.group.is_chief:
                 _apply(draft, name, changes, where)
-            names[name], rows = None, rows + changes.header.changed
-    return {"tables": list(names), "rows_changed": rows, "source_version": file.version}
+            rows[name] += changes.header.changed
+    return {"tables": list(rows), "rows_changed": rows.total(), "source_version": file.version}
 
 
 def _by_table_of_set(draft: Draft, file: Increment, pick: Pick) -> dict[str, ChangedRows]:

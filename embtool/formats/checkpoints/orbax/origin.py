@@ -90,12 +90,6 @@ class StepOrigin:
     spec_path: str | None = None
     spec: Message = field(default_factory=dict)
 
-    def number_at(self, steps: int) -> int:
-        return max(0, self.number + steps - self.steps)
-
-    def name_at(self, steps: int) -> str:
-        return f"{self.prefix}{self.number_at(steps):0{self.digits}d}"
-
 
 def pack(origin: StepOrigin, files: Files) -> Extras:
     """There may be very many small files, so they travel as one blob and an index."""

@@ -20,12 +20,12 @@ from embtool.formats.checkpoints.orbax.origin import (
     pack,
 )
 from embtool.formats.checkpoints.orbax.spec import (
+    SPEC_FILE,
     Member,
     Spec,
     StackSpec,
     feature_ranks,
-    read_spec_file,
-    spec_in,
+    read_spec,
     spec_paths,
 )
 from embtool.formats.checkpoints.orbax.steps import find_step
@@ -37,6 +37,7 @@ from embtool.layout.layout import DIV, SPARSECORE, Layout, Limits, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import ACTIVATION_BYTES_LIMIT, auto_stacks_alike
 from embtool.rows.readers import RowReader
+from embtool.storage.inputs import Input, open_input
 from embtool.storage.interface import Key, Location
 from embtool.tables.dtypes import is_float
 from embtool.tables.table import PARAMETERS, Optimizer, Table
@@ -89,7 +90,7 @@ def read(container: Container, hints: Hints) -> Source:
             )
         else:
             (tables, taken), layout = _plain_tables(checkpoint, hints.tables), None
-        tables = [_as_noted(table, note.get("tables", {}), steps) for table in tables]
+        tables = [_with_notes(table, note.get("tables", {}), steps) for table in tables]
     furthest = max(table.spec.step for table in tables)
     origin = StepOrigin(
         furthest if step.number is None else step.number,
@@ -119,12 +120,14 @@ def _find_spec(checkpoint: Checkpoint, given: Location | None) -> tuple[Spec | N
     with parsing(checkpoint.where):
         paths = spec_paths(checkpoint.files)
     if given is not None:
-        return read_spec_file(given), paths[0] if len(paths) == 1 else None
+        with open_input(given / SPEC_FILE if given.is_folder() else given) as stream:
+            return read_spec(stream), paths[0] if len(paths) == 1 else None
     if len(paths) > 1:
         raise BadInput(f"{checkpoint.where} has several specs: {listed(paths)}. Pick with --spec.")
     if not paths:
         return None, None
-    return spec_in(checkpoint.files[paths[0]], f"{checkpoint.where}/{paths[0]}"), paths[0]
+    stream = Input(checkpoint.files[paths[0]].stream(), f"{checkpoint.where}/{paths[0]}")
+    return read_spec(stream), paths[0]
 
 
 def _counter(checkpoint: Checkpoint) -> int | None:
@@ -152,7 +155,7 @@ def _stacked_tables(
                 readers = [_unstacked(member, stack, item) if sharded else item for item in arrays]
                 tables.append(_member_table(member, stack, variables, readers, ranks[member.name]))
     tables.sort(key=lambda table: min(ranks[table.spec.name]))  # Auto stacking depends on it.
-    layout = _revealed_layout(checkpoint, spec, found)
+    layout = _saved_layout(checkpoint, spec, found)
     if note.get("layout", {}).get("shards") == spec.shards:
         layout = replace(layout, **note["layout"])
     specs = [table.spec for table in tables]
@@ -200,7 +203,7 @@ def _plain_tables(
     return tables, [leaf for leaf in matrices if len(matrices) == 1 or names[leaf] in picked]
 
 
-def _as_noted(table: SourceTable, notes: Mapping[str, Any], steps: int) -> SourceTable:
+def _with_notes(table: SourceTable, notes: Mapping[str, Any], steps: int) -> SourceTable:
     """The table with its step, and with the optimizer that the spec could only call CUSTOM."""
     note = notes.get(table.spec.name, {})
     table = table.with_spec(step=int(note.get("step", steps)))
@@ -219,8 +222,9 @@ def _find_variables(checkpoint: Checkpoint, stacks: Collection[str]) -> dict[str
     """Every node that has the name of one of the `stacks`, or the form of a stack."""
     slots: dict[Leaf, dict[Leaf, Array]] = {}
     for leaf, array in checkpoint.arrays.items():
-        for depth in (index for index, name in enumerate(leaf.names) if name == SLOT):
-            slots.setdefault(Leaf(leaf.item, leaf.keys[:depth]), {})[leaf] = array
+        for depth, name in enumerate(leaf.names):
+            if name == SLOT:
+                slots.setdefault(Leaf(leaf.item, leaf.keys[:depth]), {})[leaf] = array
     found: dict[str, _Variables] = {}
     for leaf, array in checkpoint.arrays.items():
         if len(leaf.keys) < 2 or leaf.names[-1] != TABLE:
@@ -305,7 +309,7 @@ def _member_table(
     )
 
 
-def _revealed_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, _Variables]) -> Layout:
+def _saved_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, _Variables]) -> Layout:
     """The slice that saved the checkpoint, as far as its devices' parts and rotations tell.
 
     Chunks would mislead: Orbax cuts a large part into several.
@@ -320,9 +324,8 @@ def _revealed_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, _Va
     counts += [stack.physical[1].rotation for stack in spec.stacks if stack.members[1:]]
     per_device = next((int(n) for n in counts if n in _CORES_PER_DEVICE and shards % n == 0), None)
     hosts = processes if processes and shards % processes == 0 else 1
-    batches = [
-        item.output_shape[0] for m in spec.members for item in m.features if item.output_shape
-    ]
+    features = (feature for member in spec.members for feature in member.features)
+    batches = [feature.output_shape[0] for feature in features if feature.output_shape]
     return Layout(SPARSECORE, shards, hosts, None, per_device, min(batches, default=0) or None)
 
 

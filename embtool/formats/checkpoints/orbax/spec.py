@@ -27,8 +27,7 @@ from embtool.formats.checkpoints.orbax.textproto import (
 from embtool.formats.metadata import parsing
 from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.stacking import PaddedStack, pad_stack
-from embtool.storage.inputs import Input, open_input
-from embtool.storage.interface import Blob, Location
+from embtool.storage.inputs import Input
 from embtool.tables.table import Feature, Setting, Table
 from embtool.units import ceil_div
 
@@ -132,18 +131,10 @@ def spec_paths(files: Files) -> list[str]:
     return [path for path in texts if STACKS.encode() in files[path].whole()]
 
 
-def read_spec_file(path: Location) -> Spec:
-    with open_input(path / SPEC_FILE if path.is_folder() else path) as stream:
-        return parse_spec(whole_text(stream).split("\n"), path)
-
-
-def spec_in(file: Blob, where: str) -> Spec:
-    return parse_spec(whole_text(Input(file.stream(), where)).split("\n"), where)
-
-
-def parse_spec(text: Sequence[str], where: object) -> Spec:
+def read_spec(stream: Input) -> Spec:
+    text, where = whole_text(stream), stream.name
     with parsing(f"the spec {where}"):
-        message = textproto.parse(text)
+        message = textproto.parse(text.split("\n"))
         if not message.get(STACKS):
             raise BadInput(f"{where} is not an embedding spec: it has no {STACKS}.")
         spec = Spec(tuple(map(_stack, children(message, STACKS))), without(message, STACKS))

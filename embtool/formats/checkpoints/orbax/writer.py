@@ -1,5 +1,6 @@
 """Writing a step: uncompressed chunks, a file for each device, filled in place."""
 
+import io
 import math
 from collections.abc import Mapping
 
@@ -19,7 +20,7 @@ from embtool.formats.checkpoints.orbax.origin import (
     json_reader,
 )
 from embtool.formats.checkpoints.orbax.reader import SLOT, TABLE
-from embtool.formats.checkpoints.orbax.spec import DEFAULT_LIMIT, spec_in, spec_text
+from embtool.formats.checkpoints.orbax.spec import DEFAULT_LIMIT, read_spec, spec_text
 from embtool.formats.checkpoints.orbax.steps import check_step_name, names_in, steps_in
 from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
@@ -31,7 +32,8 @@ from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import PaddedStack, auto_stacks_alike, pad_stack
 from embtool.rows.readers import OffsetRows, RowReader
-from embtool.storage.interface import Location, MemoryBlob, Upload
+from embtool.storage.inputs import Input
+from embtool.storage.interface import Location, Upload
 from embtool.storage.publishing import Output
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import PARAMETERS, RowType
@@ -51,12 +53,10 @@ class CheckpointWriter(Sink):
             name: leaf for name, spec in source.specs.items() if (leaf := Origin.of(spec).leaf)
         }
         extras = source.extras_of(FORMAT_NAME)
-        with reading_back(destination.path):
-            name = (StepOrigin(**extras.about) if extras else StepOrigin()).name_at(steps)
-            check_step_name(name)
+        origin = StepOrigin(**extras.about) if extras else StepOrigin()
+        self.outputs = [_step_output(destination, origin, steps)]
         self._step = NewStep(extras, steps, leaves.values())
         self._layout = destination.layout
-        self.outputs = [_step_output(destination, name, self._step.origin.number_at(steps))]
         self._root = self.outputs[0].staging
         self.transfers: list[Transfer] = []
         self._parts: list[tuple[Grid, range, int]] = []  # Each transfer's files, and their size.
@@ -83,7 +83,7 @@ class CheckpointWriter(Sink):
         with reading_back(destination.path):
             specs = {name: (item.spec, item.optimizer) for name, item in tables.items()}
             spec = spec_text(step.origin.spec, layout, specs).encode()
-            spec_in(MemoryBlob(spec, spec_path), spec_path)
+            read_spec(Input(io.BytesIO(spec), spec_path))
         note = {
             "layout": {name: value for name in _NOTED if (value := getattr(layout, name))},
             "stacks": {stack.name: _stack_note(stack) for stack in stacks},
@@ -179,8 +179,11 @@ class CheckpointWriter(Sink):
                     stream.write(raw_bytes(chunk))
 
 
-def _step_output(destination: Destination, name: str, number: int) -> Output:
-    folder = destination.path
+def _step_output(destination: Destination, origin: StepOrigin, steps: int) -> Output:
+    """The step's number goes up by the steps that its tables have taken since it was saved."""
+    folder, number = destination.path, max(0, origin.number + steps - origin.steps)
+    with reading_back(folder):
+        check_step_name(name := f"{origin.prefix}{number:0{origin.digits}d}")
     if folder.name.endswith((".tgz", ".tar", ".tar.gz")) and not folder.is_folder():
         raise BadInput(f"{folder} names an archive, but orbax is written as a directory.")
     newest = next(iter(steps_in(folder, names_in(folder))), None)

@@ -56,23 +56,19 @@ def _for_sparsecores(source: Source, layout: Layout, regroup: bool) -> Layout:
             f"{layout.shards} shards do not fill chips of {layout.sparsecores_per_device} "
             f"SparseCores, so the checkpoint is laid out for chips of {per_chip}"
         )
-    specs = {
-        name: spec for name, spec in source.specs.items() if Origin.of(spec).member is not None
-    }
+    specs = [spec for spec in source.specs.values() if Origin.of(spec).member is not None]
     fitted = replace(layout, strategy=SPARSECORE, sparsecores_per_device=per_chip)
     if regroup:
-        groups = _auto_groups(list(specs.values()), fitted)
-        stacks = [Stack("_".join(map(member_name, group)), _names(group), ()) for group in groups]
+        stacks = [
+            Stack("_".join(map(member_name, group)), tuple(table.name for table in group), ())
+            for group in _auto_groups(specs, fitted)
+        ]
     elif fitted == layout:
         return layout
     else:
         stacks = list(layout.stacks)
     rotated = (rotated_stack(item.name, item.tables, layout.shards, per_chip) for item in stacks)
     return replace(fitted, stacks=tuple(rotated))
-
-
-def _names(tables: Sequence[Table]) -> tuple[str, ...]:
-    return tuple(table.name for table in tables)
 
 
 def _auto_groups(tables: Sequence[Table], layout: Layout) -> list[list[Table]]:
