@@ -50,8 +50,9 @@ def mixed_column(values: list[Json]) -> pa.Array:
 
 def _json_text(value: Json) -> str:
     # Python writes integers and lists of them as JSON does, and several times faster.
-    types = set(map(type, value)) if isinstance(value, list) else {type(value)}
-    return repr(value) if types == {int} else json.dumps(value)
+    if type(value) is int or (type(value) is list and set(map(type, value)) == {int}):
+        return repr(value)
+    return json.dumps(value)
 
 
 def as_mask(flags: pa.Array) -> np.ndarray:

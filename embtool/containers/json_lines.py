@@ -33,6 +33,10 @@ _TYPES = {
 def json_objects(blocks: Iterable[TextBlock], name: str) -> Iterator[tuple[int, JsonObject]]:
     """Each line's number and object, with its keys as `column_name` gives them."""
     for block in blocks:
+        if block.line == 1 and block.text.lstrip().startswith("["):
+            raise BadInput(
+                f"{name} is one JSON list, not an object a line. Convert it: jq -c '.[]'"
+            )
         for number, line in enumerate(block.lines(), block.line):
             if not line or line.isspace():
                 continue
@@ -76,11 +80,6 @@ class JsonRecords(Records):
     ) -> Iterator[tuple[str, np.ndarray, Sequence[JsonObject]]]:
         for file in files:
             for block in file.text():
-                if block.line == 1 and block.text.lstrip().startswith("["):
-                    raise BadInput(
-                        f"{file.name} is one JSON list, not an object a line. "
-                        "Convert it: jq -c '.[]'"
-                    )
                 if numbered := list(json_objects([block], file.name)):
                     numbers, records = zip(*numbered, strict=True)
                     self._learn_names(records)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Protocol, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -47,15 +47,6 @@ _CHUNK_BYTES = 256 * KIB  # Parsed, an id of one byte takes up to 40.
 _MOST_RECORDS = 1 << 12
 
 
-class _Features(Protocol):
-    feature: Mapping[str, message.Message]
-
-
-class _Example(Protocol):
-    features: _Features
-    feature_lists: bytes
-
-
 _Chunk = tuple[str, np.ndarray, list[Mapping[str, message.Message]]]
 
 
@@ -70,7 +61,7 @@ _EXAMPLE = _example_class()
 
 def _features(data: bytes, file: str, number: int) -> Mapping[str, message.Message]:
     try:
-        example = cast(_Example, _EXAMPLE.FromString(data))
+        example: Any = _EXAMPLE.FromString(data)  # Its class is made at run time.
         # Protobuf parses most messages as any other, and sets aside the fields that do not fit.
         is_example = not (UnknownFieldSet(example) or UnknownFieldSet(example.features))
     except message.DecodeError:

@@ -298,7 +298,7 @@ def test_what_tf_data_yields():
     command = [peer_python("tensorflow"), script, log, ROOT, packages]
     found = json.loads(subprocess.check_output(command))
     parsed = json.loads((FIXTURES / "tfrecord" / "parsed.json").read_text())
-    assert len(found) == 6
+    assert len(found) == 5
     for ads, query in found:
         assert (ads, query) == (parsed["ads"], parsed["query_buckets"])
 

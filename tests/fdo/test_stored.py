@@ -207,6 +207,21 @@ def test_import_refuses_what_does_not_fit(cli):
     cli("fdo import t.emb one.npz --stack auto")
 
 
+def test_an_fdo_file_as_a_spreadsheet_saves_it(cli):
+    rows = (("9 4", "max_ids"), ("3 2", "max_unique_ids"), ("16 8", "required_buffer_size"))
+    body = "".join(f"{values};ads_{name};checked\r\n" for values, name in rows)
+    Path("one.csv").write_text(f"Monday's run\r\n Values ;KEY;remark\r\n;;\r\n{body}", "utf-16")
+    cli("fdo import t.emb one.csv --topology v6e-1")
+    (found,) = cli.json("fdo show t.emb")["summaries"]
+    assert (found["max_ids"], found["max_uniques"], found["buffer_size_per_sc"]) == (9, 3, 16)
+
+
+def test_records_in_another_form_are_named(cli):
+    Path("r.json").write_text(json.dumps([RECORD], indent=1))
+    cli.fails("fdo record t.emb --from r.json", "one JSON list", "jq")
+    cli.fails("fdo record t.emb --from log.npz", "zip archive", "JSON Lines")
+
+
 @pytest.mark.parametrize("format", ["npz", "csv"])
 def test_export_and_import_keep_the_limits(cli, format):
     cli.fails("fdo export t.emb out", "no such FDO statistics")

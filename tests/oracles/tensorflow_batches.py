@@ -23,7 +23,8 @@ def datasets(path):
         return {"ads": batch["ads"].to_tensor(-1), "query": batch["query"].to_tensor("-1")}
 
     ragged = parsed(tf.io.RaggedFeature)
-    for dataset in (ragged, parsed(tf.io.VarLenFeature), ragged.map(padded)):
+    yield parsed(tf.io.VarLenFeature)  # TensorFlow cannot turn sparse strings into NumPy's.
+    for dataset in (ragged, ragged.map(padded)):
         yield dataset
         yield dataset.as_numpy_iterator()
 

@@ -92,7 +92,7 @@ class NpzLog:
             stop = min(start + _MOST_ROWS, samples)
             edges = {name: self._edges(name, *readers[name], start, stop) for name in readers}
             # A cell may hold thousands of ids, so a chunk ends where it has enough bytes.
-            ends = sum(edges[name] * readers[name][0].row_type.nbytes for name in readers)
+            ends = np.sum([edges[name] * readers[name][0].row_type.nbytes for name in readers], 0)
             count = max(1, int(np.searchsorted(ends, ends[0] + CHUNK_BYTES, "right")) - 1)
             where, chunk = _rows_from(self.name, start), []
             for column, name in zip(columns, names, strict=True):

@@ -46,6 +46,8 @@ def flattened(cells: Iterable[object]) -> tuple[list[object], np.ndarray]:
 
 
 def _as_list(cell: object) -> Sequence[object]:
+    if isinstance(cell, int):
+        return [cell]
     if hasattr(cell, "__array__"):
         cell = np.asanyarray(cell).tolist()
     if isinstance(cell, list | tuple):

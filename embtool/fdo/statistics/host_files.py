@@ -43,16 +43,18 @@ def read_host_file(file: Container) -> dict[str, dict[str, np.ndarray]]:
 
 def _read_csv(file: Container) -> dict[str, np.ndarray]:
     records = file.records(Expected(_HEADER))
-    if tuple(map(column_name, records.names)) != _HEADER:
+    if not set(_HEADER) <= set(map(column_name, records.names)):
         raise BadInput(f"{file.name} is not an FDO file: its header is not key,values.")
     steps: dict[str, list[np.ndarray]] = {}
-    for batch in records.batches():
-        counts, lengths = batch.cells(1, "count").lists()
+    keys, values = map(records.position, _HEADER)
+    for batch in records.batches([keys, values]):
+        counts, lengths = batch.cells(values, "count").lists()
         rows = np.split(counts.integers(), lengths.cumsum()[:-1])
-        for index, (key, row) in enumerate(zip(batch.cells(0, "key").strings(), rows, strict=True)):
+        names = batch.cells(keys, "key").strings()
+        for index, (key, row) in enumerate(zip(names, rows, strict=True)):
             where, earlier = batch.where(index), steps.setdefault(unguard(key.strip()), [])
-            if not _are_counts(row):
-                raise BadInput(f"{where}: expected counts from 0 to {_MOST}.")
+            if not key or not _are_counts(row):
+                raise BadInput(f"{where}: expected a key, and counts from 0 to {_MOST}.")
             if earlier and len(earlier[0]) != len(row):
                 raise BadInput(f"{where}: {len(row)} values, but {key!r} had {len(earlier[0])}.")
             earlier.append(row.astype(np.int32))

@@ -1,7 +1,7 @@
 """Finding, among stored statistics, those that hold for a slice."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from embtool.engine.source import Source
@@ -23,6 +23,15 @@ class Stored:
     def scans(self) -> list[Scan]:
         return [*self.counted, *self.recorded.values()]
 
+    def where(self, matches: Callable[[Scan], bool]) -> "Stored":
+        recorded = {key: scan for key, scan in self.recorded.items() if matches(scan)}
+        return Stored(list(filter(matches, self.counted)), recorded)
+
+    def named_after(self, layout: Layout) -> "Stored":
+        """Give the layout's topology to the scans that name none and have its SparseCores."""
+        recorded = {key: _with_topology(scan, layout) for key, scan in self.recorded.items()}
+        return Stored([_with_topology(scan, layout) for scan in self.counted], recorded)
+
 
 def stored_in(source: Source) -> Stored:
     """Read the source's statistics, one sheet at a time."""
@@ -31,11 +40,10 @@ def stored_in(source: Source) -> Stored:
         counted += scans.from_sheets([sheet])
         demands.add(sheet)
     recorded = demands.scans(layout, source.specs)
-    return Stored(counted, {key: with_topology(scan, layout) for key, scan in recorded.items()})
+    return Stored(counted, {key: _with_topology(scan, layout) for key, scan in recorded.items()})
 
 
-def with_topology(scan: Scan, layout: Layout) -> Scan:
-    """Give a scan that names no topology the layout's, if it has the layout's SparseCores."""
+def _with_topology(scan: Scan, layout: Layout) -> Scan:
     if scan.setup.topology or not layout.topology or not scan.setup.slice.is_on(layout):
         return scan
     return replace(scan, setup=replace(scan.setup, topology=layout.topology, hosts=layout.hosts))
@@ -54,7 +62,7 @@ def same_stacking(
 
 def measured_limits(found: Sequence[Scan], layout: Layout, margin: Margin) -> list[FdoLimits]:
     """Recommend limits for every setup. Records that fit the layout count as scans of its slice."""
-    return list(recommend([with_topology(scan, layout) for scan in found], margin).values())
+    return list(recommend([_with_topology(scan, layout) for scan in found], margin).values())
 
 
 def limits_on(layout: Layout, found: Sequence[Scan], margin: Margin) -> list[FdoLimits]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from embtool.errors import BadInput, log
 from embtool.fdo.limits.advice import ESTIMATED, FdoLimits, Margin
 from embtool.fdo.statistics.scans import Scan, Setup
-from embtool.fdo.statistics.stored import limits_on, stored_in, with_topology
+from embtool.fdo.statistics.stored import limits_on
 from embtool.layout.layout import SPARSECORE, Layout
 from embtool.layout.target import Target
-from embtool.ops.fdo.selection import open_statistics, slice_layout
+from embtool.ops.fdo.selection import of_tables, open_statistics, slice_layout
 from embtool.storage.inputs import PathLike
 
 
@@ -28,26 +28,21 @@ def fdo_limits(
     Where none were measured for the slice and batch size, the nearest are scaled, as `estimated`.
     """
     margin, target = Margin(quantile, headroom), Target(topology=topology, batch_size=batch_size)
-    opened, chosen = open_statistics(source, tables, program_key)
-    if not chosen.scans:
+    # The other stacks count too, since any of them can make a batch split.
+    opened, found = open_statistics(source, program_key=program_key)
+    stacks = {scan.setup.stack for scan in of_tables(opened, found, tables).scans}
+    if not stacks:
         such = "such " if tables or program_key else ""
         raise BadInput(
             f"{opened.name} has no {such}FDO statistics. "
             "Store some with fdo scan --save, fdo import or fdo record."
         )
-    # The other stacks count too, since any of them can make a batch split.
-    found = [
-        with_topology(scan, opened.layout or Layout())
-        for scan in (stored_in(opened) if tables else chosen).scans
-        if program_key in (None, scan.program_key)
-    ]
     if topology is None:
         groups: dict[Layout, list[Scan]] = {}
-        for scan in found:
+        for scan in found.scans:
             groups.setdefault(_layout_of(scan.setup), []).append(scan)
     else:
-        groups = {slice_layout(opened, target): found}
-    stacks = {scan.setup.stack for scan in chosen.scans}
+        groups = {slice_layout(opened, target): found.scans}
     limits = [
         item
         for layout, some in groups.items()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from embtool.engine.source import Source
 from embtool.errors import BadInput, unknown
 from embtool.fdo.statistics.scans import Scan
-from embtool.fdo.statistics.stored import Stored, stored_in, with_topology
+from embtool.fdo.statistics.stored import Stored, stored_in
 from embtool.layout.layout import SPARSECORE, Layout
 from embtool.layout.target import Target, resolve_layout
 from embtool.ops.sources import ALL, open_source
@@ -37,26 +37,26 @@ def open_statistics(
 ) -> tuple[Source, Stored]:
     """A source, and those of its statistics that pass every filter. `tables` may name stacks."""
     source = open_source(path, ALL, everything=True)
-    stored = stored_in(source)
-    own = source.layout or Layout()
-    names = {tables} if isinstance(tables, str) else set(tables)
-    known = {*source.tables, *(stack.name for stack in own.stacks)}
-    known |= {name for scan in stored.scans for name in (scan.setup.stack, *scan.setup.tables)}
-    if missing := sorted(names - known):
-        raise unknown("table", missing[0], sorted(known), source.name)
+    stored = of_tables(source, stored_in(source), tables)
     layout = None if topology is None else slice_layout(source, Target(topology=topology))
 
     def matches(scan: Scan) -> bool:
-        setup = scan.setup
         return (
-            (not names or not names.isdisjoint((setup.stack, *setup.tables)))
-            and program_key in (None, scan.program_key)
-            and batch_size in (None, setup.batch_size)
-            and (layout is None or setup.slice.is_on(layout))
+            program_key in (None, scan.program_key)
+            and batch_size in (None, scan.setup.batch_size)
+            and (layout is None or scan.setup.slice.is_on(layout))
         )
 
-    named = layout or own
-    return source, Stored(
-        [with_topology(scan, named) for scan in stored.counted if matches(scan)],
-        {key: with_topology(scan, named) for key, scan in stored.recorded.items() if matches(scan)},
-    )
+    return source, stored.where(matches).named_after(layout or source.layout or Layout())
+
+
+def of_tables(source: Source, stored: Stored, tables: Sequence[str]) -> Stored:
+    """Keep the statistics of these tables or stacks. Without any, keep all."""
+    names = {tables} if isinstance(tables, str) else set(tables)
+    known = {*source.tables, *(stack.name for stack in (source.layout or Layout()).stacks)}
+    known |= {name for scan in stored.scans for name in (scan.setup.stack, *scan.setup.tables)}
+    if missing := sorted(names - known):
+        raise unknown("table", missing[0], sorted(known), source.name)
+    if not names:
+        return stored
+    return stored.where(lambda scan: not names.isdisjoint((scan.setup.stack, *scan.setup.tables)))
