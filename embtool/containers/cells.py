@@ -1,6 +1,7 @@
 """Arrow columns as ids, keys and numbers. An error names the line or row of the cell at fault."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ from embtool.tables.table import Table
 MIXED = pa.json_()  # The type of a JSON column whose cells differ in type: each is JSON text.
 _MOST_DIGITS = 18  # That always fit in int64.
 _EXACT_FLOATS = 2**53
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -32,6 +34,14 @@ def plain(column: pa.Array) -> pa.Array:
 
 def is_list_type(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def item_dtype(kind: pa.DataType) -> np.dtype:
+    """The dtype that `Cells.floats` gives a typed column's cells, or the items of its lists."""
+    empty = plain(pa.nulls(0, kind))
+    items = plain(empty.flatten()) if is_list_type(empty.type) else empty
+    dtype = items.to_numpy(zero_copy_only=False).dtype
+    return dtype if dtype.kind in "iuf" else np.dtype(np.float64)  # `floats` refuses the others.
 
 
 def is_text_type(kind: pa.DataType) -> bool:
@@ -148,7 +158,7 @@ class Cells:
             raise self.error(self._first(self.values.is_null()), f"{self.what} is empty")
         if self.values.type == MIXED:
             values = json_values(self.values)
-            self._refuse([type(value) not in (str, int) for value in values], "is not text")
+            self._refuse([not _is_integer_or_text(value) for value in values], "is not valid text")
             return list(map(str, values))
         try:
             return self.values.cast(pa.string()).to_pylist()
@@ -271,7 +281,12 @@ def _integer_text(value: Json) -> str | None:
     """A JSON value that may be a whole number, as text. Exporters write 64-bit ones so anyway."""
     if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
         return str(int(value))
-    return str(value) if type(value) in (int, str) else None
+    return str(value) if _is_integer_or_text(value) else None
+
+
+def _is_integer_or_text(value: Json) -> bool:
+    """Whether it is an integer or a string. JSON can spell half a character, which is neither."""
+    return type(value) is int or (type(value) is str and not _SURROGATE.search(value))
 
 
 def _split_lists(cells: Cells) -> pa.Array:

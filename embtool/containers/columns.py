@@ -77,6 +77,12 @@ class Columns:
         """Take the column that has one of these names."""
         return self._take([at for at in self.left if self.names[at] in names], role)
 
+    def of_types(self, *types: ColumnType) -> list[int]:
+        """Take all the columns of these types."""
+        found = [at for at in self.left if self.types[at] in types]
+        self.left = [at for at in self.left if self.types[at] not in types]
+        return found
+
     def required_id(self) -> int:
         """Take the column of ids, for records that must have one. Without a header it is first."""
         if self._options.id_column is not None:
@@ -98,6 +104,7 @@ class Columns:
         """Take the columns of a table's ids and keys. It may have either, both or neither."""
         options = self._options
         if options.id_column is not None or options.key_column is not None:
+            self.pandas_index()
             id_name, key_name = options.id_column, options.key_column
             return (
                 None if id_name is None else self._chosen[id_name],
@@ -206,7 +213,8 @@ class Columns:
         else:
             has_decimals = any(self.types[at] is ColumnType.FLOAT for at in self.left)
             fitting = (ColumnType.FLOAT,) if has_decimals and not width_is_known else _NUMBERS
-            alike = [at for at in self.left if self.types[at] in fitting]
+            unlabelled = (at for at in self.left if self.names[at] not in ID_NAMES + KEY_NAMES)
+            alike = [at for at in unlabelled if self.types[at] in fitting]
         others = sorted(set(self.left).difference(alike))
         if others and not (alike and self._chosen):
             raise BadInput(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from embtool.containers.cells import MIXED, as_mask
 from embtool.containers.columns import GRADIENT_NAMES, ID_NAMES, Columns, ColumnType, Values
@@ -32,8 +33,8 @@ class _Piece:
     where: str
 
 
-def name_their_rows(records: Records, widths: Collection[int]) -> bool:
-    """Whether records are some rows by their ids, for tables of these widths, and not a table.
+def are_sparse_rows(records: Records, widths: Collection[int]) -> bool:
+    """Whether records are rows with their ids, for a table of one of these widths, and no table.
 
     A table that has ids and nothing else but its values means the same either way.
     """
@@ -131,6 +132,8 @@ class _Fields:
             return [(table, np.ones(len(batch), bool))] if table else []
         cells = batch.cells(self.table, "table")
         texts = cells.values.storage if cells.values.type == MIXED else cells.values
+        if pa.types.is_nested(texts.type):
+            raise cells.error(0, f"table must be a name, not {texts.type}")
         indices = texts.dictionary_encode("encode").indices.to_numpy()
         masks: dict[str, np.ndarray] = {}
         for index, first in zip(*np.unique(indices, return_index=True), strict=True):

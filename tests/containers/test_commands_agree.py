@@ -97,6 +97,7 @@ UNREADABLE = {
 DOUBTFUL_VALUES = {
     "weights": (text("id,g1,g0,weights", "{id},{a},{b},0.5"), "'weights'|width 2"),
     "norm": (text("id,v1,v0,norm", "{id},{a},{b},0.5"), "'norm'.*--value-column"),
+    "row number": (text("id,index,x,y", "{id},7,{a},{b}"), "--id-column"),
     "gap": (text("id,g0,g1,g3", "{id},{a},{b},0.5"), "one column g2"),
     "elided": (text("id,v", "{id},[{a} ... {b}]"), "'...' stands for values"),
     "two lists": (parquet({**LISTS, "other": ROWS}), "embedding, other.*--value-column"),

@@ -111,6 +111,8 @@ def test_bad_records(refuses):
         (lines({"grad": [1, None, 3, 4]}), "null"),
         (lines({"grad": [1, 10**400, 3, 4]}), "too large"),
         (lines({"table": 0}), "must be a name"),
+        (lines({"table": ["a"]}), "must be a name"),
+        (lines({"id": "\ud800"}), "not a whole number"),
         (lines({"id": [1, 2], "weights": [1]}), "2 ids, but 1 weights"),
         (lines({"table": "b"}), "no gradients for 'a'"),
         (f"[{lines({})}]", "one JSON list"),

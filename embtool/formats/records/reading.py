@@ -5,13 +5,12 @@ import json
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
-from embtool.containers.cells import Cells, plain
+from embtool.containers.cells import Cells, item_dtype
 from embtool.containers.columns import (
     GRADIENT_NAMES,
     ID_NAMES,
@@ -90,12 +89,10 @@ def _recorded_table(details: str | None, where: str) -> Table | None:
 
 def _own_columns(records: Records, recorded: Table | None) -> _TableColumns | None:
     """Those of a file that embtool wrote, unless they were changed since or others are chosen."""
+    if recorded is None or records.options.chosen_columns:
+        return None
     labels = [ID, KEY] if KEY in records.names else [ID]
-    if (
-        not recorded
-        or records.options.chosen_columns
-        or records.names != [*labels, *recorded.arrays]
-    ):
+    if records.names != [*labels, *recorded.arrays]:
         return None
     arrays = {
         name: Values([at], bool(row.shape))
@@ -110,18 +107,12 @@ def _find_columns(records: Records) -> _TableColumns:
         raise BadInput(f"{where} holds no rows.")
     is_chosen = bool(records.options.value_columns)
     if not is_chosen:
-        ((name, count),) = Counter(filter(None, columns.names)).most_common(1) or [("", 0)]
-        if count > 1:
-            raise BadInput(f"{where} has two columns named {name!r}.")
-        if name := next((name for name in columns.names if name in GRADIENT_NAMES), ""):
-            raise BadInput(
-                f"{where} holds gradients, not a table. Apply it with update, or pass "
-                f"--value-column {name}."
-            )
+        _check_names(columns.names, where)
     id_column, key_column = columns.labels()
-    arrays = ({} if is_chosen else _arrays_by_name(records, columns)) or {
-        PARAMETERS: columns.values()
-    }
+    if records.schema is not None and not is_chosen and _has_parameters(columns):
+        arrays = _parameters_and_slots(columns)
+    else:
+        arrays = {PARAMETERS: columns.values()}
     if columns.left and id_column is None and key_column is None and not is_chosen:
         raise BadInput(
             f"{where}: column {records.names[columns.left[0]]!r} may say which row is which. "
@@ -134,15 +125,26 @@ def _find_columns(records: Records) -> _TableColumns:
     return _TableColumns(id_column, key_column, arrays)
 
 
-def _arrays_by_name(records: Records, columns: Columns) -> dict[str, Values]:
-    """In a typed file, the numbers and lists beside a list named `parameters` are its slots."""
-    kinds = (ColumnType.LIST, ColumnType.FLOAT, ColumnType.WHOLE)
-    found = {columns.names[at]: at for at in columns.left if columns.types[at] in kinds}
-    is_list = {name: columns.types[at] is ColumnType.LIST for name, at in found.items()}
-    if records.schema is None or not is_list.get(PARAMETERS):
-        return {}
-    columns.left = [at for at in columns.left if at not in found.values()]
-    return {name: Values([found[name]], is_list[name]) for name in (PARAMETERS, *found)}
+def _check_names(names: Sequence[str], where: str) -> None:
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise BadInput(f"{where} has two columns named {name!r}.")
+        if name in GRADIENT_NAMES:
+            raise BadInput(
+                f"{where} holds gradients, not a table. Apply it with update, or pass "
+                f"--value-column {name}."
+            )
+
+
+def _has_parameters(columns: Columns) -> bool:
+    return (PARAMETERS, ColumnType.LIST) in zip(columns.names, columns.types, strict=True)
+
+
+def _parameters_and_slots(columns: Columns) -> dict[str, Values]:
+    """The numbers and lists beside the list named `parameters` are its slots."""
+    taken = columns.of_types(ColumnType.LIST, ColumnType.FLOAT, ColumnType.WHOLE)
+    taken.sort(key=lambda at: columns.names[at] != PARAMETERS)
+    return {columns.names[at]: Values([at], columns.types[at] is ColumnType.LIST) for at in taken}
 
 
 def _warn_of_split_decimals(records: Records, values: Values) -> None:
@@ -215,9 +217,7 @@ class _Contents:
             names = (column_name(self._records.names[at]) for at in positions)
             declared, *others = {name.partition(":")[2] for name in names}
             return dtype_named(declared if declared in FLOATS and not others else "float32")
-        empties = [plain(pa.nulls(0, kind)) for kind in {schema.field(at).type for at in positions}]
-        items = (plain(empty.flatten()) if hasattr(empty, "values") else empty for empty in empties)
-        dtype = np.result_type(*(item.to_numpy(zero_copy_only=False).dtype for item in items))
+        dtype = np.result_type(*map(item_dtype, {schema.field(at).type for at in positions}))
         if name == PARAMETERS and dtype.kind != "f":
             return np.dtype(np.float64)
         was = recorded.arrays.get(name) if recorded else None

@@ -73,11 +73,11 @@ class TermReader:
             return None
         if container.parts and not recognise(container).has_parts:
             return None  # A checkpoint's directory may start with a file of text.
-        from embtool.gradients.records import EXPECTED, name_their_rows
+        from embtool.gradients.records import EXPECTED, are_sparse_rows
 
         records = container.records(EXPECTED)
         widths = {self._specs[name].dim for name in self.picked}
-        return records if name_their_rows(records, widths) else None
+        return records if are_sparse_rows(records, widths) else None
 
     def check_renames(self) -> None:
         for old in self._pick.rename:
