@@ -199,14 +199,11 @@ def _trial_lines(scan: Scan) -> Iterator[str]:
 
 def _load_bars(shards: Sequence[ShardLoad]) -> list[str]:
     fullest = sorted(shards, key=lambda item: -item["ids"])[:_MOST_BARS]
-    rows = [
-        (
-            *(item["shard"], item["ids"], item["uniques"]),
-            " ".join(f"{top['table']} {top['id']}" for top in item["top"][:1]),
-            bar(item["ids"], fullest[0]["ids"]),
-        )
-        for item in (shards if len(shards) <= _MOST_BARS else fullest)
-    ]
+    rows = []
+    for item in shards if len(shards) <= _MOST_BARS else fullest:
+        hottest = "{table} {id}".format_map(item["top"][0]) if item["top"] else ""
+        load = bar(item["ids"], fullest[0]["ids"])
+        rows.append((item["shard"], item["ids"], item["uniques"], hottest, load))
     lines = table(("shard", "ids", "uniques", "hottest", "load"), rows)
     if len(rows) < len(shards):
         lines.append(f"and {counted(len(shards) - len(rows), 'lighter shard')}")
@@ -243,8 +240,8 @@ def _cost(item: FdoLimits) -> str:
         return ", nothing dropped"
     cost = f", {item.batches_over:,} of {item.batches:,} batches over"
     if item.drop_rate is not None:
-        cost += f", {'' if item.drop_rate_is_exact else 'at least '}{_percent(item.drop_rate)}"
-        cost += " of ids dropped"
+        bound = "" if item.drop_rate_is_exact else "at least "
+        cost += f", {bound}{_percent(item.drop_rate)} of ids dropped"
     if item.drop_rate_with_minibatching is not None:
         cost += f" ({_percent(item.drop_rate_with_minibatching)} with minibatching)"
     return cost

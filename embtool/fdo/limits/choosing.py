@@ -60,11 +60,11 @@ def _from_file(
 def _with_limits(
     source: Source, layout: Layout, chosen: Mapping[tuple[str, ...], Limits | None]
 ) -> Layout:
-    listed = {stack.tables: stack for stack in layout.stacks}
+    stacks = {stack.tables: stack for stack in layout.stacks}
     for stack in layout.stacks_of(source.tables):
         if limits := chosen.get(stack.tables):
-            listed[stack.tables] = replace(stack, limits=limits)
-    return replace(layout, stacks=tuple(listed.values()))
+            stacks[stack.tables] = replace(stack, limits=limits)
+    return replace(layout, stacks=tuple(stacks.values()))
 
 
 def _measured(
@@ -78,9 +78,8 @@ def _measured(
     ]
     if not found:
         return None
-    old = stack.limits
-    is_measured_here = old and not old.estimated and old.shards == layout.shards
-    if old and is_measured_here and old.batch_size in (None, layout.batch_size):
+    old, sizes = stack.limits, (None, layout.batch_size)
+    if old and not old.estimated and old.shards == layout.shards and old.batch_size in sizes:
         found.append(old)  # Limits that were chosen for this very slice may hold headroom.
     new = _largest(found, layout, estimated=False)
     _warn_if_lower(source, stack, new)

@@ -126,9 +126,8 @@ def _bags_of_words(
         absent |= as_mask(pc.equal(words.view(pa.binary()), padding))
     if absent.any():
         words, lengths = words.filter(~absent), lengths_without(absent, lengths)
-    return Bags.of(
-        column.converted(words, lengths, where, functools.partial(_ids, column)), lengths
-    )
+    ids = column.converted(words, lengths, where, functools.partial(_ids, column))
+    return Bags.of(ids, lengths)
 
 
 def _are_whole(numbers: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How the ids in a log's column name rows of a table. Text never passes through a float."""
+"""How the ids in a log's column name rows of a table."""
 
 import itertools
 import re

@@ -181,9 +181,9 @@ def _present(usual: Features, first: _Log) -> Features:
         )
     absent = [item for item in usual if item not in present and item[0] != item[1]]
     for name, table in present:
-        if name == table:  # A column named after a table stands for one of its features.
-            stood_for = [item for item in absent if item[1] == table][:1]
-            absent = [item for item in absent if item not in stood_for]
+        of_table = [item for item in absent if item[1] == table]
+        if name == table and of_table:  # A column named after a table stands for one feature of it.
+            absent.remove(of_table[0])
     if absent:
         log.warning(f"{first.name} has no column for the feature {listed(dict(absent))}")
     return present

@@ -93,7 +93,8 @@ class Importer:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.hosts = 0  # As the files' widths imply.
-        self._steps = np.zeros((5, 0), np.int64)  # Ids, uniques, both buffers, drops.
+        self._peaks = np.zeros((4, 0), np.int64)  # By step: ids, uniques and both buffers.
+        self._dropped = np.zeros(0, np.int64)
         side = ceil_div(setup.shards, grid_step(setup.shards))
         self._grids = np.zeros((2, side, side), np.int64)
         self._shards = np.zeros((2, setup.shards), np.int64)
@@ -108,10 +109,13 @@ class Importer:
         further = np.clip(peaks[1].astype(np.int64) - 1, 0, BUCKETS - 1).sum(axis=2) * ALIGNMENT
         split = buffers + np.repeat(further, per_device, axis=1)
         demand = np.stack([*peaks.max(axis=(2, 3)), buffers.max(axis=1), split.max(axis=1)])
-        self._steps = np.pad(self._steps, ((0, 0), (0, max(0, steps - self._steps.shape[1]))))
-        self._steps[:4, :steps] = np.maximum(self._steps[:4, :steps], demand)
-        drops = found.get(DROPS, np.zeros(0, np.int64)).reshape(-1)[:steps].astype(np.int64)
-        self._steps[4, : len(drops)] += drops
+        more = max(0, steps - len(self._dropped))
+        self._peaks = np.pad(self._peaks, ((0, 0), (0, more)))
+        self._dropped = np.pad(self._dropped, (0, more))
+        self._peaks[:, :steps] = np.maximum(self._peaks[:, :steps], demand)
+        if DROPS in found:
+            drops = found[DROPS].reshape(-1)[:steps]
+            self._dropped[: len(drops)] += drops.astype(np.int64)
         by_sender = np.repeat(peaks.max(axis=1), per_device, axis=1).astype(np.int64)
         step = grid_step(shards)
         for grid, values in zip(self._grids, by_sender, strict=True):
@@ -134,7 +138,7 @@ class Importer:
         return np.arange(host * senders, (host + 1) * senders)
 
     def scan(self, program_key: str) -> Scan:
-        ids, uniques, buffer_size, split_buffer_size, dropped = self._steps
+        ids, uniques, buffer_size, split_buffer_size = self._peaks
         return Scan(
             setup=self.setup,
             program_key=program_key,
@@ -143,7 +147,7 @@ class Importer:
             max_uniques=uniques,
             buffer_size=buffer_size,
             split_buffer_size=split_buffer_size,
-            dropped=dropped,
+            dropped=self._dropped,
             shard_ids=self._shards[0],
             shard_uniques=self._shards[1],
             sender_buffers=self._buffers,

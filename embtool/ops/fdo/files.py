@@ -98,20 +98,19 @@ def _newest_by_host(paths: Sequence[Location]) -> dict[int, Location]:
         raise BadInput("fdo import needs a file or a directory.")
     stamped, renamed = [], []
     for path in paths:
-        inside = [
-            (int(match[1]), int(match[2]), file)
-            for file in ([path / name for name in path.names()] or [path])
-            if (match := host_files.FILE_NAME.fullmatch(file.name))
-        ]
-        if path.is_folder() and not inside:
+        files = [path / name for name in path.names()] if path.is_folder() else [path]
+        matches = ((host_files.FILE_NAME.fullmatch(file.name), file) for file in files)
+        if found := [(int(match[1]), int(match[2]), file) for match, file in matches if match]:
+            stamped += found
+        elif path.is_folder():
             raise BadInput(f"{path} holds no file named fdo_stats_HOST_TIME.npz or .csv.")
-        stamped += inside
-        if not inside:
+        else:
             renamed.append(path)
     newest = {host: file for host, _, file in sorted(stamped, key=lambda item: item[:2])}
     named = {file for _, _, file in stamped}.intersection(paths)
     if older := sorted(map(str, named.difference(newest.values()))):
         log.warning(f"left out {listed(older)}: only each host's newest file is read")
+    # A file whose name tells no host is that of the first host without one.
     free = (host for host in itertools.count() if host not in newest)
     return newest | dict(zip(free, renamed, strict=False))
 
