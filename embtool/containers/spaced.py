@@ -15,7 +15,7 @@ from embtool.containers.spelling import is_fraction, is_number, is_whole
 HEADER = re.compile(r"[ \t]*([0-9]{1,18})[ \t]+([0-9]{1,18})[ \t]*")
 BINARY_HEADER = re.compile(rb"([0-9]{1,18}) ([0-9]{1,18}) ?\r?\n")
 BINARY_VALUE = np.dtype("<f4")
-CONTROL = re.compile("[\0-\x1f]")  # No key of the binary form has one.
+CONTROL = re.compile(b"[\0-\x1f]")  # No key of the binary form has one.
 GAP = re.compile(r"[ \t]+")  # Not any white space: a key may be a no-break space.
 # The end of a word that is really cells of a CSV row, as in `a,` or `a:0.5` or `a;0,5`.
 _ENDS_IN_A_CELL = re.compile(

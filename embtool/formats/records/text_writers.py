@@ -112,7 +112,7 @@ class BinaryWord2vecWriter(Word2vecWriter):
         self, ids: range, keys: Sequence[str] | None, arrays: Mapping[str, np.ndarray]
     ) -> None:
         for key in keys or ():
-            if " " in key or spaced.CONTROL.search(key):
+            if " " in key or spaced.CONTROL.search(key.encode()):
                 raise self.refuse_key(key, "which has a space or a control character")
         labels = (f"{label} ".encode() for label in keys or ids)
         rows = map(np.ndarray.tobytes, arrays[PARAMETERS].astype(spaced.BINARY_VALUE))

@@ -148,14 +148,15 @@ class BinaryVectors(_Vectors):
         size, rest, count = self._dim * spaced.BINARY_VALUE.itemsize, b"", 0
         while len(rest) <= MAX_LINE_LENGTH + size and (chunk := self._file.read(CHUNK_BYTES)):
             data, start, rows = rest + chunk, 0, []
-            keys: list[str] = []
+            keys: list[bytes] = []
             while 0 <= (space := data.find(b" ", start)) < len(data) - size:
-                keys.append(self._key(data[start:space].removeprefix(b"\n"), count + len(keys)))
+                keys.append(data[start:space].removeprefix(b"\n"))
                 start = space + 1 + size
                 rows.append(data[space + 1 : start])
             if keys:
                 values = pa.array(np.frombuffer(b"".join(rows), spaced.BINARY_VALUE))
-                columns = [pa.array(keys), pa.FixedSizeListArray.from_arrays(values, self._dim)]
+                lists = pa.FixedSizeListArray.from_arrays(values, self._dim)
+                columns = [pa.array(self._decoded(keys, count), pa.string()), lists]
                 yield Batch.of_rows(by_position(columns, [0, 1]), self.name, count)
             rest, count = data[start:], count + len(keys)
         if rest.strip(b"\r\n"):
@@ -165,16 +166,22 @@ class BinaryVectors(_Vectors):
             )
         self._check_count(count)
 
-    def _key(self, data: bytes, rows_before: int) -> str:
-        try:
-            key = data.decode(self.options.encoding, self.options.encoding_errors)
-            if key.isprintable() or not spaced.CONTROL.search(key):
-                return key
-            advice = ""
-        except UnicodeError:
-            advice = f" If so, the key is at fault. {ENCODING_ADVICE}"
+    def _decoded(self, keys: list[bytes], rows_before: int) -> list[str]:
+        """The keys as text. They hold no spaces, so they are decoded as one."""
+        data, advice = b" ".join(keys), ""
+        if control := spaced.CONTROL.search(data):  # The bytes of values were taken for a key.
+            fault = control.start()
+        else:
+            try:
+                texts = data.decode(self.options.encoding, self.options.encoding_errors).split(" ")
+                if len(texts) == len(keys):
+                    return texts
+                fault = 0  # An encoding such as UTF-16 does not write a space as one byte.
+            except UnicodeDecodeError as error:
+                fault, advice = error.start, f" If so, the key is at fault. {ENCODING_ADVICE}"
+        index = data.count(b" ", 0, fault)
         raise BrokenSource(
-            f"{self.name}, row {rows_before + 1}: {data[:20]!r} is not a key in "
+            f"{self.name}, row {rows_before + index + 1}: {keys[index][:20]!r} is not a key in "
             f"{self.options.encoding.upper()}. Do the rows have {self._dim} values, as its header "
             f"says, and keys without spaces?{advice}"
         )
