@@ -27,10 +27,10 @@ from embtool.layout.target import Target as Target
 from embtool.ops.change.axpy.axpy import axpy as axpy
 from embtool.ops.change.configure import configure as configure
 from embtool.ops.change.drop import drop as drop
+from embtool.ops.change.remap import remap as remap
 from embtool.ops.change.rename import rename as rename
+from embtool.ops.change.resize import resize as resize
 from embtool.ops.change.update import update as update
-from embtool.ops.change.vocabulary import remap as remap
-from embtool.ops.change.vocabulary import resize as resize
 from embtool.ops.demo import prepare_demo as prepare_demo
 from embtool.ops.env import env as env
 from embtool.ops.fdo.files import fdo_export as fdo_export

@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 from embtool.containers.spelling import ELISION, INTEGER, NUMBER, THOUSANDS
 from embtool.containers.text import Json
 from embtool.errors import BadInput
+from embtool.tables.bounds import EXACT_FLOATS
 from embtool.tables.ids import check_id
 from embtool.tables.table import Table
 
 MIXED = pa.json_()  # The type of a JSON column whose cells differ in type: each is JSON text.
 _MOST_DIGITS = 18  # That always fit in int64.
-_EXACT_FLOATS = 2**53
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -279,7 +279,7 @@ def _why_no_number(text: str) -> str:
 
 def _integer_text(value: Json) -> str | None:
     """A JSON value that may be a whole number, as text. Exporters write 64-bit ones so anyway."""
-    if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
+    if type(value) is float and value.is_integer() and abs(value) < EXACT_FLOATS:
         return str(int(value))
     return str(value) if _is_integer_or_text(value) else None
 

@@ -18,6 +18,8 @@ ELISION = "..."  # NumPy prints this in place of most of a long array.
 _NUMBER, _INTEGER, _THOUSANDS = map(re.compile, (NUMBER, INTEGER, THOUSANDS))
 _WHOLE = re.compile(r"[+−-]?[0-9]+")
 _LIST_GAP = re.compile(r"[,;\s]+")
+# Text that already has apostrophes before a formula gets one more, so that the guard can be undone.
+_FORMULA = re.compile(r"'*(?:\s*[=+@-]|\t)")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,3 +78,13 @@ def parse_integer(cell: str, where: str) -> int:
     if not match:
         raise BadInput(f"{where}: {cell[:40]!r} is not a whole number in plain digits.")
     return int(match[1])
+
+
+def guard(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run."""
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def unguard(cell: str) -> str:
+    """Return the text that `guard` was given."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell

@@ -6,6 +6,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 
+from embtool.errors import BadInput
 from embtool.layout.layout import Layout
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
@@ -138,3 +139,24 @@ class Source:
 
 def by_name(tables: Iterable[SourceTable]) -> dict[str, SourceTable]:
     return {table.spec.name: table for table in tables}
+
+
+def ids_for_keys(table: SourceTable, keys: Sequence[str], where: object) -> list[int]:
+    """The id of each key, from one pass over the table's keys."""
+    name = table.spec.name
+    if table.keys is None:
+        raise BadInput(f"{where}: table {name!r} has no keys. Look its rows up by id.")
+    wanted, start = set(keys), 0
+    found: dict[str, int] = {}
+    batches = table.keys()
+    for batch in batches:
+        if not wanted.isdisjoint(batch):
+            found |= {key: start + row for row, key in enumerate(batch) if key in wanted}
+            wanted.difference_update(found)
+        if not wanted:
+            break
+        start += len(batch)
+    for key in keys:
+        if key not in found:
+            raise BadInput(f"{where}: table {name!r} has no key {key!r}.")
+    return [found[key] for key in keys]

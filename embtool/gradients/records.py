@@ -106,7 +106,9 @@ class _Fields:
                 f"{where} has no column 'grad', nor a column for each dimension. If the gradients "
                 f"are among {listed(records.names)}, pass --value-column."
             )
-        self.values = columns.values(width_is_known=True) if grad is None else Values([grad], True)
+        self.values = (
+            columns.values(width_is_known=True) if grad is None else Values([grad], is_list=True)
+        )
         optional = {"step": self.step, "table": self.table, "weights": self.weights}
         absent = [field for field, position in optional.items() if position is None]
         for name in (columns.names[position] for position in columns.left):

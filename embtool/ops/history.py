@@ -5,8 +5,7 @@ from typing import NotRequired, TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput
-from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, Pick, picked_names, split_version
+from embtool.ops.sources import ALL, Pick, picked_names, set_to_change, split_version
 from embtool.storage.inputs import PathLike
 from embtool.tableset import Commit, Draft, LogEntry, TableSet
 

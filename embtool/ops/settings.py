@@ -10,13 +10,13 @@ from embtool.kernels.common import check_bounds
 from embtool.kernels.rule import Rule
 from embtool.rows.readers import ConstantRows
 from embtool.storage.inputs import locate, open_input
+from embtool.tables.bounds import INT32_MAX, INT64_MAX
 from embtool.tables.dtypes import arithmetic_dtype
 from embtool.tables.table import PARAMETERS, Optimizer, RowType, Setting, Table
 from embtool.units import MIB, format_size
 
 # The attributes of the Load ops, and the step count. All other settings are the optimizer's.
 TABLE_SETTINGS = ("table_id", "config", "config_file", "step")
-_INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
 _MAX_CONFIG_BYTES = 16 * MIB  # Every version's manifest holds a copy.
 
 
@@ -118,9 +118,9 @@ def _integer(name: str, value: object, low: int, high: int) -> int:
 def with_table_settings(table: SourceTable, settings: Mapping[str, object]) -> SourceTable:
     """Apply those of the settings that belong to the table and not to its optimizer."""
     if (value := settings.get("table_id")) is not None:
-        table = table.with_spec(table_id=_integer("table_id", value, -1, _INT32_MAX))
+        table = table.with_spec(table_id=_integer("table_id", value, -1, INT32_MAX))
     if (value := settings.get("step")) is not None:
-        table = table.with_spec(step=_integer("step", value, 0, _INT64_MAX))
+        table = table.with_spec(step=_integer("step", value, 0, INT64_MAX))
     if (value := with_config_read(settings).get("config")) is not None:
         config = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
         table = table.with_spec(config=_checked_config(config, "config"))

@@ -40,7 +40,7 @@ class Spill:
         if len(waiting):
             yield waiting
 
-    def pieces_for(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def gradients_for(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The gradients for any of these sorted ids, each with its index among them."""
         for run, gradients in self._runs:
             start, stop = run.position(int(ids[0])), run.position(int(ids[-1]) + 1)

@@ -73,7 +73,7 @@ class Stepper:
         """Take one step that does not fit in memory, a range of ids at a time."""
         for ids in spill.distinct_ids(most_rows):
             rows = self._gather(ids, len(ids))
-            rows.step_all(spill.pieces_for(ids), self.spec.step)
+            rows.step_all(spill.gradients_for(ids), self.spec.step)
             self._write(ids, rows)
             del rows  # Before the next are gathered.
         self._count(1)
@@ -132,7 +132,7 @@ class Stepper:
 
 def _gradients_for(step: Dense | Spill, ids: np.ndarray, spec: Table) -> PlacedGradients:
     if isinstance(step, Spill):
-        return step.pieces_for(ids)
+        return step.gradients_for(ids)
     values = checked_gradients(step.reader.fetch(ids), ids, spec, step.where)
     return [(np.arange(len(ids)), values)]
 

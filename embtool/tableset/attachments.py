@@ -1,6 +1,5 @@
 """What a set keeps beside rows: keys, statistics and the rest of a checkpoint."""
 
-import numpy as np
 import xxhash
 
 from embtool.containers import hdf5
@@ -8,7 +7,7 @@ from embtool.engine.source import Extras
 from embtool.rows.readers import LazyRows, RowReader
 from embtool.storage.interface import MemoryBlob
 from embtool.tables.statistics import Sheet
-from embtool.tables.table import RowType
+from embtool.tables.table import BYTE
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.files import SetFiles, SingleFile
 from embtool.tableset.manifest import (
@@ -19,8 +18,6 @@ from embtool.tableset.manifest import (
     StoredExtras,
     StoredSheet,
 )
-
-BYTE = RowType(np.dtype(np.uint8), ())
 
 
 def blob_datasets(sizes: list[int]) -> list[Dataset]:

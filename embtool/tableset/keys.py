@@ -2,22 +2,18 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from embtool.engine.source import Keys
 from embtool.errors import BadInput
-from embtool.rows.sorting.key_lists import BYTE, KeyText, decode_batches
-from embtool.tables.table import RowType, Table
+from embtool.rows.sorting.key_lists import KeyText, decode_batches
+from embtool.tables.table import BYTE, ID, Table
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.files import SetFiles, SingleFile
 from embtool.tableset.manifest import DATA, KeyFile
 
-_OFFSET = RowType(np.dtype("<i8"), ())
-
 
 def key_datasets(rows: int, text_bytes: int) -> list[Dataset]:
     """The datasets of a file of keys, in their stored order."""
-    return [Dataset.whole("ends", _OFFSET, rows), Dataset.whole("text", BYTE, text_bytes)]
+    return [Dataset.whole("ends", ID, rows), Dataset.whole("text", BYTE, text_bytes)]
 
 
 def write_keys(files: SetFiles, table: Table, keys: Keys) -> KeyFile:

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 import embtool
-from embtool.engine.keys import ids_for_keys
+from embtool.engine.source import ids_for_keys
 from embtool.fdo.logs import columns
 from embtool.fdo.logs.columns import IdOptions
 from embtool.fdo.logs.opening import Logs

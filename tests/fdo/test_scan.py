@@ -12,8 +12,8 @@ import pytest
 import embtool
 from embtool.engine.group import Group
 from embtool.fdo.counting import batches as counting
-from embtool.fdo.counting import hot
-from embtool.fdo.counting.highway import highway_hash
+from embtool.fdo.counting import tally as hot
+from embtool.fdo.counting.splits import highway_hash
 from embtool.fdo.counting.tally import Tally
 from embtool.fdo.statistics import scans
 from embtool.ops.fdo.scan import fdo_scan

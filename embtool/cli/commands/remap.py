@@ -5,7 +5,7 @@ from embtool.cli.commands.resize import InitOption, SeedOption, row_counts
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, PickForKeys, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
-from embtool.ops.change.vocabulary import remap
+from embtool.ops.change.remap import remap
 
 _FORCE_HELP = (
     "Let --old-keys replace the table's own, and allow dropping "

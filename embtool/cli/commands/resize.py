@@ -4,7 +4,7 @@ from typing import Annotated
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, PickTables, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
-from embtool.ops.change.vocabulary import RowCounts, resize
+from embtool.ops.change.resize import RowCounts, resize
 from embtool.units import counted
 
 InitOption = Annotated[str, usage("--init HOW", "New rows: normal, uniform or zeros.")]

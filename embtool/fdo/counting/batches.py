@@ -11,10 +11,9 @@ import numpy as np
 
 from embtool.engine.group import ALONE, Group
 from embtool.errors import BadInput
-from embtool.fdo.counting.hot import sample_weight
 from embtool.fdo.counting.partitions import Lookup, Router
 from embtool.fdo.counting.splits import FLAVORS, Flavor
-from embtool.fdo.counting.tally import Part, Tally
+from embtool.fdo.counting.tally import Part, Tally, sample_weight
 from embtool.fdo.counting.trials import Outcome, try_limits
 from embtool.fdo.logs.batches import Samples
 from embtool.fdo.statistics.scans import Scan, Setup, Trial

@@ -13,9 +13,9 @@ from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.slices import Slice
 from embtool.layout.topology import parse_topology
 from embtool.storage.inputs import PathLike
+from embtool.tables.bounds import INT32_MAX
 
 T = TypeVar("T")
-_MOST = 2**31 - 1
 
 
 class GivenLimits(NamedTuple):
@@ -115,8 +115,10 @@ def _entry(record: object, where: str) -> tuple[Slice, Stack]:
 
 
 def _count(record: Mapping[str, object], key: str, where: str) -> int:
-    if type(value := record.get(key)) is not int or not 1 <= value <= _MOST:
-        raise BadInput(f"{where}: {key} must be an integer from 1 to {_MOST}, not {value!r:.40}.")
+    if type(value := record.get(key)) is not int or not 1 <= value <= INT32_MAX:
+        raise BadInput(
+            f"{where}: {key} must be an integer from 1 to {INT32_MAX}, not {value!r:.40}."
+        )
     return value
 
 

@@ -24,13 +24,13 @@ from embtool.containers.cells import (
 from embtool.errors import BadInput, log
 from embtool.fdo.logs.batches import Bags, flattened
 from embtool.fdo.logs.columns import Column, Where, lengths_without
+from embtool.tables.bounds import EXACT_FLOATS
 from embtool.tables.ids import checked_ids
 
 _LIST_MARKS = b"[](){},;|\"'"
 _MARKS_TO_SPACES = bytes.maketrans(_LIST_MARKS, b" " * len(_LIST_MARKS))
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 _STRING_OR_NULL = re.compile(r'("(?:\\.|[^"\\])*")|None|nan')
-_EXACT_FLOATS = 2**53
 
 
 def bags_of_cells(column: Column, cells: pa.Array, where: Where, *, is_json: bool) -> Bags:
@@ -131,7 +131,7 @@ def _bags_of_words(
 
 
 def _are_whole(numbers: np.ndarray) -> np.ndarray:
-    return (numbers == np.floor(numbers)) & (np.abs(numbers) < _EXACT_FLOATS)
+    return (numbers == np.floor(numbers)) & (np.abs(numbers) < EXACT_FLOATS)
 
 
 def _lengths(lists: pa.Array) -> np.ndarray:

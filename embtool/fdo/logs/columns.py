@@ -9,8 +9,7 @@ from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
-from embtool.engine.keys import ids_for_keys
-from embtool.engine.source import Source, SourceTable
+from embtool.engine.source import Source, SourceTable, ids_for_keys
 from embtool.errors import BadInput, log, unknown
 from embtool.fdo.logs.batches import Bags
 from embtool.tables.ids import checked_ids

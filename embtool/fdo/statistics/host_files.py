@@ -10,12 +10,12 @@ import numpy as np
 from embtool.containers.detect import Container
 from embtool.containers.dialect import Expected
 from embtool.containers.kinds import PLAIN_TEXT, Kind
-from embtool.containers.spelling import column_name
-from embtool.containers.spreadsheets import guard, unguard
+from embtool.containers.spelling import column_name, guard, unguard
 from embtool.errors import BadInput, listed
 from embtool.fdo.counting.splits import BUCKETS
 from embtool.fdo.statistics.scans import Scan, Setup, grid_step
 from embtool.layout.stacking import ALIGNMENT
+from embtool.tables.bounds import INT32_MAX
 from embtool.units import ceil_div
 
 FORMATS = ("npz", "csv")
@@ -27,7 +27,6 @@ IDS, UNIQUES, BUFFER, DROPS = _SUFFIXES = (
     "_id_drop_counters",
 )
 _HEADER = ("key", "values")
-_MOST = 2**31 - 1
 Statistics = Mapping[str, np.ndarray]  # By suffix, each `[steps, n]`.
 
 
@@ -54,7 +53,7 @@ def _read_csv(file: Container) -> dict[str, np.ndarray]:
         for index, (key, row) in enumerate(zip(names, rows, strict=True)):
             where, earlier = batch.where(index), steps.setdefault(unguard(key.strip()), [])
             if not key or not _are_counts(row):
-                raise BadInput(f"{where}: expected a key, and counts from 0 to {_MOST}.")
+                raise BadInput(f"{where}: expected a key, and counts from 0 to {INT32_MAX}.")
             if earlier and len(earlier[0]) != len(row):
                 raise BadInput(f"{where}: {len(row)} values, but {key!r} had {len(earlier[0])}.")
             earlier.append(row.astype(np.int32))
@@ -63,7 +62,7 @@ def _read_csv(file: Container) -> dict[str, np.ndarray]:
 
 def _are_counts(values: np.ndarray) -> bool:
     is_integers = values.dtype.kind in "iu" and values.size > 0
-    return is_integers and 0 <= values.min() <= values.max() <= _MOST
+    return is_integers and 0 <= values.min() <= values.max() <= INT32_MAX
 
 
 def _by_stack(arrays: Mapping[str, np.ndarray], where: str) -> dict[str, dict[str, np.ndarray]]:
@@ -75,7 +74,9 @@ def _by_stack(arrays: Mapping[str, np.ndarray], where: str) -> dict[str, dict[st
                 f"{where}: {key!r} is no FDO statistic: those end in {listed(_SUFFIXES)}."
             )
         if values.ndim > 2 or not _are_counts(values):
-            raise BadInput(f"{where}: {key!r} must hold counts from 0 to {_MOST}, a row a step.")
+            raise BadInput(
+                f"{where}: {key!r} must hold counts from 0 to {INT32_MAX}, a row a step."
+            )
         stacks.setdefault(key.removesuffix(suffix), {})[suffix] = np.atleast_2d(values)
     if not stacks:
         raise BadInput(f"{where} holds no statistics.")

@@ -17,13 +17,11 @@ from embtool.fdo.counting.trials import aligned
 from embtool.fdo.statistics.scans import Scan, Setup
 from embtool.layout.layout import Layout
 from embtool.layout.stacking import rotated_stack
-from embtool.tables.bounds import MAX_SHARDS
+from embtool.tables.bounds import EXACT_FLOATS, INT32_MAX, INT64_MAX, MAX_SHARDS
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import Table
 
 KIND = "records"
-_INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
-_EXACT_FLOATS = 2**53
 _ROWS_AT_ONCE = 1 << 12
 _DEMANDS = ("max_ids", "max_uniques")
 _SIZES = ("sample_count", "num_replica", "feature_width", "num_sc_per_chip")
@@ -52,7 +50,7 @@ class FdoRecord:
             if not isinstance(text, str) or _NOT_STORABLE.search(text):
                 raise BadInput(f"{where}: {name} must be text, not {text!r}.")
         for name in _DEMANDS + _SIZES:
-            low, high = (0, _INT32_MAX) if name in _DEMANDS else (1, _INT64_MAX)
+            low, high = (0, INT32_MAX) if name in _DEMANDS else (1, INT64_MAX)
             value = getattr(self, name)
             is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
             if not is_integer or not low <= value <= high:
@@ -95,7 +93,7 @@ def record_from_json(given: Mapping[str, object]) -> FdoRecord:
 
 def _as_integer(value: object) -> object:
     """Read 8 from `8.0` or `"8"`, as spreadsheets and pandas write it. Other values stay."""
-    if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
+    if type(value) is float and value.is_integer() and abs(value) < EXACT_FLOATS:
         return int(value)
     if isinstance(value, str):
         with contextlib.suppress(BadInput):
@@ -164,7 +162,7 @@ class Demands:
     def add(self, sheet: Sheet) -> None:
         for row in rows_of(sheet):
             series, (ids, uniques) = series_of(row), _demands_of(row)
-            in_range = 0 <= ids <= _INT32_MAX and 0 <= uniques <= _INT32_MAX
+            in_range = 0 <= ids <= INT32_MAX and 0 <= uniques <= INT32_MAX
             if series not in self._pairs or not in_range:
                 from_row(row)  # It refuses bad values, which a file from elsewhere may hold.
                 self._pairs[Series(*series)] = array.array("i")

@@ -12,12 +12,12 @@ import numpy as np
 from embtool.errors import BadInput, BrokenSource
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.slices import Slice
+from embtool.tables.bounds import INT32_MAX
 from embtool.tables.statistics import Sheet
 from embtool.units import ceil_div
 
 KIND = "scan"
 GRID_SIDE = 256
-_INT32_MAX = 2**31 - 1
 
 
 def grid_step(shards: int) -> int:
@@ -35,9 +35,9 @@ class Trial:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and not 1 <= value <= _INT32_MAX:
+            if value is not None and not 1 <= value <= INT32_MAX:
                 flag = "--" + name.replace("_", "-")
-                raise BadInput(f"{flag} must be from 1 to {_INT32_MAX}, not {value}.")
+                raise BadInput(f"{flag} must be from 1 to {INT32_MAX}, not {value}.")
 
     def __bool__(self) -> bool:
         return self != Trial()

@@ -19,10 +19,9 @@ from embtool.formats.interface import Destination, Format
 from embtool.formats.metadata import Malformed, parsing, reading_back
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.tables.bounds import MAX_HEADER_BYTES
-from embtool.tables.table import PARAMETERS, RowType, Table
+from embtool.tables.table import ID, PARAMETERS, RowType, Table
 
 FORMATS = {item.name: item for item in (h5.FORMAT, npz.FORMAT, safetensors.FORMAT)}
-ID = RowType(np.dtype(np.int64), ())
 _MARK, _ABOUT, _IDS, _NEW = "embtool_increment", "about", "changed_ids", "new_"
 
 

@@ -10,9 +10,9 @@ from embtool.engine.source import Keys
 from embtool.errors import BadInput, log
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.key_lists import KEY_BATCH, KeyList
-from embtool.rows.sorting.reorder import ID, NO_ROW, MovedRows, Moves, Spool
+from embtool.rows.sorting.reorder import NO_ROW, MovedRows, Moves, Spool
 from embtool.tables.bounds import MAX_DIM
-from embtool.tables.table import RowType
+from embtool.tables.table import ID, RowType
 
 if TYPE_CHECKING:
     from embtool.containers.records import Batch

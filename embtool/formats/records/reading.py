@@ -24,8 +24,7 @@ from embtool.containers.dialect import Expected
 from embtool.containers.kinds import Kind
 from embtool.containers.readers import joined
 from embtool.containers.records import Batch, Records
-from embtool.containers.spelling import column_name, is_whole
-from embtool.containers.spreadsheets import unguard
+from embtool.containers.spelling import column_name, is_whole, unguard
 from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.arrays.details import with_details

@@ -9,7 +9,7 @@ from embtool.containers import spaced
 from embtool.containers.dialect import SAMPLE_ROWS
 from embtool.containers.kinds import Kind, kind_of_file
 from embtool.containers.options import NO_OPTIONS
-from embtool.containers.spreadsheets import guard
+from embtool.containers.spelling import guard
 from embtool.engine.source import Source
 from embtool.errors import BadInput
 from embtool.formats.interface import Destination

@@ -8,9 +8,8 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.kernels import optimizers
-from embtool.ops.sets import set_to_change
 from embtool.ops.settings import check_table_ids, configured, rule_of, with_config_read
-from embtool.ops.sources import ALL, Pick, picked_names
+from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Optimizer, Setting, Table
 from embtool.tableset import Commit, Draft

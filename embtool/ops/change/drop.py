@@ -5,8 +5,7 @@ from typing import TypedDict
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput, listed
 from embtool.ops.change.rename import keep_tables
-from embtool.ops.sets import set_to_change
-from embtool.ops.sources import Pick, picked_names
+from embtool.ops.sources import Pick, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tableset import Commit, Draft
 

@@ -7,7 +7,7 @@ from typing import TypedDict
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput, unknown
 from embtool.fdo.statistics import records, scans
-from embtool.ops.sets import set_to_change
+from embtool.ops.sources import set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.statistics import Sheet
 from embtool.tableset import Commit, Draft

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput, unknown
-from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, Pick, picked_names
+from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tableset import Commit, Draft
 from embtool.units import MIB

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from embtool.containers.detect import open_container
-from embtool.containers.spreadsheets import guard
+from embtool.containers.spelling import guard
 from embtool.engine.group import Group
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.sink import Sink
@@ -19,8 +19,7 @@ from embtool.fdo.statistics.scans import Scan, Setup
 from embtool.layout.target import KEEP_LAYOUT, Target
 from embtool.ops.fdo.selection import open_statistics, slice_layout
 from embtool.ops.outputs import Written, destination_for, write_output
-from embtool.ops.sets import set_to_change
-from embtool.ops.sources import as_list
+from embtool.ops.sources import as_list, set_to_change
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
 from embtool.storage.publishing import Output

@@ -16,7 +16,7 @@ from embtool.fdo.statistics.records import FdoRecord
 from embtool.fdo.statistics.scans import Scan
 from embtool.fdo.statistics.stored import Stored
 from embtool.ops.fdo.selection import open_statistics
-from embtool.ops.sets import set_to_change
+from embtool.ops.sources import set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.statistics import Sheet
 from embtool.tableset import Commit, Draft

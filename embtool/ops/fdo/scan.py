@@ -19,8 +19,7 @@ from embtool.fdo.statistics.scans import Scan, Trial
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.target import Target
 from embtool.ops.fdo.selection import slice_layout
-from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, Pick, open_source
+from embtool.ops.sources import ALL, Pick, open_source, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import check_name
 from embtool.tableset import Commit, Draft, SetSource, TableSet

@@ -7,8 +7,8 @@ from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput
 from embtool.layout.target import KEEP_LAYOUT, Target
 from embtool.ops.move.add_tables import MovedTables, add_tables
-from embtool.ops.sets import set_to_change
 from embtool.ops.settings import configured, with_config_read
+from embtool.ops.sources import set_to_change
 from embtool.rows.initializers import initial_rows
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, parse_shape

@@ -20,7 +20,7 @@ from embtool.engine.run import Run
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, BrokenSource, listed
 from embtool.formats.arrays import increment
-from embtool.formats.arrays.increment import ID, ChangedRows, Header, Increment
+from embtool.formats.arrays.increment import ChangedRows, Header, Increment
 from embtool.formats.interface import Format
 from embtool.layout.placement import Block
 from embtool.ops.move.dtypes import Conversion, StoreDetails
@@ -30,7 +30,7 @@ from embtool.rows.readers import FileRows, RowReader
 from embtool.storage.inputs import PathLike
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import FLOATS, bits, per_row, raw_bytes
-from embtool.tables.table import PARAMETERS, RowType, Table
+from embtool.tables.table import ID, PARAMETERS, RowType, Table
 from embtool.tableset import Draft, SetSource, TableSet
 
 

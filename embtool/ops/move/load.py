@@ -20,7 +20,6 @@ from embtool.formats.arrays.tables import check_slot_shape, source_from_arrays
 from embtool.layout.target import KEEP_LAYOUT, Target
 from embtool.ops.move.add_tables import MovedTables, add_tables
 from embtool.ops.move.increments import AppliedIncrements, apply_increments
-from embtool.ops.sets import set_to_change
 from embtool.ops.settings import configured, with_config_read
 from embtool.ops.sources import (
     ALL,
@@ -30,6 +29,7 @@ from embtool.ops.sources import (
     open_inputs,
     pick_tables,
     picked_names,
+    set_to_change,
 )
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.sharded import OneShard

@@ -16,8 +16,7 @@ from embtool.ops.move.add_tables import MovedTables, layout_summary, write_sourc
 from embtool.ops.move.relayout import relayout
 from embtool.ops.move.store import write_tables
 from embtool.ops.outputs import Written, destination_for, write_output
-from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, Pick, open_source, split_version
+from embtool.ops.sources import ALL, Pick, open_source, set_to_change, split_version
 from embtool.storage.inputs import PathLike
 from embtool.storage.journal import Journal
 from embtool.storage.publishing import Output

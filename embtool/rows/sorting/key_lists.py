@@ -15,8 +15,7 @@ from embtool.rows.sorting.reorder import BUCKETS, NO_ROW, Buckets, Moves, Spool
 from embtool.storage.interface import CHUNK_BYTES
 from embtool.storage.scratch import Scratch
 from embtool.tables.ids import spans, starts_of_runs
-from embtool.tables.table import BYTE as BYTE
-from embtool.tables.table import ID
+from embtool.tables.table import BYTE, ID
 
 KEY_BATCH = 1 << 16
 BYTE_ORDER_MARK = "\ufeff"  # Joining files leaves one in front of a key.

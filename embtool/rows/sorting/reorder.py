@@ -5,8 +5,7 @@ import numpy as np
 from embtool.rows.readers import FileRows, RowReader
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import raw_bytes
-from embtool.tables.table import ID as ID
-from embtool.tables.table import RowType
+from embtool.tables.table import ID, RowType
 from embtool.units import ceil_div
 
 BUCKETS = 256

@@ -18,8 +18,7 @@ from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.checkpoints.orbax.textproto import Message
 from embtool.formats.metadata import check_path
 from embtool.rows.readers import FileRows, MemoryRows, OffsetRows, RowReader
-from embtool.rows.sorting.key_lists import BYTE
-from embtool.tables.table import Table
+from embtool.tables.table import BYTE, Table
 
 FORMAT_NAME = "orbax"
 NOTE_FILE = "_embtool.json"  # What Orbax and the spec have no place for. Trainers ignore it.

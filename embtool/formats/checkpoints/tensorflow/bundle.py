@@ -21,11 +21,10 @@ from embtool.formats.checkpoints.tensorflow.prefixes import data_path, index_pat
 from embtool.formats.checkpoints.tensorflow.protos import Proto
 from embtool.formats.metadata import Malformed, parsing
 from embtool.rows.readers import FileRows, RowReader
-from embtool.rows.sorting.key_lists import BYTE
 from embtool.storage.interface import CHUNK_BYTES, Blob, Location
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_SHARDS
 from embtool.tables.dtypes import dtype_named, raw_bytes
-from embtool.tables.table import RowType
+from embtool.tables.table import BYTE, RowType
 
 STRING, VARIANT = 7, 21
 DTYPE_CODES = {

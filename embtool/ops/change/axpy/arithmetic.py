@@ -12,10 +12,9 @@ from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds
 from embtool.stepping.spill import Spill
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import arithmetic_dtype, per_row, raw_bytes
-from embtool.tables.table import RowType, Table
+from embtool.tables.table import ID, RowType, Table
 from embtool.units import KIB
 
-_ID = RowType(np.dtype(np.int64), ())
 _PIECE_BYTES = 256 * KIB  # Temporaries of this size stay in the CPU's cache.
 
 
@@ -36,7 +35,7 @@ class RowSums:
         self._row = RowType(arithmetic_dtype(stored.dtype), stored.shape)
         self._spill = Spill(runs)
         self._total = 0
-        self.piece_rows = max(1, piece_bytes // (self._row.nbytes + _ID.nbytes))
+        self.piece_rows = max(1, piece_bytes // (self._row.nbytes + ID.nbytes))
 
     def add(self, ids: np.ndarray, values: np.ndarray) -> None:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -45,17 +44,17 @@ class RowSums:
 
     def term(self, alpha: float, where: str, scratch: Scratch) -> Term:
         """The sums go to `scratch`, after which the runs are not needed."""
-        row, count, fences = self._row, 0, [_ID.empty(0)]
-        ids_at, sums_at = (scratch.allocate(self._total * item.nbytes) for item in (_ID, row))
+        row, count, fences = self._row, 0, [ID.empty(0)]
+        ids_at, sums_at = (scratch.allocate(self._total * item.nbytes) for item in (ID, row))
         for ids in self._spill.distinct_ids(self.piece_rows):
             sums = np.zeros((len(ids), *row.shape), row.dtype)
-            for places, values in self._spill.pieces_for(ids):
+            for places, values in self._spill.gradients_for(ids):
                 _add_at(sums, places, values)
-            scratch.write(ids_at + count * _ID.nbytes, raw_bytes(ids))
+            scratch.write(ids_at + count * ID.nbytes, raw_bytes(ids))
             scratch.write(sums_at + count * row.nbytes, raw_bytes(sums))
             fences.append(ids[-count % FENCE_ROWS :: FENCE_ROWS].copy())
             count += len(ids)
-        sorted_ids = SortedIds(FileRows(scratch, ids_at, count, _ID), np.concatenate(fences))
+        sorted_ids = SortedIds(FileRows(scratch, ids_at, count, ID), np.concatenate(fences))
         return Term(alpha, where, FileRows(scratch, sums_at, count, row), sorted_ids)
 
 
@@ -115,12 +114,12 @@ class Combination:
                 total[found] += wide.type(term.alpha) * term.values.take(positions)
         result = total.astype(y.dtype, copy=False)
         if not (finite := np.isfinite(result)).all():
-            spoiled = per_row(~finite & np.isfinite(y))
-            if spoiled.any():
-                raise self._spoiled(ids[[spoiled.argmax()]])
+            newly_bad = per_row(~finite & np.isfinite(y))
+            if newly_bad.any():
+                raise self._not_finite_error(ids[[newly_bad.argmax()]])
         return result
 
-    def _spoiled(self, one_id: np.ndarray) -> BadInput:
+    def _not_finite_error(self, one_id: np.ndarray) -> BadInput:
         what = f"table {self.table.name!r}: {self.array!r} of id {one_id[0]}"
         for term in self.terms:
             rows = one_id if term.ids is None else term.ids.find(one_id)[1]

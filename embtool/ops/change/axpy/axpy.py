@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.placement import Block
 from embtool.ops.change.axpy.arithmetic import Combination, Term
 from embtool.ops.change.axpy.terms import Operand, TermReader
-from embtool.ops.sets import set_to_change
-from embtool.ops.sources import ALL, Pick
+from embtool.ops.sources import ALL, Pick, set_to_change
 from embtool.rows.sorting.sorted_ids import union
 from embtool.storage.inputs import PathLike
 from embtool.tables.dtypes import is_float
@@ -23,6 +22,14 @@ from embtool.tables.table import PARAMETERS, Table
 from embtool.tableset import Commit, Draft
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Combined(TypedDict):
+    tables: list[str]
+    array: str
+    scale: float
+    terms: int
+    rows_changed: int
 
 
 def axpy(
@@ -33,7 +40,7 @@ def axpy(
     array: str = PARAMETERS,
     pick: Pick = ALL,
     run: Run = DEFAULT_RUN,
-) -> Commit:
+) -> Commit[Combined]:
     """Multiply one `array` of the picked tables by `scale`, then add each `(alpha, x)` in turn.
 
     An `x` is a source, a file of sparse rows (`ids` with `values`), a mapping with such a file's
@@ -44,7 +51,7 @@ def axpy(
     ]
     scale = _checked(scale, "--scale")
 
-    def edit(draft: Draft) -> Mapping[str, Any]:
+    def edit(draft: Draft) -> Combined:
         reader = TermReader(draft, pick, array)
         opened = [reader.read(alpha, x, number) for number, (alpha, x) in enumerate(given, 1)]
         reader.check_renames()

@@ -16,9 +16,8 @@ from embtool.layout.target import KEEP_LAYOUT, Target, adopt_stacks
 from embtool.ops.move.add_tables import MovedTables, layout_summary
 from embtool.ops.move.mesh.layouts import layout_on, stack_arrays
 from embtool.ops.move.relayout import at_batch_size
-from embtool.ops.sets import set_to_change
 from embtool.ops.settings import check_table_ids, with_table_settings
-from embtool.ops.sources import ALL, Pick, open_source
+from embtool.ops.sources import ALL, Pick, open_source, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
 from embtool.tableset import Commit, Draft

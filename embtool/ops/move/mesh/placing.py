@@ -19,12 +19,12 @@ from embtool.layout.placement import Block
 from embtool.layout.stacking import PaddedStack, pad_stack
 from embtool.ops.move.mesh.layouts import stack_arrays
 from embtool.ops.settings import initial_slots
+from embtool.tables.bounds import INT32_MAX
 from embtool.tables.ids import spans
 from embtool.tables.table import RowType
 from embtool.units import ceil_div
 
 _INDEX_BYTES_PER_ROW = 48
-_INT32_MAX = 2**31 - 1
 
 
 def place_stack(
@@ -32,7 +32,7 @@ def place_stack(
 ) -> dict[str, jax.Array]:
     padded = pad_stack(stack, source.specs, layout.shards)
     tables = [source.tables[name] for name in stack.tables]
-    if padded.rows // mesh.size > _INT32_MAX:
+    if padded.rows // mesh.size > INT32_MAX:
         raise BadInput(f"stack {stack.name!r} has more rows a device than JAX can index.")
     placed = {}
     for array, row in stack_arrays(stack, source.specs, padded).items():

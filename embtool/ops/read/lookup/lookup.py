@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from embtool.engine.keys import ids_for_keys
 from embtool.engine.run import DEFAULT_RUN, Run
-from embtool.engine.source import SourceTable
+from embtool.engine.source import SourceTable, ids_for_keys
 from embtool.errors import BadInput
 from embtool.gradients.bags import Bags, combiner_for
 from embtool.kernels.indices import distinct_with_places

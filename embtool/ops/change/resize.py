@@ -1,0 +1,108 @@
+"""`resize`: adding rows at a table's end or dropping them. Rows that stay keep their slots."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypedDict
+
+from embtool.engine.run import DEFAULT_RUN, Run
+from embtool.engine.source import Keys, SourceTable
+from embtool.errors import BadInput, listed, log
+from embtool.ops.settings import initial_slots
+from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
+from embtool.rows.initializers import initial_rows
+from embtool.rows.readers import ConstantRows, RowReader
+from embtool.rows.sorting.reorder import ExtendedRows
+from embtool.storage.inputs import PathLike
+from embtool.tables.table import PARAMETERS, Table
+from embtool.tableset import Commit, Draft
+
+
+class RowCounts(TypedDict):
+    """The `details` of a resize or a remap. `tables` names its one table."""
+
+    tables: list[str]
+    rows: int
+    kept: int
+    new: int
+    dropped: int
+
+
+def resize(
+    path: PathLike,
+    rows: int,
+    *,
+    pick: Pick = ALL,
+    init: str = "normal",
+    seed: int = 0,
+    run: Run = DEFAULT_RUN,
+) -> Commit[RowCounts]:
+    """Give one table `rows` rows, by adding rows at its end or, with `run.force`, dropping them.
+
+    New rows are those that `create` gives for `init` and `seed`, with initial slots. A table with
+    keys loses those of its dropped rows, and grows only through `remap`.
+    """
+
+    def edit(draft: Draft) -> RowCounts:
+        table = table_to_change(draft, pick)
+        old, where = table.spec, f"{draft.root}: table {table.spec.name!r}"
+        new = replace(old, rows=rows)
+        new.check_shape()
+        if rows < old.rows and not run.force:
+            raise BadInput(
+                f"{where} has {old.rows:,} rows, so this drops the last {old.rows - rows:,}. "
+                "Pass --force to shrink it."
+            )
+        if rows > old.rows and table.keys:
+            raise BadInput(f"{where} has keys, so its new rows need some. Use remap --new-keys.")
+        fresh = fresh_rows(new, initial_rows(new, init, seed), needed=rows > old.rows)
+        if rows != old.rows:
+            readers = {key: ExtendedRows(item, fresh[key]) for key, item in table.readers.items()}
+            keys = _first_keys(table.keys, rows) if table.keys else None
+            draft.write_tables([replace(table.with_readers(readers), keys=keys)])
+            if not table.keys:
+                log.warning(
+                    f"{where}: if its ids are hashes modulo the row count, going from {old.rows:,} "
+                    f"to {rows:,} rows moves nearly every hashed id to another row"
+                )
+        return row_counts(old, rows, kept=min(rows, old.rows))
+
+    return set_to_change(path).commit(run, "resize", edit)
+
+
+def table_to_change(draft: Draft, pick: Pick) -> SourceTable:
+    names = picked_names(draft.specs.values(), pick, draft.root)
+    if len(names) != 1:
+        raise BadInput(f"{draft.root}: pick exactly one table with --table: {listed(names)}.")
+    return draft.table(names[0])
+
+
+def fresh_rows(table: Table, parameters: RowReader, *, needed: bool) -> dict[str, RowReader]:
+    """Make readers of every array's untrained values. `needed` is whether any row is new."""
+    values = initial_slots(table)
+    if needed and (others := [slot for slot in table.slots if slot not in values]):
+        log.warning(
+            f"table {table.name!r}: no known optimizer says how {listed(others)} starts, "
+            "so new rows get 0 there"
+        )
+    slots = {
+        slot: ConstantRows(table.rows, table.arrays[slot], values.get(slot, 0))
+        for slot in table.slots
+    }
+    return {PARAMETERS: parameters, **slots}
+
+
+def row_counts(old: Table, rows: int, kept: int) -> RowCounts:
+    return RowCounts(
+        tables=[old.name], rows=rows, kept=kept, new=rows - kept, dropped=old.rows - kept
+    )
+
+
+def _first_keys(keys: Keys, count: int) -> Keys:
+    def batches() -> Iterator[list[str]]:
+        left = count
+        for batch in keys():
+            yield batch[:left]
+            if (left := left - len(batch)) <= 0:
+                return
+
+    return batches
