@@ -1,6 +1,7 @@
 """From what the user names (a prefix, one of its files, a directory) to a checkpoint's prefix."""
 
 import contextlib
+import io
 import os
 import re
 
@@ -8,8 +9,9 @@ from embtool.containers.detect import Container, open_container
 from embtool.containers.kinds import Kind
 from embtool.containers.text import preview, whole_text
 from embtool.errors import BadInput, BrokenSource, listed
-from embtool.storage.inputs import open_input
+from embtool.storage.inputs import HEAD_BYTES, Input
 from embtool.storage.interface import Location
+from embtool.tables.bounds import MAX_HEADER_BYTES
 
 STATE_FILE = "checkpoint"
 _STATE_FIELD = "model_checkpoint_path"
@@ -67,6 +69,8 @@ def _is_ours(file: Location) -> bool:
         return False
     if file.key.suffix.startswith(".data-"):  # Its bytes tell nothing.
         return True
+    if file.name == STATE_FILE:
+        return _STATE_FIELD in preview(file.get(HEAD_BYTES))
     with open_container(file) as container:
         return claims(container)
 
@@ -96,8 +100,9 @@ def find_prefix(path: Location, number: int | None) -> Location:
 
 def _in_folder(folder: Location, number: int | None) -> Location:
     if number is None and _is_ours(folder / STATE_FILE):
-        with open_input(folder / STATE_FILE) as stream:
-            return folder / newest_in_state(whole_text(stream), stream.name)
+        state = folder / STATE_FILE  # Read in one request, since each save replaces it.
+        stream = Input(io.BytesIO(state.get(MAX_HEADER_BYTES + 1)), str(state))
+        return folder / newest_in_state(whole_text(stream), state)
     if is_saved_model(folder) and not files_by_prefix(folder):
         folder = (folder / _SAVED_MODEL_PREFIX).parent
     return _choose(folder, list(files_by_prefix(folder)), number, folder)
