@@ -128,7 +128,7 @@ def _edit_and_publish(
         if isinstance(error, FileNotFoundError | Damaged):
             _check_not_overtaken(root, base.version, base_bytes)
         if isinstance(error, FileNotFoundError) and is_own_file:
-            raise _replaced(root) from None
+            raise versions.replaced_meanwhile(root) from None
         raise
     if data:
         _tidy(root, manifest, data)
@@ -141,7 +141,7 @@ def _check_same_set(draft: Draft, base_bytes: bytes | None, manifest: Manifest) 
     are_files_lost = absent_stems(draft.root, manifest).intersection(draft.files.new_stems)
     _check_not_overtaken(draft.root, draft.base.version, base_bytes)
     if are_files_lost:
-        raise _replaced(draft.root)
+        raise versions.replaced_meanwhile(draft.root)
 
 
 def _check_not_overtaken(root: Location, version: int, base_bytes: bytes | None) -> None:
@@ -149,18 +149,11 @@ def _check_not_overtaken(root: Location, version: int, base_bytes: bytes | None)
     if _overtaken(root, version):
         raise versions.lost_race(root, version + 1) from None
     if not is_same:
-        raise _replaced(root) from None
+        raise versions.replaced_meanwhile(root) from None
 
 
 def _overtaken(root: Location, version: int) -> bool:
     return versions.manifest_path(root, version + 1).exists()
-
-
-def _replaced(root: Location) -> Conflict:
-    return Conflict(
-        f"{root} was replaced or removed while this command ran. "
-        "Nothing was committed; run the command again."
-    )
 
 
 def _sync_folders(root: Location, base: Manifest, new: Manifest) -> None:

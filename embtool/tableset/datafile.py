@@ -18,7 +18,7 @@ from embtool.storage.interface import Blob, Location
 from embtool.tables.dtypes import raw_bytes
 from embtool.tableset import versions
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed, first_seed
-from embtool.tableset.manifest import Batch, FileRecord, file_name
+from embtool.tableset.manifest import Batch, FileRecord, Manifest, file_name
 
 if TYPE_CHECKING:
     import h5py
@@ -103,10 +103,12 @@ class Filler:
 class StoredFile(Blob):
     """A file of one version of a set. Whatever is wrong with it comes out as damage."""
 
-    def __init__(self, root: Location, version: int, stem: str, batch: Batch, number: int) -> None:
+    def __init__(
+        self, root: Location, base: Manifest, stem: str, batch: Batch, number: int
+    ) -> None:
         self.path = root / file_name(stem, number)
         self._root = root
-        self._version = version
+        self._base = base
         self._batch = batch
         self._number = number
         self._record = batch.files[number]
@@ -125,8 +127,7 @@ class StoredFile(Blob):
         except BrokenSource:
             raise damaged(self.path, "it ends before its rows do.") from None
         except FileNotFoundError:
-            if versions.is_pruned(self._root, self._version):
-                raise versions.pruned_meanwhile(self._root, self._version) from None
+            versions.check_still_kept(self._root, self._base)
             raise damaged(self.path, "it is missing.") from None
         except OSError as error:
             if error.errno != errno.EIO:

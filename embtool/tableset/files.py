@@ -1,31 +1,31 @@
 """The files of one version, by stem: those it was published with, and those being added."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from embtool.storage.interface import Location
 from embtool.storage.publishing import new_token
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.datafile import Blank, Filler, NewFile, StoredFile
-from embtool.tableset.manifest import Batch, file_name
+from embtool.tableset.manifest import Batch, Manifest, file_name
 
 
 class SetFiles:
-    def __init__(self, root: Location, version: int, batches: Mapping[str, Batch]) -> None:
+    def __init__(self, root: Location, base: Manifest) -> None:
         self.root = root
-        self.version = version
-        self.batches = dict(batches)
+        self._base = base
+        self.batches = dict(base.batches)
         self.new_stems: list[str] = []
         self._files: dict[tuple[str, int], StoredFile] = {}
 
     def file(self, stem: str, number: int = 0) -> StoredFile:
         if (stem, number) not in self._files:
             batch = self.batches[stem]
-            self._files[stem, number] = StoredFile(self.root, self.version, stem, batch, number)
+            self._files[stem, number] = StoredFile(self.root, self._base, stem, batch, number)
         return self._files[stem, number]
 
     def new_stem(self, folder: str, token: str | None = None) -> str:
         """A name for files of the next version. Clean-up spares them until that is published."""
-        stem = f"{folder}/{self.version + 1:08d}-{token or new_token()}"
+        stem = f"{folder}/{self._base.version + 1:08d}-{token or new_token()}"
         self.new_stems.append(stem)
         return stem
 

@@ -51,7 +51,7 @@ class Snapshot:
     def __init__(self, root: Location, manifest: Manifest) -> None:
         self.root = root
         self.manifest = manifest
-        self.files = SetFiles(root, manifest.version, manifest.batches)
+        self.files = SetFiles(root, manifest)
 
     @property
     def layout(self) -> Layout:

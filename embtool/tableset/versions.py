@@ -114,6 +114,22 @@ def pruned_meanwhile(root: Location, version: int) -> Conflict:
     )
 
 
+def replaced_meanwhile(root: Location) -> Conflict:
+    return Conflict(
+        f"{root} was replaced or removed while this command ran. "
+        "Nothing was changed; run the command again."
+    )
+
+
+def check_still_kept(root: Location, manifest: Manifest) -> None:
+    """Raise `Conflict` if the version's files are gone for a reason that is no damage."""
+    with contextlib.suppress(Damaged):
+        if not newest_version(root) or read_manifest(root).set_id != manifest.set_id:
+            raise replaced_meanwhile(root) from None
+    if is_pruned(root, manifest.version):
+        raise pruned_meanwhile(root, manifest.version) from None
+
+
 def lost_race(root: Location, version: int) -> Conflict:
     return Conflict(
         f"another writer committed version {version} of {root} first. "
