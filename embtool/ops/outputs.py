@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar, cast
@@ -18,7 +18,7 @@ from embtool.layout.layout import Layout
 from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal
-from embtool.storage.publishing import Output, new_token, publishing
+from embtool.storage.publishing import Output, check_places, new_token, publishing
 from embtool.tableset import TableSet
 
 Details = TypeVar("Details", bound=Mapping[str, object], covariant=True)
@@ -60,12 +60,12 @@ def write_output(sink: Sink, inputs: Sequence[Location], run: Run, job: str | No
     return plan
 
 
-def check_outputs(outputs: Iterable[Output], inputs: Sequence[Location], run: Run) -> None:
+def check_outputs(outputs: Sequence[Output], inputs: Sequence[Location], run: Run) -> None:
     """Refuse what `write_output` would refuse. Call it first to fail before any long work."""
 
     def check() -> None:
+        check_places(outputs, inputs)
         for output in outputs:
-            output.check_place(inputs)
             _check_harms_no_set(output)
             output.check_free(run.force)
 

@@ -298,10 +298,10 @@ class Location:
     def resolved(self) -> "Location":
         return self.at(self.store.resolve(self.key))
 
-    def contains(self, other: "Location") -> bool:
-        """Whether the other is this location or lies under it, by whatever name."""
-        is_here = other.store is self.store
-        return is_here and other.resolved().key.is_relative_to(self.resolved().key)
+    def lineage(self) -> list["Location"]:
+        """This location and the folders that hold it, innermost first, each by its one name."""
+        real = self.resolved()
+        return [real, *map(self.at, real.key.parents)]
 
     def stat(self) -> Info | None:
         return self.store.stat(self.key)

@@ -42,19 +42,6 @@ class Output:
         else:
             self.staging = location.at(location.store.staging(self.location.key, token))
 
-    def check_place(self, inputs: Iterable[Location]) -> None:
-        """Refuse to write over or into an input, the working directory or a device."""
-        if self.is_stdout:
-            return
-        location = self.location
-        for source in inputs:
-            if location.contains(source) or source.contains(location):
-                raise BadInput(f"{location} overlaps its source, {source}. Write elsewhere.")
-        if location.contains(locate(".")):
-            raise BadInput(f"{location} holds the working directory. Name a new directory.")
-        if location.is_stream():
-            raise BadInput(f"{location} is a device or a pipe. Write to - and redirect that.")
-
     def check_free(self, force: bool) -> None:
         """Refuse to write over anything without `force`, and ever to put a file over a folder."""
         if self.is_stdout:
@@ -72,6 +59,22 @@ class Output:
         if self.is_stdout:
             return appender(lambda _, data: _write_to_stdout(data))
         return self.staging.create().writer()
+
+
+def check_places(outputs: Iterable[Output], inputs: Iterable[Location]) -> None:
+    """Refuse to write over or into an input, the working directory or a device."""
+    sources = {source.resolved(): source for source in inputs}
+    holders = {folder: source for source in sources.values() for folder in source.lineage()}
+    working = locate(".").lineage()
+    for location in (output.location for output in outputs if not output.is_stdout):
+        real, *folders = location.lineage()
+        for source in (holders.get(real), *map(sources.get, folders)):
+            if source is not None:
+                raise BadInput(f"{location} overlaps its source, {source}. Write elsewhere.")
+        if real in working:
+            raise BadInput(f"{location} holds the working directory. Name a new directory.")
+        if location.is_stream():
+            raise BadInput(f"{location} is a device or a pipe. Write to - and redirect that.")
 
 
 @contextlib.contextmanager

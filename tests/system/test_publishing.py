@@ -17,6 +17,7 @@ import pytest
 import embtool
 from embtool.storage import fs
 from embtool.storage.inputs import locate
+from embtool.storage.local import LocalStore
 from embtool.tableset import TableSet
 from tests.support import (
     EMBTOOL,
@@ -186,6 +187,46 @@ def test_verify_does_not_call_a_changing_source_damaged():
     np.save("w.npy", random_rows(16, 8))
     with pytest.raises(embtool.BadInput, match="changed while it was being read"):
         embtool.verify("w.npy", run=midway(lambda: np.save("w.npy", random_rows(4, 8))))
+
+
+@pytest.mark.parametrize("how", ["replaced", "removed"])
+def test_a_reader_does_not_call_a_set_damaged_that_is_gone(cli, how):
+    cli("create a.emb ads:10:2 --seed 1")
+    cli("create b.emb ads:10:2")
+    source = TableSet(locate("b.emb")).snapshot().source("b.emb")
+    if how == "replaced":
+        cli("reshard a.emb b.emb --shards 2 --force")
+    else:
+        shutil.rmtree("b.emb")
+    with pytest.raises(embtool.Conflict, match="b.emb was replaced or removed"):
+        source.tables["ads"].readers["parameters"].slice(0, 10)
+
+
+@pytest.mark.parametrize("name", ["run", "run/checkpoint", "run@1"])
+def test_a_trainer_may_save_another_step_at_any_moment(cli, name, monkeypatch):
+    cli("create t.emb t:4:2")
+    cli("configure t.emb --set step=1")
+    cli("store t.emb run/ --format tf")
+    state, stat = Path("run/checkpoint").read_bytes(), LocalStore.stat
+
+    def stat_after_a_save(store, key):
+        Path("state").write_bytes(state)
+        os.rename("state", "run/checkpoint")
+        return stat(store, key)
+
+    monkeypatch.setattr(LocalStore, "stat", stat_after_a_save)
+    cli(f"load copy.emb {name}")
+    assert_same_bits(arrays_of("copy.emb"), arrays_of("t.emb"))
+
+
+def test_the_check_for_overlap_does_not_pair_every_input_with_every_output(cli, monkeypatch):
+    cli("create t.emb t:100:2")
+    cli("store t.emb a{shard}.npy --shards 100")
+    resolved, resolve = [], LocalStore.resolve
+    monkeypatch.setattr(LocalStore, "resolve", lambda *call: resolved.append(1) or resolve(*call))
+    cli("reshard a{shard}.npy b{shard}.npy --source-layout div --shards 50 --dry-run")
+    assert len(resolved) < 100 * 50
+    cli.fails("reshard a{shard}.npy a{shard}.npy --source-layout div --shards 100", "overlaps")
 
 
 def test_a_backup_by_hard_links_does_not_disturb_a_reader_of_a_set(cli):
