@@ -168,6 +168,7 @@ class _Appender(io.RawIOBase):
     def __init__(self, write: Callable[[int, memoryview], object]) -> None:
         self._write = write
         self._size = 0
+        self._interrupt: KeyboardInterrupt | None = None
 
     def writable(self) -> bool:
         return True
@@ -178,8 +179,14 @@ class _Appender(io.RawIOBase):
     def write(self, data: "ReadableBuffer") -> int:
         if self.closed:
             raise ValueError("write to a closed stream")
+        if self._interrupt:  # pyarrow would add its footer, and wait again for a stalled pipe.
+            raise self._interrupt
         view = memoryview(data).cast("B")
-        self._write(self._size, view)
+        try:
+            self._write(self._size, view)
+        except KeyboardInterrupt as interrupt:
+            self._interrupt = interrupt
+            raise
         self._size += len(view)
         return len(view)
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.storage import fs
+from embtool.storage import fs, publishing
 from embtool.storage.inputs import locate
 from embtool.storage.local import LocalStore
 from embtool.tableset import TableSet
@@ -347,6 +347,22 @@ def test_a_killed_command_leaves_no_copy_of_stdin(cli):
         process.kill()
     assert any(name.startswith(environment["TMPDIR"]) for name in held)
     assert os.listdir("scratch") == []
+
+
+@pytest.mark.parametrize("format", ["parquet", "npz"])
+def test_nothing_is_written_to_stdout_after_an_interrupt(format, monkeypatch):
+    embtool.create("t.emb", "t:1000:16")
+    sizes = []
+
+    def stalled_pipe(data):
+        sizes.append(len(data))
+        if len(sizes) == 5:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(publishing, "_write_to_stdout", stalled_pipe)
+    with pytest.raises(KeyboardInterrupt):
+        embtool.store("t.emb", "-", format=format)
+    assert len(sizes) == 5
 
 
 def test_errors_about_a_pipe_name_stdin_and_a_full_tmpdir(cli, monkeypatch):
