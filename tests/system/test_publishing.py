@@ -175,7 +175,7 @@ def test_a_source_that_is_saved_again_while_it_is_read_is_refused(name, how, whe
     for write in (
         lambda run: embtool.load("t.emb", f"old/{name}", pick=pick, run=run),
         lambda run: embtool.store(f"old/{name}", "out.h5", pick=pick, run=run),
-        lambda run: embtool.axpy("old.emb", [(1.0, f"old/{name}")], pick=pick, run=run),
+        lambda run: embtool.axpy("old.emb", [(1.0, f"old/{name}")], scale=2.0, pick=pick, run=run),
     ):
         with pytest.raises(embtool.BadInput, match="changed while it was being read"):
             write(midway(save_again, when))
