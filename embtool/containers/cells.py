@@ -28,7 +28,7 @@ def plain(column: pa.Array) -> pa.Array:
     if isinstance(column, pa.ExtensionArray) and column.type != MIXED:
         return plain(column.storage)
     if pa.types.is_dictionary(column.type):
-        return plain(column.dictionary_decode())
+        return plain(column.dictionary).take(column.indices)
     return column.cast(pa.string()) if column.type in _STRINGS else column
 
 
@@ -175,6 +175,8 @@ class Cells:
             return replace(self, values=texts).integers()
         if self._is_text:
             return self._integers_of_text(not_whole)
+        if pa.types.is_decimal(self.values.type):  # A warehouse's NUMBER(38, 0).
+            return replace(self, values=self.values.cast(pa.string()))._integers_of_text(not_whole)
         numbers = self._numbers()
         if numbers.dtype.kind == "f":
             self._refuse(~np.isfinite(numbers) | (numbers != np.floor(numbers)), not_whole)

@@ -10,7 +10,7 @@ from embtool.containers.cells import is_list_type, is_text_type
 from embtool.containers.columns import ColumnType
 from embtool.containers.detect import Container
 from embtool.containers.records import Batch, Records, by_position
-from embtool.errors import BrokenSource
+from embtool.errors import BadInput, BrokenSource
 from embtool.storage.interface import CHUNK_BYTES, appender
 from embtool.storage.scratch import Scratch
 
@@ -44,18 +44,35 @@ def _column_type(kind: pa.DataType) -> ColumnType:
     return ColumnType.TEXT if is_text_type(kind) else ColumnType.OTHER
 
 
+def _is_permuted(kind: pa.DataType) -> bool:
+    """Whether a tensor's values lie in another order than its axes say."""
+    if not isinstance(kind, pa.FixedShapeTensorType) or not kind.permutation:
+        return False
+    return sum(length > 1 for length in kind.shape) > 1 and kind.permutation != sorted(
+        kind.permutation
+    )
+
+
 def _rows_at_once(rows: int, size: int) -> int:
     """How many of so many rows, of so many bytes in all, make a batch."""
     return max(1, min(_MOST_ROWS, CHUNK_BYTES * rows // max(1, size)))
 
 
 class _TypedRecords(Records):
+    schema: pa.Schema
+
     def __init__(self, container: Container, schema: pa.Schema) -> None:
         self.name, self.options, self.schema = container.name, container.options, schema
         self.names, self.types = schema.names, [_column_type(kind) for kind in schema.types]
 
     def _numbered(self, batches: Iterable[pa.RecordBatch], wanted: list[int]) -> Iterator[Batch]:
         """Check, cut and number batches that hold just the wanted columns."""
+        for field in map(self.schema.field, wanted):
+            if _is_permuted(field.type):
+                raise BadInput(
+                    f"{self.name}: column {field.name!r} holds tensors with permuted axes, whose "
+                    "values could be meant in either order. Save each as one list."
+                )
         done = 0
         with _reading(self.name):
             for batch in batches:

@@ -104,7 +104,7 @@ class Columns:
         """Take the columns of a table's ids and keys. It may have either, both or neither."""
         options = self._options
         if options.id_column is not None or options.key_column is not None:
-            self.pandas_index()
+            self.pandas_indexes()
             id_name, key_name = options.id_column, options.key_column
             return (
                 None if id_name is None else self._chosen[id_name],
@@ -115,30 +115,33 @@ class Columns:
         key = self.named(KEY_NAMES, "keys")
         if key is None:
             key = self._take([at for at in self.left if self._holds_keys(at)], "keys")
-            if key is not None and not self._is_index(key) and self.names[key] not in ID_NAMES:
+            if key is not None and not self._is_plainly_keys(key):
                 log.warning(
                     f"{self._where}: took the text in column {self.names[key]!r} as the rows' "
                     "keys. To choose otherwise, pass --key-column or --id-column"
                 )
         found = self.named(ID_NAMES, "ids")
-        index = self.pandas_index()
-        if found is None and index is None and key is None and self._starts_with_an_id():
-            return self.left.pop(0), None
-        return index if found is None else found, key
+        indexes = self.pandas_indexes()
+        if found is None and key is None and self._starts_with_an_id():
+            found = self.left.pop(0)
+        if found is None and key is None and len(indexes) > 1:
+            raise self._several(indexes, "ids")
+        return indexes[0] if found is None and len(indexes) == 1 else found, key
 
     def has_only_ids(self) -> bool:
         """Whether a column is named as the ids, and none holds keys."""
         names = [self.names[at] for at in self.left]
         has_keys = any(self.names[at] in KEY_NAMES or self._holds_keys(at) for at in self.left)
+        self.pandas_indexes()
         return not has_keys and (not set(ID_NAMES).isdisjoint(names) or self._starts_with_an_id())
 
-    def pandas_index(self) -> int | None:
-        """Take the row numbers that pandas adds to a file."""
+    def pandas_indexes(self) -> list[int]:
+        """Take the row numbers that pandas adds to a file each time that it saves it."""
         found = [at for at in self.left if self._is_index(at)]
         if found[:1] == [0] and self.types[0] is ColumnType.FLOAT:  # A value without a name.
             found.pop(0)
         self.left = [at for at in self.left if at not in found]
-        return found[0] if len(found) == 1 else None
+        return found
 
     def values(self, width_is_known: bool = False) -> Values:
         """Take the columns of values, in the order of the dimensions.
@@ -158,19 +161,27 @@ class Columns:
         return found
 
     def shown(self, positions: Sequence[int]) -> str:
-        return listed(self._records.names[at].strip()[:40] for at in positions)
+        return listed(self._records.names[at].strip()[:40] or "''" for at in positions)
 
     def _take(self, found: Sequence[int], role: str) -> int | None:
         if len(found) > 1:
-            flag = {"ids": "--id-column", "keys": "--key-column"}.get(role)
-            raise BadInput(
-                f"{self._where}: the columns {self.shown(found)} could each be its {role}. "
-                + (f"Choose one with {flag}." if flag else "One of them is given twice.")
-            )
+            raise self._several(found, role)
         if not found:
             return None
         self.left.remove(found[0])
         return found[0]
+
+    def _several(self, found: Sequence[int], role: str) -> BadInput:
+        flag = {"ids": "--id-column", "keys": "--key-column"}.get(role)
+        return BadInput(
+            f"{self._where}: the columns {self.shown(found)} could each be its {role}. "
+            + (f"Choose one with {flag}." if flag else "One of them is given twice.")
+        )
+
+    def _is_plainly_keys(self, position: int) -> bool:
+        """Whether a column of text is meant as labels. A typed one may hold row numbers as text."""
+        is_text_id = self.names[position] in ID_NAMES and self._records.schema is None
+        return is_text_id or self._is_index(position)
 
     def _starts_with_an_id(self) -> bool:
         return bool(self.left) and self._is_called_id(self.left[0])
@@ -216,11 +227,17 @@ class Columns:
             unlabelled = (at for at in self.left if self.names[at] not in ID_NAMES + KEY_NAMES)
             alike = [at for at in unlabelled if self.types[at] in fitting]
         others = sorted(set(self.left).difference(alike))
+        if not alike and all(self.types[at] is ColumnType.OTHER for at in others):
+            raise BadInput(
+                f"{self._where} has no column of floats or of lists of floats, only "
+                f"{self.shown(others)}. Name lists of whole numbers with --value-column. "
+                "Convert Spark's vectors with vector_to_array."
+            )
         if others and not (alike and self._chosen):
             raise BadInput(
-                f"{self._where}: column {self.names[others[0]]!r} is not like the other columns of "
-                "values. Say what it is with --id-column or --key-column, which leave out the "
-                "rest, or list the values with --value-column."
+                f"{self._where}: column {self._records.names[others[0]]!r} is not like the other "
+                "columns of values. Say what it is with --id-column or --key-column, which leave "
+                "out the rest, or list the values with --value-column."
             )
         return alike
 

@@ -15,7 +15,7 @@ from embtool.containers.cells import DecimalMark, mixed_column
 from embtool.containers.columns import ColumnType
 from embtool.containers.detect import Container
 from embtool.containers.records import Batch, Records, by_position
-from embtool.containers.spelling import column_name, is_number
+from embtool.containers.spelling import column_name, is_number, is_whole
 from embtool.containers.text import Json, TextBlock, parse_json
 from embtool.errors import BadInput, unknown
 
@@ -108,8 +108,9 @@ def _column_type(values: Sequence[Json]) -> ColumnType:
         return ColumnType.LIST if any(is_number(str(item)) for item in items) else ColumnType.OTHER
     if not types or not types <= {int, float, str}:
         return ColumnType.OTHER
-    if str in types:
-        return ColumnType.TEXT
+    if str in types:  # BigQuery and other exporters write 64-bit integers as strings.
+        are_whole = all(is_whole(str(value)) for value in values)
+        return ColumnType.WHOLE if are_whole else ColumnType.TEXT
     return ColumnType.FLOAT if float in types else ColumnType.WHOLE
 
 

@@ -12,7 +12,9 @@ from embtool.containers.arrays import arrays_in_memory
 from embtool.containers.detect import Container, check_exists, open_container
 from embtool.containers.kinds import RECORDS, Kind
 from embtool.containers.options import NO_OPTIONS, RecordOptions
+from embtool.containers.part_names import glob_for
 from embtool.engine.group import ALONE
+from embtool.errors import log
 from embtool.gradients.arrays import array_steps
 from embtool.gradients.steps import GradientTargets, InputStep, Step
 from embtool.storage.inputs import locate
@@ -32,9 +34,8 @@ def read_steps(
 
     note_inputs: is told of the pinned files that are read.
     """
-    for item in inputs if isinstance(inputs, Sequence) else ():
-        if not isinstance(item, Mapping):
-            check_exists(item)
+    if isinstance(inputs, Sequence):
+        _check_files([locate(item) for item in inputs if not isinstance(item, Mapping)])
     for number, item in enumerate(inputs, 1):
         if isinstance(item, Mapping):
             where = f"gradients {number}"
@@ -45,6 +46,16 @@ def read_steps(
             with open_container(item, options) as container:
                 note_inputs(container.inputs)
                 yield from _file_steps(container, targets)
+
+
+def _check_files(files: Sequence[Location]) -> None:
+    for file in files:
+        check_exists(file)
+    if glob := glob_for(files):
+        log.warning(
+            f"the files {glob} are applied one after another, each as its own steps. "
+            "If they are parts of one step, quote the glob"
+        )
 
 
 def _file_steps(container: Container, targets: GradientTargets) -> Iterator[InputStep]:

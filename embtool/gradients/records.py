@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from embtool.tables.table import PARAMETERS, Table
 
 WEIGHT_NAMES = ("weights", "weight")
 EXPECTED = Expected((*ID_NAMES, "step", "table"), has_ids=True)
+_PARTITION = re.compile(r"(?<![^/])(step|table)=([^/]*)/")  # As Hive and Spark name directories.
 _NO_STEP = np.iinfo(np.int64).min
 
 
@@ -75,7 +77,15 @@ def record_steps(records: Records, targets: GradientTargets) -> Iterator[Step]:
 
 def _pieces(records: Records, targets: GradientTargets) -> Iterator[_Piece]:
     fields = _Fields(records)
+    partitions: dict[str, str] = {}
     for batch in records.batches():
+        for name, value in _PARTITION.findall(batch.file):
+            is_lost = (fields.step if name == "step" else fields.table) is None
+            if partitions.setdefault(name, value) != value and is_lost:
+                raise BadInput(
+                    f"{batch.file}: only its directory's name says which {name} it is for, and "
+                    f"that is not read. Give each {name}'s directory by itself."
+                )
         if fields.count != len(records.names):  # JSON may bring new ones.
             fields = _Fields(records)
         steps = fields.steps(batch)
@@ -99,7 +109,7 @@ class _Fields:
         self.weights = columns.named(WEIGHT_NAMES, "weights")
         is_chosen = bool(records.options.value_columns)
         grad = None if is_chosen else columns.named(GRADIENT_NAMES, "gradients")
-        columns.pandas_index()
+        columns.pandas_indexes()
         self.id = columns.required_id()
         if grad is None and not is_chosen and (not columns.left or PARAMETERS in columns.names):
             raise BadInput(

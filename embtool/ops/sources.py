@@ -126,11 +126,13 @@ def _open_outside(
     named: Sequence[tuple[Location, int | None]], pick: Pick, shard: int | None
 ) -> tuple[list[Source], list["Increment"]]:
     from embtool.containers.detect import open_container
+    from embtool.containers.part_names import glob_for
     from embtool.formats.arrays.increment import find_increment
     from embtool.formats.catalog import all_formats, recognise
 
     sources, increments = [], []
     families: dict[tuple[str, str], list[tuple[Location, Location]]] = {}
+    part_files = []
     for path, version in named:
         with open_container(path, pick.records) as container:
             if increment := find_increment(container):
@@ -140,6 +142,14 @@ def _open_outside(
             found = recognise(container)
             if not found.has_versions:
                 _check_has_no_version(path, found.name, version)
+            if found.has_parts:
+                part_files.append(path)
+            if (glob := glob_for(part_files[-2:])) and len(pick.tables) < 2 and not pick.rename:
+                raise BadInput(
+                    f"{part_files[-2]} and {path} are named like parts of one table. Give their "
+                    f"directory, or quote the glob: '{glob}'. If each is a table, name each with "
+                    "--table."
+                )
             if family := found.family(path):
                 families.setdefault((found.name, family), []).append((path, container.file()))
             else:

@@ -53,6 +53,12 @@ READ = {
     "row": (CSV.replace("id", "row"), {"id_name": "row"}),
     "item_id": (CSV.replace("id", "item_id"), {"id_name": "item_id"}),
     "pandas index": (text(",id,0,1", "7,{id},{a},{b}"), {}),
+    "pandas index and item_id": (
+        text(",item_id,v", "0,{id},[{a} {b}]"),
+        {"id_name": "item_id"},
+    ),
+    "quoted json ids": (text("", '{{"id": "{id}", "v": [{a}, {b}]}}'), {}),
+    "decimal ids": (parquet({**LISTS, "id": pa.array(IDS, pa.decimal128(38, 0))}), {}),
     "spreadsheet": (text("Export;;\nid;x;y", "{id};{a};{b}", "\r\n").replace(".", ","), {}),
     "utf-16": (CSV.replace(",", "\t").encode("utf-16"), {}),
     "gzip": (gzip.compress(CSV.encode()), {}),

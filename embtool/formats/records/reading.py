@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from embtool.containers.cells import Cells, item_dtype
+from embtool.containers.cells import Cells, DecimalMark, item_dtype
 from embtool.containers.columns import (
     GRADIENT_NAMES,
     ID_NAMES,
@@ -22,6 +22,7 @@ from embtool.containers.columns import (
 from embtool.containers.detect import Container
 from embtool.containers.dialect import Expected
 from embtool.containers.kinds import Kind
+from embtool.containers.part_names import check_all_there, first_gap
 from embtool.containers.readers import joined
 from embtool.containers.records import Batch, Records
 from embtool.containers.spelling import column_name, is_whole, unguard
@@ -47,6 +48,11 @@ def read_table(container: Container, format: str) -> Source:
     details = (metadata or {}).get(DETAILS, b"").decode(errors="replace") or None
     recorded = _recorded_table(details, records.name)
     columns = _own_columns(records, recorded) or _find_columns(records)
+    check_all_there(container.parts)
+    if columns.id is None and (gap := first_gap(container.parts)) is not None:
+        log.warning(f"{records.name} has no part {gap}. Unless that was empty, rows are missing")
+    if columns.id is None and columns.key is None and not records.options.value_columns:
+        _check_pandas_order(records)
     contents = _Contents(records, columns, recorded)
     count = records.count() if records.options.repeated_keys == "error" else None
     readers = contents.decoded()[0] if count is None else contents.lazy_readers(count)
@@ -135,6 +141,30 @@ def _check_names(names: Sequence[str], where: str) -> None:
             )
 
 
+def _check_pandas_order(records: Records) -> None:
+    """pandas saves an index of evenly spaced numbers as a range in the schema, not as a column."""
+    if not _pandas_range(records):
+        return
+    parts = [records] if records.count() is None else records.each()
+    ranges = [index for part in parts if (index := _pandas_range(part))]
+    starts = [index.start for index in ranges]
+    if any(index[0] > index[-1] for index in ranges) or starts != sorted(starts):
+        raise BadInput(
+            f"{records.name}: its rows are not in the order of their pandas index. Save it after "
+            "sort_index(), or pass --value-column to take the rows as they come."
+        )
+
+
+def _pandas_range(records: Records) -> range | None:
+    if records.schema is None:
+        return None
+    try:
+        (index,) = records.schema.pandas_metadata["index_columns"]
+        return range(index["start"], index["stop"], index["step"])
+    except (ValueError, KeyError, TypeError):  # It has no such index.
+        return None
+
+
 def _has_parameters(columns: Columns) -> bool:
     return (PARAMETERS, ColumnType.LIST) in zip(columns.names, columns.types, strict=True)
 
@@ -160,6 +190,14 @@ def _warn_of_split_decimals(records: Records, values: Values) -> None:
         )
 
 
+def _ids_advice(records: Records, columns: _TableColumns) -> str:
+    """What to do about ids that are no row numbers."""
+    if columns.key is not None:
+        return f"To leave them out, pass --key-column {records.names[columns.key].strip()!r} alone."
+    name = "" if columns.id is None else records.names[columns.id].strip()
+    return f"If these are names, not row numbers, pass --key-column {name!r}."
+
+
 class _Contents:
     """The rows of the records, decoded by whichever thread asks first."""
 
@@ -170,8 +208,7 @@ class _Contents:
         self._widths: dict[str, int] = {}  # Of lists, as in the first row.
         self._lock = threading.Lock()
         self._decode_once = functools.cache(self._decode)
-        id_name = "" if columns.id is None else records.names[columns.id].strip()
-        self._ids_advice = f"If these are names, not row numbers, pass --key-column {id_name!r}."
+        self._ids_advice = _ids_advice(records, columns)
         self._spreadsheet = _SpreadsheetCheck()
 
     def decoded(self) -> tuple[dict[str, RowReader], Keys | None]:
@@ -280,7 +317,8 @@ class _Contents:
         if self._columns.id is None:
             return None
         try:
-            return batch.cells(self._columns.id, "id").integers()
+            # With a mark, text may hold numbers, as where a typed file's ids are strings.
+            return replace(batch, mark=DecimalMark()).cells(self._columns.id, "id").integers()
         except BadInput as error:
             raise BadInput(f"{error} That is no row number. {self._ids_advice}") from None
 

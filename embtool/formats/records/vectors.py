@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from embtool.containers import spaced
 from embtool.containers.cells import DecimalMark, as_mask
-from embtool.containers.columns import ColumnType
+from embtool.containers.columns import ID_NAMES, ColumnType
 from embtool.containers.delimited import Lines, peek_lines
 from embtool.containers.detect import Container
 from embtool.containers.dialect import SAMPLE_ROWS
 from embtool.containers.kinds import Kind
 from embtool.containers.records import Batch, Records, by_position
-from embtool.containers.spelling import has_decimal_comma, is_fraction, is_whole
+from embtool.containers.spelling import column_name, has_decimal_comma, is_fraction, is_whole
 from embtool.containers.text import ENCODING_ADVICE
 from embtool.errors import BadInput, BrokenSource, log
 from embtool.formats.records.decoding import check_dim
@@ -74,7 +74,20 @@ class TextVectors(_Vectors):
             )
         else:
             self._dim = spaced.common_dim(sample)
+            self._check_keys([spaced.words(line)[0] for line in sample], container)
         check_dim(self._dim, self.name)
+
+    def _check_keys(self, keys: Sequence[str], container: Container) -> None:
+        """Columns with spaces between them, as NumPy and R write them, look like GloVe."""
+        heading = column_name(self._titles[-1][1]).replace('"', "") if self._titles else ""
+        is_headed = heading.partition("_")[0] in ID_NAMES or "_id_" in heading
+        if (is_headed or container.options.id_column == "0") and all(map(is_whole, keys)):
+            raise BadInput(
+                f"{self.name}: the numbers in its first column may be ids, but would be read as "
+                "GloVe's keys. Pass --separator ' ' to read it as columns."
+            )
+        if all(len(key) > 2 and key[0] == key[-1] == '"' for key in keys):
+            log.warning(f"{self.name}: the quotes are part of each key, as in {keys[0][:40]}")
 
     def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
         for number, title in self._titles:

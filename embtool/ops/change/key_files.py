@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from embtool.containers.columns import KEY_NAMES
 from embtool.containers.detect import open_container
+from embtool.containers.kinds import COLUMNAR, Kind
 from embtool.containers.options import RecordOptions
 from embtool.containers.spelling import column_name
 from embtool.containers.text import TextBlock
@@ -18,6 +19,18 @@ from embtool.rows.sorting.key_lists import (
 )
 from embtool.storage.inputs import PathLike
 
+_NOT_TEXT = {
+    *COLUMNAR,
+    Kind.NPY,
+    Kind.ZIP,
+    Kind.HDF5,
+    Kind.SPREADSHEET,
+    Kind.PICKLE,
+    Kind.ZSTD,
+    Kind.BZIP2,
+    Kind.XZ,
+}
+
 
 class VocabularyFile:
     """A key file's lines. Blank ones at its end are ignored; another may be the empty key."""
@@ -26,7 +39,13 @@ class VocabularyFile:
         self._options = options
         self._blanks = 0
         self._first_blank = 0
+        if options.chosen_columns or options.separator is not None or options.header:
+            raise BadInput(f"{path}: a key file has one key a line, and no columns or header.")
         with open_container(path, options) as container:
+            # A key may look like the start of JSON, so there the name must agree.
+            is_json = container.kind is Kind.JSON and container.name.endswith(".json")
+            if is_json or container.kind in _NOT_TEXT:
+                raise container.refusal("text with one key a line")
             self.name, self.inputs = container.name, container.inputs
             keys = itertools.chain.from_iterable(self._keys(container.text()))
             self._lines = KeyList(in_batches(keys))

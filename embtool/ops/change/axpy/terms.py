@@ -14,7 +14,7 @@ from embtool.containers.detect import Container, open_container
 from embtool.containers.kinds import COLUMNAR, JSON_TEXT, Kind
 from embtool.containers.spelling import column_name
 from embtool.engine.plan import block_bytes
-from embtool.engine.source import Source, SourceTable
+from embtool.engine.source import Keys, Source, SourceTable
 from embtool.errors import BadInput, listed, unknown
 from embtool.gradients.steps import GradientTargets, Sparse
 from embtool.ops.change.axpy.arithmetic import RowSums, Term
@@ -205,7 +205,10 @@ class TermReader:
     def _check_keys(self, theirs: SourceTable, name: str, where: str) -> None:
         """Rows pair by id, which would mix up two vocabularies."""
         ours = self._draft.table(name).keys
-        if ours is None or theirs.keys is None:
+        if theirs.keys is None:
+            return
+        if ours is None:
+            _check_not_ids(theirs.keys, theirs.spec.rows, f"{where}: table {name!r}")
             return
         both = (itertools.chain.from_iterable(keys()) for keys in (ours, theirs.keys))
         for row, (own, other) in enumerate(zip(*both, strict=False)):
@@ -214,6 +217,21 @@ class TermReader:
                     f"{where}: table {name!r}: id {row} has the key {other!r}, but {own!r} in "
                     f"{self._draft.root}. Bring them into one order with remap first."
                 )
+
+
+def _check_not_ids(keys: Keys, rows: int, where: str) -> None:
+    """Refuse keys that are the row numbers in another order, as ids that were saved as text are."""
+    moved = None
+    for row, key in enumerate(itertools.chain.from_iterable(keys())):
+        if not (len(key) < 20 and key.isdecimal() and int(key) < rows):
+            return
+        if moved is None and int(key) != row:
+            moved = f"id {row} has the key {key!r}"
+    if moved:
+        raise BadInput(
+            f"{where}: {moved}, and all keys look like ids in another order. If they are, save "
+            "them as integers in a column 'id'. If not, give the set its keys: remap --old-keys."
+        )
 
 
 def _are_rows(arrays: Arrays) -> bool:

@@ -75,5 +75,5 @@ def _open_column(container: Container) -> tuple[Records, Columns, int]:
             "or pass --id-column with its number from 0."
         )
     columns = Columns(records)
-    columns.pandas_index()
+    columns.pandas_indexes()
     return records, columns, columns.required_id()
