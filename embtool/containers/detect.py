@@ -114,17 +114,20 @@ class Container:
         return _ARRAY_READERS[self.kind](self.file())
 
     def opened_parts(self, options: RecordOptions | None = None) -> Iterator["Container"]:
-        """Open each part in turn, and close it before the next. Empty ones are passed over."""
+        """Open each part in turn. All are pinned first, so that they are of one version."""
         for location in self.parts:
-            with open_container(location, options or self.options) as part:
-                if part.kind is not Kind.EMPTY:
-                    yield part
+            if (info := location.stat()) and info.kind == "file":
+                location.open()
+        return _filled(self.parts, options or self.options)
 
     @functools.cached_property
     def content(self) -> Kind:
         """The kind of the first part of a folder or a glob. For anything else, its own."""
         kind = self.kind
-        for part in self.opened_parts() if kind in (Kind.FOLDER, Kind.GLOB) else ():
+        if kind not in (Kind.FOLDER, Kind.GLOB):
+            return kind
+        # Not all are pinned here, since a checkpoint's folder may hold a log that still grows.
+        for part in _filled(self.parts, self.options):
             kind = part.kind
             if kind is not Kind.TEXT or part.head.count(b"\n") > 1:  # It is more than a header.
                 break
@@ -183,6 +186,14 @@ def open_container(
     else:
         parts = _in_natural_order(location.glob()) if _WILDCARD.search(str(location)) else []
         yield Container(location, Kind.GLOB if parts else Kind.NOTHING, options, parts=parts)
+
+
+def _filled(parts: Iterable[Location], options: RecordOptions) -> Iterator[Container]:
+    """Open each part that is not empty, and close it before the next."""
+    for location in parts:
+        with open_container(location, options) as part:
+            if part.kind is not Kind.EMPTY:
+                yield part
 
 
 def check_exists(name: PathLike | Location) -> None:

@@ -93,13 +93,17 @@ def find_dialect(
         has_header = not all(name.isdecimal() for name in expected.names)
     # In a file without a header, a number that names a column is no evidence of one.
     sought = set() if has_header is False else {n for n in names if has_header or not n.isdecimal()}
+    candidates = _LOG_SEPARATORS if expected.sparse else _SEPARATORS
+    for mark in [separator] if separator else candidates:
+        if any(line.count(mark) >= _MOST_COLUMNS for line in lines):
+            raise BadInput(f"{name} has more than {MAX_DIM:,} columns.")
     if separator is not None:
-        reading = _read(lines, separator, sought, name)
+        reading = _read(lines, separator, sought)
     elif expected.sparse and not has_header:
         last = max((int(name) for name in names if name.isdecimal()), default=0)
         reading = _choose_for_bare_log(lines, last, name, warnings)
     else:
-        reading = _choose(lines, _LOG_SEPARATORS if expected.sparse else _SEPARATORS, sought, name)
+        reading = _choose(lines, candidates, sought)
 
     titles = list(itertools.takewhile(lambda row: reading.is_title(row, expected), reading.rows))
     if not (rows := reading.rows[len(titles) :]):
@@ -172,9 +176,7 @@ class _Reading:
         return is_number(last) or is_list(last)
 
 
-def _read(lines: Sequence[str], separator: str, names: set[str], name: str) -> _Reading:
-    if any(line.count(separator) >= _MOST_COLUMNS for line in lines):
-        raise BadInput(f"{name} has more than {MAX_DIM:,} columns.")
+def _read(lines: Sequence[str], separator: str, names: set[str]) -> _Reading:
     rows = cut_rows(lines, separator)
     filled = [row for row in rows if row.filled]
     widths = Counter(len(row.cells) for row in reversed(filled))
@@ -219,18 +221,16 @@ def _find_header(rows: Sequence[Row], names: set[str]) -> tuple[Row | None, int]
     return best, most
 
 
-def _choose(
-    lines: Sequence[str], separators: Sequence[str], names: set[str], name: str
-) -> _Reading:
+def _choose(lines: Sequence[str], separators: Sequence[str], names: set[str]) -> _Reading:
     """The reading with the best header, then with most rows of one width, then the first."""
-    readings = [_read(lines, separator, names, name) for separator in separators]
+    readings = [_read(lines, separator, names) for separator in separators]
     best = max(readings, key=lambda item: (item.names_found, item.agreeing, item.ends_in_values))
-    return best if best.names_found or best.agreeing else _without_a_fit(lines, name)
+    return best if best.names_found or best.agreeing else _without_a_fit(lines)
 
 
-def _without_a_fit(lines: Sequence[str], name: str) -> _Reading:
+def _without_a_fit(lines: Sequence[str]) -> _Reading:
     """One column, or ragged rows. Either way, a row of another width will be refused."""
-    reading = _read(lines, "\t" if any("\t" in line for line in lines) else ",", set(), name)
+    reading = _read(lines, "\t" if any("\t" in line for line in lines) else ",", set())
     several = [row for row in reading.filled_rows if len(row.cells) > 1]
     if reading.width == 1 and 2 * len(several) > len(reading.filled_rows):
         return replace(reading, width=len(several[0].cells))
@@ -241,7 +241,7 @@ def _choose_for_bare_log(
     lines: Sequence[str], last_column: int, name: str, warnings: list[str]
 ) -> _Reading:
     """Without a header, only the wanted column tells separators from those within a list of ids."""
-    readings = (_read(lines, separator, set(), name) for separator in _LOG_SEPARATORS)
+    readings = (_read(lines, separator, set()) for separator in _LOG_SEPARATORS)
     fitting = {item.separator: item for item in readings if item.width > max(1, last_column)}
     if last_column and list(fitting)[:2] == [",", ";"]:
         raise BadInput(
@@ -256,7 +256,7 @@ def _choose_for_bare_log(
                 f"{name}: every line has {reading.width} parts between {reading.separator!r}, and "
                 "is taken as one cell. If they are columns, pass --separator"
             )
-    return _without_a_fit(lines, name)
+    return _without_a_fit(lines)
 
 
 def _has_unlike_columns(reading: _Reading) -> bool:

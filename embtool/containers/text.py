@@ -82,12 +82,6 @@ def _not_text(name: str, line: int, options: RecordOptions, advice: str) -> BadI
     return BadInput(f"{name}, line {line}: this is not {options.encoding.upper()} text. {advice}")
 
 
-def numbered_lines(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[tuple[int, str]]:
-    """Every line with its number and without its newline, blank ones too."""
-    for block in text_blocks(stream, options):
-        yield from enumerate(block.lines(), block.line)
-
-
 def whole_text(stream: Input) -> str:
     """All the text of a file of metadata, which is parsed in memory."""
     texts, size = [], 0

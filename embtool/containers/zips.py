@@ -15,7 +15,6 @@ from embtool.errors import BrokenSource
 from embtool.storage import unpacking
 from embtool.storage.interface import Blob, Location
 
-MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
 _LZMA_HEADER = struct.Struct("<4xBI")  # Ends with lc, lp and pb in one byte, and the dictionary.
 _ZIP_ERRORS = (

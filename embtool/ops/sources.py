@@ -15,7 +15,7 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.target import parse_source_layout
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
-from embtool.tables.bounds import MAX_TABLES
+from embtool.tables.bounds import INT32_MAX, MAX_TABLES
 from embtool.tables.table import Table
 from embtool.tableset import TableSet
 
@@ -48,6 +48,9 @@ class Pick(RecordOptions):
         super().__post_init__()
         if isinstance(self.tables, str):
             object.__setattr__(self, "tables", (self.tables,))
+        for table_id in self.table_ids:
+            if not -1 <= table_id <= INT32_MAX:
+                raise BadInput(f"--table-id must be from -1 to {INT32_MAX}, not {table_id}.")
 
     @property
     def records(self) -> RecordOptions:
@@ -307,6 +310,7 @@ def set_to_change(name: PathLike) -> TableSet:
     if format_by_suffix(root) or root.is_standard_stream:
         raise BadInput(
             f"{root} is named like a data file, but a table set is a directory. "
-            "The set comes first, as in: embtool load ads.emb weights.npy"
+            "The set comes first, as in: embtool load ads.emb weights.npy. "
+            "A copy of a set is a set too: to write a file, use store."
         )
     return found

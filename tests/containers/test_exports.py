@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import embtool
+from embtool.containers.detect import open_container
+from embtool.containers.dialect import Expected
 from tests.support import arrays_of
 from tests.support.keys import keys_of, write_keys, write_parquet
 
@@ -179,3 +181,27 @@ def test_a_key_file_is_not_taken_from_columns_or_json(cli):
     write("vocab.csv", "word,count", "b{n},{id}")
     with pytest.raises(embtool.BadInput, match="no columns"):
         embtool.remap("s", "vocab.csv", pick=embtool.Pick(key_column="word"))
+
+
+@pytest.mark.parametrize("template", ["k{n},{a},{b}", '{{"key": "k{n}", "v": [{a}, {b}]}}'])
+def test_parts_are_never_read_half_old_and_half_new(template):
+    for n in range(3):
+        write(f"t/part-{n}", "", template, [n])
+    with open_container("t") as container:
+        batches = container.records(Expected()).batches()
+        next(batches)
+        write("t/part-2", "", template, [0, 1])
+        with pytest.raises(embtool.BadInput, match="part-2 changed while it was being read"):
+            list(batches)
+
+
+def test_a_table_id_must_fit_int32(cli):
+    write("x.csv", "id,e0,e1", "{id},{a},{b}")
+    cli.fails(f"load s x.csv --table-id {2**31}", "--table-id", "2147483647")
+    cli(f"load s x.csv --table-id {2**31 - 1}")
+    assert embtool.inspect("s").tables["x"].table_id == 2**31 - 1
+
+
+def test_a_copy_of_a_set_under_a_file_name_is_sent_to_store(cli):
+    cli("create s t:3:2")
+    cli.fails("reshard s w.npy --shards 2", "use store")

@@ -17,7 +17,7 @@ from embtool.containers.dialect import Expected
 from embtool.containers.json_lines import json_objects
 from embtool.containers.options import RecordOptions
 from embtool.containers.spelling import parse_integer
-from embtool.containers.text import numbered_lines, text_blocks
+from embtool.containers.text import text_blocks
 from embtool.errors import BadInput
 from embtool.storage.inputs import Input
 
@@ -242,7 +242,8 @@ def test_integers_never_pass_through_a_float(parse):
 
 
 def test_only_line_breaks_end_lines():
-    found = list(numbered_lines(stream("a\u2028b\x85\x0c\r\nc")))
+    (block,) = text_blocks(stream("a\u2028b\x85\x0c\r\nc"))
+    found = list(enumerate(block.lines(), block.line))
     assert found == [(1, "a\u2028b\x85\x0c"), (2, "c")]
 
 
