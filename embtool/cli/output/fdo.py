@@ -5,30 +5,24 @@ from dataclasses import asdict
 from typing import Annotated, TypedDict
 
 import numpy as np
-import typer
 
+from embtool.cli.declarations import usage
 from embtool.cli.output.bars import bar
 from embtool.cli.output.replies import table
 from embtool.fdo.limits.advice import FdoLimits, Margin, largest_buffer
 from embtool.fdo.statistics.scans import Scan
 from embtool.units import counted
 
-TablesOption = Annotated[
-    list[str] | None, typer.Option("--table", metavar="NAME", help="A table or a stack (repeats).")
-]
-ProgramFilter = Annotated[str | None, typer.Option(metavar="K", help="Only this program.")]
-ProgramOption = Annotated[str, typer.Option(metavar="K", help="The program to file them under.")]
-TopologyOption = Annotated[str | None, typer.Option(metavar="T", help="A slice, such as v5p-16.")]
-BatchSizeOption = Annotated[int | None, typer.Option(metavar="N", help="The global batch size.")]
-StackOption = Annotated[
-    str | None, typer.Option(metavar="MODE", help="keep (default), auto or none.")
-]
+TablesOption = Annotated[list[str] | None, usage("--table NAME", "A table or a stack (repeats).")]
+ProgramFilter = Annotated[str | None, usage("--program-key K", "Only this program.")]
+ProgramOption = Annotated[str, usage("--program-key K", "The program to file them under.")]
+TopologyOption = Annotated[str | None, usage("--topology T", "A slice, such as v5p-16.")]
+BatchSizeOption = Annotated[int | None, usage("--batch-size N", "The global batch size.")]
+StackOption = Annotated[str | None, usage("--stack MODE", "keep (default), auto or none.")]
 QuantileOption = Annotated[
-    float, typer.Option(metavar="Q", help="The share of batches that the limits cover.")
+    float, usage("--quantile Q", "The share of batches that the limits cover.")
 ]
-HeadroomOption = Annotated[
-    float, typer.Option(metavar="X", help="A factor on the limits: 1.2 adds 20%.")
-]
+HeadroomOption = Annotated[float, usage("--headroom X", "A factor on the limits: 1.2 adds 20%.")]
 
 _MOST_BARS = 32
 _HOTTEST_IDS = 5

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, set_argument
+from embtool.cli.declarations import Declaration, set_argument, usage
 from embtool.cli.flags import SetArgument, Writing
 from embtool.cli.output import fdo as shared
 from embtool.cli.output.replies import Reply, written_reply
@@ -13,9 +11,9 @@ DECLARATION = Declaration(watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    directory: Annotated[str, typer.Argument(metavar="DIR", help="A new directory.")],
+    directory: Annotated[str, usage("DIR", "A new directory.")],
     run: Writing,
-    format: Annotated[str, typer.Option(metavar="F", help="npz or csv.")] = "npz",
+    format: Annotated[str, usage("--format F", "npz or csv.")] = "npz",
     tables: shared.TablesOption = None,
     program_key: shared.ProgramFilter = None,
     topology: shared.TopologyOption = None,
@@ -23,8 +21,7 @@ def command(
 ) -> Reply:
     """Write the statistics as jax-tpu-embedding's FDO files.
 
-    \b
-      embtool fdo export ads.emb fdo_dump/ --topology v5p-16
+    embtool fdo export ads.emb fdo_dump/ --topology v5p-16
     """
     written = fdo_export(
         path,

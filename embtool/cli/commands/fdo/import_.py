@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, set_argument
+from embtool.cli.declarations import Declaration, set_argument, usage
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.output import fdo as shared
 from embtool.cli.output.replies import Reply, commit_reply
@@ -16,9 +14,7 @@ DECLARATION = Declaration(watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    files: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="One run's files, or their directory.")
-    ],
+    files: Annotated[list[str], usage("PATH...", "One run's files, or their directory.")],
     run: Committing,
     topology: shared.TopologyOption = None,
     batch_size: shared.BatchSizeOption = None,
@@ -27,9 +23,8 @@ def command(
 ) -> Reply:
     """Store the FDO files of a jax-tpu-embedding run.
 
-    \b
-      embtool fdo import ads.emb fdo_dump/
-      embtool fdo import ads.emb fdo_dump/ --topology v6e-8 --batch-size 4096
+    embtool fdo import ads.emb fdo_dump/
+    embtool fdo import ads.emb fdo_dump/ --topology v6e-8 --batch-size 4096
     """
     target = Target(topology=topology, batch_size=batch_size, stack=stack)
     result = fdo_import(path, files, program_key=program_key, target=target, run=run)

@@ -18,9 +18,8 @@ def command(
 ) -> Reply:
     """Give the limits to train with, from the stored statistics.
 
-    \b
-      embtool fdo limits ads.emb --headroom 1.2
-      embtool fdo limits ads.emb --topology v6e-8 --quantile 0.999 --json
+    embtool fdo limits ads.emb --headroom 1.2
+    embtool fdo limits ads.emb --topology v6e-8 --quantile 0.999 --json
     """
     limits = fdo_limits(
         path,

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, set_argument
+from embtool.cli.declarations import Declaration, set_argument, usage
 from embtool.cli.flags import Committing, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.errors import BadInput, listed
@@ -14,38 +12,33 @@ from embtool.units import counted
 DECLARATION = Declaration(watched_set=set_argument)
 
 
-def _number(help: str) -> object:
-    return typer.Option(metavar="N", help=help)
-
-
 def command(
     path: SetArgument,
     run: Committing,
-    program_key: Annotated[
-        str | None, typer.Option(metavar="K", help="The compiled program.")
+    program_key: Annotated[str | None, usage("--program-key K", "The compiled program.")] = None,
+    table: Annotated[str | None, usage("--table NAME", "A table or a stack.")] = None,
+    table_id: Annotated[int | None, usage("--table-id N", "The table, by its table_id.")] = None,
+    max_ids: Annotated[int | None, usage("--max-ids N", "Most ids in a partition.")] = None,
+    max_uniques: Annotated[
+        int | None, usage("--max-uniques N", "Most distinct ids in a partition.")
     ] = None,
-    table: Annotated[str | None, typer.Option(metavar="NAME", help="A table or a stack.")] = None,
-    table_id: Annotated[int | None, _number("The table, by its table_id.")] = None,
-    max_ids: Annotated[int | None, _number("Most ids in a partition.")] = None,
-    max_uniques: Annotated[int | None, _number("Most distinct ids in a partition.")] = None,
-    sample_count: Annotated[int | None, _number("One chip's samples.")] = None,
-    num_replica: Annotated[int | None, _number("Chips.")] = None,
-    feature_width: Annotated[int | None, _number("The stack's width.")] = None,
-    num_sc_per_chip: Annotated[int | None, _number("SparseCores on a chip.")] = None,
+    sample_count: Annotated[int | None, usage("--sample-count N", "One chip's samples.")] = None,
+    num_replica: Annotated[int | None, usage("--num-replica N", "Chips.")] = None,
+    feature_width: Annotated[int | None, usage("--feature-width N", "The stack's width.")] = None,
+    num_sc_per_chip: Annotated[
+        int | None, usage("--num-sc-per-chip N", "SparseCores on a chip.")
+    ] = None,
     mini_batch_splits: Annotated[
-        str | None, typer.Option(metavar="S", help="Kept as text.")
+        str | None, usage("--mini-batch-splits S", "Kept as text.")
     ] = None,
-    file: Annotated[
-        str | None, typer.Option("--from", metavar="FILE", help="Many records, as JSON Lines.")
-    ] = None,
+    file: Annotated[str | None, usage("--from FILE", "Many records, as JSON Lines.")] = None,
 ) -> Reply:
     """Store what a minibatch demanded of a table.
 
-    \b
-      embtool fdo record ads.emb --from observed.jsonl
-      embtool fdo record ads.emb --program-key train --table ads --max-ids 96 \\
-        --max-uniques 64 --sample-count 256 --num-replica 8 \\
-        --feature-width 16 --num-sc-per-chip 4
+    embtool fdo record ads.emb --from observed.jsonl
+    embtool fdo record ads.emb --program-key train --table ads --max-ids 96 \\
+      --max-uniques 64 --sample-count 256 --num-replica 8 \\
+      --feature-width 16 --num-sc-per-chip 4
     """
     if table_id is not None:
         pick = Pick(tables=[table] if table else [], table_ids=[table_id])

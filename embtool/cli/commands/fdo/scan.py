@@ -1,8 +1,6 @@
 from typing import Annotated
 
-import typer
-
-from embtool.cli.declarations import Declaration, source_if_set, together
+from embtool.cli.declarations import Declaration, source_if_set, together, usage
 from embtool.cli.flags import Committing, PickFromSource, SourceArgument
 from embtool.cli.output import fdo as shared
 from embtool.cli.output.replies import Reply, commit_reply
@@ -16,17 +14,13 @@ DECLARATION = Declaration(
 )
 
 
-def _option(metavar: str, help: str) -> object:
-    return typer.Option(metavar=metavar, help=help)
-
-
 def command(
     source: SourceArgument,
     logs: Annotated[
         list[str],
-        typer.Argument(
-            metavar="LOG...",
-            help="CSV, JSON Lines, Parquet, Arrow, TFRecord, npz or npy: "
+        usage(
+            "LOG...",
+            "CSV, JSON Lines, Parquet, Arrow, TFRecord, npz or npy: "
             "a file, a directory of parts, or - for stdin.",
         ),
     ],
@@ -34,34 +28,35 @@ def command(
     run: Committing,
     feature: Annotated[
         list[str] | None,
-        _option("COLUMN=TABLE", "By name, or by number from 0 without a header (repeats)."),
+        usage("--feature COLUMN=TABLE", "By name, or by number from 0 without a header (repeats)."),
     ] = None,
-    id_format: Annotated[str, _option("F", "int, hex, hash or key.")] = "int",
-    list_separator: Annotated[str | None, _option("S", "Between a cell's ids.")] = None,
-    padding: Annotated[str | None, _option("ID", "An id that stands for none.")] = None,
+    id_format: Annotated[str, usage("--id-format F", "int, hex, hash or key.")] = "int",
+    list_separator: Annotated[
+        str | None, usage("--list-separator S", "Between a cell's ids.")
+    ] = None,
+    padding: Annotated[str | None, usage("--padding ID", "An id that stands for none.")] = None,
     topology: Annotated[
-        list[str] | None, _option("T", "A slice (repeats; default: the source's).")
+        list[str] | None, usage("--topology T", "A slice (repeats; default: the source's).")
     ] = None,
     batch_size: shared.BatchSizeOption = None,
     stack: shared.StackOption = None,
     quantile: shared.QuantileOption = 1.0,
     headroom: shared.HeadroomOption = 1.0,
-    max_ids: Annotated[int | None, _option("N", "Ids in a partition.")] = None,
-    max_uniques: Annotated[int | None, _option("N", "Distinct ids in one.")] = None,
-    buffer_size: Annotated[int | None, _option("N", "A device's buffer.")] = None,
-    flavor: Annotated[str, _option("F", "Whose minibatch rule: jax or tf.")] = "jax",
-    check: Annotated[bool, typer.Option("--check", help="Exit 1 if any id is dropped.")] = False,
-    per_batch: Annotated[bool, typer.Option("--per-batch", help="List every batch.")] = False,
-    save: Annotated[bool, typer.Option("--save", help="Store the results in the set.")] = False,
+    max_ids: Annotated[int | None, usage("--max-ids N", "Ids in a partition.")] = None,
+    max_uniques: Annotated[int | None, usage("--max-uniques N", "Distinct ids in one.")] = None,
+    buffer_size: Annotated[int | None, usage("--buffer-size N", "A device's buffer.")] = None,
+    flavor: Annotated[str, usage("--flavor F", "Whose minibatch rule: jax or tf.")] = "jax",
+    check: Annotated[bool, usage("--check", "Exit 1 if any id is dropped.")] = False,
+    per_batch: Annotated[bool, usage("--per-batch", "List every batch.")] = False,
+    save: Annotated[bool, usage("--save", "Store the results in the set.")] = False,
     program_key: shared.ProgramOption = "scan",
 ) -> Reply:
     """Count what a TPU would see of a log, and recommend limits.
 
-    \b
-      embtool fdo scan ads.emb clicks.csv --batch-size 4096 --save
-      embtool fdo scan ads.emb day0.tsv.gz --feature 14=ads --id-format hex \\
-        --topology v5p-16 --topology v6e-8 --batch-size 4096 --headroom 1.2
-      embtool fdo scan ads.emb clicks.csv --max-ids 256 --max-uniques 64 --check
+    embtool fdo scan ads.emb clicks.csv --batch-size 4096 --save
+    embtool fdo scan ads.emb day0.tsv.gz --feature 14=ads --id-format hex \\
+      --topology v5p-16 --topology v6e-8 --batch-size 4096 --headroom 1.2
+    embtool fdo scan ads.emb clicks.csv --max-ids 256 --max-uniques 64 --check
     """
     result = fdo_scan(
         source,

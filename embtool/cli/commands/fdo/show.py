@@ -40,8 +40,7 @@ def command(
 ) -> Reply:
     """Show the stored statistics.
 
-    \b
-      embtool fdo show ads.emb --table ads --topology v5p-16
+    embtool fdo show ads.emb --table ads --topology v5p-16
     """
     source, found = open_statistics(path, tables or (), program_key, topology, batch_size)
     summaries = [shared.summary_json(scan) for scan in found.scans]
