@@ -4,6 +4,8 @@
 imports only the module of the name that is asked for.
 """
 
+import typing as _typing
+
 from embtool.cluster.processes import join_cluster as join_cluster
 from embtool.cluster.roles import Cluster as Cluster
 from embtool.engine.group import Group as Group
@@ -80,3 +82,6 @@ from embtool.tables.table import Table as Table
 from embtool.tableset import Commit as Commit
 from embtool.tableset import DiskUse as DiskUse
 from embtool.tableset import LogEntry as LogEntry
+
+if not _typing.TYPE_CHECKING:  # A type checker cannot read a computed list.
+    __all__ = [name for name in dir() if not name.startswith("_")]

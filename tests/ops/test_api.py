@@ -78,3 +78,7 @@ def test_a_name_imports_only_its_own_operation():
     loaded = subprocess.check_output(command, env=child_environment(), text=True).split()
     assert "embtool.ops.read.inspect" in loaded
     assert [name for name in loaded if name.startswith(("embtool.ops.move", "embtool.fdo"))] == []
+
+
+def test_the_api_module_lists_the_same_names_as_the_package():
+    assert embtool.api.__all__ == embtool.__all__
