@@ -76,7 +76,7 @@ def _features(data: bytes, file: str, number: int) -> Mapping[str, message.Messa
 
 
 class ExampleRecords(Records):
-    """`names` are the features of the first records, and those that are asked for."""
+    """`names` are the first records' features and those asked for. After reading, they are all."""
 
     def __init__(self, container: Container, files: Iterable[Container]) -> None:
         self.name, self.options = container.name, container.options
@@ -99,10 +99,14 @@ class ExampleRecords(Records):
     def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
         wanted = self._wanted(positions)
         for chunk in self._chunks:
+            self._seen.update(*chunk[2])
             columns = [self._column(self.names[position], chunk) for position in wanted]
             yield Batch(by_position(columns, wanted), chunk[0], "record", chunk[1])
         if unseen := [name for name in self.names if name not in self._seen]:
             raise unknown("column", unseen[0], sorted(self._seen), self.name)
+        late = sorted(self._seen.difference(self.names))
+        self.names += late
+        self.types += [ColumnType.OTHER] * len(late)
 
     def _column(self, name: str, chunk: _Chunk) -> pa.Array:
         file, numbers, examples = chunk
@@ -120,8 +124,6 @@ class ExampleRecords(Records):
                     f"{kind}, but earlier records have them in {self._kinds[name]}."
                 )
             lists.append(items)
-        if lists.count(None) < len(lists):
-            self._seen.add(name)
         return pa.array(lists, pa.list_(_ITEM_TYPES.get(self._kinds.get(name, ""), pa.null())))
 
 

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import embtool
 from tests.support import public_file, run_process
 from tests.support.fdo_cases import model_partitions
 from tests.support.fdo_cases import read_log as read
@@ -225,3 +226,38 @@ def test_the_open_bandit_log(cli):
         assert result["max_ids"] == max(map(Counter.total, parts))
         assert result["max_uniques"] == max(map(len, parts))
         assert (result["batches"], result["ids"]) == (5, 5000)
+
+
+def test_printed_arrays_are_lists_under_hash():
+    cells = [np.array(["a", "b c", "d,e"]), np.arange(5, 15), np.array(["a"])]
+    with open("log", "w", newline="") as file:
+        csv.writer(file).writerows([["ads"], *([cell] for cell in cells)])
+    clean = written("".join(json.dumps({"ads": cell.tolist()}) + "\n" for cell in cells), "clean")
+    (found,) = read("log", id_format="hash")
+    assert list(map(len, found)) == [3, 10, 1]
+    assert [found] == read(clean, id_format="hash")
+
+
+@pytest.mark.parametrize("padding", [0, "0", -1])
+def test_padding_may_be_a_number_or_be_written_as_a_float(padding):
+    log = written(f"ads\n1 {padding}\n2.0 {padding}.0\n")
+    for logs in (log, {"ads": np.array([[1, int(padding)], [2, int(padding)]])}):
+        assert embtool.fdo_scan("t.emb", logs, padding=padding).scans[0].ids.tolist() == [2]
+
+
+def test_a_list_separator_that_is_taken_for_the_columns_is_named(cli):
+    log = written("1::2::3\n4::5::6\n")
+    command = f"fdo scan t.emb {log} --feature 0=ads --list-separator ::"
+    assert "pass --separator" in cli.json(command)["warnings"][0]
+    assert cli.json(f"{command} --separator ,")["results"][0]["ids"] == 6
+
+
+def test_the_columns_of_a_data_frame_are_not_taken_for_paths():
+    class Frame:
+        columns = ("ads",)
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    with pytest.raises(embtool.BadInput, match=r"dict\(frame\)"):
+        embtool.fdo_scan("t.emb", Frame())

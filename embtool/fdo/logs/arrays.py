@@ -147,7 +147,8 @@ class BatchLog:
         if not isinstance(batch, Mapping):
             raise BadInput(
                 f"{self.name} is of type {type(batch).__name__}, but must be a mapping from "
-                "feature to ids. Of a pair of features and labels, pass only the features."
+                "feature to ids. Of a pair of features and labels, pass only the features; "
+                "of a DataFrame, pass dict(frame)."
             )
         self.names, self._features = [str(key) for key in batch], list(batch.values())
 

@@ -30,6 +30,8 @@ from embtool.tables.ids import checked_ids
 _LIST_MARKS = b"[](){},;|\"'"
 _MARKS_TO_SPACES = bytes.maketrans(_LIST_MARKS, b" " * len(_LIST_MARKS))
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
+_PRINTED_ITEM = re.compile(r"'[^'\\]*'|-?[0-9]+")
+_PRINTED_ARRAY = re.compile(rf"\[\s*(?:(?:{_PRINTED_ITEM.pattern})(?:\s+|(?=\])))+\]")
 _STRING_OR_NULL = re.compile(r'("(?:\\.|[^"\\])*")|None|nan')
 
 
@@ -124,6 +126,8 @@ def _bags_of_words(
     if column.padding:
         padding = column.padding.encode(errors="surrogateescape")
         absent |= as_mask(pc.equal(words.view(pa.binary()), padding))
+        if column.id_format == "int":  # As pandas writes it in a column that has an empty cell.
+            absent |= as_mask(pc.equal(words.view(pa.binary()), padding + b".0"))
     if absent.any():
         words, lengths = words.filter(~absent), lengths_without(absent, lengths)
     ids = column.converted(words, lengths, where, functools.partial(_ids, column))
@@ -185,10 +189,13 @@ def _with_spaces_for_marks(texts: pa.Array) -> pa.Array:
 
 
 def _written_list(cell: bytes) -> list[bytes] | None:
-    """The items of a list as JSON or Python writes it, if the cell is one. A null is empty."""
+    """The items of a list as JSON, Python or NumPy writes it, if it is one. A null is empty."""
     if not (cell.startswith(b"[") and cell.endswith(b"]")):
         return None
     written = cell.decode(errors="surrogateescape")
+    if _PRINTED_ARRAY.fullmatch(written):
+        items = _PRINTED_ITEM.findall(written)
+        return [item.strip("'").encode(errors="surrogateescape") for item in items]
     for text in (written, written.replace("'", '"')):
         if "None" in text or "nan" in text:
             text = _STRING_OR_NULL.sub(lambda match: match[1] or "null", text)

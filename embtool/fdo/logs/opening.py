@@ -45,6 +45,13 @@ class _RecordLog:
         pairs = [(column, self._position(column.name)) for column in columns]
         if not self._records.has_header and self._records.options.header is None:
             self._warn_of_header([position for _, position in pairs])
+        separator = self._records.separator
+        is_guess = not self._records.has_header and self._records.options.separator is None
+        if is_guess and separator and separator == columns[0].separator and len(self.names) > 1:
+            log.warning(
+                f"{self.name}: {separator!r} is taken to separate its columns, and not only ids. "
+                "To say what does, pass --separator"
+            )
         for batch in self._records.batches([position for _, position in pairs]):
             yield [
                 bags_of_cells(column, batch[position], batch.where, is_json=self._is_json)
@@ -110,7 +117,8 @@ class Logs:
     def _each(self, wanted: Sequence[str]) -> Generator[_Log, None, None]:
         """Open each log in turn. A caller's batches are taken one at a time."""
         given: object = self.inputs
-        is_one = isinstance(given, str | os.PathLike | Mapping)
+        # A DataFrame is one batch too, or the names of its columns would pass for paths.
+        is_one = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "columns")
         rest = iter(given if isinstance(given, Iterable) and not is_one else [given])
         if not (start := list(itertools.islice(rest, 1))):
             raise BadInput("fdo scan needs a log of ids.")

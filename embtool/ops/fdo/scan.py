@@ -74,7 +74,7 @@ def fdo_scan(
     stack: str | None = None,
     id_format: str = "int",
     list_separator: str | None = None,
-    padding: str | None = None,
+    padding: str | int | None = None,
     flavor: str = "jax",
     max_ids: int | None = None,
     max_uniques: int | None = None,
@@ -97,7 +97,8 @@ def fdo_scan(
     margin, trial = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
     options = _Options(margin, trial, check, flavor, program_key)
     pairs = list(features.items() if isinstance(features, Mapping) else features)
-    inputs = Logs(logs, pairs, IdOptions(id_format, list_separator, padding), pick.records)
+    ids = IdOptions(id_format, list_separator, None if padding is None else str(padding))
+    inputs = Logs(logs, pairs, ids, pick.records)
     if not save:
         run.warn_of_guards("a scan that is not saved")
     opened = open_source(source, pick, everything=True)
