@@ -238,6 +238,19 @@ def test_printed_arrays_are_lists_under_hash():
     assert [found] == read(clean, id_format="hash")
 
 
+def test_an_empty_part_that_the_shell_listed_has_a_way_past_it():
+    parts = [written("ads\n1\n", "part-0"), written("", "part-1")]
+    with pytest.raises(embtool.BadInput, match=r"part-1 is empty.*quoted glob"):
+        read(parts)
+    assert read("part-*") == [[[1]]]
+
+
+def test_lists_of_numpy_scalars_are_lists():
+    assert read(written('ads\n"[np.int64(1), np.uint8(20)]"\n3\n')) == [[[1, 20], [3]]]
+    words = written("ads\n\"[np.str_('a'), np.str_('a')]\"\na\n")
+    assert read(words, id_format="hash") == [[[BUCKETS["a"]] * 2, [BUCKETS["a"]]]]
+
+
 @pytest.mark.parametrize("padding", [0, "0", -1])
 def test_padding_may_be_a_number_or_be_written_as_a_float(padding):
     log = written(f"ads\n1 {padding}\n2.0 {padding}.0\n")

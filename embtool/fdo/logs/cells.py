@@ -32,6 +32,7 @@ _MARKS_TO_SPACES = bytes.maketrans(_LIST_MARKS, b" " * len(_LIST_MARKS))
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 _PRINTED_ITEM = re.compile(r"'[^'\\]*'|-?[0-9]+")
 _PRINTED_ARRAY = re.compile(rf"\[\s*(?:(?:{_PRINTED_ITEM.pattern})(?:\s+|(?=\])))+\]")
+_NUMPY_SCALAR = rf"np\.(?:u?int[0-9]+|str_)\(({_PRINTED_ITEM.pattern})\)"
 _STRING_OR_NULL = re.compile(r'("(?:\\.|[^"\\])*")|None|nan')
 
 
@@ -149,6 +150,9 @@ def _as_text(words: pa.Array) -> pa.Array:
 
 def _split(column: Column, texts: pa.Array) -> pa.Array:
     """Each cell as a list of words. An empty cell gives null."""
+    if column.separator != "" and b"[np." in _bytes(texts):  # A list of NumPy 2's scalars.
+        unwrapped = pc.replace_substring_regex(texts, _NUMPY_SCALAR, r"\1")
+        texts = pc.if_else(pc.starts_with(texts, "[np."), unwrapped, texts)
     if column.is_numeric and column.separator is None:
         texts = _trimmed(_with_spaces_for_marks(texts))
         return pc.ascii_split_whitespace(_null_where_empty(texts, texts))
@@ -170,21 +174,24 @@ def _split(column: Column, texts: pa.Array) -> pa.Array:
     return lists
 
 
+def _bytes(texts: pa.Array) -> bytes:
+    return bytes(texts.buffers()[2] or b"")
+
+
 def _null_where_empty(texts: pa.Array, trimmed: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, pa.string()), texts)
 
 
 def _trimmed(texts: pa.Array) -> pa.Array:
     """Without the space around each. Unicode's other spaces become plain ones."""
-    if not bytes(texts.buffers()[2] or b"").isascii():
+    if not _bytes(texts).isascii():
         texts = pc.replace_substring_regex(texts, r"\pZ", " ")
     return pc.ascii_trim_whitespace(texts)
 
 
 def _with_spaces_for_marks(texts: pa.Array) -> pa.Array:
     # One pass over the bytes is many times faster than a regular expression.
-    validity, offsets, data = texts.buffers()
-    buffers = [validity, offsets, pa.py_buffer(bytes(data or b"").translate(_MARKS_TO_SPACES))]
+    buffers = [*texts.buffers()[:2], pa.py_buffer(_bytes(texts).translate(_MARKS_TO_SPACES))]
     return pa.Array.from_buffers(pa.string(), len(texts), buffers, offset=texts.offset)
 
 

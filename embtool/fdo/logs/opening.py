@@ -128,8 +128,14 @@ class Logs:
         options = self.records
         if options.header is None and not self.features:  # A table's name may be a number.
             options = replace(options, header=True)
-        for path in _checked_paths([*start, *rest]):
+        paths = _checked_paths([*start, *rest])
+        for path in paths:
             with open_container(path, options) as container:
+                if container.kind is Kind.EMPTY and len(paths) > 1:
+                    raise BadInput(
+                        f"{container.name} is empty. To pass over empty parts, "
+                        "give their directory or a quoted glob."
+                    )
                 yield from _logs_in(container, wanted)
 
     def _column(self, source: Source, keys: KeyFinder, name: str, table: str) -> Column:
