@@ -184,7 +184,7 @@ def open_container(
         parts = _in_natural_order(location / name for name in names)
         yield Container(location, kind_of_folder(names), options, names=names, parts=parts)
     else:
-        parts = _in_natural_order(location.glob()) if _WILDCARD.search(str(location)) else []
+        parts = _in_natural_order(_matches(location)) if _WILDCARD.search(str(location)) else []
         yield Container(location, Kind.GLOB if parts else Kind.NOTHING, options, parts=parts)
 
 
@@ -212,6 +212,14 @@ def _has_long_user_block(location: Location) -> bool:
     file, size = location.open(), len(hdf5.MAGIC)
     powers = range(HEAD_BYTES.bit_length() - 1, max(0, file.size - size).bit_length())
     return any(file.read(1 << power, size) == hdf5.MAGIC for power in powers)
+
+
+def _matches(pattern: Location) -> Iterator[Location]:
+    """No wildcard leads into a hidden folder, such as the attempts in Spark's `_temporary`."""
+    for found in pattern.glob():
+        names = zip(found.key.parts, pattern.key.parts, strict=True)
+        if not any(name.startswith(_HIDDEN) and given[0] != name[0] for name, given in names):
+            yield found
 
 
 def _in_natural_order(locations: Iterable[Location]) -> list[Location]:

@@ -120,6 +120,11 @@ def find_dialect(
         for row in rows[1:]
         if len(row.cells) >= used.stop and row.filled and row.cells != rows[0].cells
     ]
+    if len(first.cells) == len(used) - 1 and not any(map(is_number, first.cells)):
+        raise BadInput(
+            f"{name}, line {first.line}: {len(first.cells)} names, but the other lines have "
+            f"{len(used)} columns. If the first holds row names, as R writes them, name it too."
+        )
     if len(first.cells) < len(used) or len(first.filled) < len(rows[0].filled):
         raise wrong_width(f"{name}, line {first.line}", len(rows[0].cells), len(used))
     if has_header is None:

@@ -205,3 +205,15 @@ def test_a_table_id_must_fit_int32(cli):
 def test_a_copy_of_a_set_under_a_file_name_is_sent_to_store(cli):
     cli("create s t:3:2")
     cli.fails("reshard s w.npy --shards 2", "use store")
+
+
+def test_a_wildcard_passes_over_the_attempts_of_spark():
+    write_parts("_t/day=1/part-{}.csv", range(3))
+    write_parts("_t/_temporary/part-{}.csv", [0])
+    assert rows_of("_t/*/*") == ROWS
+    assert rows_of("_t/_temp*/*") == ROWS[:1]
+
+
+def test_a_header_without_a_name_for_row_names_is_explained(cli):
+    write("x.tsv", '"V1"\t"V2"', '"k{n}"\t{a}\t{b}')
+    cli.fails("load s x.tsv", "line 1: 2 names", "row names")
