@@ -85,7 +85,7 @@ def find_dialect(
     """Settle the dialect of the file that starts with these lines. Flags overrule all else."""
     separator = options.separator
     warnings: list[str] = []
-    if lines and (declared := _DECLARED.fullmatch(lines[0])):
+    if declared := _DECLARED.fullmatch(lines[0] if lines else ""):
         separator, lines = separator or declared[1], ["", *lines[1:]]
     names = {column_name(name) for name in (*expected.names, *options.chosen_columns)}
     has_header = options.header
@@ -129,11 +129,14 @@ def find_dialect(
         raise wrong_width(f"{name}, line {first.line}", len(rows[0].cells), len(used))
     if has_header is None:
         has_header = _is_header(first, below, sought, expected, name, warnings)
+    first_line = first.next_line if has_header else first.line
+    if expected.sparse and not has_header and len(used) == 1:  # Its blank lines are samples.
+        first_line = 2 if declared else 1
     return Dialect(
         separator=reading.separator,
         used=used,
         header=first if has_header else None,
-        first_line=first.next_line if has_header else first.line,
+        first_line=first_line,
         sample=below if has_header else [first.cells, *below],
         has_rows=not has_header or any(row.filled for row in rows[1:]),
         warnings=warnings,

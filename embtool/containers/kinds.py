@@ -49,6 +49,7 @@ class Kind(enum.Enum):
     ZSTD = "compressed with zstd"
     BZIP2 = "compressed with bzip2"
     XZ = "compressed with xz"
+    ZLIB = "compressed with zlib"
     BINARY = "in no format that embtool reads"
 
 
@@ -72,6 +73,7 @@ WAYS_OUT = {
     Kind.ZSTD: "Unpack it, or pipe it in: zstd -dc FILE | embtool ... -",
     Kind.BZIP2: "Unpack it, or pipe it in: bzip2 -dc FILE | embtool ... -",
     Kind.XZ: "Unpack it, or pipe it in: xz -dc FILE | embtool ... -",
+    Kind.ZLIB: "Write it with GZIP in place of ZLIB.",
 }
 
 _HDF5_MAGIC = rb"\x89HDF\r\n\x1a\n"
@@ -95,6 +97,7 @@ _SIGNATURES = {
     Kind.ZSTD: rb"\x28\xb5\x2f\xfd",
     Kind.BZIP2: rb"BZh[1-9]1AY&SY",
     Kind.XZ: rb"\xfd7zXZ\0",
+    Kind.ZLIB: rb"x[\x01\x9c\xda](?=.{0,256}[\0-\x08])",  # A key may start with x too.
     Kind.PICKLE: rb"\x80[\x02-\x05]",
     Kind.MSGPACK: rb"[\x81-\x8f][\xa1-\xbf]\w",
     Kind.LFS_POINTER: rb"version https://git-lfs\.github\.com/spec/",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from embtool.containers import columnar
+from embtool.containers.columns import ColumnType
 from embtool.containers.delimited import DelimitedRecords
 from embtool.containers.detect import Container
 from embtool.containers.dialect import Expected
@@ -67,7 +68,7 @@ def _files(container: Container, options: RecordOptions | None = None) -> Iterat
 class Parts(Records):
     """The records of several files, or of several Arrow streams in one, as those of the first.
 
-    sparse: a later part may have more columns, which are left out.
+    sparse: a later part may have more columns, which are left out. `names` has them once read.
     """
 
     def __init__(self, container: Container, reader: Reader, sparse: bool) -> None:
@@ -102,11 +103,16 @@ class Parts(Records):
         return sum(part.count() or 0 for part in self.each())
 
     def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
-        wanted = self._wanted(positions)
+        wanted, seen = self._wanted(positions), dict.fromkeys(self.names)
         for part in self.each():
             own = self._positions_in(part, wanted)
+            seen |= dict.fromkeys(part.names)
             for batch in part.batches(own):
                 yield replace(batch, data=by_position([batch[at] for at in own], wanted))
+        if self._sparse:
+            late = [name for name in seen if name not in self.names]
+            self.names += late
+            self.types = [*self.types, *[ColumnType.OTHER] * len(late)]
 
     def _positions_in(self, part: Records, wanted: list[int]) -> list[int]:
         ours, theirs = (list(map(column_name, item.names)) for item in (self, part))

@@ -1,6 +1,7 @@
 """Files as pandas, Spark, BigQuery and R export them: each row in its place, or a refusal."""
 
 import json
+import zlib
 from decimal import Decimal
 from pathlib import Path
 
@@ -217,3 +218,15 @@ def test_a_wildcard_passes_over_the_attempts_of_spark():
 def test_a_header_without_a_name_for_row_names_is_explained(cli):
     write("x.tsv", '"V1"\t"V2"', '"k{n}"\t{a}\t{b}')
     cli.fails("load s x.tsv", "line 1: 2 names", "row names")
+
+
+def test_blank_lines_at_the_start_of_a_log_of_one_column_are_records():
+    Path("log.txt").write_text("\n\n1\n2\n")
+    with open_container("log.txt") as container:
+        (batch,) = container.records(Expected(["0"], sparse=True)).batches()
+    assert batch[0].to_pylist() == ["", "", "1", "2"]
+
+
+def test_zlib_is_named(cli):
+    Path("x").write_bytes(zlib.compress(np.arange(100).tobytes()))
+    cli.fails("load s x", "compressed with zlib", "GZIP")

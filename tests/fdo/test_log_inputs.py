@@ -184,6 +184,9 @@ def test_a_column_that_comes_late_is_not_left_out_in_silence(cli):
     written('{"ads": 1}\n', "first")
     written('{"ads": 1, "user": 2}\n', "second")
     assert "left out the column user" in cli("fdo scan t.emb first second").err
+    written("ads,day\n1,1\n", "part-0")
+    written("ads,day,user\n1,1,2\n", "part-1")
+    assert "left out the column user" in cli("fdo scan t.emb part-*").err
     records = [example(ads=[1])] * 5000 + [example(ads=[1], user=[2])]
     written(b"".join(map(framed, records)), "examples")
     assert "left out the column user" in cli("fdo scan t.emb examples --batch-size 1024").err
