@@ -9,7 +9,7 @@ import pytest
 
 import embtool
 from embtool.fdo.counting import batches as counting
-from embtool.fdo.counting import tally as hot
+from embtool.fdo.counting import tally
 from embtool.fdo.counting.splits import highway_hash
 from embtool.fdo.statistics import scans
 from embtool.ops.fdo.scan import fdo_scan
@@ -194,7 +194,7 @@ def test_any_source_is_scanned_but_only_a_set_saves(cli, rising):
 
 def test_hot_ids_of_a_long_log_are_marked_as_estimates(cli, monkeypatch):
     for name, value in (("_COUNTED_IN_FULL", 2000), ("_MOST_KEPT", 200), ("_MOST_WAITING", 100)):
-        monkeypatch.setattr(hot, name, value)
+        monkeypatch.setattr(tally, name, value)
     rng = np.random.default_rng(0)
     ids = np.where(rng.random(40_000) < 0.2, 77, rng.integers(0, 100_000, 40_000))
     np.savez("log.npz", ads=ids)
@@ -210,16 +210,19 @@ def on_threads(size, work):
 
 
 @pytest.mark.parametrize("size", [2, 3, 7])
-def test_a_group_shares_the_batches_and_saves_once(cli, size):
+def test_a_group_shares_the_batches_and_saves_once(cli, size, monkeypatch):
     case = random_case(4, batches=5)
     case.write()
     options = {"features": case.features, "topologies": [case.topology], "batch_size": case.size}
     options |= {"stack": "auto", "max_ids": 4, "max_uniques": 3, "quantile": 0.4}
     alone = fdo_scan("case4.emb", "case4.jsonl", **options)
+    counted, add = [], tally.Tally.add
+    monkeypatch.setattr(tally.Tally, "add", lambda *args: (counted.append(args[3]), add(*args)))
     results = on_threads(
         size, lambda run: fdo_scan("case4.emb", "case4.jsonl", **options, save=True, run=run)
     )
-    assert any(item.batches_over for item in alone.limits)  # So the drops were counted again.
+    replayed = sum(item.batches_over for item in alone.limits)
+    assert len(counted) == 5 * len(alone.scans) + replayed > 5  # No batch was counted twice.
     stored = embtool.fdo_show("case4.emb").scans
     for found in (stored, *(result.scans for result in results)):
         for ours, expected in zip(found, alone.scans, strict=True):

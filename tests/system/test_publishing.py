@@ -183,6 +183,20 @@ def test_a_source_that_is_saved_again_while_it_is_read_is_refused(name, how, whe
     assert embtool.inspect("old.emb").version == 1
 
 
+def test_logs_that_are_saved_again_during_a_scan_give_no_limits(cli):
+    cli("create t.emb ads:10:8 --topology v6e-1 --batch-size 4")
+
+    def save(row):
+        for name in ("a.csv", "b.csv"):
+            Path(name).write_text("ads\n" + f"{row}\n" * 400_000)
+
+    save(1)
+    run = midway(lambda: save(2))
+    with pytest.raises(embtool.BadInput, match="a.csv changed"):
+        embtool.fdo_scan("t.emb", ["a.csv", "b.csv"], batch_size=100_000, save=True, run=run)
+    assert embtool.inspect("t.emb").version == 1
+
+
 def test_verify_does_not_call_a_changing_source_damaged():
     np.save("w.npy", random_rows(16, 8))
     with pytest.raises(embtool.BadInput, match="changed while it was being read"):

@@ -17,7 +17,8 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.fdo.logs.arrays import BatchLog, NpyLog, NpzLog
 from embtool.fdo.logs.batches import Samples
 from embtool.fdo.logs.columns import ID_FORMATS, Column, IdOptions, KeyFinder
-from embtool.storage.inputs import PathLike, locate
+from embtool.storage.inputs import PathLike, check_unchanged, locate
+from embtool.storage.interface import Location
 
 Batch = Mapping[str, object]
 LogInput = PathLike | Iterable[PathLike] | Batch | Iterable[Batch]
@@ -129,14 +130,17 @@ class Logs:
         if options.header is None and not self.features:  # A table's name may be a number.
             options = replace(options, header=True)
         paths = _checked_paths([*start, *rest])
+        read: list[Location] = []
         for path in paths:
             with open_container(path, options) as container:
+                read += container.inputs
                 if container.kind is Kind.EMPTY and len(paths) > 1:
                     raise BadInput(
                         f"{container.name} is empty. To pass over empty parts, "
                         "give their directory or a quoted glob."
                     )
                 yield from _logs_in(container, wanted)
+        check_unchanged(read)
 
     def _column(self, source: Source, keys: KeyFinder, name: str, table: str) -> Column:
         options = self.ids

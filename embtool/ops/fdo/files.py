@@ -58,7 +58,8 @@ def fdo_import(
         layout = slice_layout(draft.source(), target)
         stacks = {stack.name: stack for stack in layout.stacks_of(draft.specs)}
         importers: dict[str, Importer] = {}
-        by_host = _newest_by_host([locate(name) for name in as_list(files)])
+        by_host = _newest_by_host([locate(name).pinned() for name in as_list(files)])
+        draft.depends_on(by_host.values())
         for host, file in by_host.items():
             with open_container(file) as opened:
                 found = host_files.read_host_file(opened)
