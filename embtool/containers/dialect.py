@@ -34,11 +34,13 @@ class Expected:
     has_ids: every record has an id, so a first row of numbers is a record and never a header.
     sparse: it is a log. A row of empty cells counts, as does a blank line in a file of one column.
         It has a header unless all `names` are numbers.
+    list_separator: what the user says lies between the ids within a log's cell.
     """
 
     names: Collection[str] = ()
     has_ids: bool = False
     sparse: bool = False
+    list_separator: str | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def find_dialect(
         reading = _read(lines, separator, sought)
     elif expected.sparse and not has_header:
         last = max((int(name) for name in names if name.isdecimal()), default=0)
-        reading = _choose_for_bare_log(lines, last, name, warnings)
+        reading = _choose_for_bare_log(lines, last, expected.list_separator, name, warnings)
     else:
         reading = _choose(lines, candidates, sought)
 
@@ -246,7 +248,7 @@ def _without_a_fit(lines: Sequence[str]) -> _Reading:
 
 
 def _choose_for_bare_log(
-    lines: Sequence[str], last_column: int, name: str, warnings: list[str]
+    lines: Sequence[str], last_column: int, in_lists: str | None, name: str, warnings: list[str]
 ) -> _Reading:
     """Without a header, only the wanted column tells separators from those within a list of ids."""
     readings = (_read(lines, separator, set()) for separator in _LOG_SEPARATORS)
@@ -255,6 +257,8 @@ def _choose_for_bare_log(
         raise BadInput(
             f"{name}: commas or semicolons could each separate its columns. Pass --separator."
         )
+    if not last_column and in_lists and in_lists not in ("\t", ","):
+        fitting.pop(in_lists, None)
     for reading in fitting.values():
         if last_column or reading.separator in ("\t", ",") or _has_unlike_columns(reading):
             return reading

@@ -74,7 +74,8 @@ def recognise(container: Container) -> Format:
     if container.kind is Kind.FOLDER and container.content not in WAYS_OUT:
         raise BadInput(
             f"{name} holds no table set, checkpoint, shard files, parameters.npy or safetensors, "
-            "and no parts of a table. For parts in subdirectories, give a quoted glob."
+            "and no parts of a table alone. For parts beside other files or in subdirectories, "
+            "give a quoted glob."
         )
     if container.kind in (Kind.BINARY, Kind.TEXT) and named:
         raise BadInput(

@@ -35,8 +35,8 @@ class _Log(Protocol):
 
 
 class _RecordLog:
-    def __init__(self, container: Container, wanted: Sequence[str]) -> None:
-        self._records = container.records(Expected(wanted, sparse=True))
+    def __init__(self, container: Container, expected: Expected) -> None:
+        self._records = container.records(expected)
         self._is_json = container.content in JSON_TEXT
         self.name, self.names = container.name, self._records.names
 
@@ -130,6 +130,7 @@ class Logs:
         if options.header is None and not self.features:  # A table's name may be a number.
             options = replace(options, header=True)
         paths = _checked_paths([*start, *rest])
+        expected = Expected(wanted, sparse=True, list_separator=self.ids.separator)
         read: list[Location] = []
         for path in paths:
             with open_container(path, options) as container:
@@ -139,7 +140,7 @@ class Logs:
                         f"{container.name} is empty. To pass over empty parts, "
                         "give their directory or a quoted glob."
                     )
-                yield from _logs_in(container, wanted)
+                yield from _logs_in(container, expected)
         check_unchanged(read)
 
     def _column(self, source: Source, keys: KeyFinder, name: str, table: str) -> Column:
@@ -163,12 +164,12 @@ def _checked_paths(names: Sequence[object]) -> list[PathLike]:
     return paths
 
 
-def _logs_in(container: Container, wanted: Sequence[str]) -> Iterator[_Log]:
+def _logs_in(container: Container, expected: Expected) -> Iterator[_Log]:
     if container.content in RECORDS:
-        yield _RecordLog(container, wanted)
+        yield _RecordLog(container, expected)
     elif container.parts and container.content in (Kind.NPY, Kind.ZIP):
         for part in container.opened_parts():
-            yield from _logs_in(part, wanted)
+            yield from _logs_in(part, expected)
     elif container.kind is Kind.NPY:
         yield NpyLog(container)
     elif container.kind is Kind.ZIP and container.has_arrays:
