@@ -95,6 +95,19 @@ class Extras:
 
 
 @dataclass(frozen=True)
+class CarriedArray:
+    """An array among a checkpoint's extras, such as a dense kernel or a counter.
+
+    dtype: NumPy's name for it, or the format's own if it holds no numbers.
+    values: opens its rows, along its first axis. A scalar is one row. None if it holds no numbers.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    values: Callable[[], RowReader] | None
+
+
+@dataclass(frozen=True)
 class Source:
     """Anything with tables that has been opened. Opening reads no rows.
 

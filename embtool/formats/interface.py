@@ -1,13 +1,13 @@
 """What a format module provides, and what it is given."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.containers.options import NO_OPTIONS, RecordOptions
 from embtool.engine.sink import Sink
-from embtool.engine.source import Source
+from embtool.engine.source import CarriedArray, Extras, Source
 from embtool.errors import BadInput
 from embtool.layout.layout import Layout
 from embtool.layout.target import KEEP_LAYOUT, SourceLayout, Target
@@ -23,6 +23,7 @@ class Hints:
     tables: the names asked for, if any. A reader may leave the others out.
     shard: only this shard's rows will be read, so the others may be absent.
     records: how to read text and columns. The container was opened with them.
+    slots: the slot that the array with each of these keys is, where the checkpoint does not say.
     """
 
     layout: SourceLayout | None = None
@@ -31,6 +32,7 @@ class Hints:
     tables: Sequence[str] = ()
     shard: int | None = None
     records: RecordOptions = NO_OPTIONS
+    slots: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Destination:
     layout: the one to write, resolved from `target` (the user's words) and the source's own.
     shards: the only shards wanted, if not all.
     is_folder: the user ended the path with a slash.
+    is_like: the source is a template with other rows in it, so all that it has must stay.
+    step: the number for the checkpoint's name and for the trainer's counter, if the user gave one.
     """
 
     path: Location
@@ -49,6 +53,8 @@ class Destination:
     target: Target = KEEP_LAYOUT
     shards: Sequence[int] = ()
     is_folder: bool = False
+    is_like: bool = False
+    step: int | None = None
 
     def file(self, path: Location | None = None) -> Output:
         """An output that is one file, by default at `self.path`."""
@@ -72,6 +78,8 @@ class Format:
     family: for files that may be named one by one. Those of one family make one source.
     read_family: reads them in place of `read`.
     fit_layout: the layout that it will write, where that may not be the destination's.
+    carried: the arrays among its extras, by the keys that users know them by.
+    with_carried: its extras with other values, of the same shape and dtype, in some of those.
     has_parts: it also reads a folder or a glob of files of its kinds.
     has_layout: it stores rows by shard. Otherwise in id order.
     has_limits: it records the FDO limits of the layout's stacks.
@@ -89,6 +97,8 @@ class Format:
     family: Callable[[Location], str | None] = lambda _: None
     read_family: Callable[[Sequence[Location], Hints], Source] | None = None
     fit_layout: Callable[[Source, Layout, Target], Layout] | None = None
+    carried: Callable[[Extras], Mapping[str, CarriedArray]] | None = None
+    with_carried: Callable[[Extras, Mapping[str, CarriedArray]], Extras] | None = None
     has_parts: bool = False
     has_layout: bool = False
     has_limits: bool = False
