@@ -82,16 +82,25 @@ class SourceTable:
         return replace(self.with_spec(rows=shapes.rows, arrays=shapes.arrays), readers=readers)
 
 
+class LeftBehind(TypedDict):
+    """The table whose rows moved without a carried array, which had its shape or its row count."""
+
+    table: str
+    same_shape: bool
+
+
 @dataclass(frozen=True)
 class Extras:
     """The rest of a checkpoint, which only its own `format` understands.
 
     `about` is JSON. Each of the `blobs` is bytes: a reader of uint8 rows.
+    left_behind: by the array's key. None in a set from before embtool kept track of them.
     """
 
     format: str
     about: Mapping[str, Any]
     blobs: Mapping[str, RowReader]
+    left_behind: Mapping[str, LeftBehind] | None = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
