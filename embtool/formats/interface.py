@@ -78,6 +78,7 @@ class Format:
     family: for files that may be named one by one. Those of one family make one source.
     read_family: reads them in place of `read`.
     fit_layout: the layout that it will write, where that may not be the destination's.
+    keeps: whether `reshard` writes this source to this place in its own format, and not as a set.
     carried: the arrays among its extras, by the keys that users know them by.
     with_carried: its extras with other values, of the same shape and dtype, in some of those.
     has_parts: it also reads a folder or a glob of files of its kinds.
@@ -97,6 +98,7 @@ class Format:
     family: Callable[[Location], str | None] = lambda _: None
     read_family: Callable[[Sequence[Location], Hints], Source] | None = None
     fit_layout: Callable[[Source, Layout, Target], Layout] | None = None
+    keeps: Callable[[Source, Location], bool] = lambda source, dest: True
     carried: Callable[[Extras], Mapping[str, CarriedArray]] | None = None
     with_carried: Callable[[Extras, Mapping[str, CarriedArray]], Extras] | None = None
     has_parts: bool = False

@@ -13,6 +13,7 @@ from embtool.containers.options import RecordOptions
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.target import parse_source_layout
+from embtool.ops.carried import with_picked_matrices
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
 from embtool.tables.bounds import INT32_MAX, MAX_TABLES
@@ -200,7 +201,7 @@ def _warn_if_ignored(pick: Pick, source: Source) -> None:
 
 def pick_tables(sources: Sequence[Source], pick: Pick, everything: bool = False) -> list[Source]:
     """Each source with just its picked tables, renamed."""
-    sources = _name_unnamed(sources, pick)
+    sources = [with_picked_matrices(item, pick.tables) for item in _name_unnamed(sources, pick)]
     where = listed(source.name for source in sources)
     specs = [spec for source in sources for spec in source.specs.values()]
     chosen = set(picked_names(specs, pick, where)) if pick.tables or pick.table_ids else None

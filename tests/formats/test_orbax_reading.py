@@ -190,14 +190,14 @@ def test_a_chunk_is_decoded_once_and_its_scratch_is_freed(cli, monkeypatch):
     cli("create t.emb a:40000:16 b:30000:16 --optimizer adam --topology v5p-16 --stack auto")
     cli("store t.emb ckpt --format orbax")
     compress_into_one_chunk("ckpt/0")
-    decode, scratches = zarr.ChunkedRows._decoded, []
+    decode, scratches = zarr._decoded, []
 
-    def watched(reader, stored, scratch):
-        if reader.rows > 1:
+    def watched(array, stored, size, scratch):
+        if array.shape:
             scratches.append(weakref.ref(scratch))
-        return decode(reader, stored, scratch)
+        return decode(array, stored, size, scratch)
 
-    monkeypatch.setattr(zarr.ChunkedRows, "_decoded", watched)
+    monkeypatch.setattr(zarr, "_decoded", watched)
     source = open_source("ckpt")
     for table in source.tables.values():
         for reader in table.readers.values():

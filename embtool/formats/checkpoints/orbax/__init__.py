@@ -1,9 +1,11 @@
 """Orbax checkpoints, above all those of jax-tpu-embedding, read and written without Orbax."""
 
+from collections.abc import Mapping
+
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.engine.sink import Sink
-from embtool.engine.source import Source
+from embtool.engine.source import CarriedArray, Extras, Source
 from embtool.formats.checkpoints.orbax.steps import claims
 from embtool.formats.interface import Destination, Format, Hints
 
@@ -15,9 +17,24 @@ def _read(container: Container, hints: Hints) -> Source:
 
 
 def _write(source: Source, destination: Destination) -> Sink:
+    from embtool.formats.checkpoints.orbax.carried import at_step
     from embtool.formats.checkpoints.orbax.writer import CheckpointWriter
 
+    if destination.step is not None:
+        source = at_step(source, destination.step)
     return CheckpointWriter(source, destination)
+
+
+def _carried(extras: Extras) -> Mapping[str, CarriedArray]:
+    from embtool.formats.checkpoints.orbax.carried import carried
+
+    return carried(extras)
+
+
+def _with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
+    from embtool.formats.checkpoints.orbax.carried import with_carried
+
+    return with_carried(extras, arrays)
 
 
 FORMAT = Format(
@@ -26,6 +43,8 @@ FORMAT = Format(
     _read,
     _write,
     claims=claims,
+    carried=_carried,
+    with_carried=_with_carried,
     has_layout=True,
     has_limits=True,
     has_versions=True,

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from embtool.errors import BrokenSource
 from embtool.formats.checkpoints.orbax import ocdbt
@@ -13,6 +13,9 @@ from embtool.formats.checkpoints.orbax.zarr import Array
 from embtool.formats.metadata import parsing
 
 _OF_A_PROCESS = re.compile(r"(?:ocdbt\.|array_metadatas/)process_([0-9]+)")
+_COUNTERS = (("step",), ("step", "value"), ("global_step",), ("global_step", "value"))
+# The ends of the names of the handlers that save trees. The last is that of Orbax's v1 API.
+_TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler", ".PyTreeHandler")
 T = TypeVar("T")
 DICT_KEY, TUPLE_KEY = 2, 1
 Key = tuple[str, int]  # A name, and one of the two types above.
@@ -95,6 +98,18 @@ def items_of(files: Iterable[str]) -> list[str]:
     return [item for item, _, name in paths if name == TREE_METADATA and "/" not in item]
 
 
+def stores_array(entry: Mapping[str, Any]) -> bool:
+    """Whether this entry of a tree's metadata is an array, and not a string or an empty node."""
+    value = entry["value_metadata"]
+    return not value.get("skip_deserialize") and value["value_type"] != "string"
+
+
+def is_counter(leaf: Leaf, array: Array) -> bool:
+    """Whether this is the trainer's count of steps."""
+    is_integer = array.dtype is not None and array.dtype.kind in "iu"
+    return leaf.names in _COUNTERS and not array.shape and is_integer
+
+
 def open_step(step: Step) -> Checkpoint:
     """Every array is checked for missing chunks, but none is read."""
     found = {str(file.key.relative_to(step.folder.key)): file for file, _ in step.folder.walk()}
@@ -108,7 +123,11 @@ def open_step(step: Step) -> Checkpoint:
         inside = {path[len(prefix) :]: files[path] for path in files if path.startswith(prefix)}
         with parsing(f"{folder}/{TREE_METADATA}"):
             metadata = json.loads(inside[TREE_METADATA].whole())
-            if metadata.get("use_ocdbt", ocdbt.MANIFEST in inside):
+            # Orbax writes no database for an item without arrays, whatever its metadata says.
+            needs_database = any(map(stores_array, metadata["tree_metadata"].values()))
+            if metadata.get("use_ocdbt", ocdbt.MANIFEST in inside) and (
+                needs_database or ocdbt.MANIFEST in inside
+            ):
                 plain = ocdbt.flattened(inside, folder)
                 for path in inside:
                     del files[prefix + path]
@@ -116,7 +135,7 @@ def open_step(step: Step) -> Checkpoint:
             complete = bool(metadata.get("store_array_data_equal_to_fill_value"))
             for entry in metadata["tree_metadata"].values():
                 leaf, value = Leaf.from_entry(item, entry), entry["value_metadata"]
-                if value.get("skip_deserialize") or value["value_type"] == "string":
+                if not stores_array(entry):
                     leaves[leaf] = str(value["value_type"])
                 else:
                     what = f"{folder}: array {leaf.name!r}"
@@ -133,8 +152,7 @@ def _check_items(files: Files, where: str) -> None:
     if not isinstance(handlers, dict):
         return
     for item, handler in handlers.items():
-        is_tree = str(handler).endswith(("StandardCheckpointHandler", "PyTreeCheckpointHandler"))
-        if is_tree and join(item, TREE_METADATA) not in files:
+        if str(handler).endswith(_TREE_HANDLERS) and join(item, TREE_METADATA) not in files:
             raise BrokenSource(
                 f"{where} lacks {item}/{TREE_METADATA}. Was it copied or saved completely?"
             )

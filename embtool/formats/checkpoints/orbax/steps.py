@@ -42,7 +42,7 @@ def find_step(container: Container, wanted: int | None) -> Step:
     folder = _unpacked(container) if container.kind is Kind.TAR else container.location
     if _is_step(folder, names := names_in(folder)):
         match = _STEP_NAME.fullmatch(folder.resolved().name)
-        steps = [Step(folder, int(match[2]) if match else None)]
+        steps = [_named_step(folder, match) if match else Step(folder, None)]
     elif not (steps := steps_in(folder, names)):
         raise BadInput(f"{path} holds no Orbax checkpoint.")
     chosen = [step for step in steps if wanted in (None, step.number)]
@@ -109,12 +109,16 @@ def _is_step(folder: Location, names: Sequence[str]) -> bool:
 def steps_in(folder: Location, names: Sequence[str]) -> list[Step]:
     """A manager's steps, newest first."""
     steps = [
-        Step(child, int(match[2]), match[1] or "", len(match[2]) if match[2][0] == "0" else 1)
+        _named_step(child, match)
         for name in names
         if (match := _STEP_NAME.fullmatch(name))
         and _is_step(child := folder / name, names_in(child))
     ]
     return sorted(steps, key=lambda step: -(step.number or 0))
+
+
+def _named_step(folder: Location, name: re.Match[str]) -> Step:
+    return Step(folder, int(name[2]), name[1] or "", len(name[2]) if name[2][0] == "0" else 1)
 
 
 def _unfinished(folder: Location) -> bool:

@@ -20,7 +20,7 @@ from embtool.errors import BadInput, BrokenSource
 from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.metadata import parsing
 from embtool.layout.placement import Index
-from embtool.rows.readers import ConstantRows, FileRows, RowReader
+from embtool.rows.readers import ConstantRows, FileRows, LazyRows, RowReader
 from embtool.storage import unpacking
 from embtool.storage.interface import Blob
 from embtool.storage.scratch import Scratch
@@ -101,9 +101,13 @@ class Array:
         return self.grid.shape
 
     @property
+    def stored_dtype(self) -> str:
+        return str(self.metadata.get("data_type" if self.grid.v3 else "dtype"))
+
+    @property
     def dtype(self) -> np.dtype | None:
         """None unless it holds plain little-endian numbers."""
-        name = self.metadata.get("data_type" if self.grid.v3 else "dtype")
+        name = self.stored_dtype
         return next(
             (dtype_named(own) for own in FLOATS + INTEGERS if name in (own, _v2_dtype(own))), None
         )
@@ -229,7 +233,6 @@ class ChunkedRows(RowReader):
         row_shape = array.shape[1:][-1:]
         super().__init__(self._shape[0] * self._shape[1], RowType(array.dtype, row_shape))
         self._chunk_type = RowType(array.dtype, chunk[1:][-1:])
-        self._chunk_bytes = math.prod(chunk) * array.dtype.itemsize
         self._size = self.rows * self.row_type.nbytes
         self.rows_per_pass = self.rows
         self.following: ChunkedRows | None = None
@@ -321,37 +324,81 @@ class ChunkedRows(RowReader):
 
     def _open(self, position: Position, scratch: Scratch) -> RowReader:
         rank, rows = len(self._array.shape), self._chunk[0] * self._chunk[1]
-        stored = self._array.chunk(position[1 : 1 + rank] if rank < 2 else position[-rank:])
-        if stored is None:
-            return ConstantRows(rows, self._chunk_type, self._array.fill_value)
-        try:
-            plain = self._decoded(stored, scratch) if self.unpacks else stored
-        except zstandard.ZstdError as error:
-            raise BrokenSource(f"{self._array.where} has a damaged chunk: {error}.") from None
-        self._check_size(plain.size)
-        return FileRows(plain, 0, rows, self._chunk_type)
+        place = position[1 : 1 + rank] if rank < 2 else position[-rank:]
+        return _open_chunk(self._array, place, rows, self._chunk_type, scratch)
 
-    def _check_size(self, size: int) -> None:
-        if size != self._chunk_bytes:
-            raise BrokenSource(
-                f"{self._array.where} has a chunk of {size:,} bytes instead of "
-                f"{self._chunk_bytes:,}. Was it copied or saved completely?"
-            )
 
-    def _decoded(self, stored: Blob, scratch: Scratch) -> Blob:
-        """Decode a chunk to scratch. No more than a chunk's size is ever written."""
-        size, done = self._chunk_bytes, 0
-        offset = scratch.reserve(size, f"a chunk of {self._array.where}")
-        buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
-        reader = zstandard.ZstdDecompressor().stream_reader(
-            stored.stream(), _DECODE_BYTES, read_across_frames=True
+def along_first_axis(array: Array) -> RowReader:
+    """The rows of an array of any rank. A scalar is one row."""
+    return ChunkedRows(array) if len(array.shape) < 3 else _Slabs(array)
+
+
+class _Slabs(RowReader):
+    """An array of three or more axes, such as a convolution's kernel, along the first."""
+
+    def __init__(self, array: Array) -> None:
+        assert array.dtype is not None
+        super().__init__(array.shape[0], RowType(array.dtype, array.shape[1:]))
+        self._chunk, self.unpacks = array.coding()
+        self._counts = tuple(map(ceil_div, array.shape, self._chunk))
+        rows, row_type = self._chunk[0], RowType(array.dtype, self._chunk[1:])
+
+        def open_chunk(position: Shape) -> RowReader:
+            scratch = unpacking.scratch_for(math.prod(array.shape) * row_type.dtype.itemsize)
+            return _open_chunk(array, position, rows, row_type, scratch)
+
+        self._chunks = {
+            position: LazyRows(rows, row_type, functools.partial(open_chunk, position))
+            for position in np.ndindex(self._counts)
+        }
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        while len(out):
+            band, first = divmod(start, self._chunk[0])
+            count = min(self._chunk[0] - first, len(out))
+            for position in np.ndindex(self._counts[1:]):
+                sizes = zip(position, self._chunk[1:], strict=True)
+                part = out[:count, *(slice(at * size, (at + 1) * size) for at, size in sizes)]
+                values = self._chunks[band, *position].slice(first, first + count)
+                part[...] = values[tuple(map(slice, part.shape))]  # The last chunks are padded.
+            start, out = start + count, out[count:]
+
+
+def _open_chunk(
+    array: Array, position: Shape, rows: int, row_type: RowType, scratch: Scratch
+) -> RowReader:
+    if (stored := array.chunk(position)) is None:
+        return ConstantRows(rows, row_type, array.fill_value)
+    size, (_, is_compressed) = rows * row_type.nbytes, array.coding()
+    try:
+        plain = _decoded(array, stored, size, scratch) if is_compressed else stored
+    except zstandard.ZstdError as error:
+        raise BrokenSource(f"{array.where} has a damaged chunk: {error}.") from None
+    _check_size(array, plain.size, size)
+    return FileRows(plain, 0, rows, row_type)
+
+
+def _check_size(array: Array, size: int, expected: int) -> None:
+    if size != expected:
+        raise BrokenSource(
+            f"{array.where} has a chunk of {size:,} bytes instead of {expected:,}. "
+            "Was it copied or saved completely?"
         )
-        while done <= size and (got := reader.readinto(buffer)):
-            if done + got <= size:
-                scratch.write(offset + done, buffer[:got])
-            done += got
-        self._check_size(done)
-        return scratch.part(offset, size)
+
+
+def _decoded(array: Array, stored: Blob, size: int, scratch: Scratch) -> Blob:
+    """Decode a chunk to scratch. No more than a chunk's size is ever written."""
+    offset, done = scratch.reserve(size, f"a chunk of {array.where}"), 0
+    buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
+    reader = zstandard.ZstdDecompressor().stream_reader(
+        stored.stream(), _DECODE_BYTES, read_across_frames=True
+    )
+    while done <= size and (got := reader.readinto(buffer)):
+        if done + got <= size:
+            scratch.write(offset + done, buffer[:got])
+        done += got
+    _check_size(array, done, size)
+    return scratch.part(offset, size)
 
 
 def _in_three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
