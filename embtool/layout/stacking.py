@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from embtool.layout.layout import Layout, Stack
-from embtool.tables.table import Table
+from embtool.tables.table import SCHEDULE, Table
 from embtool.units import MIB, round_up
 
 ALIGNMENT = 8  # Of a stack's width, and of each member's rows in a shard.
@@ -96,5 +96,8 @@ def auto_stacks_alike(
 def _kind(table: Table) -> tuple[object, ...]:
     """What tables must have in common to be stacked, apart from their width."""
     optimizer = table.optimizer
-    rule = (optimizer.name, *sorted(optimizer.settings.items())) if optimizer else None
+    settings = dict(optimizer.settings if optimizer else {})
+    if "lr" in settings:  # It was given later, in place of the schedule.
+        settings.pop(SCHEDULE, None)
+    rule = (optimizer.name, *sorted(settings.items())) if optimizer else None
     return rule, table.combiner, table.dtype, frozenset(table.slots)

@@ -39,6 +39,8 @@ def configured(
     check_bounds(chosen.settings, spec.name)
     if optimizer is None and spec.optimizer is None:
         _warn_of_inference(spec, rule, chosen)
+    if optimizer is not None and not fill:
+        _warn_of_foreign_slots(spec, rule)
     return _with_slots(table.with_spec(optimizer=chosen), rule, fill=fill)
 
 
@@ -71,6 +73,22 @@ def _warn_of_inference(spec: Table, rule: Rule, chosen: Optimizer) -> None:
     if alike:
         message += f". The slots fit {listed(alike)} too: choose with --optimizer"
     log.warning(message)
+
+
+def _warn_of_foreign_slots(spec: Table, rule: Rule) -> None:
+    """Slots that another optimizer made would lie unused, or be read in another sense."""
+    own = spec.optimizer.name if spec.optimizer else None
+    known = {slot for other in optimizers.all_rules().values() for slot in other.slots}
+    unused = [slot for slot in spec.slots if slot not in rule.slots]
+    fresh = [slot for slot in rule.slots if slot not in spec.slots]
+    if own == rule.name or not spec.slots:
+        return
+    what, whose = f"table {spec.name!r}", f"{own}'s slots" if own else "the slots"
+    if unused and (own or fresh or known.intersection(unused)):
+        start = f", and {listed(fresh)} start at their initial values" if fresh else ""
+        log.warning(f"{what}: {rule.name} does not use {whose} {listed(unused)}{start}")
+    elif own:
+        log.warning(f"{what}: {rule.name} takes over {whose} {listed(spec.slots)} unconverted")
 
 
 def _refuse_setting(name: str, spec: Table) -> None:

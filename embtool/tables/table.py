@@ -14,6 +14,7 @@ from embtool.tables.dtypes import FLOATS, dtype_named, is_float
 
 PARAMETERS = "parameters"
 ROW_SCALES = "row_scales"
+SCHEDULE = "lr_schedule"  # A setting in place of `lr`: the name of a trainer's schedule.
 Setting = float | bool | str
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from embtool.engine.source import Source
-from embtool.errors import BadInput, listed, log
+from embtool.errors import listed, log
 from embtool.tables.table import Optimizer, Setting
 
 # The settings that every optimizer has, each with the value that switches it off.
@@ -26,13 +26,6 @@ def in_force(optimizer: Optimizer) -> dict[str, Setting]:
         "adagrad_momentum": {"momentum": 0.0, "initial_accumulators": 0.0},
     }
     return {**defaults.get(optimizer.name, {}), **optimizer.settings}
-
-
-def needs_learning_rate(table: str) -> BadInput:
-    return BadInput(
-        f"table {table!r}: converting RMSProp's momentum takes the learning rate "
-        "that it was trained with. Record it with configure --set lr=X."
-    )
 
 
 def warn_of_foreign_extras(source: Source, format: str) -> None:

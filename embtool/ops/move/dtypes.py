@@ -12,12 +12,14 @@ from embtool.engine.group import Group
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, log, unknown
 from embtool.formats.interface import Format
+from embtool.ops.move.like.details import LikeDetails
 from embtool.rows.readers import ConvertedRows, RowReader
 from embtool.tables.dtypes import FLOATS, arithmetic_dtype, dtype_named, is_float, per_row
 from embtool.tables.table import PARAMETERS, ROW_SCALES, QuantizedTable, RowType
 
 INT8 = "int8"
 _INT8_MAX = 127
+_WIDER = "Choose a wider --dtype."
 
 
 class RoundingError(TypedDict):
@@ -35,8 +37,8 @@ class Rounding(RoundingError):
     tables: list[TableRounding]
 
 
-class StoreDetails(TypedDict, total=False):
-    """`conversion` comes with a `dtype`, and the others with `since`."""
+class StoreDetails(LikeDetails, total=False):
+    """`conversion` comes with a `dtype`, and the three after it with `since`."""
 
     conversion: Rounding
     since: int
@@ -133,33 +135,46 @@ def _narrowed(
     return ConvertedRows(reader, row_type, convert)
 
 
-def _refuse(table: str, bad: np.ndarray, values: np.ndarray, ids: np.ndarray, dtype: str) -> None:
+def _refuse(
+    what: str, bad: np.ndarray, values: np.ndarray, ids: np.ndarray, dtype: str, remedy: str
+) -> None:
     if bad.any():
         row = int(per_row(bad).argmax())
+        value = np.ravel(values[row])[np.ravel(bad[row])][0]
         raise BadInput(
-            f"table {table!r}: row {ids[row]} holds {values[row][bad[row]][0]:.6g}, which {dtype} "
-            "cannot hold. Choose a wider --dtype."
+            f"{what}: row {ids[row]} holds {value:.6g}, which {dtype} cannot hold. {remedy}"
         )
 
 
-def _cast(table: SourceTable, dtype: np.dtype, error: _Error) -> SourceTable:
-    """Parameters take the dtype. A slot takes it only where that loses nothing."""
+def cast_rows(
+    reader: RowReader, dtype: np.dtype, what: str, remedy: str, error: _Error | None = None
+) -> RowReader:
+    """Floats in another dtype. A value that would overflow is refused, with `remedy`."""
 
     def narrow(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
         narrowed = values.astype(dtype)
         written = narrowed.astype(values.dtype)
         if not (finite := np.isfinite(written)).all():
-            _refuse(table.spec.name, ~finite & np.isfinite(values), values, ids, dtype.name)
+            _refuse(what, ~finite & np.isfinite(values), values, ids, dtype.name, remedy)
             values, written = values[finite], written[finite]
-        error.add(values, written)
+        if error:
+            error.add(values, written)
         return narrowed
 
+    own, row_type = reader.row_type.dtype, RowType(dtype, reader.row_type.shape)
+    if own.itemsize < dtype.itemsize:
+        return ConvertedRows(reader, row_type, lambda rows, _: rows.astype(dtype))
+    return reader if own == dtype else _narrowed(reader, row_type, narrow)
+
+
+def _cast(table: SourceTable, dtype: np.dtype, error: _Error) -> SourceTable:
+    """Parameters take the dtype. A slot takes it only where that loses nothing."""
+
     def converted(array: str, reader: RowReader) -> RowReader:
-        own, row_type = reader.row_type.dtype, RowType(dtype, reader.row_type.shape)
-        if is_float(own) and own.itemsize < dtype.itemsize:
-            return ConvertedRows(reader, row_type, lambda rows, _: rows.astype(dtype))
-        narrows = array == PARAMETERS and own != dtype
-        return _narrowed(reader, row_type, narrow) if narrows else reader
+        own = reader.row_type.dtype
+        if array == PARAMETERS or (is_float(own) and own.itemsize < dtype.itemsize):
+            return cast_rows(reader, dtype, f"table {table.spec.name!r}", _WIDER, error)
+        return reader
 
     return table.with_readers(
         {array: converted(array, item) for array, item in table.readers.items()}
@@ -175,7 +190,8 @@ def _quantized(table: SourceTable, error: _Error) -> SourceTable:
     def scales(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
         found = (np.abs(values).max(axis=1) / _INT8_MAX).astype(np.float32)
         if (too_large := ~np.isfinite(found * _INT8_MAX)).any():
-            _refuse(spec.name, ~np.isfinite(values.astype(np.float32)), values, ids, INT8)
+            bad = ~np.isfinite(values.astype(np.float32))
+            _refuse(f"table {spec.name!r}", bad, values, ids, INT8, _WIDER)
             found[too_large] = np.nextafter(found[too_large], 0)  # It was rounded up.
         return found
 

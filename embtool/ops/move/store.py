@@ -1,7 +1,7 @@
 """`store` and `shard`: any source to any format, with no set between."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from embtool.formats.shards import per_shard, shard_files
 from embtool.layout.target import KEEP_LAYOUT, Target
 from embtool.ops.move.dtypes import Conversion, StoreDetails, without_slots
 from embtool.ops.move.increments import store_since
+from embtool.ops.move.like.template import Like, filled_template
 from embtool.ops.move.relayout import relayout
 from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.sources import ALL, Pick, open_source
@@ -32,14 +33,41 @@ def store(
     dtype: str | None = None,
     since: int | None = None,
     limits: PathLike | None = None,
+    like: PathLike | None = None,
+    like_layout: str | None = None,
+    like_spec: PathLike | None = None,
+    optimizer: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    step: int | None = None,
+    dense: str | None = None,
     target: Target = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Written[StoreDetails]:
     """Write tables to `dest`, in `format` or the one that its suffix names.
 
     With `{shard}` in `dest`, each shard's rows go to a file of their own.
+
+    With `like`, a trainer's own checkpoint, write that with the source's rows in it. `like_layout`
+    and `like_spec` describe it, and `optimizer` and `settings` the source, where they do not say.
+    `step` and `dense="source"` replace its step and its carried arrays.
     """
     path = locate(dest)
+    if like is not None:
+        if flag := _first_given(format=format, dtype=dtype, since=since):
+            raise BadInput(f"--like takes no {flag}: the output is just like {like}.")
+        if target or per_shard.is_pattern(path):
+            raise BadInput(f"--like takes no layout: the output has that of {like}.")
+        how = Like(like, like_layout, like_spec, slots, optimizer, settings or {}, step, dense)
+        return _store_like(open_source(source, pick), dest, how, limits, run)
+    if flag := _first_given(
+        like_layout=like_layout,
+        like_spec=like_spec,
+        optimizer=optimizer,
+        set=settings or None,
+        step=step,
+        dense=dense,
+    ):
+        raise BadInput(f"{flag} needs --like TEMPLATE.")
     if per_shard.is_pattern(path):
         write = functools.partial(per_shard.PerShardWriter, format=format)
         chosen = replace(per_shard.FORMAT, write=write)
@@ -56,6 +84,21 @@ def store(
     given = None if limits is None else read_limits(limits)
     written = write_tables(conversion.source, dest, chosen, target, run, limits=given)
     return replace(written, details=conversion.report(run.group)) if written.written else written
+
+
+def _first_given(**values: object) -> str | None:
+    """The flag of the first of these that has a value."""
+    given = (name for name, value in values.items() if value is not None)
+    return next((f"--{name.replace('_', '-')}" for name in given), None)
+
+
+def _store_like(
+    source: Source, dest: PathLike, like: Like, limits: PathLike | None, run: Run
+) -> Written[StoreDetails]:
+    given = None if limits is None else read_limits(limits)
+    filled, format, details = filled_template(source, like)
+    written = write_tables(filled, dest, format, KEEP_LAYOUT, run, limits=given, like=like)
+    return replace(written, details=details)
 
 
 def shard(
@@ -81,11 +124,14 @@ def write_tables(
     *,
     shards: Sequence[int] = (),
     limits: GivenLimits | None = None,
+    like: Like | None = None,
     resume: bool = False,
 ) -> Written:
     """Write an opened source in a format. With `resume`, a long job keeps a journal."""
     assert format.write is not None
     destination = destination_for(dest, run)
+    if like:
+        destination = replace(destination, is_like=True, step=like.step)
     if format.has_layout and destination.path.is_standard_stream:
         raise BadInput(f"{format.name} is made of several files, so it cannot go to stdout.")
     run.group.agree("source", source.identity)

@@ -111,6 +111,7 @@ class ExtendedRows(RowReader):
 
     def __init__(self, old: RowReader, fresh: RowReader) -> None:
         super().__init__(fresh.rows, old.row_type)
+        self.placement, self.unpacks = old.placement, old.unpacks or fresh.unpacks
         self._old = old
         self._fresh = fresh
 

@@ -1,20 +1,20 @@
 """jax-tpu-embedding's optimizers and slots, to and from embtool's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-
-import numpy as np
+from dataclasses import asdict, dataclass, field, replace
 
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.equivalents import equivalence_to
 from embtool.formats.checkpoints.orbax.checkpoint import DICT_KEY, TUPLE_KEY, Key
 from embtool.formats.checkpoints.orbax.origin import Origin
 from embtool.formats.checkpoints.orbax.spec import OptimizerSpec
-from embtool.formats.checkpoints.trainers import PLAIN, differing, in_force, needs_learning_rate
-from embtool.rows.readers import ConstantRows, ConvertedRows
-from embtool.tables.table import Optimizer, Setting, Table
+from embtool.formats.checkpoints.orbax.textproto import spelled, string
+from embtool.formats.checkpoints.trainers import PLAIN, differing, in_force
+from embtool.tables.table import SCHEDULE, Optimizer, Setting, Table
 
 CUSTOM = "CUSTOM"
+_TAG = "learning_rate_tag"
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,8 @@ def read_optimizer(
     settings: dict[str, Setting] = {}
     if recorded.learning_rate is not None:
         settings["lr"] = recorded.learning_rate
+    elif _TAG in recorded.message:
+        settings[SCHEDULE] = string(recorded.message, _TAG)
     name = next((name for name, kind in _KINDS.items() if _fits(kind, recorded.type, slots)), None)
     if name is None:
         unknown = Optimizer(recorded.type.lower(), {**settings, **recorded.params})
@@ -172,7 +174,10 @@ def _optimizer_spec(optimizer: Optimizer | None, old: OptimizerSpec) -> Optimize
     unknown_type = old.type if old.type.lower() == optimizer.name else CUSTOM
     kind, settings = _KINDS.get(optimizer.name, _Kind(unknown_type, {})), in_force(optimizer)
     params = {key: settings.get(own, usual) for own, (key, usual) in kind.params.items()}
-    return old.changed(kind.type, float(settings["lr"]) if "lr" in settings else None, params)
+    new = old.changed(kind.type, float(settings["lr"]) if "lr" in settings else None, params)
+    if SCHEDULE in settings and "lr" not in settings:
+        return replace(new, message={**new.message, _TAG: [spelled(settings[SCHEDULE])]})
+    return new
 
 
 def _slot_names(table: SourceTable) -> list[str]:
@@ -193,9 +198,10 @@ def _for_library(table: SourceTable) -> SourceTable:
     if optimizer is None:
         return table
     settings, fixed = in_force(optimizer), PLAIN
-    if optimizer.name == "rmsprop" and _has_equivalent(table, settings):
+    way = equivalence_to(table, Optimizer("adagrad_momentum"))
+    if optimizer.name == "rmsprop" and way and way.is_exact:
         _warn_of_rmsprop(what, settings)
-        table, type_ = _as_adagrad_momentum(table, settings), _KINDS["adagrad_momentum"].type
+        table, type_ = way.applied(table), _KINDS["adagrad_momentum"].type
     elif kind := _KINDS.get(optimizer.name):
         type_ = kind.type
         if type_ != CUSTOM:  # LaProp takes its settings, although the spec does not record them.
@@ -223,36 +229,3 @@ def _warn_of_rmsprop(what: str, settings: Mapping[str, Setting]) -> None:
             f"{what}: no momentum is recorded, so it is taken as 0 and mom is written as zeros. "
             "To keep mom, first load the table with --set momentum=X --set lr=X"
         )
-
-
-def _has_equivalent(table: SourceTable, settings: Mapping[str, Setting]) -> bool:
-    # With beta2 = 1 the library sums squares instead of keeping their mean.
-    decays = float(settings.get("rho", 0.9)) < 1
-    return (
-        decays
-        and bool(settings.get("epsilon_inside_sqrt", True))
-        and {"ms", "mom"} <= {*table.readers}
-    )
-
-
-def _as_adagrad_momentum(table: SourceTable, settings: Mapping[str, Setting]) -> SourceTable:
-    spec, mom = table.spec, table.readers["mom"]
-    momentum, lr = float(settings.get("momentum", 0)), float(settings.get("lr", 0))
-    if not momentum:
-        mom = ConstantRows(spec.rows, mom.row_type, 0)
-    elif settings.get("lr_inside_momentum", True):  # The library's buffer leaves it out.
-        if not lr:
-            raise needs_learning_rate(spec.name)
-        mom = ConvertedRows(mom, mom.row_type, lambda rows, _: rows.astype(np.float64) / lr)
-    mapped: dict[str, Setting] = {
-        **({"lr": lr} if "lr" in settings else {}),
-        "momentum": momentum,
-        "beta2": settings.get("rho", 0.9),
-        "epsilon": settings.get("epsilon", 1e-10),
-        "initial_accumulators": settings.get("initial_ms", 1.0),
-    }
-    renamed = {"ms": "accumulators", "mom": "momenta"}
-    readers = {
-        renamed.get(name, name): item for name, item in {**table.readers, "mom": mom}.items()
-    }
-    return table.with_readers(readers).with_spec(optimizer=Optimizer("adagrad_momentum", mapped))

@@ -1,12 +1,10 @@
 """Tables under the optimizers that TensorFlow's trainers have."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-
-import numpy as np
 
 from embtool.engine.source import SourceTable
 from embtool.errors import listed, log
+from embtool.formats.checkpoints.equivalents import equivalence_to
 from embtool.formats.checkpoints.tensorflow import flavours
 from embtool.formats.checkpoints.tensorflow.names import SLOT_NAMINGS, V1, V3
 from embtool.formats.checkpoints.tensorflow.origin import Origin
@@ -15,9 +13,7 @@ from embtool.formats.checkpoints.trainers import (
     UNCLIPPED,
     differing,
     in_force,
-    needs_learning_rate,
 )
-from embtool.rows.readers import ConvertedRows
 from embtool.tables.table import Optimizer, Setting, Table
 
 _IN_V1 = {"sgd", *(item.optimizer for item in SLOT_NAMINGS)}
@@ -57,8 +53,13 @@ def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
         log.warning(f"{what}: TensorFlow's {optimizer.name} will train without {lost}")
     if unsaved := differing(settings, {key: off for key, off in _OFF.items() if key not in fixed}):
         log.warning(f"{what}: a checkpoint does not record {unsaved}: set the same in the trainer")
-    if settings.get("momentum") and not settings.get("lr_inside_momentum", True):
-        return _with_lr_inside_momentum(table, optimizer)
+    if settings.get("momentum") and (way := equivalence_to(table, Optimizer(optimizer.name))):
+        # Left as it is, the buffer would move the weights 1/lr times too far.
+        table = way.applied(table)
+        log.warning(
+            f"{what}: TensorFlow has no lr_inside_momentum=false, so mom is multiplied by "
+            f"lr={settings['lr']}, which takes the same steps at a constant learning rate"
+        )
     return table
 
 
@@ -70,19 +71,3 @@ def _fixed(table: Table, optimizer: Optimizer, flavour: str) -> Mapping[str, Set
         return {**fixed, "lazy": True}
     on_cpu = flavours.keys_of(table).get("momenta", "").endswith("/Adam")
     return _CPU_ADAM if on_cpu else fixed
-
-
-def _with_lr_inside_momentum(table: SourceTable, optimizer: Optimizer) -> SourceTable:
-    """Left as it is, the buffer would move the weights 1/lr times too far."""
-    name, mom = table.spec.name, table.readers["mom"]
-    if "lr" not in optimizer.settings:
-        raise needs_learning_rate(name)
-    lr = float(optimizer.settings["lr"])
-    log.warning(
-        f"table {name!r}: TensorFlow has no lr_inside_momentum=false, so mom is multiplied by "
-        f"lr={lr}, which takes the same steps at a constant learning rate"
-    )
-    scaled = ConvertedRows(mom, mom.row_type, lambda rows, _: rows.astype(np.float64) * lr)
-    settings = {**optimizer.settings, "lr_inside_momentum": True}
-    table = table.with_readers({**table.readers, "mom": scaled})
-    return table.with_spec(optimizer=replace(optimizer, settings=settings))

@@ -1,0 +1,1 @@
+"""`store --like`: a trainer's own checkpoint, with the rows of another source in it."""

@@ -1,0 +1,49 @@
+"""`--dense source`: a template's carried arrays, with a source's values."""
+
+from dataclasses import replace
+
+from embtool.engine.source import CarriedArray, Source
+from embtool.errors import BadInput, listed, log
+from embtool.formats.catalog import all_formats
+from embtool.formats.interface import Format
+from embtool.ops.move.dtypes import cast_rows
+from embtool.ops.move.like.details import DenseArrays
+from embtool.tables.dtypes import FLOATS, dtype_named
+
+
+def with_dense_of(source: Source, template: Source, format: Format) -> tuple[Source, DenseArrays]:
+    """Replace each carried array that the source has under the same key and in the same shape."""
+    extras = template.extras_of(format.name)
+    if not (extras and format.carried and format.with_carried):
+        raise BadInput(
+            f"{format.name}'s other arrays cannot be replaced. Leave out --dense source."
+        )
+    offered: dict[str, CarriedArray] = {}
+    for item in source.extras:
+        if carried := all_formats()[item.format].carried:
+            offered |= carried(item)
+    own = format.carried(extras)
+    found = {key: _in_place_of(own[key], offered[key], key) for key in own if key in offered}
+    copied = {key: array for key, array in found.items() if array}
+    kept = [key for key in own if key not in copied]
+    if missed := [key for key in kept if own[key].values]:
+        log.warning(
+            f"{source.name} has no array of the same name, shape and kind as {listed(missed)}, "
+            "so the template's values stay there"
+        )
+    if not own:
+        log.warning(f"{template.name} has no carried arrays for --dense source to replace")
+    new = format.with_carried(extras, copied) if copied else extras
+    return replace(template, extras=(new,)), {"copied": list(copied), "kept": kept}
+
+
+def _in_place_of(own: CarriedArray, given: CarriedArray, key: str) -> CarriedArray | None:
+    values = given.values
+    if values is None or given.shape != own.shape:
+        return None
+    if given.dtype == own.dtype:
+        return given
+    if not {given.dtype, own.dtype} <= {*FLOATS}:
+        return None
+    dtype, remedy = dtype_named(own.dtype), "Give the trainer a wider dtype."
+    return replace(own, values=lambda: cast_rows(values(), dtype, key, remedy))
