@@ -28,7 +28,7 @@ def write_extras(files: SetFiles, extras: Extras) -> StoredExtras:
     sizes = {name: blob.rows for name, blob in extras.blobs.items()}
     datasets = blob_datasets(list(sizes.values()))
     stem = _copy_into_file(files, EXTRAS, datasets, list(extras.blobs.values()))
-    return StoredExtras(stem, extras.format, extras.about, sizes)
+    return StoredExtras(stem, extras.format, extras.about, sizes, extras.left_behind)
 
 
 def read_extras(files: SetFiles, stored: StoredExtras) -> Extras:
@@ -36,7 +36,8 @@ def read_extras(files: SetFiles, stored: StoredExtras) -> Extras:
         return LazyRows(dataset.rows, BYTE, lambda: files.file(stored.stem).rows(position, dataset))
 
     blobs = (blob(*entry) for entry in enumerate(blob_datasets(list(stored.blobs.values()))))
-    return Extras(stored.format, stored.about, dict(zip(stored.blobs, blobs, strict=True)))
+    named = dict(zip(stored.blobs, blobs, strict=True))
+    return Extras(stored.format, stored.about, named, stored.left_behind)
 
 
 def _copy_into_file(

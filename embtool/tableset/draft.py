@@ -11,7 +11,7 @@ from embtool.engine.plan import Plan
 from embtool.engine.resuming import resumable_job
 from embtool.engine.run import Run
 from embtool.engine.sink import run_sink
-from embtool.engine.source import Extras, Keys, Recipe, SourceTable
+from embtool.engine.source import Extras, Keys, LeftBehind, Recipe, SourceTable
 from embtool.errors import BadInput, Damaged
 from embtool.layout.layout import Layout
 from embtool.storage.interface import Location
@@ -255,6 +255,14 @@ class Draft(Snapshot):
             kept = [stored for stored in self.manifest.extras if stored.format != extras.format]
             written = attachments.write_extras(self.files, extras)
             self._change(replace(self.manifest, extras=(*kept, written)))
+
+    def set_left_behind(self, format: str, arrays: Mapping[str, LeftBehind]) -> None:
+        """Record the carried arrays that rows have moved without. Their file stays as it is."""
+        extras = (
+            replace(stored, left_behind=arrays) if stored.format == format else stored
+            for stored in self.manifest.extras
+        )
+        self._change(replace(self.manifest, extras=tuple(extras)))
 
     def restore(self, version: int) -> int:
         """Go back to what a kept version held. Returns how many `once` keys that forgets."""

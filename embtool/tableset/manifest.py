@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from embtool.engine.source import LeftBehind
 from embtool.errors import BadInput, Damaged, EmbtoolError, damaged
 from embtool.layout.layout import Layout, layout_from_json, layout_to_json
 from embtool.tables.table import Table, table_from_json, table_to_json
@@ -17,6 +18,7 @@ DEFAULT_KEEP = 10
 LARGEST_NUMBER = (1 << 62) - 1
 DATA, DELTAS, FDO, EXTRAS = FOLDERS = ("data", "deltas", "fdo", "extras")
 STEM = re.compile(rf"(?:{'|'.join(FOLDERS)})/([0-9]{{8,}})-[0-9a-f]{{16}}")
+_EXTRAS_KEYS = ("stem", "format", "about", "blobs")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
@@ -91,6 +93,7 @@ class StoredExtras:
     format: str
     about: Mapping[str, Any]
     blobs: Mapping[str, int]  # Their sizes, in the order of the file's datasets.
+    left_behind: Mapping[str, LeftBehind] | None = None
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,9 @@ def encode(manifest: Manifest) -> bytes:
         "layout": layout_to_json(manifest.layout),
         "tables": [_table_to_json(table) for table in manifest.tables.values()],
         "sheets": [asdict(sheet) for sheet in manifest.sheets],
-        "extras": [asdict(extras) for extras in manifest.extras],
+        "extras": [{key: getattr(item, key) for key in _EXTRAS_KEYS} for item in manifest.extras],
+        # Earlier releases pass over an unknown key here, but refuse one inside a record.
+        "left_behind": {item.stem: item.left_behind for item in manifest.extras},
         "batches": {
             stem: {**vars(batch), "files": [vars(file) for file in batch.files]}
             for stem, batch in manifest.batches.items()
@@ -205,7 +210,7 @@ def decode(data: bytes, path: object) -> Manifest:
 
 
 def _from_json(body: Mapping[str, Any]) -> Manifest:
-    history = body["history"]
+    history, left_behind = body["history"], body.get("left_behind", {})
     manifest = Manifest(
         set_id=body["set_id"],
         version=body["version"],
@@ -213,7 +218,10 @@ def _from_json(body: Mapping[str, Any]) -> Manifest:
         layout=layout_from_json(body["layout"]),
         tables={record["name"]: _table_from_json(record) for record in body["tables"]},
         sheets=tuple(StoredSheet(**record) for record in body["sheets"]),
-        extras=tuple(StoredExtras(**record) for record in body["extras"]),
+        extras=tuple(
+            StoredExtras(**record, left_behind=left_behind.get(record["stem"]))
+            for record in body["extras"]
+        ),
         batches={
             stem: Batch(**{**batch, "files": tuple(FileRecord(**file) for file in batch["files"])})
             for stem, batch in body["batches"].items()
@@ -261,6 +269,8 @@ def _is_consistent(manifest: Manifest) -> Iterator[bool]:
         yield table.first_dataset + len(table.spec.arrays) <= batches[table.base].datasets
     for extras in manifest.extras:
         yield counts(*extras.blobs.values())
+        for array in (extras.left_behind or {}).values():
+            yield isinstance(array["table"], str) and isinstance(array["same_shape"], bool)
 
 
 def _table_from_json(record: Mapping[str, Any]) -> StoredTable:

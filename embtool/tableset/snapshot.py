@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from embtool.engine.source import Source, SourceTable
+from embtool.engine.source import Extras, Source, SourceTable
 from embtool.layout.layout import Layout
 from embtool.rows.readers import RowReader
 from embtool.storage.interface import Location
@@ -80,6 +80,9 @@ class Snapshot:
         for stored in self.manifest.sheets:
             yield attachments.read_sheet(self.files, stored)
 
+    def extras(self) -> list[Extras]:
+        return [attachments.read_extras(self.files, stored) for stored in self.manifest.extras]
+
     def source(self, name: str | None = None) -> SetSource:
         manifest = self.manifest
         row_files = [table.stems for table in manifest.tables.values()]
@@ -91,7 +94,7 @@ class Snapshot:
             layout=manifest.layout,
             version=manifest.version,
             identity=xxhash.xxh3_64_hexdigest(repr(row_files).encode()),
-            extras=tuple(attachments.read_extras(self.files, item) for item in manifest.extras),
+            extras=tuple(self.extras()),
             sheets=self.sheets,
             snapshot=self,
         )
