@@ -62,12 +62,17 @@ def rename_new(old: Path, new: Path) -> None:
     try:
         if old.is_dir():
             os.rename(old, new)
-        elif not _renameat2(old, new, _RENAME_NOREPLACE):
+        elif not rename_unless_taken(old, new):
             _rename_by_link(old, new)
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.ENOTDIR):
             raise _error(errno.EEXIST, new) from None
         raise
+
+
+def rename_unless_taken(old: Path, new: Path) -> bool:
+    """Raises FileExistsError if it is taken. False, with nothing changed, where that cannot be."""
+    return _renameat2(old, new, _RENAME_NOREPLACE)
 
 
 def _rename_by_link(old: Path, new: Path) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO, cast
 
 from embtool.errors import BadInput, BrokenSource, SourceChanged
+from embtool.storage.bucket import BUCKETS
 from embtool.storage.interface import Key, Location
 from embtool.storage.local import LOCAL
 from embtool.storage.scratch import Scratch, ScratchStore
@@ -22,11 +23,12 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 HEAD_BYTES = 64 * KIB
 _GZIP_MAGIC = b"\x1f\x8b"
-_URL = re.compile(r"(gs|s3|https?|hdfs):/")  # pathlib eats the second slash.
+_URL = re.compile(r"(gs|gcs|s3[an]?|https?|hdfs):/+([^/]*)")  # pathlib eats the second slash.
+_BUCKET = re.compile(r"[\w.-]+", re.ASCII)
 
 
 def locate(name: PathLike | Location) -> Location:
-    """The location that a user's path names. It need not exist."""
+    """The location that a user's path or URL names. It need not exist."""
     if isinstance(name, Location):
         return name
     text = os.fspath(name)
@@ -34,11 +36,23 @@ def locate(name: PathLike | Location) -> Location:
         raise BadInput("a path is empty. Is a shell variable unset?")
     if "\0" in text:
         raise BadInput(f"the path {text!r} holds a NUL character.")
-    if _URL.match(text):
-        raise BadInput(
-            f"{text} is a URL, but embtool takes local paths only. Mount it, or copy it."
-        )
+    if url := _URL.match(text):
+        return _in_bucket(text, *url.groups())
     return Location(LOCAL, Key(text))
+
+
+def _in_bucket(url: str, scheme: str, bucket: str) -> Location:
+    """A URL that is refused is not repeated, since it may hold a password or a signature."""
+    if scheme not in ("gs", "s3"):
+        raise BadInput(f"embtool takes gs:// and s3:// URLs, but not {scheme}://.")
+    if not _BUCKET.fullmatch(bucket):
+        raise BadInput(
+            f"a URL must start with a bucket's name, as in {scheme}://bucket/path, without "
+            "wildcards or credentials."
+        )
+    if ".." in (key := Key(url)).parts:
+        raise BadInput(f"{url} holds `..`, which means nothing in a bucket.")
+    return Location(BUCKETS, key)
 
 
 def check_exists(location: Location) -> None:
@@ -58,7 +72,7 @@ def check_unchanged(locations: Sequence[Location]) -> None:
     for location in {id(item.pins): item for item in locations}.values():
         for key, info in list((location.pins or {}).items()):
             if not roots.isdisjoint((key, *key.parents)) and location.store.stat(key) != info:
-                raise SourceChanged(key)
+                raise SourceChanged(location.at(key))
 
 
 class Input(io.RawIOBase):

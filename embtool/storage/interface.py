@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO, Literal, cast
 
 from embtool.errors import BrokenSource
@@ -51,9 +51,15 @@ class Costs:
     """What requests to a store cost, by which the planner sizes them.
 
     gap_bytes: reading through a gap of this size costs as much as one more request.
+    request_bytes: a request of this size spends most of its time on its bytes.
+    concurrency: how many threads a caller needs to hide the delay of its requests.
+    part_bytes: unless it is 0, an object is sent front to back, in parts of at least this size.
     """
 
     gap_bytes: int = 4 * KIB
+    request_bytes: int = MIB
+    concurrency: int = 1
+    part_bytes: int = 0
 
 
 class Blob(ABC):
@@ -149,10 +155,17 @@ class _BlobStream(io.RawIOBase):
 
 
 class Upload(ABC):
-    """A new object being written. Each byte is written once, from any thread."""
+    """A new object being written. Each byte is written at most once, from any thread.
+
+    Bytes that are never written are zeros. A bucket has to keep whatever comes after a gap, in
+    memory or in scratch, until the gap is written or skipped.
+    """
 
     @abstractmethod
     def write(self, offset: int, data: Bytes) -> None: ...
+
+    def skip(self, offset: int, size: int) -> None:  # noqa: B027
+        """Say that these bytes will never be written."""
 
     def writer(self) -> BinaryIO:
         """A stream that writes the object front to back."""
@@ -194,10 +207,13 @@ class _Appender(io.RawIOBase):
 class Store(ABC):
     """A place that keeps objects by key. A folder is the keys that start with its own.
 
-    Callers use it through `Location`. The methods with a body need one only on a disk.
+    Callers use it through `Location`. The methods with a body need one only in some stores.
+
+    is_remote: it is a bucket. Every request takes a while, and nothing can be renamed.
     """
 
     costs = Costs()
+    is_remote = False
 
     @abstractmethod
     def stat(self, key: Key) -> Info | None: ...
@@ -220,7 +236,7 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, key: Key, size: int, pieces: Pieces) -> Upload:
-        """Begin an object that does not exist, of at least `size` bytes, with some known parts."""
+        """Begin an object that does not exist, with some known parts. A `size` of 0 is unknown."""
 
     @abstractmethod
     def put(self, key: Key, data: bytes, *, if_absent: bool) -> None:
@@ -246,15 +262,38 @@ class Store(ABC):
 
     @abstractmethod
     def publishing(
-        self, keys: Sequence[Key], token: str, force: bool
+        self, keys: Sequence[Key], token: str, force: bool, marks: Sequence[Key]
     ) -> AbstractContextManager[None]:
         """Publish outputs if the body succeeds, the first one last. Otherwise leave no trace.
 
         With `force` they replace what was there at the start, but nothing that appeared since.
+        A store that cannot rename removes the `marks` first, and completes them last, in order.
         """
 
-    def sync(self, key: Key) -> None:  # noqa: B027
-        """Complete an object, or the names in a folder, so that they survive a power loss."""
+    def is_unfinished(self, keys: Sequence[Key], marks: Sequence[Key]) -> bool:
+        """Whether what lies at these outputs was left by a writer that did not publish it."""
+        return False
+
+    def keep(self, key: Key) -> None:  # noqa: B027
+        """Count an object that an earlier attempt finished as part of what is being published."""
+
+    def describe(self, key: Key) -> str:
+        """The key as a user writes it."""
+        return str(key)
+
+    def sync(self, key: Key) -> str | None:
+        """Complete an object, or the names in a folder, so that they survive a power loss.
+
+        A bucket returns the object's tag, the first time.
+        """
+        return None
+
+    def names_after(self, key: Key, after: str) -> list[str]:
+        return [name for name in self.names(key) if name > after]
+
+    def delete_file(self, key: Key) -> None:
+        """`delete` for what is known to be no folder, which saves a bucket the listing."""
+        self.delete(key)
 
     def make_folder(self, key: Key) -> None:  # noqa: B027
         """Make a folder exist while it is still empty."""
@@ -279,7 +318,7 @@ class Location:
     pins: dict[Key, Info] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return str(self.key)
+        return self.store.describe(self.key)
 
     def __truediv__(self, name: str) -> "Location":
         return self.at(self.key / name)
@@ -294,6 +333,15 @@ class Location:
     @property
     def parent(self) -> "Location":
         return self.at(self.key.parent)
+
+    @property
+    def scheme(self) -> str:
+        """`gs` or `s3` in a bucket, and otherwise empty."""
+        return self.key.parts[0].removesuffix(":") if self.store.is_remote else ""
+
+    def for_result(self) -> Path | str:
+        """A path, or a URL as text, since `Path` would drop one of its slashes."""
+        return str(self) if self.store.is_remote else Path(self.key)
 
     @property
     def is_standard_stream(self) -> bool:
@@ -324,11 +372,12 @@ class Location:
 
     def is_stream(self) -> bool:
         """Whether it can be read only once, front to back."""
-        info = self.stat()
+        info = None if self.store.is_remote else self.stat()
         return self.is_standard_stream or (info is not None and info.kind == "stream")
 
-    def names(self) -> list[str]:
-        return self.store.names(self.key)
+    def names(self, after: str = "") -> list[str]:
+        """The sorted names in a folder. With `after`, a bucket lists only the later ones."""
+        return self.store.names_after(self.key, after) if after else self.store.names(self.key)
 
     def walk(self) -> Iterator[tuple["Location", Info]]:
         """Every file at or under this location."""
@@ -372,6 +421,8 @@ class Location:
     def write(self, data: bytes) -> None:
         """Create a small file that is part of something larger, and is published with it."""
         self.create(len(data), [(0, data)])
+        if self.store.is_remote:
+            self.sync()
 
     def put(self, data: bytes, *, if_absent: bool = False) -> None:
         self.store.put(self.key, data, if_absent=if_absent)
@@ -379,8 +430,14 @@ class Location:
     def delete(self) -> None:
         self.store.delete(self.key)
 
-    def sync(self) -> None:
-        self.store.sync(self.key)
+    def delete_file(self) -> None:
+        self.store.delete_file(self.key)
+
+    def sync(self) -> str | None:
+        return self.store.sync(self.key)
+
+    def keep(self) -> None:
+        self.store.keep(self.key)
 
     def check_space(self, needed: int) -> None:
         self.store.check_space(self.key, needed)

@@ -7,24 +7,23 @@ import os
 import secrets
 import stat
 import threading
-import time
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from embtool.errors import BadInput, Conflict, SourceChanged, SystemFailure, log
+from embtool.errors import BadInput, Conflict, SourceChanged, log
 from embtool.storage import fs
 from embtool.storage.interface import Blob, Bytes, Info, Key, Pieces, Store, Upload
 from embtool.storage.staging import Stage, Staged
 from embtool.storage.traffic import TRAFFIC
+from embtool.storage.turns import waiting
 from embtool.units import KIB
 
 MOST_OPEN_FILES = 96
 _WRITEBACK_BYTES = 256 * KIB
 _POLL_SECONDS = 0.02
-_PATIENCE_SECONDS = 2.0
 _MOST_LINKS = 16  # To one directory. Links among links multiply the paths without bound.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _pool_lock = threading.Lock()
@@ -192,7 +191,7 @@ class LocalStore(Store):
             if data:
                 fs.sync(temporary)
             if if_absent:
-                _link(temporary, path)
+                _take_name(temporary, path, data)
             else:
                 fs.rename(temporary, path)
         finally:
@@ -234,7 +233,7 @@ class LocalStore(Store):
         return Key(Staged(Path(key), token).partial)
 
     def publishing(
-        self, keys: Sequence[Key], token: str, force: bool
+        self, keys: Sequence[Key], token: str, force: bool, marks: Sequence[Key]
     ) -> AbstractContextManager[None]:
         return Stage([Staged(Path(key), token) for key in keys], force).publishing()
 
@@ -254,16 +253,24 @@ class LocalStore(Store):
 LOCAL = LocalStore()
 
 
-def _link(temporary: Path, path: Path) -> None:
+def _take_name(temporary: Path, path: Path, data: bytes) -> None:
+    """Raises FileExistsError if the name is taken. Looking first would let two writers win."""
     try:
-        fs.link(temporary, path)
+        return fs.link(temporary, path)
     except OSError as error:
         if error.errno not in fs.NO_LINKS:
             raise
-        raise SystemFailure(
-            f"{path.parent} is on a file system without hard links, which commits need "
-            f"({error.strerror}). Keep the set on another one."
-        ) from None
+    if fs.rename_unless_taken(temporary, path):
+        return None
+    # What is left is a mounted bucket. It shows a new file only once that is closed, and whole.
+    try:
+        fs.write_file(path, data)
+    except OSError as error:
+        if error.errno != errno.ESTALE:  # So gcsfuse tells the loser of a race.
+            raise
+    if path.read_bytes() != data:
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+    return None
 
 
 @contextlib.contextmanager
@@ -282,21 +289,10 @@ def _flock(folder: Path, wait: float) -> Iterator[bool]:
 
 
 def _acquire(descriptor: int, folder: Path, wait: float) -> None:
-    start, told = time.monotonic(), False
-    while True:
+    for _ in waiting(folder, wait, _POLL_SECONDS):
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            waited = time.monotonic() - start
-            if waited >= wait:
-                raise Conflict(
-                    f"{folder} is busy: another writer still held it after {wait:g} seconds. "
-                    "Nothing was changed; try again, or raise --wait."
-                ) from None
-            if waited > _PATIENCE_SECONDS and not told:
-                log.warning(f"waiting for another writer of {folder}")
-                told = True
-            time.sleep(_POLL_SECONDS)
             continue
         except OSError:
             pass  # This file system has no locks.

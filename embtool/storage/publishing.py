@@ -23,6 +23,9 @@ class Output:
 
     Write to `staging`, or to `stream()`, inside `with publishing(...)`. `-` is stdout. A symbolic
     link stays, and what it points at is written. Only an output that `is_set` may replace a set.
+
+    marks: on the first output, the staged files by which a reader takes the whole for finished.
+        In a bucket they come last, in this order. A file is its own mark unless told otherwise.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Output:
             raise BadInput(f"{location} holds the working directory. Name a new directory.")
         else:
             self.staging = location.at(location.store.staging(self.location.key, token))
+        self.marks: Sequence[Location] = () if is_folder else (self.staging,)
 
     def check_free(self, force: bool) -> None:
         """Refuse to write over anything without `force`, and ever to put a file over a folder."""
@@ -59,6 +63,12 @@ class Output:
         if self.is_stdout:
             return appender(lambda _, data: _write_to_stdout(data))
         return self.staging.create().writer()
+
+
+def is_unfinished(outputs: Sequence[Output]) -> bool:
+    """Whether an interrupted command left files at these outputs, which need no `--force`."""
+    keys = [output.location.key for output in outputs]
+    return outputs[0].location.store.is_unfinished(keys, [mark.key for mark in outputs[0].marks])
 
 
 def check_places(outputs: Iterable[Output], inputs: Iterable[Location]) -> None:
@@ -81,9 +91,12 @@ def check_places(outputs: Iterable[Output], inputs: Iterable[Location]) -> None:
 def publishing(outputs: Sequence[Output], force: bool) -> Iterator[None]:
     """Publish the outputs if the body succeeds, the first one last; leave no trace if it fails."""
     first = outputs[0]
+    if first.is_set and first.location.store.is_remote:
+        yield  # It is written in place, and its commit publishes it.
+        return
     if not first.is_stdout:
-        keys = [output.location.key for output in outputs]
-        with first.location.store.publishing(keys, first.token, force):
+        keys, marks = [item.location.key for item in outputs], [mark.key for mark in first.marks]
+        with first.location.store.publishing(keys, first.token, force, marks):
             yield
         return
     yield

@@ -156,7 +156,9 @@ class ScratchStore(Store):
         return key
 
     @contextlib.contextmanager
-    def publishing(self, keys: Sequence[Key], token: str, force: bool) -> Iterator[None]:
+    def publishing(
+        self, keys: Sequence[Key], token: str, force: bool, marks: Sequence[Key]
+    ) -> Iterator[None]:
         """Nobody else can see an object here, so outputs are written in place."""
         if taken := [key for key in keys if self.stat(key)]:
             raise already_exists(taken[0])

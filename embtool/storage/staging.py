@@ -104,7 +104,7 @@ class Stage:
             raise Conflict(f"another command is writing {self._first.path}. Nothing was written.")
         for path, occupant in self._occupants.items():
             if _occupant(path) not in (None, occupant):
-                raise self._appeared(path)
+                raise appeared(path, self._force)
         if len(self._outputs) > 1 or not self._move_at_once():
             self._move_in_turn()
 
@@ -156,15 +156,7 @@ class Stage:
         try:
             fs.rename_new(output.partial, output.path)
         except FileExistsError:
-            raise self._appeared(output.path) from None
-
-    def _appeared(self, path: Path) -> Exception:
-        if not self._force:
-            return already_exists(path)
-        return Conflict(
-            f"something else wrote {path} while this command ran. Nothing was replaced; "
-            "run the command again to replace it."
-        )
+            raise appeared(output.path, self._force) from None
 
     def _move_back(self) -> None:
         for output in self._outputs:
@@ -236,6 +228,16 @@ def _occupant(path: Path) -> tuple[int, int] | None:
     if stat.S_ISDIR(status.st_mode):
         return (status.st_ino, 0) if os.listdir(path) else None
     return status.st_ino, status.st_mtime_ns
+
+
+def appeared(path: object, force: bool) -> Exception:
+    """The error for an output that something else wrote first."""
+    if not force:
+        return already_exists(path)
+    return Conflict(
+        f"something else wrote {path} while this command ran. Nothing was replaced; "
+        "run the command again to replace it."
+    )
 
 
 def already_exists(path: object) -> BadInput:

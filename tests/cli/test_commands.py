@@ -114,7 +114,7 @@ def test_a_seed_gives_the_same_rows_in_any_layout(cli):
         ("load w.npy t.emb", ["comes first"]),
         ("load . w.npy", ["not a table set"]),
         ("load t.emb@1 w.npy", ["old version"]),
-        ("load t.emb gs://bucket/w.npy", ["local paths"]),
+        ("load t.emb hdfs://host/w.npy", ["gs:// and s3://"]),
         ("inspect t.emb --table adz", ["t.emb", "Did you mean 'ads'"]),
         ("inspect t.emb --table-id 5", ["4 (ads)"]),
         ("inspect t.emb@9", ["no version 9"]),

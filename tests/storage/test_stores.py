@@ -14,9 +14,13 @@ from embtool.storage.interface import Key, Location
 from embtool.storage.publishing import Output, new_token, publishing
 from embtool.storage.scratch import ScratchStore
 
+IN_BUCKETS = [pytest.param(scheme, marks=pytest.mark.oracle) for scheme in ("s3", "gs")]
 
-@pytest.fixture(params=["local", "scratch"])
+
+@pytest.fixture(params=["local", "scratch", *IN_BUCKETS])
 def root(request):
+    if request.param in ("s3", "gs"):
+        return request.getfixturevalue(request.param).root / "root"
     return locate("root") if request.param == "local" else Location(ScratchStore(), Key("root"))
 
 
@@ -42,7 +46,7 @@ def test_folders_are_listed_walked_and_deleted(root):
     assert (root.names(), (root / "b").names()) == (["a", "b"], ["1", "2", "c"])
     assert (root / "a").names() == (root / "absent").names() == []
     walked = [(str(file), info.size) for file, info in root.walk()]
-    assert walked == [("root/a", 1), ("root/b/1", 3), ("root/b/2", 3), ("root/b/c/3", 5)]
+    assert walked == [(f"{root}/{name}", len(name)) for name in ("a", "b/1", "b/2", "b/c/3")]
     (root / "b").delete()
     (root / "absent").delete()
     assert (root.names(), root.is_folder(), (root / "b/1").exists()) == (["a"], True, False)
@@ -91,7 +95,7 @@ def test_an_output_appears_only_if_its_writer_succeeds(root):
         write(fail=True)
     assert not root.exists()
     write(fail=False)
-    assert [str(file) for file, _ in root.walk()] == ["root/out/part"]
+    assert [str(file) for file, _ in root.walk()] == [f"{root}/out/part"]
     with pytest.raises(BadInput, match="already exists"):
         write(fail=False)
 
@@ -106,10 +110,6 @@ def test_a_set_works_in_a_store_that_is_no_file_system():
     assert embtool.verify(root).fingerprint == embtool.verify("disk.emb").fingerprint is not None
     assert [entry.version for entry in embtool.log(root)] == [4, 3]
     assert os.listdir() == ["disk.emb"]
-
-
-def test_a_url_is_refused_under_its_own_name(cli):
-    cli.fails("inspect gs://bucket/x", "gs://bucket/x is a URL")
 
 
 @pytest.mark.parametrize("has_links", [True, False])

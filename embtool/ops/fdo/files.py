@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TypedDict
 
 from embtool.containers.detect import open_container
@@ -142,7 +141,9 @@ def fdo_export(
             "fdo import removes that, but CSVFileFDOClient does not: for a trainer, export npz"
         )
     details = Exported(topology=found[0].setup.topology, batch_size=found[0].setup.batch_size)
-    return Written(Path(directory), format, stacks, None, plan, not run.dry_run, details)
+    return Written(
+        locate(directory).for_result(), format, stacks, None, plan, not run.dry_run, details
+    )
 
 
 class _HostFiles(Sink):

@@ -7,7 +7,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import TypedDict, final
 
 import numpy as np
@@ -27,7 +26,7 @@ from embtool.ops.move.dtypes import Conversion, StoreDetails
 from embtool.ops.outputs import Written, check_outputs, destination_for, write_output
 from embtool.ops.sources import Pick, picked_names
 from embtool.rows.readers import FileRows, RowReader
-from embtool.storage.inputs import PathLike
+from embtool.storage.inputs import PathLike, locate
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import FLOATS, bits, per_row, raw_bytes
 from embtool.tables.table import ID, PARAMETERS, RowType, Table
@@ -69,7 +68,9 @@ def store_since(
     plan = write_output(increment.writer(changes, format, destination), opened.paths, run)
     rows = sum(table.header.changed for table in tables.values())
     details: StoreDetails = {"since": since, "version": opened.version, "rows_changed": rows}
-    return Written(Path(dest), format.name, list(tables), None, plan, not run.dry_run, details)
+    return Written(
+        locate(dest).for_result(), format.name, list(tables), None, plan, not run.dry_run, details
+    )
 
 
 def _keyless(source: Source) -> Source:

@@ -1,7 +1,6 @@
 """`report`: one HTML page of pictures, which needs no other file and no network."""
 
 import os
-from pathlib import Path
 
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
@@ -33,7 +32,9 @@ def report(
         raise BadInput(f"{os.fspath(dest)!r} is no name for a page. Write one like report.html.")
     opened = open_source(source, pick, everything=True)
     plan = write_output(_Page(opened, destination_for(dest, run).file()), opened.paths, run)
-    return Written(Path(dest), "html", list(opened.tables), None, plan, not run.dry_run)
+    return Written(
+        locate(dest).for_result(), "html", list(opened.tables), None, plan, not run.dry_run
+    )
 
 
 class _Page(Sink):
