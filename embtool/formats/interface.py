@@ -13,6 +13,7 @@ from embtool.layout.layout import Layout
 from embtool.layout.target import KEEP_LAYOUT, SourceLayout, Target
 from embtool.storage.interface import Location
 from embtool.storage.publishing import Output
+from embtool.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Format:
     keeps: whether `reshard` writes this source to this place in its own format, and not as a set.
     carried: the arrays among its extras, by the keys that users know them by.
     with_carried: its extras with other values, of the same shape and dtype, in some of those.
+    keys_of: the keys, spelled as `carried` does, of the arrays that a table came from.
     has_parts: it also reads a folder or a glob of files of its kinds.
     has_layout: it stores rows by shard. Otherwise in id order.
     has_limits: it records the FDO limits of the layout's stacks.
@@ -101,6 +103,7 @@ class Format:
     keeps: Callable[[Source, Location], bool] = lambda source, dest: True
     carried: Callable[[Extras], Mapping[str, CarriedArray]] | None = None
     with_carried: Callable[[Extras, Mapping[str, CarriedArray]], Extras] | None = None
+    keys_of: Callable[[Table], Collection[str]] = lambda table: ()
     has_parts: bool = False
     has_layout: bool = False
     has_limits: bool = False

@@ -162,8 +162,11 @@ def _possibly_left_behind(source: Source, extras: Extras) -> dict[str, LeftBehin
 
 
 def _matching(patterns: Iterable[str], keys: Collection[str], where: str) -> set[str]:
+    from embtool.formats.checkpoints.tensorflow.names import VALUE
+
     found: set[str] = set()
-    for pattern in patterns:
+    for given in patterns:
+        pattern = given.removesuffix(VALUE)  # As TensorFlow lists a variable.
         if not (some := [pattern] if pattern in keys else fnmatch.filter(keys, pattern)):
             raise unknown("carried array", pattern, keys, f"--carry in {where}")
         found.update(some)

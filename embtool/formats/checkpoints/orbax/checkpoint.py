@@ -113,6 +113,7 @@ def is_counter(leaf: Leaf, array: Array) -> bool:
 def open_step(step: Step) -> Checkpoint:
     """Every array is checked for missing chunks, but none is read."""
     found = {str(file.key.relative_to(step.folder.key)): file for file, _ in step.folder.walk()}
+    found |= step.manager_files()
     files, where = {name: found[name].open() for name in sorted(found)}, str(step.folder)
     _check_items(files, where)
     processes = {match[1] for match in map(_OF_A_PROCESS.search, files) if match}

@@ -15,6 +15,9 @@ from embtool.storage.interface import CHUNK_BYTES, Blob, Key, Location
 from embtool.storage.scratch import Scratch, ScratchStore
 
 STEP_METADATA, TREE_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
+COMMIT_MARK = "commit_success.txt"  # On object storage, Orbax ignores a step without it.
+MANAGER_FOLDER = "metadata"  # Beside the steps. It holds the manager's own `metadata=`.
+MANAGER_METADATA = "_manager_metadata"  # What that folder is called among a step's carried files.
 _TEMPORARY = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(rf"(.+_)?([0-9]{{1,18}})({re.escape(_TEMPORARY)}.*)?")
 Files = Mapping[str, Blob]  # By relative path.
@@ -28,6 +31,15 @@ class Step:
     number: int | None
     prefix: str = ""
     digits: int = 1
+
+    def manager_files(self) -> dict[str, Location]:
+        """The metadata of the manager that numbered this step, under either of its names."""
+        folder = self.folder.resolved().parent / MANAGER_FOLDER
+        names = names_in(folder) if self.number is not None and folder.is_folder() else ()
+        own = (name for name in ("_ROOT_METADATA", "metadata") if name in names)
+        return {
+            f"{MANAGER_METADATA}/{name}": folder / name for name in own if (folder / name).is_file()
+        }
 
 
 def claims(container: Container) -> bool:
@@ -49,7 +61,7 @@ def find_step(container: Container, wanted: int | None) -> Step:
     if not chosen:
         numbers = listed((step.number for step in steps if step.number is not None), 20)
         raise BadInput(f"{path} has no step {wanted}. Its steps: {numbers or 'not numbered'}.")
-    complete = next((step for step in chosen if not _unfinished(step.folder)), None)
+    complete = next((step for step in chosen if not _unfinished(step, steps)), None)
     if complete is None:
         raise BrokenSource(
             f"{chosen[0].folder} is an unfinished save. Wait for it, or use an earlier step."
@@ -121,15 +133,31 @@ def _named_step(folder: Location, name: re.Match[str]) -> Step:
     return Step(folder, int(name[2]), name[1] or "", len(name[2]) if name[2][0] == "0" else 1)
 
 
-def _unfinished(folder: Location) -> bool:
-    names = names_in(folder)
+def _unfinished(step: Step, steps: Sequence[Step]) -> bool:
+    """Orbax ends a save by renaming its directory, or else by adding a commit file."""
+    folder, names = step.folder, names_in(step.folder)
     if any(_TEMPORARY in name for name in (folder.resolved().name, *names)):
         return True
-    if STEP_METADATA not in names:
-        return False
+    metadata = {}
     with parsing(folder / STEP_METADATA):
-        metadata = json.loads((folder / STEP_METADATA).open().whole())
-        return metadata.get("commit_timestamp_nsecs", 0) is None
+        if STEP_METADATA in names:
+            metadata = json.loads((folder / STEP_METADATA).open().whole())
+        if (committed := metadata.get("commit_timestamp_nsecs", 0)) is None:
+            return True
+    if COMMIT_MARK in names:
+        return False
+    if str(folder).startswith("gs://"):
+        return True
+    # Elsewhere, only an earlier step's commit file tells that this manager writes them.
+    earlier = steps[steps.index(step) + 1 :][:1]
+    if not any(COMMIT_MARK in names_in(other.folder) for other in earlier):
+        return False
+    if committed:
+        log.warning(
+            f"{folder} was saved whole, but lacks {COMMIT_MARK}, so a trainer that relies on "
+            "commit files would restore an earlier step"
+        )
+    return not committed
 
 
 def check_step_name(name: str) -> None:

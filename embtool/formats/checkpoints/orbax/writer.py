@@ -21,7 +21,12 @@ from embtool.formats.checkpoints.orbax.origin import (
 )
 from embtool.formats.checkpoints.orbax.reader import SLOT, TABLE
 from embtool.formats.checkpoints.orbax.spec import DEFAULT_LIMIT, read_spec, spec_text
-from embtool.formats.checkpoints.orbax.steps import check_step_name, names_in, steps_in
+from embtool.formats.checkpoints.orbax.steps import (
+    MANAGER_FOLDER,
+    check_step_name,
+    names_in,
+    steps_in,
+)
 from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
@@ -67,8 +72,10 @@ class CheckpointWriter(Sink):
             own = self._add_stacks(source, destination)
         else:
             own = self._add_plain(source, leaves)
+        if self._step.manager_files and not (destination.path / MANAGER_FOLDER).exists():
+            self.outputs.append(destination.folder(destination.path / MANAGER_FOLDER))
         warn_of_foreign_extras(source, FORMAT_NAME)
-        self._small_files = self._step.files() | own
+        self._small_files = self._step.files(destination) | own
         self.files += len(self._small_files)
         self.nbytes += sum(reader.rows for reader in self._small_files.values())
 
@@ -177,6 +184,9 @@ class CheckpointWriter(Sink):
                 stream = (self._root / name).create().writer()
                 for chunk in reader.chunks():
                     stream.write(raw_bytes(chunk))
+            for output in self.outputs[1:]:
+                for name, reader in self._step.manager_files.items():
+                    (output.staging / name).write(reader.slice(0, reader.rows).tobytes())
 
 
 def _step_output(destination: Destination, origin: StepOrigin, steps: int) -> Output:
