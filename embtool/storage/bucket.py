@@ -95,10 +95,13 @@ class BucketStore(Store):
     def names(self, key: Key) -> list[str]:
         return list(self.entries(key))
 
+    def walk_after(self, key: Key, after: str) -> Iterator[tuple[Key, Info]]:
+        for file, info in client.list_under(key, key / after):
+            if file.relative_to(key).parts[0] > after and not file.name.endswith(lease.SUFFIX):
+                yield file, info
+
     def names_after(self, key: Key, after: str) -> list[str]:
-        found = (file for file, _ in client.list_under(key, key / after))
-        names = {file.relative_to(key).parts[0] for file in found}
-        return sorted(name for name in names if name > after and not name.endswith(lease.SUFFIX))
+        return sorted({file.relative_to(key).parts[0] for file, _ in self.walk_after(key, after)})
 
     def walk(self, key: Key) -> Iterator[tuple[Key, Info]]:
         found = dict(client.list_under(key))

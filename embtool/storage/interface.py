@@ -288,6 +288,9 @@ class Store(ABC):
         """
         return None
 
+    def walk_after(self, key: Key, after: str) -> Iterator[tuple[Key, Info]]:
+        return (found for found in self.walk(key) if found[0].relative_to(key).parts[0] > after)
+
     def names_after(self, key: Key, after: str) -> list[str]:
         return [name for name in self.names(key) if name > after]
 
@@ -379,9 +382,10 @@ class Location:
         """The sorted names in a folder. With `after`, a bucket lists only the later ones."""
         return self.store.names_after(self.key, after) if after else self.store.names(self.key)
 
-    def walk(self) -> Iterator[tuple["Location", Info]]:
-        """Every file at or under this location."""
-        for key, info in self.store.walk(self.key):
+    def walk(self, after: str = "") -> Iterator[tuple["Location", Info]]:
+        """Every file at or under this location, or only under the names that follow `after`."""
+        found = self.store.walk_after(self.key, after) if after else self.store.walk(self.key)
+        for key, info in found:
             yield self.at(key), info
 
     def glob(self) -> list["Location"]:

@@ -47,6 +47,8 @@ def test_folders_are_listed_walked_and_deleted(root):
     assert (root / "a").names() == (root / "absent").names() == []
     walked = [(str(file), info.size) for file, info in root.walk()]
     assert walked == [(f"{root}/{name}", len(name)) for name in ("a", "b/1", "b/2", "b/c/3")]
+    assert (root.names(after="a"), (root / "b").names(after="1")) == (["b"], ["2", "c"])
+    assert [file.name for file, _ in (root / "b").walk(after="2")] == ["3"]
     (root / "b").delete()
     (root / "absent").delete()
     assert (root.names(), root.is_folder(), (root / "b/1").exists()) == (["a"], True, False)
