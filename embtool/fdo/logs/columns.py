@@ -12,6 +12,7 @@ import numpy as np
 from embtool.engine.source import Source, SourceTable, ids_for_keys
 from embtool.errors import BadInput, log, unknown
 from embtool.fdo.logs.batches import Bags
+from embtool.fdo.logs.fingerprints import fingerprints
 from embtool.tables.ids import checked_ids
 from embtool.tables.table import Table
 from embtool.units import counted
@@ -143,10 +144,7 @@ class Column:
         if self.id_format == "key":
             keys = [word.decode(errors="surrogateescape") for word in words]
             return np.array(self._keys.ids(self.table.name, keys, where), np.int64)
-        import farmhash
-
-        hashes = np.fromiter(map(farmhash.fingerprint64, words), np.uint64, len(words))
-        return (hashes % self.table.rows).astype(np.int64)
+        return (fingerprints(words) % self.table.rows).astype(np.int64)
 
     def count_missing(self, missing: np.ndarray, lengths: np.ndarray, where: Where) -> None:
         """Take note of the items of lists that are null, NaN or empty."""
