@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from embtool.errors import BadInput, log, unknown
+from embtool.errors import BadInput, listed, log, unknown
 
 CHIEF, MASTER, WORKER, PS, EVALUATOR = TASK_TYPES = ("chief", "master", "worker", "ps", "evaluator")
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", re.A)
@@ -127,23 +127,36 @@ def _parse(text: str | None) -> tuple[Mapping[str, list[str]], str, int]:
     return jobs, task_type, int(index)
 
 
+def _by_index(job: str, tasks: Mapping[str, object]) -> list[object]:
+    """TensorFlow lets such a job leave tasks out, but here every process counts the others."""
+    indices = [str(index) for index in range(len(tasks))]
+    if tasks.keys() != set(indices):
+        raise BadInput(
+            f"TF_CONFIG: {job!r} must list all of its tasks, numbered from 0, "
+            f"but has {listed(tasks)}."
+        )
+    return [tasks[index] for index in indices]
+
+
 def _checked_jobs(jobs: Mapping[str, object]) -> dict[str, list[str]]:
-    listed = {}
+    checked = {}
     for job, addresses in jobs.items():
         if job not in TASK_TYPES:
             raise unknown("job", job, TASK_TYPES, "TF_CONFIG")
+        if isinstance(addresses, dict):
+            addresses = _by_index(job, addresses)
         if not isinstance(addresses, list):
             raise BadInput(f"TF_CONFIG: {job!r} must be a list of HOST:PORT.")
         for address in addresses:
             _check_address(address, f"TF_CONFIG: each {job}")
         if addresses:
-            listed[job] = addresses
-    if (chiefs := len(listed.get(CHIEF, []) + listed.get(MASTER, []))) > 1:
+            checked[job] = addresses
+    if (chiefs := len(checked.get(CHIEF, []) + checked.get(MASTER, []))) > 1:
         raise BadInput(f"TF_CONFIG has {chiefs} chiefs, counting any master, but may have one.")
-    if len(listed.get(EVALUATOR, ())) > 1:
+    if len(checked.get(EVALUATOR, ())) > 1:
         raise BadInput("TF_CONFIG may have one evaluator at most.")
-    if MASTER in listed and EVALUATOR in listed:
+    if MASTER in checked and EVALUATOR in checked:
         raise BadInput("TF_CONFIG: the legacy master takes no evaluator. Call it chief.")
-    if listed and not listed.keys() & {CHIEF, MASTER, WORKER}:
+    if checked and not checked.keys() & {CHIEF, MASTER, WORKER}:
         raise BadInput("TF_CONFIG needs a chief or a worker: a ps is never the chief.")
-    return listed
+    return checked

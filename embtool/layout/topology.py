@@ -28,6 +28,7 @@ class Generation:
     chip_counts: tuple[int, ...] = ()  # Empty: any whole number of hosts.
     single_host_chips: int = CHIPS_PER_HOST
     not_offered: tuple[int, ...] = ()  # Chip counts that Cloud TPU skips.
+    has_lone_chip: bool = False  # A VM with one chip is on offer too.
 
     @property
     def hbm_per_device(self) -> int:
@@ -50,7 +51,7 @@ GENERATIONS = {
         Generation("v5e", 1, 0, 1, 16, 256, ("TPU v5 lite", "TPU v5e"), _FLAT_SLICES, 8),
         Generation("v5p", 1, 4, 2, 95, 6144, ("TPU v5", "TPU v5p")),
         Generation("v6e", 1, 2, 1, 32, 256, ("TPU v6 lite", "TPU v6e"), _FLAT_SLICES, 8),
-        Generation("tpu7x", 2, 2, 2, 192, 9216, ("TPU7x",)),
+        Generation("tpu7x", 2, 2, 2, 192, 9216, ("TPU7x",), has_lone_chip=True),
     )
 }
 _ALIASES = {"v5litepod": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
@@ -100,6 +101,8 @@ def parse_topology(text: str) -> Topology:
     else:
         exists = chips > 0 and chips % CHIPS_PER_HOST == 0
         sizes = f"multiples of {CHIPS_PER_HOST * units}, at {units} a chip"
+        if generation.has_lone_chip:
+            exists, sizes = exists or chips == 1, f"{units} and {sizes}"
     if spare or not exists:
         raise BadInput(f"there is no slice {text!r}: the sizes of {generation.name} are {sizes}.")
     return Topology(generation, chips)

@@ -25,6 +25,7 @@ def tf_config(task_type, index, **jobs):
         (tf_config("worker", 0, worker=[B, C], chief=[A]), "worker", 1, 3, A),
         (tf_config("worker", 0, ps=[A], worker=[B, C]), "chief", 0, 3, B),
         (tf_config("worker", "1", worker=[B, C]), "worker", 1, 2, B),
+        (tf_config("worker", 1, worker={"1": C, "0": B}), "worker", 1, 2, B),
         (tf_config("ps", 1, ps=[C, D], chief=[A], worker=[B]), "ps", 3, 4, A),
         (tf_config("evaluator", 0, chief=[A], worker=[B]), "evaluator", None, 2, A),
         (tf_config("chief", 0, chief=[A], evaluator=[B]), "chief", 0, 1, A),
@@ -60,6 +61,7 @@ def test_roles(text, role, rank, size, coordinator):
         (tf_config("workers", 0, worker=[A]), "Did you mean 'worker'"),
         (tf_config("worker", 0, worker=["nowhere"]), "HOST:PORT"),
         (tf_config("worker", 0, worker=A), "list"),
+        (tf_config("worker", 0, worker={"0": A, "2": B}), "all of its tasks"),
     ],
 )
 def test_a_malformed_tf_config_fails_at_once(cli, monkeypatch, text, words):

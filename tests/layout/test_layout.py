@@ -89,6 +89,8 @@ def test_the_arithmetic_agrees_with_enumeration(placement, data):
         ("v6e-8", "sparsecore", 16, 1),
         ("v6e:4x4", "sparsecore", 32, 4),
         ("tpu7x-16", "sparsecore", 32, 2),
+        ("tpu7x-2", "sparsecore", 4, 1),
+        ("tpu7x:1x1x1", "sparsecore", 4, 1),
     ],
 )
 def test_topologies(name, strategy, shards, hosts):
@@ -102,6 +104,7 @@ def test_topologies(name, strategy, shards, hosts):
         ("--topology v5q-16", ["Did you mean"]),
         ("--topology v6e-12", ["no slice", "16"]),
         ("--topology v5p-4", ["multiples of 8"]),
+        ("--topology tpu7x-4", ["2 and multiples of 8"]),
         ("--topology big", ["like v5p-16"]),
         ("--topology v5p-8 --shards 4", ["not both"]),
         ("--topology v3-8 --strategy sparsecore", ["no SparseCores"]),
