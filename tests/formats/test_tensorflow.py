@@ -284,6 +284,13 @@ def test_every_way_to_name_a_checkpoint(cli):
     assert value("export") == value("export/variables") == 200
 
 
+@pytest.mark.parametrize("named", ["ckpts/model-1", "./ckpts/model-1", "/old/run/ckpts/model-1"])
+def test_a_state_file_may_name_a_folder_below_it(cli, named):
+    cli("reshard v2/ckpt run/ckpts/model-1 --shards 1")
+    Path("run/checkpoint").write_text(f'model_checkpoint_path: "{named}"\n')
+    assert_same_bits(held(cli, "run"), expected("v2"))
+
+
 def test_dest_is_a_prefix_unless_a_directory_is_meant(cli):
     cli("reshard v2/ckpt v2/new --shards 4 --hosts 2")
     assert len(list(Path("v2").glob("new.*"))) == 3

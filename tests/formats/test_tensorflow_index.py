@@ -6,6 +6,7 @@ from pathlib import Path
 
 import google_crc32c
 import numpy as np
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +18,12 @@ from embtool.formats.checkpoints.tensorflow.bundle import (
     slice_key,
     string_bytes,
 )
-from embtool.formats.checkpoints.tensorflow.index import index_bytes, read_index, varint
+from embtool.formats.checkpoints.tensorflow.index import (
+    index_bytes,
+    read_index,
+    take_varints,
+    varint,
+)
 from embtool.formats.checkpoints.tensorflow.reader import read
 from embtool.formats.interface import Hints
 from embtool.storage.inputs import locate
@@ -171,9 +177,23 @@ def test_what_embtool_does_not_read_is_named():
     INDEX.write_bytes(index_bytes(read_index(locate(INDEX).open()) | {b"": header}))
     with pytest.raises(BadInput, match="big-endian"):
         everything()
-    INDEX.write_bytes(index_of(bytes(4), compression=b"\1"))
-    with pytest.raises(BadInput, match="compressed"):
-        everything()
+    for block, compression, word in [
+        (bytes(4), b"\2", "unknown compression"),
+        (b"\7abc", b"\1", "Snappy"),
+        (varint(1 << 40), b"\1", "claims to hold"),
+    ]:
+        INDEX.write_bytes(index_of(block, compression))
+        with pytest.raises(BadInput, match=word):
+            everything()
+
+
+def test_an_index_may_be_compressed_with_snappy():
+    fresh_copy()
+    plain, entries = INDEX.read_bytes(), read_index(locate(INDEX).open())
+    (after_data,), _ = take_varints(plain, len(plain) - 48, 1)
+    block = pyarrow.compress(plain[: after_data - 5], "snappy", asbytes=True)
+    INDEX.write_bytes(index_of(block, compression=b"\1"))
+    assert read_index(locate(INDEX).open()) == entries
 
 
 @given(st.dictionaries(st.binary(max_size=12), st.binary(max_size=200), max_size=50))

@@ -7,10 +7,12 @@ holds in an .npz, with the keys `<table>/<array>` in id order and `other/<variab
 import json
 import sys
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.tpu.kernels import sparse_core_layout_pb2
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
+from tensorflow.python.keras.optimizer_v2 import adam, adamax, gradient_descent
 from tensorflow.python.tpu import _pywrap_sparse_core_layout
 from tensorflow.python.tpu import tpu_embedding_v3_checkpoint_adapter as adapter
 from tensorflow.python.tpu import tpu_embedding_v3_utils as v3
@@ -226,6 +228,69 @@ def restore_v3(path, tables, chips, cores_per_chip):
             parts = adapter._unshard_from_sc_to_cpu(stacked, members)
             held |= {f"{m.table_name}/{slot}": part for m, part in zip(members, parts, strict=True)}
     return held
+
+
+# Each optimizer, with embtool's name for each of its lists of slots.
+KERAS_OPTIMIZERS = {
+    "adagrad": (keras.optimizers.Adagrad, {"_accumulators": "accumulators"}),
+    "adam": (keras.optimizers.Adam, {"_momentums": "momenta", "_velocities": "velocities"}),
+    "centered_rmsprop": (
+        lambda: keras.optimizers.RMSprop(momentum=0.9, centered=True),
+        {"_velocities": "ms", "_momentums": "mom", "_average_gradients": "mg"},
+    ),
+    "lion": (keras.optimizers.Lion, {"_momentums": "momentum"}),
+}
+# Those whose slots an object checkpoint saves under `.OPTIMIZER_SLOT`.
+SLOT_OPTIMIZERS = {
+    **V1_OPTIMIZERS,
+    "keras_adam": (adam.Adam, {"m": "momenta", "v": "velocities"}),
+    "keras_adamax": (adamax.Adamax, {"m": "m", "v": "v"}),
+    "keras_sgd": (lambda: gradient_descent.SGD(0.1, 0.9), {"momentum": "momentum"}),
+}
+
+
+def save_or_restore(checkpoint, path, held, save):
+    if save:
+        for key, variable in held.items():
+            variable.assign(7 if key == "other/step" else noise(variable.shape))
+        tf.train.CheckpointManager(checkpoint, path, 2).save()
+    else:
+        checkpoint.restore(tf.train.latest_checkpoint(path)).assert_consumed()
+    return {key: variable.numpy() for key, variable in held.items()}
+
+
+def run_keras(path, rows, kind, save, beside=False):
+    """Two Embedding layers and a kernel, which have one shape if `rows` is [6, 6]."""
+    ids = keras.Input((1,), dtype="int32")
+    layers = [keras.layers.Embedding(count, 3) for count in rows]
+    joined, top = keras.layers.concatenate([layer(ids) for layer in layers]), keras.layers.Dense(3)
+    model = keras.Model(ids, top(joined))
+    make, slots = KERAS_OPTIMIZERS[kind]
+    model.compile(optimizer := make(), "mse")
+    optimizer.build(model.trainable_variables)
+    held = {"other/kernel": top.kernel, "other/step": optimizer.iterations}
+    for name, weight in (("user", layers[0].embeddings), ("item", layers[1].embeddings)):
+        held[f"{name}/parameters"], index = weight, optimizer._get_variable_index(weight)
+        held |= {f"{name}/{slot}": getattr(optimizer, own)[index] for own, slot in slots.items()}
+    index = optimizer._get_variable_index(top.kernel)
+    held |= {f"other/{slot}": getattr(optimizer, own)[index] for own, slot in slots.items()}
+    objects = {"optimizer": optimizer} if beside else {}
+    return save_or_restore(tf.train.Checkpoint(model=model, **objects), path, held, save)
+
+
+def run_slots(path, rows, kind, save):
+    make, slots = SLOT_OPTIMIZERS[kind]
+    optimizer, kernel = make(), tf.Variable(noise((6, 3)))
+    tables = {"user": tf.Variable(noise((rows[0], 3))), "item": tf.Variable(noise((rows[1], 3)))}
+    optimizer.apply_gradients([(weight * 1, weight) for weight in (*tables.values(), kernel)])
+    held, objects = {"other/kernel": kernel}, {}
+    for name, table in tables.items():
+        held[f"{name}/parameters"], objects[name] = table, tf.train.Checkpoint(embeddings=table)
+        held |= {f"{name}/{slot}": optimizer.get_slot(table, own) for own, slot in slots.items()}
+    if kind.startswith("keras"):
+        held["other/step"] = optimizer.iterations
+    checkpoint = tf.train.Checkpoint(trainer=optimizer, kernel=kernel, **objects)
+    return save_or_restore(checkpoint, path, held, save)
 
 
 if __name__ == "__main__":

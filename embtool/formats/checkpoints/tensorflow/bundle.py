@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,6 +42,8 @@ DTYPE_CODES = {
     "uint64": 23,
 }
 _DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
+# Types that NumPy has, but that no table or slot may have.
+_OTHER_VALUES = {8: "complex64", 10: "bool", 18: "complex128"}
 WHOLE_AXIS = -1
 _LONGEST_VARINT = 10
 
@@ -54,15 +56,27 @@ def number_type(code: int) -> np.dtype | None:
     return dtype_named(_DTYPE_NAMES[code]) if code in _DTYPE_NAMES else None
 
 
+def value_type(code: int) -> np.dtype | None:
+    return np.dtype(_OTHER_VALUES[code]) if code in _OTHER_VALUES else number_type(code)
+
+
+def type_name(code: int) -> str:
+    names = {**_DTYPE_NAMES, **_OTHER_VALUES, STRING: "string", VARIANT: "variant"}
+    return names.get(code, f"DataType {code}")
+
+
 @dataclass(frozen=True)
 class Slice:
-    """A run of bytes in a data file: a slice of a variable or, without `extents`, all of it."""
+    """A run of bytes in a data file: a slice of a variable or, without `extents`, all of it.
+
+    checksum: None for new bytes, until they have been written.
+    """
 
     extents: Extents | None
     file: int
     offset: int
     size: int
-    checksum: int
+    checksum: int | None
 
 
 @dataclass(frozen=True)
@@ -177,11 +191,20 @@ def read_string(stored: RowReader) -> bytes:
     return data[take_varints(data, 0, 1)[1] + 4 :]
 
 
-class VariableRows(RowReader):
-    """The rows of a vector or matrix of numbers, put together from slices of any shape."""
+class _BytesAsRows(RowReader):
+    def __init__(self, stored: RowReader, row_type: RowType) -> None:
+        super().__init__(stored.rows // row_type.nbytes, row_type)
+        self._stored = stored
 
-    def __init__(self, variable: Variable, parts: list[SliceBytes]) -> None:
-        dtype = number_type(variable.dtype)
+    def read(self, start: int, out: np.ndarray) -> None:
+        self._stored.read(start * self.row_type.nbytes, np.frombuffer(raw_bytes(out), np.uint8))
+
+
+class VariableRows(RowReader):
+    """The rows of an array of numbers, put together from the bytes of slices of any shape."""
+
+    def __init__(self, variable: Variable, parts: Sequence[RowReader]) -> None:
+        dtype = value_type(variable.dtype)
         assert dtype is not None
         super().__init__(variable.shape[0], RowType(dtype, variable.shape[1:]))
         self._parts = [
@@ -197,7 +220,11 @@ class VariableRows(RowReader):
         """A slice's rows, its columns, and a reader."""
         if number not in self._checked:
             (rows, *rest), stored = self._parts[number]
-            reader = stored.checked_rows(RowType(self.row_type.dtype, tuple(map(len, rest))))
+            row_type = RowType(self.row_type.dtype, tuple(map(len, rest)))
+            if isinstance(stored, SliceBytes):
+                reader = stored.checked_rows(row_type)
+            else:
+                reader = _BytesAsRows(stored, row_type)
             self._checked[number] = rows, tuple(slice(at.start, at.stop) for at in rest), reader
         return self._checked[number]
 
@@ -319,7 +346,7 @@ def _extents(stored: Proto, variable: Variable) -> Extents:
 
 def _check_slice(variable: Variable, part: Slice, stored: tuple[int, tuple[int, ...]]) -> None:
     """`stored` is the dtype and the shape in the part's own entry."""
-    shape, dtype = variable.slice_shape(part), number_type(variable.dtype)
+    shape, dtype = variable.slice_shape(part), value_type(variable.dtype)
     if (
         stored != (variable.dtype, shape)
         or min(part.offset, part.size) < 0
@@ -352,7 +379,7 @@ def bundle_index(variables: Iterable[Variable], file_count: int) -> bytes:
         for part in variable.slices:
             entry = _entry(variable.dtype, variable.slice_shape(part))
             entry.shard_id, entry.offset = part.file, part.offset
-            entry.size, entry.crc32c = part.size, part.checksum
+            entry.size, entry.crc32c = part.size, part.checksum or 0
             if part.extents is None:
                 entries[key] = entry
                 continue

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from embtool.containers.text import read_json
-from embtool.errors import BadInput, unknown
+from embtool.errors import BadInput, listed, unknown
 from embtool.formats.arrays.tables import check_slot_shape
 from embtool.formats.checkpoints.tensorflow import names
 from embtool.formats.checkpoints.tensorflow.bundle import Variable, number_type
 from embtool.formats.checkpoints.tensorflow.names import OPTIMIZER_SLOT, V1, V2, VALUE
+from embtool.formats.checkpoints.tensorflow.optimizer_slots import OptimizerSlots
 from embtool.layout.layout import DIV, MOD
 from embtool.storage.interface import Location
 from embtool.tables.bounds import MAX_DIM
@@ -30,6 +31,7 @@ class Candidate:
 
     implied: it shows signs of being a table.
     order: `div` or `mod`, if a spec says.
+    under_optimizer: an optimizer object keeps slots for it.
     """
 
     name: str
@@ -38,10 +40,16 @@ class Candidate:
     optimizer: Optimizer | None
     implied: bool
     order: str | None = None
+    under_optimizer: bool = False
 
     @property
     def key(self) -> str:
         return self.arrays[PARAMETERS].key
+
+    @property
+    def spellings(self) -> set[str]:
+        """What `--table` may call it."""
+        return {self.name, self.key, self.key.removesuffix(VALUE)}
 
     @property
     def rows(self) -> int:
@@ -81,6 +89,11 @@ def _owner(item: Candidate) -> str:
     return names.split_object_key(item.key)[0]
 
 
+def _has_rows(variable: Variable, table: Variable) -> bool:
+    is_shaped = variable.shape in (table.shape, table.shape[:1])
+    return is_shaped and number_type(variable.dtype) is not None
+
+
 def _same_rows(table: Variable, ordered: Sequence[Variable], start: str) -> dict[str, Variable]:
     """The variables with a row for each of the table's, by what follows `start` in their keys."""
     found = {}
@@ -88,8 +101,7 @@ def _same_rows(table: Variable, ordered: Sequence[Variable], start: str) -> dict
         variable = ordered[position]
         if not variable.key.startswith(start):
             break
-        has_rows = variable.shape in (table.shape, table.shape[:1])
-        if has_rows and number_type(variable.dtype) is not None:
+        if _has_rows(variable, table):
             found[variable.key[len(start) :]] = variable
     return found
 
@@ -136,7 +148,79 @@ def _v2(table: Variable, ordered: Sequence[Variable], marked: Collection[str]) -
     implied = is_named or bool(own) or _is_partitioned_table(table, last)
     says_little = last in TABLE_WORDS + _DENSE_WORDS or last.isdigit() or not last
     name = path if says_little else last
-    return Candidate(name, V2, _with_slots(table, *own, *others), optimizer, implied)
+    arrays = _with_slots(table, *own, *others)
+    return Candidate(name, V2, arrays, optimizer, implied, under_optimizer=bool(others))
+
+
+def with_optimizer_slots(
+    found: list[Candidate],
+    optimizer: OptimizerSlots,
+    wanted: Collection[str],
+    variables: Mapping[str, Variable],
+) -> list[Candidate]:
+    """Give each matrix the slots that an optimizer keeps for it, unless those are picked too."""
+    asked = {item.key for item in found if not item.spellings.isdisjoint(wanted)}
+    changed, taken = [], set()
+    for item in found:
+        table = item.arrays[PARAMETERS]
+        slots = [
+            (slot, variables[key])
+            for slot, key in optimizer.slots.get(item.key, {}).items()
+            if key not in asked and key != item.key and _has_rows(variables[key], table)
+        ]
+        keys = {variable.key for _, variable in slots}
+        others = [pair for pair in item.arrays.items() if pair[1].key not in {item.key, *keys}]
+        taken |= keys
+        changed.append(
+            replace(
+                item,
+                arrays=_with_slots(table, *others, *slots),
+                optimizer=item.optimizer or optimizer.rules.get(item.key),
+                under_optimizer=item.under_optimizer or bool(slots),
+            )
+        )
+    return [item for item in changed if item.key not in taken]
+
+
+def _variable_at(key: object, variables: Mapping[str, Variable], where: str) -> Variable:
+    for spelled in (str(key), f"{key}{VALUE}"):
+        if spelled in variables:
+            return variables[spelled]
+    raise unknown("key", str(key), (key.removesuffix(VALUE) for key in variables), where)
+
+
+def with_told_slots(
+    found: list[Candidate],
+    slots: Mapping[str, str],
+    wanted: Collection[str],
+    variables: Mapping[str, Variable],
+) -> list[Candidate]:
+    """Give each array that the user calls a slot to the one table whose rows it fits."""
+    told = {_variable_at(key, variables, "--slot").key: slot for key, slot in slots.items()}
+    tables = {item.key: item for item in found if item.key not in told}
+    picked = [key for key, item in tables.items() if not item.spellings.isdisjoint(wanted)]
+    picked = picked or [key for key, item in tables.items() if item.implied] or list(tables)
+    for key, slot in told.items():
+        variable, where = variables[key], f"--slot {slot}={key.removesuffix(VALUE)}"
+        if number_type(variable.dtype) is None:
+            raise BadInput(f"{where}: it does not hold numbers.")
+        fitting = [tables[table] for table in picked if _has_rows(variable, variables[table])]
+        if len(fitting) != 1:
+            fits = listed(item.name for item in fitting) or "none of the tables"
+            advice = " Pick one with --table, or list each table's slots with --spec."
+            raise BadInput(
+                f"{where}: its shape, {list(variable.shape)}, fits {fits}."
+                + (advice if fitting else "")
+            )
+        for item in tables.values():
+            if item is not fitting[0] and variable in item.arrays.values():
+                raise BadInput(f"{where}: it is a slot of table {item.name!r}.")
+        item = fitting[0]
+        arrays = {name: held for name, held in item.arrays.items() if held.key != key}
+        if slot in arrays:
+            raise BadInput(f"{where}: table {item.name!r} has {slot!r} at {arrays[slot].key!r}.")
+        tables[item.key] = replace(item, arrays={**arrays, slot: variable})
+    return list(tables.values())
 
 
 def specified(
@@ -163,25 +247,19 @@ def _specified(
     found: Mapping[str, Candidate],
     where: str,
 ) -> Candidate:
-    def variable_at(key: object) -> Variable:
-        for spelled in (str(key), f"{key}{VALUE}"):
-            if spelled in variables:
-                return variables[spelled]
-        raise unknown("key", str(key), variables, where)
-
     if not isinstance(fields, dict) or not isinstance(fields.get("slots", {}), dict):
         raise BadInput(f"{where} must be a JSON object, and so must its slots.")
     if strange := sorted(set(fields).difference(_SPEC_FIELDS)):
         raise unknown("field", strange[0], _SPEC_FIELDS, where)
     if (order := fields.get("layout")) not in (None, DIV, MOD):
         raise unknown("layout", str(order), (DIV, MOD), where)
-    table = variable_at(fields.get("key", usual_key))
+    table = _variable_at(fields.get("key", usual_key), variables, where)
     if not is_matrix(table):
         raise BadInput(f"{where}: {table.key!r} is no matrix of floats, so it cannot be a table.")
     flavour = V2 if table.key.endswith(VALUE) else V1
     item = found.get(table.key) or Candidate(name, flavour, {PARAMETERS: table}, None, implied=True)
     if "slots" in fields:
-        slots = {slot: variable_at(key) for slot, key in fields["slots"].items()}
+        slots = {slot: _variable_at(key, variables, where) for slot, key in fields["slots"].items()}
         for slot, variable in slots.items():
             check_slot_shape(variable.shape, table.shape, f"{where}: slot {slot!r}")
             if number_type(variable.dtype) is None:

@@ -21,6 +21,18 @@ _CHIP_BYTES_LIMIT = 2 * GIB
 _WHOLE = (DIV, 1)
 
 
+def with_inherited_origins(source: Source) -> Source:
+    """A table from elsewhere that replaced one of the checkpoint's takes over its keys."""
+    extras = source.extras_of(names.FORMAT_NAME)
+    origins = extras.about.get("origins", {}) if extras else {}
+    return source.with_tables(
+        table.with_spec(origin=origins[name])
+        if name in origins and not Origin.of(table.spec).keys
+        else table
+        for name, table in source.tables.items()
+    )
+
+
 def flavour_of(table: Table, layout: Layout) -> str:
     """A table stays in its flavour, but v3 needs SparseCores."""
     own = Origin.of(table).flavour
@@ -28,6 +40,7 @@ def flavour_of(table: Table, layout: Layout) -> str:
 
 
 def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
+    source = with_inherited_origins(source)
     flavours = {Origin.of(spec).flavour for spec in source.specs.values()}
     if V3 in flavours:
         if layout.strategy == SPARSECORE or (layout.sparsecores_per_device and not target.strategy):
@@ -97,7 +110,8 @@ def _auto_groups(tables: Sequence[Table], layout: Layout) -> list[list[Table]]:
 def placement_of(table: Table, destination: Destination) -> Placement:
     """Where a v1 or v2 table's rows go. Unless asked, each stays partitioned as it was."""
     layout, origin = destination.layout, Origin.of(table)
-    if layout.strategy == SPARSECORE:  # It lies beside stacks, as a dense model's table does.
+    # Beside stacks, it is a dense model's table.
+    if destination.is_like or layout.strategy == SPARSECORE:
         strategy, shards = origin.order or _WHOLE
     elif origin.layout and not origin.sliced and origin.order == _WHOLE:
         strategy, shards = _WHOLE  # Its trainer partitions other tables, but not this one.
@@ -125,6 +139,17 @@ def warn_of_orders(placements: Mapping[str, Placement], source: Source, asked: b
         log.warning(f"{listed(reordered)} came in mod order but is written in div: see --strategy")
 
 
+def warn_of_slots(table: Table, is_inherited: bool) -> None:
+    """Say if the trainer would look for other slots than the table has."""
+    origin = Origin.of(table)
+    saved = [slot for slot in origin.keys if slot != PARAMETERS]
+    if (is_inherited or origin.under_optimizer) and set(saved) != set(table.slots):
+        log.warning(
+            f"table {table.name!r} has the slots {listed(table.slots) or 'none'}, but its trainer "
+            f"saved {listed(saved) or 'none'}, and will look for those"
+        )
+
+
 def owner_of(table: Table) -> str:
     """The path of the object that holds a v2 or v3 table."""
     return names.split_object_key(Origin.of(table).keys[PARAMETERS])[0]
@@ -149,7 +174,7 @@ def keys_of(table: Table) -> dict[str, str]:
     flavour, old = origin.flavour, origin.keys
     if flavour == V3:
         return object_keys(table, member_name(table))
-    renamed = origin.name != table.name
+    renamed = origin.name != table.name and not origin.under_optimizer
     if flavour == V2:
         name = table.name if renamed else names.split_object_key(old[PARAMETERS])[1]
         keys = object_keys(table, name)
@@ -157,7 +182,7 @@ def keys_of(table: Table) -> dict[str, str]:
     base = table.name if renamed else old[PARAMETERS]
     keys = {slot: f"{base}/{suffix}" for slot, suffix in names.estimator_suffixes(table).items()}
     # A v1 key names its optimizer, so it holds only while the table keeps that one.
-    if origin.optimizer in (None, table.optimizer and table.optimizer.name):
+    if origin.optimizer is None or not table.optimizer or origin.optimizer == table.optimizer.name:
         for slot in keys.keys() & old.keys():
             suffix = old[slot].removeprefix(f"{old[PARAMETERS]}/")
             keys[slot] = old[slot] if suffix == old[slot] else f"{base}/{suffix}"

@@ -15,9 +15,12 @@ def _nodes(graph: Proto) -> Proto:
     return graph.nodes
 
 
-def keys_known_as(stored: bytes, names: Collection[str]) -> set[str]:
+def read_nodes(stored: bytes) -> Proto:
+    return _nodes(protos.parse("ObjectGraph", stored))
+
+
+def keys_known_as(nodes: Proto, names: Collection[str]) -> set[str]:
     """The keys of the variables that some object holds under one of these names."""
-    nodes = _nodes(protos.parse("ObjectGraph", stored))
     held = {child.node_id for node in nodes for child in node.children if child.local_name in names}
     return {attribute.checkpoint_key for number in held for attribute in nodes[number].attributes}
 

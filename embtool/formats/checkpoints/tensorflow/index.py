@@ -13,6 +13,7 @@ from embtool.units import KIB
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5  # After each block: its compression and its checksum.
+_SNAPPY = 1
 _BLOCK_BYTES = 256 * KIB
 _RESTART_INTERVAL = 16
 # Keys share their beginnings, so a few bytes could stand for gigabytes. Restarts rule that out.
@@ -74,12 +75,21 @@ def _block(file: Blob, offset: int, size: int, end: int) -> bytes:
     data = bytes(file.read(offset, size + _TRAILER_BYTES))
     if crc.checksum(data[:-4]) != int.from_bytes(data[-4:], "little"):
         raise Malformed(f"the block at byte {offset:,} fails its CRC check")
-    if data[size]:
-        raise BrokenSource(
-            f"{file.name} is compressed, which embtool does not read. "
-            "Save the checkpoint again with TensorFlow 1.0 or later."
-        )
-    return data[:size]
+    if data[size] not in (0, _SNAPPY):
+        raise Malformed(f"the block at byte {offset:,} has the unknown compression {data[size]}")
+    return _without_snappy(data[:size]) if data[size] else data[:size]
+
+
+def _without_snappy(block: bytes) -> bytes:
+    import pyarrow
+
+    (size,), _ = take_varints(block, 0, 1)
+    if size > MAX_HEADER_BYTES:
+        raise Malformed(f"a compressed block claims to hold {size:,} bytes")
+    try:
+        return pyarrow.decompress(block, size, "snappy", asbytes=True)
+    except OSError:
+        raise Malformed("a block's Snappy compression cannot be undone") from None
 
 
 def _block_entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:

@@ -4,11 +4,12 @@ Each table keeps its keys. The other variables are carried as bytes, with their 
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from embtool.engine.source import Extras
+from embtool.errors import BadInput
 from embtool.formats.checkpoints.tensorflow import crc
 from embtool.formats.checkpoints.tensorflow.bundle import (
     DTYPE_CODES,
@@ -26,13 +27,11 @@ from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import Table
 
 Order = tuple[str, int]  # A strategy and a number of shards.
-_LEFT_OUT_IF_NONE = ("order", "member", "sparsecore")
+_LEFT_OUT_IF_NONE = ("order", "member", "sparsecore", "under_optimizer")
 GLOBAL_STEP = "global_step"
 # A count of saves, which numbers the files of an object checkpoint, is not among them.
-_COUNTERS = (
-    GLOBAL_STEP,
-    *(path + VALUE for path in (GLOBAL_STEP, "optimizer/iter", "optimizer/_iterations", "step")),
-)
+_OF_OPTIMIZER = ("optimizer/iter", "optimizer/inner_optimizer/_iterations", "optimizer/_iterations")
+_COUNTERS = (GLOBAL_STEP, *(path + VALUE for path in (GLOBAL_STEP, *_OF_OPTIMIZER, "step")))
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Origin:
     layout: that of the whole checkpoint, if it had one.
     order: that of this table's rows, for v1 and v2.
     member, sparsecore: the trainer's name for a v3 table, and its layout record in base64.
+    under_optimizer: an optimizer object kept its slots, so the object graph ties its keys together.
     """
 
     flavour: str = V1
@@ -56,6 +56,7 @@ class Origin:
     order: Order | None = None
     member: str | None = None
     sparsecore: str | None = None
+    under_optimizer: bool | None = None
 
     @classmethod
     def of(cls, table: Table) -> "Origin":
@@ -95,28 +96,59 @@ class Carried:
 
     @classmethod
     def counter(cls, key: str, step: int, dtype: int = DTYPE_CODES["int64"]) -> "Carried":
-        data = bytes(raw_bytes(np.array([step], number_type(dtype))))
+        own = np.dtype(number_type(dtype))
+        if step > np.iinfo(own).max:
+            raise BadInput(f"step {step:,} does not fit the checkpoint's {own} counter, {key!r}.")
+        data = bytes(raw_bytes(np.array([step], own)))
         return cls.scalar(key, dtype, data, crc.checksum(data))
 
 
-def find_step(bundle: Bundle) -> tuple[str | None, int]:
-    """The key of the variable that counts steps, if there is one, and its value."""
-    for variable in filter(None, map(bundle.variables.get, _COUNTERS)):
+def find_counters(bundle: Bundle, of_optimizers: Iterable[str]) -> dict[str, int]:
+    """The value of each variable that counts steps, by key. The first gives the tables' step."""
+    found = {}
+    for variable in filter(None, map(bundle.variables.get, (*_COUNTERS, *of_optimizers))):
         dtype = number_type(variable.dtype)
         if not variable.shape and dtype is not None and dtype.kind == "i":
             stored = bundle.stored(variable)[0]
-            return variable.key, max(0, int(stored.slice(0, stored.rows).view(dtype)[0]))
-    return None, 0
+            found[variable.key] = max(0, int(stored.slice(0, stored.rows).view(dtype)[0]))
+    return found
 
 
-def pack(bundle: Bundle, variables: Iterable[Variable], counter: str | None, step: int) -> Extras:
-    records, blobs = [], []
-    for variable in variables:
+def counters_in(extras: Extras) -> Mapping[str, int]:
+    """Older table sets record only the first counter."""
+    about = extras.about
+    return about.get("counters", {about["counter"]: about["step"]} if about["counter"] else {})
+
+
+def pack(
+    bundle: Bundle,
+    variables: Iterable[Variable],
+    counters: Mapping[str, int],
+    tables: Iterable[Table],
+) -> Extras:
+    """The origins of the `tables` are for whichever tables take their places later."""
+    counter, step = next(iter(counters.items()), (None, 0))
+    about = {
+        "prefix": bundle.prefix.name,
+        "counter": counter,
+        "step": step,
+        "counters": counters,
+        "origins": {table.name: table.origin for table in tables},
+    }
+    items = (Carried(variable, bundle.stored(variable)) for variable in variables)
+    return with_packed(Extras(FORMAT_NAME, about, {}), items)
+
+
+def with_packed(extras: Extras, items: Iterable[Carried]) -> Extras:
+    records: list[object] = []
+    blobs: list[RowReader] = []
+    for item in items:
+        variable = item.variable
         parts = [[part.extents, part.checksum] for part in variable.slices]
         records.append([variable.key, variable.dtype, variable.shape, parts])
-        blobs += bundle.stored(variable)
-    about = {"prefix": bundle.prefix.name, "counter": counter, "step": step, "variables": records}
-    return Extras(FORMAT_NAME, about, {str(number): blob for number, blob in enumerate(blobs)})
+        blobs += item.blobs
+    numbered = {str(number): blob for number, blob in enumerate(blobs)}
+    return replace(extras, about={**extras.about, "variables": records}, blobs=numbered)
 
 
 def unpack(extras: Extras) -> Iterator[Carried]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import re
 
@@ -17,6 +18,7 @@ STATE_FILE = "checkpoint"
 _STATE_FIELD = "model_checkpoint_path"
 _SAVED_MODEL_PREFIX = "variables/variables"
 _LONGEST_PREFIX = 200
+_MOST_PARTS = 8
 _OWN_FILE = re.compile(r"(.+)\.(?:index|data-[0-9]{5,}-of-[0-9]{5,})", re.DOTALL)
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,18})", re.DOTALL)
 
@@ -102,7 +104,8 @@ def _in_folder(folder: Location, number: int | None) -> Location:
     if number is None and _is_ours(folder / STATE_FILE):
         state = folder / STATE_FILE  # Read in one request, since each save replaces it.
         stream = Input(io.BytesIO(state.get(MAX_HEADER_BYTES + 1)), str(state))
-        return folder / newest_in_state(whole_text(stream), state)
+        prefixes = [folder / path for path in newest_in_state(whole_text(stream), state)]
+        return next((prefix for prefix in prefixes if index_path(prefix).is_file()), prefixes[0])
     if is_saved_model(folder) and not files_by_prefix(folder):
         folder = (folder / _SAVED_MODEL_PREFIX).parent
     return _choose(folder, list(files_by_prefix(folder)), number, folder)
@@ -120,12 +123,23 @@ def _choose(folder: Location, names: list[str], number: int | None, asked: Locat
     return folder / max(finished, key=lambda name: split_number(name)[1] or 0)
 
 
-def newest_in_state(text: str, where: object) -> str:
-    """The state file may hold a path on the trainer's machine, so only its last part counts."""
+def newest_in_state(text: str, where: object) -> list[str]:
+    """Where the newest checkpoint may lie below the state file's folder, the likeliest first.
+
+    The file may hold a path on the trainer's machine, of which only the end still holds.
+    """
     from embtool.formats.checkpoints.tensorflow import protos
 
     path = os.fsdecode(protos.parse_state(text).model_checkpoint_path)
-    name = re.split(r"[/\\]", path)[-1]
-    if name in ("", ".", "..") or "\0" in name or len(os.fsencode(name)) > _LONGEST_PREFIX:
+    parts = re.split(r"[/\\]", path.removeprefix("./"))
+    last = list(itertools.takewhile(_is_name, reversed(parts[-_MOST_PARTS:])))
+    if not last:
         raise BrokenSource(f"{where} names no checkpoint. Name the checkpoint's prefix instead.")
-    return name
+    ends = ["/".join(reversed(last[: count + 1])) for count in range(len(last))]
+    is_relative = len(last) == len(parts)
+    return ends[::-1] if is_relative else ends
+
+
+def _is_name(part: str) -> bool:
+    is_odd = part in ("", ".", "..") or "\0" in part
+    return not is_odd and len(os.fsencode(part)) <= _LONGEST_PREFIX

@@ -40,8 +40,16 @@ _MESSAGES = {
     },
     "TableLayouts": {"tables": (1, "TableLayout[]")},
     "Child": {"node_id": (1, "int32"), "local_name": (2, "string")},
-    "Attribute": {"name": (1, "string"), "checkpoint_key": (3, "string")},
-    "Slot": {"original_variable_node_id": (1, "int32"), "slot_variable_node_id": (3, "int32")},
+    "Attribute": {
+        "name": (1, "string"),
+        "full_name": (2, "string"),
+        "checkpoint_key": (3, "string"),
+    },
+    "Slot": {
+        "original_variable_node_id": (1, "int32"),
+        "slot_name": (2, "string"),
+        "slot_variable_node_id": (3, "int32"),
+    },
     "Flag": {"value": (1, "bool")},
     "Node": {
         "children": (1, "Child[]"),
@@ -66,6 +74,7 @@ class TableLayout(Protocol):
     num_partitions: int
     total_rows_per_sparse_core_shard: int
     unsharded_shape: Sequence[int]
+    unsharded_padded_shape: Sequence[int]
     sparse_core_shard_row_offset: int
     sparse_core_shard_rotation: int
 

@@ -13,11 +13,14 @@ from embtool.formats.checkpoints.tensorflow.candidates import (
     Candidate,
     find_candidates,
     specified,
+    with_optimizer_slots,
+    with_told_slots,
 )
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, V1, V3, VALUE
-from embtool.formats.checkpoints.tensorflow.origin import Origin, find_step, pack
+from embtool.formats.checkpoints.tensorflow.optimizer_slots import OptimizerSlots, find_optimizers
+from embtool.formats.checkpoints.tensorflow.origin import Origin, find_counters, pack
 from embtool.formats.checkpoints.tensorflow.prefixes import data_path, find_prefix, split_number
-from embtool.formats.checkpoints.tensorflow.protos import TableLayout
+from embtool.formats.checkpoints.tensorflow.protos import Proto, TableLayout
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import Malformed, parsing
 from embtool.layout.layout import DIV, MOD, SPARSECORE, Layout, Stack
@@ -38,7 +41,9 @@ class _Member(Candidate):
 def read(path: Location, hints: Hints) -> Source:
     bundle = Bundle(find_prefix(path, hints.version))
     with parsing(bundle.index):
-        found, records = _candidates(bundle, hints)
+        nodes = graph.read_nodes(bundle.string(names.GRAPH_KEY) or b"")
+        optimizers = find_optimizers(nodes, bundle.variables)
+        found, records = _candidates(bundle, hints, nodes, optimizers)
     if not found:
         held = listed(f"{key} {list(item.shape)}" for key, item in bundle.variables.items())
         raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {held}.")
@@ -48,8 +53,9 @@ def read(path: Location, hints: Hints) -> Source:
         _warn_if_hash_table(item, bundle)
     orders = _orders(chosen, hints.layout, path)
     layout = _layout(chosen, orders, hints.layout, bundle.file_count)
-    counter, step = find_step(bundle)
-    tables = [_table(bundle, item, orders.get(item.name), step, layout) for item in found]
+    counters = find_counters(bundle, (item.counter for item in optimizers if item.counter))
+    step = next(iter(counters.values()), 0)
+    tables = by_name(_table(bundle, item, orders.get(item.name), step, layout) for item in found)
     # A table that was not picked is left behind, but any other matrix travels.
     taken = [item for item in found if item.implied or item.name in wanted]
     used = {*records, *(variable.key for item in taken for variable in item.arrays.values())}
@@ -59,10 +65,10 @@ def read(path: Location, hints: Hints) -> Source:
         str(path),
         FORMAT_NAME,
         (bundle.index, *data),
-        by_name(tables),
+        tables,
         layout,
         version=split_number(bundle.prefix.name)[1],
-        extras=(pack(bundle, rest, counter, step),),
+        extras=(pack(bundle, rest, counters, (tables[item.name].spec for item in chosen)),),
     )
 
 
@@ -76,18 +82,23 @@ def _warn_if_hash_table(item: Candidate, bundle: Bundle) -> None:
         )
 
 
-def _candidates(bundle: Bundle, hints: Hints) -> tuple[list[Candidate], list[str]]:
+def _candidates(
+    bundle: Bundle, hints: Hints, nodes: Proto, optimizers: Sequence[OptimizerSlots]
+) -> tuple[list[Candidate], list[str]]:
     """What could be tables, and the keys of the SparseCore layouts that told."""
-    marked = graph.keys_known_as(bundle.string(names.GRAPH_KEY) or b"", TABLE_WORDS)
+    marked = graph.keys_known_as(nodes, TABLE_WORDS)
     layouts = dict(stacks.read_layouts(bundle))
     members = {key: tables for some in layouts.values() for key, tables in some.items()}
     found = find_candidates(bundle.variables, marked)
+    for optimizer in optimizers:
+        found = with_optimizer_slots(found, optimizer, hints.tables, bundle.variables)
     if hints.spec:
         found = _overridden(found, specified(hints.spec, bundle.variables, found), members)
     if absent := sorted(members.keys() - {item.key for item in found}):
         raise Malformed(
             f"its SparseCore layouts name the stack {absent[0]!r}, which it does not hold"
         )
+    found = with_told_slots(found, hints.slots, hints.tables, bundle.variables)
     found = _distinct([table for item in found for table in _unstack(item, members.get(item.key))])
     if len(found) == 1:
         found = [replace(found[0], implied=True)]
@@ -233,6 +244,7 @@ def _table(
         keys={array: variable.key for array, variable in item.arrays.items()},
         optimizer=item.optimizer.name if item.optimizer else None,
         sliced=item.arrays[PARAMETERS].is_sliced,
+        under_optimizer=item.under_optimizer or None,
         layout=(layout.strategy, layout.shards) if layout else None,
     )
     if isinstance(item, _Member):

@@ -8,7 +8,7 @@ from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.formats.checkpoints.tensorflow import names, protos
 from embtool.formats.checkpoints.tensorflow.bundle import Bundle, Variable
 from embtool.formats.checkpoints.tensorflow.origin import Origin
-from embtool.formats.checkpoints.tensorflow.protos import TableLayout
+from embtool.formats.checkpoints.tensorflow.protos import Proto, TableLayout
 from embtool.formats.metadata import Malformed
 from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
@@ -46,7 +46,7 @@ def check_members(members: Sequence[TableLayout], stack: Variable) -> None:
             1 <= table.num_partitions <= table.num_sparse_cores == cores <= MAX_SHARDS
             and cores % table.num_partitions == 0
             and cores * table.total_rows_per_sparse_core_shard == rows
-            and len(shape) == 2
+            and len(shape) == len(table.unsharded_padded_shape) == 2
             and shape[0] > 0
             and 0 < shape[1] <= width
             and end <= start <= rows // cores - ceil_div(shape[0], cores)
@@ -82,9 +82,26 @@ def cores_per_chip(layout: Layout) -> int:
     return math.gcd(layout.shards, layout.sparsecores_per_device or USUAL_CORES_PER_CHIP)
 
 
+def _saved_layout(table: Table) -> Proto:
+    return protos.parse("TableLayout", base64.b64decode(Origin.of(table).sparsecore or ""))
+
+
+def padded_as_saved(tables: Sequence[Table]) -> PaddedStack:
+    """The stack of these tables, with the padding that its checkpoint had."""
+    saved = {table.name: _saved_layout(table) for table in tables}
+    first = saved[tables[0].name]
+    return PaddedStack(
+        first.num_sparse_cores,
+        first.total_rows_per_sparse_core_shard,
+        first.unsharded_padded_shape[1],
+        {name: member.sparse_core_shard_row_offset for name, member in saved.items()},
+        {name: member.unsharded_padded_shape[0] for name, member in saved.items()},
+    )
+
+
 def describe(table: Table, name: str, stack: Stack, padded: PaddedStack, chips: int) -> TableLayout:
     """A table's layout. The fields that no layout changes stay as its checkpoint had them."""
-    member = protos.parse("TableLayout", base64.b64decode(Origin.of(table).sparsecore or ""))
+    member = _saved_layout(table)
     member.per_sparse_core_batch_size *= member.num_sparse_cores
     member.per_sparse_core_batch_size //= padded.shards
     member.table_name, member.stacked_table_name = name, stack.name

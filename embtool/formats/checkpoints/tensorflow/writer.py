@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,7 +27,13 @@ from embtool.formats.checkpoints.tensorflow.bundle import (
 from embtool.formats.checkpoints.tensorflow.crc import ScatteredChecksum
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, GRAPH_KEY, V3, VALUE
 from embtool.formats.checkpoints.tensorflow.optimizers import for_tensorflow
-from embtool.formats.checkpoints.tensorflow.origin import GLOBAL_STEP, Carried, Origin, unpack
+from embtool.formats.checkpoints.tensorflow.origin import (
+    GLOBAL_STEP,
+    Carried,
+    Origin,
+    counters_in,
+    unpack,
+)
 from embtool.formats.checkpoints.tensorflow.prefixes import (
     STATE_FILE,
     data_path,
@@ -48,6 +55,7 @@ from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import RowType
 
 _USUAL_PREFIX = "model.ckpt"
+_ADAM_POWER = re.compile(r"(^|/)beta[12]_power")
 
 
 @dataclass(frozen=True)
@@ -78,13 +86,17 @@ class Writer(Sink):
 
     def __init__(self, source: Source, destination: Destination) -> None:
         self._layout = destination.layout
+        given, source = source, flavours.with_inherited_origins(source)
         self._source = source.with_tables(
             for_tensorflow(table, flavours.flavour_of(table.spec, self._layout))
             for table in source.tables.values()
         )
+        for name, spec in self._source.specs.items():
+            flavours.warn_of_slots(spec, spec.origin != given.tables[name].spec.origin)
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._extras = source.extras_of(FORMAT_NAME)
-        self._step = max(spec.step for spec in source.specs.values())
+        steps = [spec.step for spec in source.specs.values()]
+        self._step = max(steps) if destination.step is None else destination.step
         self._staging = _staging(destination, self._extras, self._step)
         self.outputs = self._staging.outputs
         self._files: dict[int, Upload] = {}
@@ -93,8 +105,9 @@ class Writer(Sink):
         self._slices: dict[str, list[_SliceWriter]] = {}
         self.transfers: list[Transfer] = []
         records = self._add_tables(destination)
+        self._table_keys = list(self._slices)
         with reading_back(destination.path):
-            carried = self._carried()
+            carried = self._carried(destination)
         self._add_others([*carried, *records])
         self._state = protos.state_text(os.fsencode(self._staging.index.key.stem))
         with reading_back(destination.path):
@@ -103,7 +116,7 @@ class Writer(Sink):
         self.files = len(self._sizes) + (2 if self._staging.folder else 1)
 
     def _read_back(self) -> None:
-        tables = {key: _abridged(self._variables[key]) for key in self._slices}
+        tables = {key: _abridged(self._variables[key]) for key in self._table_keys}
         index = bundle_index((self._variables | tables).values(), len(self._sizes))
         parse_index(MemoryBlob(index, "its index"))
         if self._staging.folder:
@@ -126,7 +139,7 @@ class Writer(Sink):
         records: dict[str, list[protos.TableLayout]] = {}
         for stack in layout.keeping(stacked).stacks_of(stacked):
             owner = flavours.owner_of(tables[stack.tables[0]].spec)
-            records.setdefault(owner, []).extend(self._add_stack(stack))
+            records.setdefault(owner, []).extend(self._add_stack(stack, destination.is_like))
         return [
             Carried.string(
                 names.object_key(owner, names.LAYOUTS_NAME),
@@ -146,13 +159,16 @@ class Writer(Sink):
             write = into_slices(self._add_variable(key, row_type, counts, sliced=sliced))
             self.transfers.append(Transfer([table.readers[array]], write, placement, files=files))
 
-    def _add_stack(self, stack: Stack) -> list[protos.TableLayout]:
+    def _add_stack(self, stack: Stack, is_like: bool) -> list[protos.TableLayout]:
         layout, members = self._layout, [self._source.tables[name] for name in stack.tables]
         first, per_chip = members[0].spec, stacks.cores_per_chip(layout)
         _check_alike(stack, members)
         if stack.tables == (stack.name,):
             stack = replace(stack, name=flavours.member_name(first))
-        padded = pad_stack(stack, self._source.specs, layout.shards)
+        if is_like:
+            padded = stacks.padded_as_saved([table.spec for table in members])
+        else:
+            padded = pad_stack(stack, self._source.specs, layout.shards)
         chips = layout.shards // per_chip
         for array, key in flavours.object_keys(first, stack.name).items():
             own = first.arrays[array]
@@ -207,30 +223,46 @@ class Writer(Sink):
         for key, item in others.items():
             parts = tuple(map(self._place, item.variable.slices))
             self._variables[key] = replace(item.variable, slices=parts)
-            self.transfers += map(self._copy, item.blobs, parts)
+            for blob, part in zip(item.blobs, parts, strict=True):
+                if part.checksum is None:
+                    self.transfers.append(self._copy_with_checksum(key, blob, part))
+                else:
+                    self.transfers.append(self._copy(blob, part))
 
-    def _carried(self) -> list[Carried]:
-        """The other variables, with the step counter at the tables' step."""
-        specs = self._source.specs.values()
-        if len({spec.step for spec in specs}) > 1:
-            log.warning(f"the tables' steps differ, but a checkpoint has one: {self._step:,}")
-        carried = list(unpack(self._extras)) if self._extras else []
-        about = self._extras.about if self._extras else {}
-        for position, item in enumerate(carried):
-            if item.variable.key == about["counter"] and self._step != about["step"]:
-                carried[position] = Carried.counter(
-                    about["counter"], self._step, item.variable.dtype
-                )
-        if not about.get("counter") and (self._extras is None or self._step):
-            if any(flavours.flavour_of(spec, self._layout) == names.V1 for spec in specs):
-                carried.insert(0, Carried.counter(GLOBAL_STEP, self._step))
-            elif self._step:
-                log.warning(f"the checkpoint has no step counter to hold step {self._step:,}")
-        return carried
+    def _carried(self, destination: Destination) -> list[Carried]:
+        """The other variables, with the step counters at the tables' step."""
+        specs, extras, step = self._source.specs.values(), self._extras, self._step
+        if destination.step is None and len({spec.step for spec in specs}) > 1:
+            log.warning(f"the tables' steps differ, but a checkpoint has one: {step:,}")
+        carried = {item.variable.key: item for item in unpack(extras)} if extras else {}
+        counters = counters_in(extras) if extras else {}
+        old_step = extras.about["step"] if extras else 0
+        for key, value in counters.items():
+            # Updates leave alone a counter that counted something else than the tables' steps.
+            if value != step and (destination.step is not None or value == old_step):
+                carried[key] = Carried.counter(key, step, carried[key].variable.dtype)
+        if step != old_step and (powers := [key for key in carried if _ADAM_POWER.search(key)]):
+            log.warning(f"Adam's bias correction stays at step {old_step:,}: {listed(powers)}")
+        if not counters and (extras is None or step):
+            has_v1 = any(flavours.flavour_of(spec, self._layout) == names.V1 for spec in specs)
+            if has_v1 and not destination.is_like:
+                return [Carried.counter(GLOBAL_STEP, step), *carried.values()]
+            if step:
+                log.warning(f"the checkpoint has no step counter to hold step {step:,}")
+        return list(carried.values())
 
     def _copy(self, blob: RowReader, part: Slice) -> Transfer:
         def write(block: Block, values: list[np.ndarray]) -> None:
             self._files[0].write(part.offset + block.start, raw_bytes(values[0]))
+
+        return Transfer([blob], write, Placement(blob.rows), files=1)
+
+    def _copy_with_checksum(self, key: str, blob: RowReader, part: Slice) -> Transfer:
+        writer = _SliceWriter(self._files, part, ScatteredChecksum(part.size))
+        self._slices.setdefault(key, []).append(writer)
+
+        def write(block: Block, values: list[np.ndarray]) -> None:
+            writer.write(block.start, raw_bytes(values[0]))
 
         return Transfer([blob], write, Placement(blob.rows), files=1)
 
@@ -282,8 +314,9 @@ def _staging(destination: Destination, extras: Extras | None, step: int) -> _Sta
     path, hosts = destination.path, destination.layout.hosts
     if destination.is_folder or path.is_folder():
         output = destination.folder()
-        prefix = output.staging / _name_in_folder(extras, step)
+        prefix = output.staging / _name_in_folder(extras, step, destination.step is not None)
         data = [data_path(prefix, host, hosts) for host in range(hosts)]
+        output.marks = [index_path(prefix), prefix.parent / STATE_FILE]
         return _Staging([output], index_path(prefix), data, prefix.parent)
     prefix = path.with_name(path.name.removesuffix(".index") or path.name)
     if prefix.exists():
@@ -299,10 +332,11 @@ def _staging(destination: Destination, extras: Extras | None, step: int) -> _Sta
     return _Staging(outputs, index, data)
 
 
-def _name_in_folder(extras: Extras | None, step: int) -> str:
-    """The source's own name, whose number follows the step if it did so before."""
+def _name_in_folder(extras: Extras | None, step: int, is_asked: bool) -> str:
+    """The source's own name. Its number is the step if that was asked for, or was so before."""
     if extras is None:
         return f"{_USUAL_PREFIX}-{step}"
     name = Key(extras.about["prefix"]).name
     stem, number = split_number(name)
-    return f"{stem}-{step}" if extras.about["counter"] and number == extras.about["step"] else name
+    follows_step = extras.about["counter"] and number == extras.about["step"]
+    return f"{stem}-{step}" if is_asked or follows_step else name
