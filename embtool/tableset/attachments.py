@@ -27,7 +27,7 @@ def blob_datasets(sizes: list[int]) -> list[Dataset]:
 def write_extras(files: SetFiles, extras: Extras) -> StoredExtras:
     sizes = {name: blob.rows for name, blob in extras.blobs.items()}
     datasets = blob_datasets(list(sizes.values()))
-    stem = _copy_into_file(files, EXTRAS, datasets, list(extras.blobs.values()))
+    stem = SingleFile(files, EXTRAS, datasets).copy(list(extras.blobs.values()))
     return StoredExtras(stem, extras.format, extras.about, sizes, extras.left_behind)
 
 
@@ -38,16 +38,6 @@ def read_extras(files: SetFiles, stored: StoredExtras) -> Extras:
     blobs = (blob(*entry) for entry in enumerate(blob_datasets(list(stored.blobs.values()))))
     named = dict(zip(stored.blobs, blobs, strict=True))
     return Extras(stored.format, stored.about, named, stored.left_behind)
-
-
-def _copy_into_file(
-    files: SetFiles, folder: str, datasets: list[Dataset], readers: list[RowReader]
-) -> str:
-    file = SingleFile(files, folder, datasets)
-    for filler, reader in zip(file.fillers, readers, strict=True):
-        for chunk in reader.chunks():
-            filler.append(chunk)
-    return file.finish()
 
 
 def write_sheet(files: SetFiles, sheet: Sheet) -> StoredSheet:

@@ -17,6 +17,7 @@ from embtool.tableset.snapshot import Snapshot
 
 _MOST_PER_DATASET = 20
 _Opener = Callable[[], CheckedRows]
+_Check = Callable[[], Iterable[Damaged]]
 
 
 class Audit:
@@ -39,15 +40,15 @@ class Audit:
             for stem, batch in self._snapshot.manifest.batches.items()
             for number in range(len(batch.files))
         ]
-        return _run_checks(checks, self._run)
+        return self._run_checks(checks)
 
     def check_rows(self) -> list[Problem]:
         """Every checksum of the rows, under their deltas too."""
-        return _check_datasets(_row_datasets(self._snapshot, self._tables), self._run)
+        return self._check_datasets(_row_datasets(self._snapshot, self._tables))
 
     def check_attachments(self) -> list[Problem]:
         """Every checksum of the keys and of the extras."""
-        return _check_datasets(_attached_datasets(self._snapshot, self._tables), self._run)
+        return self._check_datasets(_attached_datasets(self._snapshot, self._tables))
 
     def rows_in_lost_files(self) -> list[Problem]:
         """Which rows lay in the files that are missing or cut. Reads no rows."""
@@ -58,7 +59,7 @@ class Audit:
 
         rows = _row_datasets(self._snapshot, self._tables)
         datasets = (*rows, *_attached_datasets(self._snapshot, self._tables))
-        return _run_checks([functools.partial(check, item) for item in datasets], self._run)
+        return self._run_checks([functools.partial(check, item) for item in datasets])
 
     def check_history(self) -> list[Problem]:
         """The manifests of the older versions that are kept, and the spare one."""
@@ -78,12 +79,22 @@ class Audit:
             problems.append(replace(error.problem, message=message))
         return problems
 
+    def _check_datasets(self, datasets: Iterable[_Opener]) -> list[Problem]:
+        def check(open_dataset: _Opener) -> Iterable[Damaged]:
+            return open_dataset().damage_found()
 
-def _check_datasets(datasets: Iterable[_Opener], run: Run) -> list[Problem]:
-    def check(open_dataset: _Opener) -> Iterable[Damaged]:
-        return open_dataset().damage_found()
+        return self._run_checks([functools.partial(check, item) for item in datasets])
 
-    return _run_checks([functools.partial(check, item) for item in datasets], run)
+    def _run_checks(self, checks: Sequence[_Check]) -> list[Problem]:
+        group = self._run.group
+        pool = ThreadPoolExecutor(max(worker_count(), self._snapshot.root.store.costs.concurrency))
+        try:
+            results = pool.map(_problems_of, checks[group.rank :: group.size])
+            found = [vars(problem) for problems in results for problem in problems]
+        finally:
+            pool.shutdown(cancel_futures=True)
+        records = (record for theirs in group.collect(found) for record in theirs)
+        return list(dict.fromkeys(map(Problem.from_json, records)))
 
 
 def _row_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_Opener]:
@@ -109,22 +120,11 @@ def _attached_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_O
             yield functools.partial(files.file(extras.stem).rows, *entry)
 
 
-def _run_checks(checks: Sequence[Callable[[], Iterable[Damaged]]], run: Run) -> list[Problem]:
-    def attempt(check: Callable[[], Iterable[Damaged]]) -> list[Problem]:
-        problems = []
-        try:
-            for damage, _ in zip(check(), range(_MOST_PER_DATASET), strict=False):
-                problems.append(damage.problem)
-        except Damaged as error:
-            problems.append(error.problem)
-        return problems
-
-    pool = ThreadPoolExecutor(worker_count())
+def _problems_of(check: _Check) -> list[Problem]:
+    problems = []
     try:
-        mine = checks[run.group.rank :: run.group.size]
-        found = [vars(problem) for problems in pool.map(attempt, mine) for problem in problems]
-    finally:
-        pool.shutdown(cancel_futures=True)
-    records = (record for theirs in run.group.collect(found) for record in theirs)
-    problems = (Problem.from_json(item) for item in records)
-    return list(dict.fromkeys(problems))
+        for damage, _ in zip(check(), range(_MOST_PER_DATASET), strict=False):
+            problems.append(damage.problem)
+    except Damaged as error:
+        problems.append(error.problem)
+    return problems

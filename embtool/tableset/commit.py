@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import enum
 import errno
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,15 +14,18 @@ from embtool.errors import BadInput, Conflict, Damaged, log
 from embtool.storage.inputs import check_unchanged
 from embtool.storage.interface import Location
 from embtool.storage.publishing import new_token
+from embtool.storage.staging import already_exists
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft
 from embtool.tableset.history import (
     absent_stems,
     check_manifests_remain,
     clean_up,
+    folders_of,
     next_history,
 )
-from embtool.tableset.manifest import Manifest, encode_checked
+from embtool.tableset.manifest import History, Manifest, encode_checked
+from embtool.tableset.requests import FAILURES
 from embtool.tableset.rescue import last_known
 from embtool.version import __version__
 
@@ -45,24 +49,33 @@ class Commit(Generic[Details]):
     plan: Plan = field(default_factory=Plan)
 
 
+class Start(enum.Enum):
+    """What a draft starts from."""
+
+    NEWEST = enum.auto()
+    NEWEST_OR_EMPTY = enum.auto()  # The set may be new.
+    RESCUE = enum.auto()  # The newest manifest may be damaged.
+    EMPTY = enum.auto()  # Any set that is there is replaced, with its history.
+
+
 def commit(
-    root: Location,
-    run: Run,
-    command: str,
-    edit: Callable[[Draft], Details],
-    *,
-    create: bool,
-    rescue: bool,
+    root: Location, run: Run, command: str, edit: Callable[[Draft], Details], start: Start
 ) -> Commit[Details]:
     writes = run.group.is_chief and not run.dry_run
-    _check_place(root, create)
+    _check_place(root, start)
     with root.store.lock(root.key, run.wait) if writes else contextlib.nullcontext():
-        if writes:
-            _check_place(root, create)  # It may have been replaced while this writer waited.
-            root.store.make_folder(root.key / versions.VERSIONS)
         version, set_id = run.group.from_chief(lambda: (versions.newest_version(root), new_token()))
+        if writes and not version:
+            _check_place(root, start)  # It may have gone while this writer waited.
+        if version and start is Start.EMPTY and not run.force:
+            raise already_exists(root)
+        if writes:
+            root.store.make_folder(root.key / versions.VERSIONS)
         base_bytes = versions.stored_bytes(root, version)
-        base = _base(root, version, rescue) if version else Manifest(set_id)
+        if version and start is not Start.EMPTY:
+            base = _base(root, version, base_bytes, start)
+        else:
+            base = Manifest(set_id, version, history=History(oldest=version + 1))
         if run.once is not None and run.once in base.history.once:
             if writes:  # Whoever committed it may have died before making it durable.
                 (root / versions.VERSIONS).sync()
@@ -75,21 +88,25 @@ def commit(
         return _edit_and_publish(Draft(root, base, run), base_bytes, command, edit)
 
 
-def _base(root: Location, version: int, rescue: bool) -> Manifest:
+def _base(root: Location, version: int, data: bytes | None, start: Start) -> Manifest:
     try:
-        return last_known(root, version) if rescue else versions.read_manifest(root, version)
+        if start is Start.RESCUE:
+            return last_known(root, version)
+        with contextlib.suppress(Damaged):
+            return versions.manifest_from(root, version, data)
+        return versions.read_manifest(root, version)  # It tells damage from pruning.
     except BadInput:
         if _overtaken(root, version):  # And by so many that this version is pruned.
             raise versions.lost_race(root, version + 1) from None
         raise
 
 
-def _check_place(root: Location, create: bool) -> None:
-    if versions.newest_version(root):
+def _check_place(root: Location, start: Start) -> None:
+    if versions.has_version(root):
         return
     # A first commit would clear away data files that may be all that is left of a table.
     check_manifests_remain(root)
-    if not create:
+    if start in (Start.NEWEST, Start.RESCUE):
         cause = "is not a table set" if root.exists() else "does not exist"
         raise BadInput(f"{root} {cause}. Make a set with create or load.")
     if versions.is_something_else(root):
@@ -100,7 +117,7 @@ def _edit_and_publish(
     draft: Draft, base_bytes: bytes | None, command: str, edit: Callable[[Draft], Details]
 ) -> Commit[Details]:
     root, run, base = draft.root, draft.run, draft.base
-    data, offered = b"", False
+    data, offered, sent = b"", False, False
     try:
         details = edit(draft)
         check_unchanged(draft.inputs)
@@ -116,9 +133,10 @@ def _edit_and_publish(
         if data:
             _check_same_set(draft, base_bytes, manifest)
             _sync_folders(root, base, manifest)
+            sent = True
             _publish(draft, manifest, data)
     except BaseException as error:
-        if data and versions.may_be_published(root, base.version + 1, data):
+        if sent and versions.may_be_published(root, base.version + 1, data):
             raise
         is_own_file = any(stem in str(error) for stem in draft.files.new_stems)
         # Once a process has offered its files, only the chief knows if they were published.
@@ -138,7 +156,7 @@ def _edit_and_publish(
 
 def _check_same_set(draft: Draft, base_bytes: bytes | None, manifest: Manifest) -> None:
     """No lock stops `mv` or `cp` from putting another set, or a copy, in this one's place."""
-    are_files_lost = absent_stems(draft.root, manifest).intersection(draft.files.new_stems)
+    are_files_lost = absent_stems(draft.root, manifest.stems.intersection(draft.files.new_stems))
     _check_not_overtaken(draft.root, draft.base.version, base_bytes)
     if are_files_lost:
         raise versions.replaced_meanwhile(draft.root)
@@ -153,17 +171,15 @@ def _check_not_overtaken(root: Location, version: int, base_bytes: bytes | None)
 
 
 def _overtaken(root: Location, version: int) -> bool:
-    return versions.manifest_path(root, version + 1).exists()
+    return versions.stored_bytes(root, version + 1) is not None
 
 
 def _sync_folders(root: Location, base: Manifest, new: Manifest) -> None:
-    known, added = (
-        {stem.partition("/")[0] for stem in stems} for stems in (base.stems, new.stems - base.stems)
-    )
-    for folder in sorted(added):
+    added = folders_of(new.stems - base.stems)
+    for folder in added:
         (root / folder).sync()
     # A killed writer may have made these directories without syncing their names.
-    if added - known or not base.version:
+    if set(added).difference(folders_of(base.stems)) or not base.version:
         root.sync()
     if not base.version:
         with contextlib.suppress(PermissionError):
@@ -194,7 +210,7 @@ def _tidy(root: Location, manifest: Manifest, data: bytes) -> None:
     has_spare = versions.write_spare(root, manifest.version, data)
     try:
         clean_up(root, manifest)
-    except (OSError, Damaged) as error:
+    except FAILURES as error:
         log.warning(f"committed, but the old files of {root} stay for now: {error}")
     if not has_spare:  # There may be room for it now.
         versions.write_spare(root, manifest.version, data)

@@ -1,7 +1,7 @@
 """Deltas: sorted ids with the new values of their rows, laid over a table's base."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 
@@ -15,12 +15,13 @@ from embtool.tables.table import ID
 from embtool.tableset.checksums import CheckedRows, Dataset
 from embtool.tableset.files import SetFiles, SingleFile
 from embtool.tableset.manifest import DELTAS, Batch, Delta, FileRecord, StoredTable
-from embtool.units import ceil_div
+from embtool.units import MIB, ceil_div
 
 Changes = Iterable[tuple[np.ndarray, Mapping[str, np.ndarray]]]
 _FIRST_ARRAY = 2  # After `ids` and `fences`.
 _MERGE_RATIO = 2
 _MOST_DELTAS_EACH = 8  # For each process of a group.
+_CHEAP_BYTES = 8 * MIB  # In a bucket, rewriting this much takes as long as a few requests.
 
 
 def _datasets(table: StoredTable, rows: int) -> list[Dataset]:
@@ -39,6 +40,7 @@ class DeltaFile:
         self._files = files
         self._table = table
         self._delta = delta
+        self._opened: dict[int, CheckedRows] = {}
 
     @cached_property
     def _datasets(self) -> list[Dataset]:
@@ -59,8 +61,12 @@ class DeltaFile:
             first, last = (int(self.ids.reader.slice(row, row + 1)[0]) for row in (start, stop - 1))
             return first, last
 
-        file = self._files.file(self._delta.stem)
-        return file.rows(position, self._datasets[position], self._table.spec.name, ids_between)
+        if position not in self._opened:
+            file, name = self._files.file(self._delta.stem), self._table.spec.name
+            self._opened[position] = file.rows(
+                position, self._datasets[position], name, ids_between
+            )
+        return self._opened[position]
 
 
 class OverlaidRows(RowReader):
@@ -108,17 +114,16 @@ class DeltaWriter:
 
     def append(self, table: StoredTable, rows: int, changes: Changes) -> StoredTable:
         """Add a delta of `rows` rows, which come as batches of ascending ids with all arrays."""
-        file = SingleFile(self._files, DELTAS, _datasets(table, rows))
-        id_filler, fence_filler, *array_fillers = file.fillers
-        written = 0
-        for ids, arrays in changes:
-            id_filler.append(ids)
-            fence_filler.append(ids[-written % FENCE_ROWS :: FENCE_ROWS])
-            for filler, array in zip(array_fillers, table.spec.arrays, strict=True):
-                filler.append(arrays[array])
-            written += len(ids)
-        assert written == rows
-        delta = Delta(file.finish(), rows)
+
+        def batches() -> Iterator[list[np.ndarray]]:
+            written = 0
+            for ids, arrays in changes:
+                fences = ids[-written % FENCE_ROWS :: FENCE_ROWS]
+                yield [ids, fences, *(arrays[array] for array in table.spec.arrays)]
+                written += len(ids)
+            assert written == rows
+
+        delta = Delta(SingleFile(self._files, DELTAS, _datasets(table, rows)).fill(batches()), rows)
         self._unpooled.add(delta.stem)
         return replace(table, deltas=(*table.deltas, delta))
 
@@ -139,7 +144,9 @@ class DeltaWriter:
         """From which delta on this process should merge, if its new deltas have piled up."""
         # In a group, the older deltas hold the other processes' rows too, and so are left alone.
         first = len(self._pooled(table)) if self._group.size > 1 else 0
-        return _merge_start(table.deltas, first)
+        # In a bucket each delta costs every reader some requests, so small ones merge at once.
+        cheap_rows = _CHEAP_BYTES // table.spec.row_bytes if self._files.root.store.is_remote else 0
+        return _merge_start(table.deltas, first, cheap_rows)
 
     def start_of_pooled_merge(self, table: StoredTable) -> int | None:
         """From which delta on the chief should merge, if a group has left very many."""
@@ -167,14 +174,15 @@ class DeltaWriter:
         return [delta for delta in table.deltas if delta.stem not in self._unpooled]
 
 
-def _merge_start(deltas: Sequence[Delta], first: int) -> int | None:
+def _merge_start(deltas: Sequence[Delta], first: int, cheap_rows: int = 0) -> int | None:
     """The oldest delta from `first` on that the newer ones have outgrown, so that all are merged.
 
     Sizes then fall geometrically: a table has few deltas, and a row is rewritten few times.
+    Deltas that have at most `cheap_rows` rows together are merged whatever their sizes.
     """
     newer = sum(delta.rows for delta in deltas[first:])
     for index, delta in enumerate(deltas[first:], first):
         newer -= delta.rows
-        if newer >= _MERGE_RATIO * delta.rows:
+        if newer >= _MERGE_RATIO * delta.rows or 0 < newer <= cheap_rows - delta.rows:
             return index
     return None

@@ -24,7 +24,7 @@ from embtool.tableset import attachments, rescue
 from embtool.tableset.audit import Audit
 from embtool.tableset.checksums import block_rows_for
 from embtool.tableset.deltas import Changes, DeltaWriter
-from embtool.tableset.history import check_kept, next_history, unused_files
+from embtool.tableset.history import check_kept, next_history, unused_sizes
 from embtool.tableset.hostfiles import HostFiles
 from embtool.tableset.keys import write_keys
 from embtool.tableset.manifest import (
@@ -64,7 +64,7 @@ class Draft(Snapshot):
 
     @property
     def is_new(self) -> bool:
-        return self.base.version == 0
+        return not self.base.made_by
 
     def depends_on(self, inputs: Iterable[Location]) -> None:
         """Commit nothing if a pinned file under these has been saved again by then."""
@@ -312,9 +312,6 @@ class Draft(Snapshot):
         """Commit if that would remove any file, even on a full disk. Returns the bytes freed."""
         after = replace(self.manifest, history=self._next_history())
         # Only a commit shows that no running writer owns a file that is meant for this version.
-        unused = (
-            file for made, file in unused_files(self.root, after) if made <= after.version + 1
-        )
-        sizes = [sum(info.size for _, info in file.walk()) for file in unused]
+        sizes = unused_sizes(self.root, after, after.version + 1)
         self.frees_space = self._must_commit = bool(sizes)
         return sum(sizes)

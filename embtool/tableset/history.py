@@ -1,12 +1,14 @@
 """Which versions are kept, and removing the files of those that are not."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from embtool.errors import BadInput, damaged
 from embtool.storage.interface import Location
 from embtool.tableset import versions
 from embtool.tableset.manifest import FOLDERS, STEM, History, Manifest
+from embtool.tableset.requests import delete_all
 
 
 def next_history(base: Manifest, new: Manifest, once: str | None) -> History:
@@ -46,53 +48,86 @@ def _row_files(manifest: Manifest) -> dict[str, list[str]]:
     return {table.id: table.stems for table in manifest.tables.values()}
 
 
-def batch_files(root: Location) -> Iterator[tuple[str, int, str]]:
-    """Each file that is named as a batch's is: its stem, the version it is for, and its path."""
-    for folder in FOLDERS:
-        for name in (root / folder).names():
-            if stem := STEM.match(path := f"{folder}/{name}"):
-                yield stem[0], int(stem[1]), path
+class BatchFile(NamedTuple):
+    """A file that is named as a batch's is. `version` is the one that it was written for."""
+
+    stem: str
+    version: int
+    path: Location
 
 
-def absent_stems(root: Location, manifest: Manifest) -> set[str]:
-    """The manifest's batches of which no file exists."""
-    return manifest.batches.keys() - {stem for stem, _, _ in batch_files(root)}
+def batch_files(root: Location, folders: Iterable[str] | None = None) -> list[BatchFile]:
+    """List the files of these folders, or of all."""
+    if folders is None:
+        folders = [name for name in root.names() if name in FOLDERS]
+    paths = (f"{folder}/{name}" for folder in folders for name in (root / folder).names())
+    return [
+        BatchFile(stem[0], int(stem[1]), root / path)
+        for path in paths
+        if (stem := STEM.match(path))
+    ]
 
 
-def unused_files(root: Location, head: Manifest) -> Iterator[tuple[int, Location]]:
-    """The files that no kept version needs, each with the version that it was written for."""
+def folders_of(stems: Iterable[str]) -> list[str]:
+    return sorted({stem.partition("/")[0] for stem in stems})
+
+
+def absent_stems(root: Location, stems: Collection[str]) -> set[str]:
+    """Those of the batches of which no file exists."""
+    return set(stems) - {file.stem for file in batch_files(root, folders_of(stems))}
+
+
+def _unused(
+    root: Location, head: Manifest, files: Sequence[BatchFile], last: int
+) -> list[Location]:
+    """The files that were written for versions up to `last`, and that no kept version needs."""
     needed = head.batches.keys() | head.history.retired.keys()
-    for stem, version, path in batch_files(root):
-        if stem not in needed:
-            yield version, root / path
-    for name in (root / versions.VERSIONS).names():
-        if temporary := versions.TEMPORARY.fullmatch(name):
-            yield int(temporary[1] or 0), root / versions.VERSIONS / name
+    unused = [file.path for file in files if file.stem not in needed and file.version <= last]
+    # A bucket has no temporary manifests, and this listing grows with the history.
+    for name in () if root.store.is_remote else (root / versions.VERSIONS).names():
+        if (temporary := versions.TEMPORARY.fullmatch(name)) and int(temporary[1] or 0) <= last:
+            unused.append(root / versions.VERSIONS / name)
+    return unused
+
+
+def unused_sizes(root: Location, head: Manifest, last: int) -> list[int]:
+    """The sizes of the files that `clean_up` would remove once version `last` is committed."""
+    unused = _unused(root, head, batch_files(root), last)
+    sizes = dict.fromkeys((path.key for path in unused), 0)
+    for folder in {path.parent for path in unused}:
+        for file, info in folder.walk():
+            # A journal is a folder, which counts as one file.
+            if (key := folder.key / file.key.relative_to(folder.key).parts[0]) in sizes:
+                sizes[key] += info.size
+    return list(sizes.values())
 
 
 def clean_up(root: Location, head: Manifest) -> None:
-    """Remove what no kept version needs, sparing the files of versions still being written."""
+    """Remove what no kept version needs.
+
+    The files of a version that is still being written stay, since its writer may yet publish it.
+    Those of earlier ones can go: each of their numbers is taken for good.
+    """
+    files = batch_files(root)
     # A manifest that strayed in from another set would make all of this one's files look unused.
-    absent = absent_stems(root, head)
+    absent = head.batches.keys() - {file.stem for file in files}
     if absent and not versions.is_pruned(root, head.version):
         raise damaged(root, f"{min(absent)}-* is missing.")
     # Files go first, since a full disk may have no room even for a marker.
-    for version, path in unused_files(root, head):
-        if version <= head.version:
-            path.delete()
+    delete_all(root, _unused(root, head, files, head.version))
     versions.mark_pruned(root, head.history.oldest)
 
 
-def disk_bytes(root: Location) -> int:
-    """The size of all of a set's files."""
-    folders = (root / name for name in (*FOLDERS, versions.VERSIONS))
-    return sum(info.size for folder in folders for _, info in folder.walk())
+def file_sizes(root: Location, oldest: int) -> dict[Location, int]:
+    """The sizes of a set's files, without the empty manifests of the versions before `oldest`."""
+    listings = [(root / name).walk() for name in root.names() if name in FOLDERS]
+    pruned = versions.manifest_path(root, oldest - 1)
+    listings.append(pruned.parent.walk(after=pruned.name))
+    return {file: info.size for listing in listings for file, info in listing}
 
 
 def check_manifests_remain(root: Location) -> None:
     """Data of a second version or later, with no manifest, is a damaged set and not a new one."""
-    if versions.newest_version(root):
-        return
-    later = any(version > 1 for _, version, _ in batch_files(root))
-    if later and not versions.newest_version(root):  # A writer may have published meanwhile.
+    later = any(file.version > 1 for file in batch_files(root))
+    if later and not versions.has_version(root):  # A writer may have published meanwhile.
         raise damaged(root, f"it has data files, but {versions.VERSIONS}/ has lost its manifests.")

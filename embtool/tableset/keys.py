@@ -22,11 +22,8 @@ def write_keys(files: SetFiles, table: Table, keys: Keys) -> KeyFile:
     if len(spooled) != table.rows:
         raise BadInput(f"table {table.name!r} has {table.rows:,} rows but {len(spooled):,} keys.")
     ends, text = spooled.readers()
-    file = SingleFile(files, DATA, key_datasets(ends.rows, text.rows))
-    for filler, reader in zip(file.fillers, (ends, text), strict=True):
-        for chunk in reader.chunks():
-            filler.append(chunk)
-    return KeyFile(file.finish(), text.rows)
+    stem = SingleFile(files, DATA, key_datasets(ends.rows, text.rows)).copy([ends, text])
+    return KeyFile(stem, text.rows)
 
 
 def read_keys(files: SetFiles, table: Table, stored: KeyFile) -> Iterator[list[str]]:

@@ -8,6 +8,7 @@ from embtool.storage.interface import Location
 from embtool.tableset import versions
 from embtool.tableset.history import absent_stems, batch_files
 from embtool.tableset.manifest import Manifest
+from embtool.tableset.requests import for_each
 
 
 def recovered(root: Location, version: int) -> Manifest:
@@ -31,7 +32,7 @@ def _spare_for(root: Location, version: int) -> Manifest | None:
 
 def _has_its_files(root: Location, manifest: Manifest) -> bool:
     """Whether all the files it names exist. False for a manifest copied from another set."""
-    return not absent_stems(root, manifest)
+    return not absent_stems(root, manifest.stems)
 
 
 def last_known(root: Location, newest: int) -> Manifest:
@@ -61,13 +62,18 @@ def last_known(root: Location, newest: int) -> Manifest:
 
 def damaged_manifests(root: Location, head: Manifest) -> dict[int, Problem]:
     """Of the kept versions, but for those already known to be lost."""
-    found = {}
-    for version in range(head.history.oldest, head.version + 1):
-        if version not in head.history.lost:
-            try:
-                if versions.manifest_at(root, version).set_id != head.set_id:
-                    raise damaged(versions.manifest_path(root, version), "it is another set's.")
-            except Damaged as error:
-                found[version] = error.problem
+
+    def problem_of(version: int) -> Problem | None:
+        try:
+            if versions.manifest_at(root, version).set_id != head.set_id:
+                raise damaged(versions.manifest_path(root, version), "it is another set's.")
+        except Damaged as error:
+            return error.problem
+        return None
+
+    history = head.history
+    kept = [item for item in range(history.oldest, head.version + 1) if item not in history.lost]
+    problems = zip(kept, for_each(root, problem_of, kept), strict=True)
+    found = {version: problem for version, problem in problems if problem}
     oldest = versions.oldest_kept(root) if found else 0  # A writer may have pruned meanwhile.
     return {version: problem for version, problem in found.items() if version >= oldest}

@@ -15,7 +15,7 @@ from embtool.tables.table import Table
 from embtool.tableset import attachments, versions
 from embtool.tableset.deltas import DeltaFile, OverlaidRows
 from embtool.tableset.files import SetFiles
-from embtool.tableset.history import disk_bytes
+from embtool.tableset.history import file_sizes
 from embtool.tableset.hostfiles import BaseArray
 from embtool.tableset.keys import read_keys
 from embtool.tableset.manifest import Manifest
@@ -48,8 +48,9 @@ class SetSource(Source):
 
 
 class Snapshot:
-    def __init__(self, root: Location, manifest: Manifest) -> None:
+    def __init__(self, root: Location, manifest: Manifest, *, is_newest: bool = False) -> None:
         self.root = root
+        self._is_newest = is_newest
         self.manifest = manifest
         self.files = SetFiles(root, manifest)
 
@@ -102,12 +103,14 @@ class Snapshot:
     def disk_use(self) -> DiskUse:
         manifest = self.manifest
         deltas = [delta for table in manifest.tables.values() for delta in table.deltas]
-        own = versions.manifest_path(self.root, manifest.version).open().size
+        oldest = manifest.history.oldest if self._is_newest else versions.oldest_kept(self.root)
+        sizes = file_sizes(self.root, oldest)
+        own = sizes.get(versions.manifest_path(self.root, manifest.version), 0)
         return DiskUse(
-            total_bytes=disk_bytes(self.root),
+            total_bytes=sum(sizes.values()),
             version_bytes=own + sum(batch.size for batch in manifest.batches.values()),
             delta_bytes=sum(manifest.batches[delta.stem].size for delta in deltas),
             deltas=len(deltas),
-            oldest_version=versions.oldest_kept(self.root),
+            oldest_version=oldest,
             keep=manifest.history.keep,
         )

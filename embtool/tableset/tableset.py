@@ -12,10 +12,11 @@ from embtool.storage.inputs import check_exists
 from embtool.storage.interface import Location
 from embtool.tableset import rescue, versions
 from embtool.tableset.audit import Audit
-from embtool.tableset.commit import Commit, Details, commit
+from embtool.tableset.commit import Commit, Details, Start, commit
 from embtool.tableset.draft import Draft
 from embtool.tableset.history import check_kept, check_manifests_remain
 from embtool.tableset.manifest import FOLDERS
+from embtool.tableset.requests import for_each
 from embtool.tableset.snapshot import SetSource, Snapshot
 
 
@@ -51,13 +52,15 @@ class TableSet:
         folders = {file.parent for file, _ in place.walk()} if place.is_folder() else set()
         roots += [item.parent for item in folders if item.name in (versions.VERSIONS, *FOLDERS)]
         found = (cls(root) for root in dict.fromkeys([place, *roots]) if versions.is_set(root))
-        return [item for item in found if versions.newest_version(item.root) or item.has_writer()]
+        return [item for item in found if versions.has_version(item.root) or item.has_writer()]
 
     def exists(self) -> bool:
         """Whether it is a set, if only one whose first version is being written.
 
         Raises `Damaged` for what is left of a set that has lost its manifests.
         """
+        if versions.has_version(self.root):
+            return True
         check_manifests_remain(self.root)
         return versions.is_set(self.root)
 
@@ -73,7 +76,8 @@ class TableSet:
 
     def snapshot(self, version: int | None = None) -> Snapshot:
         """The given version, or the newest."""
-        return Snapshot(self.root, versions.read_manifest(self.root, version))
+        manifest = versions.read_manifest(self.root, version)
+        return Snapshot(self.root, manifest, is_newest=version is None)
 
     def commit(
         self,
@@ -89,7 +93,17 @@ class TableSet:
         What `edit` returns is kept in the manifest, for the log. With `create`, the set may be new.
         With `rescue`, its newest manifest may be damaged, and `edit` must replace the contents.
         """
-        return commit(self.root, run, command, edit, create=create, rescue=rescue)
+        start = Start.RESCUE if rescue else Start.NEWEST_OR_EMPTY if create else Start.NEWEST
+        return commit(self.root, run, command, edit, start)
+
+    def commit_anew(
+        self, run: Run, command: str, edit: Callable[[Draft], Details]
+    ) -> Commit[Details]:
+        """Make a new set here, which with `run.force` takes the place of an old one.
+
+        A bucket cannot swap two folders, so the new set's first version follows the old one's last.
+        """
+        return commit(self.root, run, command, edit, Start.EMPTY)
 
     @staticmethod
     def audit(source: SetSource, run: Run) -> Audit:
@@ -98,12 +112,13 @@ class TableSet:
 
     def log(self, last: int | None, limit: int | None) -> list[LogEntry]:
         """At most `limit` of the kept versions, from `last` or the newest back."""
-        check_exists(self.root)
         if not (self.exists() and (newest := versions.newest_version(self.root))):
+            check_exists(self.root)
             raise BadInput(f"{self.root} is not a table set, so it has no log.")
         head = rescue.last_known(self.root, newest)
         check_kept(self.root, head, last := newest if last is None else last)
-        entries = list(map(self._log_entry, range(last, head.history.oldest - 1, -1)[:limit]))
+        kept = range(last, head.history.oldest - 1, -1)[:limit]
+        entries = for_each(self.root, self._log_entry, kept)
         oldest = versions.oldest_kept(self.root)  # A writer may have pruned meanwhile.
         return [entry for entry in entries if entry.version >= oldest]
 

@@ -8,13 +8,15 @@ import xxhash
 
 from embtool.errors import BadInput, Conflict, Damaged, SystemFailure, damaged
 from embtool.storage.interface import Location
-from embtool.tableset.manifest import Manifest, decode
+from embtool.tableset.manifest import FOLDERS, STEM, Manifest, decode
+from embtool.tableset.requests import FAILURES
 
 VERSIONS = "versions"
 TEMPORARY = re.compile(r"(?:([0-9]{8,})|newest)-[0-9a-f]{16}\.tmp")  # What a killed `put` leaves.
 _MANIFEST = re.compile(r"([0-9]{8,})\.json")
 _NEWEST = "newest"  # A line with the last version published, then a spare copy of its manifest.
 _NOTE_BYTES = 64
+_PUT_ATTEMPTS = 3
 
 
 def manifest_path(root: Location, version: int) -> Location:
@@ -28,15 +30,31 @@ def is_set(path: Location) -> bool:
 def is_something_else(path: Location) -> bool:
     """Whether the place is taken by anything but a set or an empty directory."""
     names = path.names()
-    return (VERSIONS not in names) if names else path.exists() and not path.is_folder()
+    if not names:
+        return path.exists() and not path.is_folder()
+    if VERSIONS in names:
+        return False
+    # A bucket has no empty folders, so a first commit that is killed leaves only its data files.
+    inside = [f"{folder}/{name}" for folder in names for name in (path / folder).names()]
+    return not (set(names) <= set(FOLDERS) and inside and all(map(STEM.match, inside)))
+
+
+def has_version(root: Location) -> bool:
+    """Whether any version was published. For a sound set it takes one request."""
+    return bool(noted_version(root) or _listed_after(root, 0))
 
 
 def newest_version(root: Location) -> int:
     """The highest version published, or 0."""
     # Read first: the note is written after its manifest, so the listing cannot be behind it.
     noted = noted_version(root) or 0
-    names = (root / VERSIONS).names()
-    return max(noted, *(int(found[1]) for found in map(_MANIFEST.fullmatch, names) if found), 0)
+    return max([noted, *_listed_after(root, noted)])
+
+
+def _listed_after(root: Location, version: int) -> list[int]:
+    """A set has a name for every version that it ever had, so a listing skips those it can."""
+    names = (root / VERSIONS).names(after=manifest_path(root, version).name)
+    return [int(found[1]) for found in map(_MANIFEST.fullmatch, names) if found]
 
 
 def noted_version(root: Location) -> int | None:
@@ -86,11 +104,15 @@ def read_manifest(root: Location, version: int | None = None) -> Manifest:
 
 def manifest_at(root: Location, version: int) -> Manifest:
     """What the version's own file holds, whether or not the version is kept."""
+    return manifest_from(root, version, stored_bytes(root, version))
+
+
+def manifest_from(root: Location, version: int, data: bytes | None) -> Manifest:
+    """Decode the `stored_bytes` of a version."""
     path = manifest_path(root, version)
-    try:
-        manifest = decode(path.get(), path)
-    except FileNotFoundError:
-        raise damaged(path, "it is missing.") from None
+    if data is None:
+        raise damaged(path, "it is missing.")
+    manifest = decode(data, path)
     if manifest.version != version:
         raise damaged(path, f"it holds version {manifest.version}.")
     return manifest
@@ -124,7 +146,7 @@ def replaced_meanwhile(root: Location) -> Conflict:
 def check_still_kept(root: Location, manifest: Manifest) -> None:
     """Raise `Conflict` if the version's files are gone for a reason that is no damage."""
     with contextlib.suppress(Damaged):
-        if not newest_version(root) or read_manifest(root).set_id != manifest.set_id:
+        if not has_version(root) or read_manifest(root).set_id != manifest.set_id:
             raise replaced_meanwhile(root) from None
     if is_pruned(root, manifest.version):
         raise pruned_meanwhile(root, manifest.version) from None
@@ -140,13 +162,15 @@ def lost_race(root: Location, version: int) -> Conflict:
 def publish(root: Location, version: int, data: bytes) -> None:
     """Make an encoded manifest the set's next version, unless another writer was first."""
     path = manifest_path(root, version)
+    if root.store.is_remote:
+        _put_until_settled(root, version, data)
+        return
     try:
         path.put(data, if_absent=True)
     except (FileExistsError, FileNotFoundError):
         # The winner of a race removes the loser's files. And NFS repeats a request whose answer
         # was lost, and then reports our own write.
-        if path.get() != data:
-            raise lost_race(root, version) from None
+        _check_own(root, version, data, path.get())
     try:
         path.parent.sync()
     except OSError as error:
@@ -156,17 +180,49 @@ def publish(root: Location, version: int, data: bytes) -> None:
         ) from None
 
 
+def _put_until_settled(root: Location, version: int, data: bytes) -> None:
+    """A lost reply looks like a failure or a lost race, so only the stored manifest can tell."""
+    for _ in range(_PUT_ATTEMPTS):
+        try:
+            return manifest_path(root, version).put(data, if_absent=True)
+        except FAILURES as error:
+            cause = str(error)
+        try:
+            stored = stored_bytes(root, version)
+        except FAILURES:
+            continue
+        if stored is not None:
+            return _check_own(root, version, data, stored)
+    raise _in_doubt(root, version, cause)
+
+
+def _check_own(root: Location, version: int, data: bytes, stored: bytes) -> None:
+    """Raise unless the manifest that was found after a failed `put` is this writer's."""
+    if not stored:
+        raise _in_doubt(root, version, "its manifest is empty, as that of a pruned version is")
+    if stored != data:
+        raise lost_race(root, version) from None
+
+
+def _in_doubt(root: Location, version: int, cause: str) -> SystemFailure:
+    return SystemFailure(
+        f"cannot tell whether this command committed version {version} of {root}: "
+        f"{cause.rstrip('.')}. Repeating it with the same --once key is safe; without one, "
+        f"look first: embtool log {root}"
+    )
+
+
 def write_spare(root: Location, version: int, data: bytes) -> bool:
     """Returns whether it could be written. A set is whole without it."""
     try:
         (root / VERSIONS / _NEWEST).put(_note(version) + data)
-    except OSError:
+    except FAILURES:
         return False
     return True
 
 
 def remove_spare(root: Location) -> None:
-    (root / VERSIONS / _NEWEST).delete()
+    (root / VERSIONS / _NEWEST).delete_file()
 
 
 def stored_bytes(root: Location, version: int) -> bytes | None:
@@ -178,11 +234,14 @@ def stored_bytes(root: Location, version: int) -> bytes | None:
 
 
 def may_be_published(root: Location, version: int, data: bytes) -> bool:
-    """False only if this manifest is surely not the one at its version."""
+    """False only if this manifest is not the one at its version, and never will be."""
     try:
-        return stored_bytes(root, version) in (data, b"")
-    except OSError:
+        stored = stored_bytes(root, version)
+    except FAILURES:
         return True
+    if stored is None:
+        return root.store.is_remote  # The request may still be on its way.
+    return stored in (data, b"")
 
 
 def mark_pruned(root: Location, oldest: int) -> None:
