@@ -192,3 +192,29 @@ def test_processes_share_the_work():
     )
     assert_same_bits(arrays_of("out", "user"), filled(FRESH["user"], given))
     assert_same_bits(arrays_of("out", "item"), FRESH["item"])
+
+
+def test_the_step_is_the_templates_or_the_one_given(cli):
+    save("old.npz", "word", 9, 8, "momenta", "velocities")
+    assert "--step" in cli("store old.npz same --like fresh").err
+    assert "--step" not in cli("store old.npz none --like fresh --no-slots").err
+    assert "--step" not in cli("store old.npz later --like fresh --step 5000").err
+    cli("store old.npz zero --like fresh --step 0")
+    for name, step in {"same": STEP, "later": 5000, "zero": 0}.items():
+        assert [path.name for path in Path(name).iterdir()] == [str(step)]
+        assert stored_arrays(f"{name}/{step}/optimizer")["step.value"] == step
+
+
+def test_a_carried_matrix_takes_rows_and_dense_source_brings_the_rest(cli):
+    given = save("old.npz", "small", 3, 6)
+    fresh = stored_arrays(f"fresh/{STEP}/model")
+    cli("store old.npz trained --like fresh --rename small=dense.0 --step 900")
+    trained = stored_arrays("trained/900/model")
+    expected = np.concatenate([given["parameters"], fresh["dense.0"][3:]])
+    assert_same_bits(trained["dense.0"], expected)
+    cli("load trained.emb trained")
+    for source in ("trained", "trained.emb"):
+        for dense, kernel in (("template", fresh["dense.0"]), ("source", expected)):
+            cli(f"store {source} out --like fresh --dense {dense} --force")
+            assert_same_bits(stored_arrays(f"out/{STEP}/model")["dense.0"], kernel)
+            assert stored_arrays(f"out/{STEP}/optimizer")["step.value"] == STEP

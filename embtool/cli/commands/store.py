@@ -54,6 +54,9 @@ def command(
         int | None, usage("--since N", "Only the rows changed since version N.")
     ] = None,
     limits: LimitsOption = None,
+    carry: Annotated[
+        list[str] | None, usage("--carry KEY", "A carried array not tied to rows (repeats).")
+    ] = None,
     like: Annotated[
         str | None, usage("--like TEMPLATE", "Write this checkpoint, with SOURCE's rows in it.")
     ] = None,
@@ -86,6 +89,7 @@ def command(
         dtype=dtype,
         since=since,
         limits=limits,
+        carry=carry or (),
         like=like,
         like_layout=like_layout,
         like_spec=like_spec,

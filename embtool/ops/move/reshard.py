@@ -17,7 +17,7 @@ from embtool.ops.move.relayout import relayout
 from embtool.ops.move.store import write_tables
 from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.sources import ALL, Pick, open_source, set_to_change, split_version
-from embtool.storage.inputs import PathLike
+from embtool.storage.inputs import PathLike, locate
 from embtool.storage.journal import Journal
 from embtool.storage.publishing import Output
 from embtool.tableset import Commit, Draft, TableSet
@@ -45,10 +45,12 @@ def reshard(
         raise BadInput("--once and --if-version guard a set that is changed, so they take no DEST.")
     opened = open_source(source, pick)
     own = all_formats().get(opened.format)
-    if own and own.has_layout and own.write:
+    if own and own.has_layout and own.write and own.keeps(opened, locate(dest)):
         return write_tables(opened, dest, own, target, run, limits=given, resume=True)
     root = set_to_change(dest).root
-    if own:
+    if own and own.has_layout and own.write:
+        log.warning(f"{root} will be a table set, not {own.name}")
+    elif own:
         log.warning(f"{own.name} cannot be written in shards, so {root} will be a table set")
     opened, layout = relayout(opened, target, given, None)
     output = Output(root, destination_for(dest, run).token, is_folder=True, is_set=True)

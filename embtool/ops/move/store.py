@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from embtool.engine.resuming import resumable_job
 from embtool.engine.run import DEFAULT_RUN, Run
@@ -14,6 +13,7 @@ from embtool.formats.catalog import format_to_write
 from embtool.formats.interface import Format
 from embtool.formats.shards import per_shard, shard_files
 from embtool.layout.target import KEEP_LAYOUT, Target
+from embtool.ops.carried import ready_to_write
 from embtool.ops.move.dtypes import Conversion, StoreDetails, without_slots
 from embtool.ops.move.increments import store_since
 from embtool.ops.move.like.template import Like, filled_template
@@ -33,6 +33,7 @@ def store(
     dtype: str | None = None,
     since: int | None = None,
     limits: PathLike | None = None,
+    carry: Sequence[str] = (),
     like: PathLike | None = None,
     like_layout: str | None = None,
     like_spec: PathLike | None = None,
@@ -45,19 +46,22 @@ def store(
 ) -> Written[StoreDetails]:
     """Write tables to `dest`, in `format` or the one that its suffix names.
 
-    With `{shard}` in `dest`, each shard's rows go to a file of their own.
+    With `{shard}` in `dest`, each shard's rows go to a file of their own. `carry` has the keys
+    of carried arrays that are not tied to any table's rows.
 
     With `like`, a trainer's own checkpoint, write that with the source's rows in it. `like_layout`
     and `like_spec` describe it, and `optimizer` and `settings` the source, where they do not say.
     `step` and `dense="source"` replace its step and its carried arrays.
     """
-    path = locate(dest)
+    path, carry = locate(dest), [carry] if isinstance(carry, str) else carry
     if like is not None:
         if flag := _first_given(format=format, dtype=dtype, since=since):
             raise BadInput(f"--like takes no {flag}: the output is just like {like}.")
         if target or per_shard.is_pattern(path):
             raise BadInput(f"--like takes no layout: the output has that of {like}.")
-        how = Like(like, like_layout, like_spec, slots, optimizer, settings or {}, step, dense)
+        how = Like(
+            like, like_layout, like_spec, slots, optimizer, settings or {}, step, dense, carry
+        )
         return _store_like(open_source(source, pick), dest, how, limits, run)
     if flag := _first_given(
         like_layout=like_layout,
@@ -75,7 +79,7 @@ def store(
         chosen = format_to_write(path, format)
     if target and not chosen.has_layout:
         log.warning(f"{chosen.name} holds rows in id order, so the layout does not apply to it")
-    opened = open_source(source, pick)
+    opened = ready_to_write(open_source(source, pick), chosen, carry)
     if not slots:
         opened = opened.with_tables(map(without_slots, opened.tables.values()))
     if since is not None:
@@ -140,4 +144,6 @@ def write_tables(
     job = resumable_job(source, layout, run) if resume else None
     plan = write_output(sink, source.paths, run, job)
     shown = layout if format.has_layout else None
-    return Written(Path(dest), format.name, list(source.tables), shown, plan, not run.dry_run)
+    return Written(
+        locate(dest).for_result(), format.name, list(source.tables), shown, plan, not run.dry_run
+    )

@@ -41,6 +41,12 @@ def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
     if optimizer is None:
         return table
     what, settings = f"table {spec.name!r}", in_force(optimizer)
+    # A table that is back from a SparseCore trainer, in the place of one that had RMSProp.
+    if Origin.of(spec).optimizer == "rmsprop" != optimizer.name and (
+        way := equivalence_to(table, Optimizer("rmsprop"))
+    ):
+        log.warning(f"{what}: its {optimizer.name} is written as the checkpoint's own rmsprop")
+        return for_tensorflow(way.applied(table), flavour)
     offered = _IN_V1 if flavour == V1 else _IN_TPU_EMBEDDING
     if optimizer.name not in {*offered, Origin.of(spec).optimizer}:
         log.warning(

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from embtool.engine.source import CarriedArray, Source
 from embtool.errors import BadInput, listed, log
-from embtool.formats.catalog import all_formats
 from embtool.formats.interface import Format
+from embtool.ops.carried import carried_arrays
 from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.move.like.details import DenseArrays
 from embtool.tables.dtypes import FLOATS, dtype_named
@@ -14,15 +14,11 @@ from embtool.tables.dtypes import FLOATS, dtype_named
 def with_dense_of(source: Source, template: Source, format: Format) -> tuple[Source, DenseArrays]:
     """Replace each carried array that the source has under the same key and in the same shape."""
     extras = template.extras_of(format.name)
-    if not (extras and format.carried and format.with_carried):
+    if not (extras and format.with_carried):
         raise BadInput(
             f"{format.name}'s other arrays cannot be replaced. Leave out --dense source."
         )
-    offered: dict[str, CarriedArray] = {}
-    for item in source.extras:
-        if carried := all_formats()[item.format].carried:
-            offered |= carried(item)
-    own = format.carried(extras)
+    offered, own = carried_arrays(source), carried_arrays(template)
     found = {key: _in_place_of(own[key], offered[key], key) for key in own if key in offered}
     copied = {key: array for key, array in found.items() if array}
     kept = [key for key in own if key not in copied]

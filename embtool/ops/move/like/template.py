@@ -2,13 +2,14 @@
 
 import itertools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.formats.catalog import all_formats
 from embtool.formats.interface import Format
+from embtool.ops.carried import check_left_behind, ready_to_write, with_picked_matrices
 from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.move.like.dense import with_dense_of
 from embtool.ops.move.like.details import LikeDetails, MatchedTable
@@ -35,6 +36,7 @@ class Like:
     settings: Mapping[str, object]
     step: int | None
     dense: str | None
+    carry: Sequence[str]
 
     def __post_init__(self) -> None:
         if self.dense not in (None, *_WHOSE):
@@ -45,9 +47,10 @@ class Like:
 
 def filled_template(source: Source, like: Like) -> tuple[Source, Format, LikeDetails]:
     """The template with the source's rows, its format, and what came from where."""
-    template = _open_template(like, source.tables)
-    format = _format_of(template)
-    _check_names(source, template)
+    whole = _open_template(like, source.tables)
+    format = _format_of(whole)
+    _check_names(source, whole)
+    (template,) = pick_tables([whole], Pick(tables=_taken(whole, source.tables)))
     source = described(source, like.optimizer, like.settings)
     tables, matched = dict(template.tables), []
     for name, table in source.tables.items():
@@ -68,12 +71,16 @@ def filled_template(source: Source, like: Like) -> tuple[Source, Format, LikeDet
     }
     if like.dense == "source":
         template, details["dense"] = with_dense_of(source, template, format)
+        check_left_behind(source, details["dense"]["copied"], like.carry)
+    elif like.carry:
+        log.warning("the carried arrays are the template's, so --carry does not apply")
     paths, identity = (*template.paths, *source.paths), f"{template.identity}+{source.identity}"
-    return replace(template, tables=tables, paths=paths, identity=identity), format, details
+    filled = replace(template, tables=tables, paths=paths, identity=identity)
+    return ready_to_write(filled, format), format, details
 
 
 def _open_template(like: Like, wanted: Collection[str]) -> Source:
-    """Its evident tables, and those of its other matrices that are `wanted`."""
+    """Open it so that those of its other matrices that are `wanted` can be picked."""
 
     def in_own_flags(text: str) -> str:
         return text.replace("--source-layout", "--like-layout").replace("--spec", "--like-spec")
@@ -86,17 +93,20 @@ def _open_template(like: Like, wanted: Collection[str]) -> Source:
     try:
         pick = Pick(source_layout=like.layout, spec=like.spec)
         (whole,) = open_whole([like.template], pick)
-        names = [name for name, table in whole.tables.items() if table.implied or name in wanted]
-        pick = replace(pick, tables=names)
+        names = _taken(whole, wanted)
         if not all(whole.tables[name].implied for name in names):
             # A matrix leaves the carried arrays only if it is asked for.
-            (whole,) = open_whole([like.template], pick)
+            (whole,) = open_whole([like.template], replace(pick, tables=names))
     except BadInput as error:
         error.args = (in_own_flags(str(error)),)
         raise
     finally:
         log.removeFilter(reworded)
-    return pick_tables([whole], pick)[0] if names and not whole.unnamed else whole
+    return with_picked_matrices(whole, wanted)
+
+
+def _taken(template: Source, wanted: Collection[str]) -> list[str]:
+    return [name for name, table in template.tables.items() if table.implied or name in wanted]
 
 
 def _format_of(template: Source) -> Format:
