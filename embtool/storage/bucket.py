@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -14,6 +15,8 @@ from embtool.storage.uploads import PART_BYTES
 from embtool.units import KIB, MIB
 
 _REQUEST_BYTES = 8 * MIB
+_START_BYTES = 64 * KIB
+_FEW_FILES = 32
 _COSTS = Costs(256 * KIB, _REQUEST_BYTES, concurrency=16, part_bytes=PART_BYTES)
 _Extent = tuple[int, int, int]  # An offset in the object, a size, and an offset in the output.
 
@@ -31,12 +34,21 @@ class BucketBlob(Blob):
 
     def _fetch(self, extents: Sequence[_Extent], out: memoryview) -> None:
         start, stop = extents[0][0], max(offset + size for offset, size, _ in extents)
-        data = client.get(self._key, (start, stop), self._tag)
+        if self._tag and stop <= _START_BYTES:
+            data = _start_of(self._key, self._tag)[start:stop]
+        else:
+            data = client.get(self._key, (start, stop), self._tag)
         if len(data) < stop - start:
             raise self.cut_short()
         for offset, size, place in extents:
             out[place : place + size] = data[offset - start : offset - start + size]
         TRAFFIC.count(read=len(data))
+
+
+@functools.lru_cache(maxsize=128)
+def _start_of(key: Key, tag: str) -> memoryview:
+    """A header is read many times: to tell the format, to parse it, and with the first rows."""
+    return client.get(key, (0, _START_BYTES), tag)
 
 
 def _merged(offsets: Iterable[int], sizes: Iterable[int], gap: int) -> list[list[_Extent]]:
@@ -88,7 +100,18 @@ class BucketStore(Store):
         )
         return Info("folder") if is_folder or not _is_object(key) else None
 
+    def stat_files(self, keys: Sequence[Key]) -> list[Info | None]:
+        """Where a folder holds many of them, one listing costs less than a request for each."""
+        counts = Counter(key.parent for key in keys)
+        listed = {folder: self.entries(folder) for folder in counts if counts[folder] > _FEW_FILES}
+
+        def look(key: Key) -> Info | None:
+            return listed[key.parent].get(key.name) if key.parent in listed else client.head(key)
+
+        return client.together([functools.partial(look, key) for key in keys])
+
     def entries(self, key: Key) -> dict[str, Info]:
+        """What `names` lists, each with what `stat` would give."""
         found = client.list_folder(key) if _is_in_a_bucket(key) else {}
         return {name: found[name] for name in sorted(found) if not name.endswith(lease.SUFFIX)}
 
@@ -158,6 +181,10 @@ class BucketStore(Store):
 
     def is_unfinished(self, keys: Sequence[Key], marks: Sequence[Key]) -> bool:
         return InPlace(self, self._uploads, keys, marks).is_unfinished()
+
+    def check_space(self, key: Key, needed: int) -> None:
+        """There is always room, but a huge object needs larger parts."""
+        self._uploads.estimates[key] = needed
 
     def keep(self, key: Key) -> None:
         self._uploads.keep(key)

@@ -13,17 +13,19 @@ import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from embtool.errors import BadInput, SourceChanged
 from embtool.storage.interface import Bytes, Info, Key
+from embtool.units import MIB
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta, PutMode, PutResult, UpdateVersion
     from obstore.store import ClientConfig, GCSStore, RetryConfig, S3Store
 
+Result = TypeVar("Result")
 REQUESTS_AT_ONCE = 32
-PARTS_AT_ONCE = 8
+_BYTES_AT_ONCE = 64 * MIB  # Of all uploads, though each may always send two parts.
 _WRITER = "embtool-write"  # The metadata by which a writer knows its own object.
 RETRY: "RetryConfig" = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
 # The default of 30 seconds fails large parts on a slow line. Only a user's own endpoint has http.
@@ -77,7 +79,7 @@ def _explained(error: Exception, key: Key) -> Exception:
     sign_in = _HOW_TO_SIGN_IN[key.parts[0]]
     if code == "NoSuchBucket":
         return BadInput(f"the bucket {url_of(Key(*key.parts[:2]))} does not exist.")
-    if code is None and _ASKED_FOR_CREDENTIALS.search(text.replace(key.name, "")):
+    if code is None and _ASKED_FOR_CREDENTIALS.search(text.replace("/".join(key.parts[2:]), "")):
         return PermissionError(errno.EACCES, f"found no credentials that work. {sign_in}", url)
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
@@ -182,7 +184,7 @@ class Parts:
                 name,
                 attributes={_WRITER: self._token},
                 buffer_size=part_bytes,
-                max_concurrency=max(2, PARTS_AT_ONCE // len(self._open)),
+                max_concurrency=max(2, _BYTES_AT_ONCE // part_bytes // len(self._open)),
             )
 
     def append(self, data: Bytes) -> None:
@@ -227,12 +229,11 @@ def delete(key: Key) -> None:
         bucket.delete(name)
 
 
-def together(calls: Sequence[Callable[[], object]]) -> None:
+def together(calls: Sequence[Callable[[], Result]]) -> list[Result]:
     """Make requests at the same time. All have ended when this returns or raises."""
     futures = [_threads().submit(call) for call in calls]
     try:
-        for future in futures:
-            future.result()
+        return [future.result() for future in futures]
     finally:
         concurrent.futures.wait([future for future in futures if not future.cancel()])
 

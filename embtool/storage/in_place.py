@@ -19,14 +19,13 @@ class OpenUploads:
         self._lock = threading.Lock()
         self._uploads: dict[Key, BucketUpload] = {}
         self.publications: list[InPlace] = []
+        self.estimates: dict[Key, int] = {}
 
     def begin(self, key: Key, size: int) -> BucketUpload:
         with self._lock:
-            owner = next((item for item in self.publications if item.covers(key)), None)
-            upload = BucketUpload(key, size, is_held=owner is not None and key in owner.marks)
-            self._uploads[key] = upload
-            if owner:
-                owner.uploads[key] = upload
+            upload = self._uploads[key] = BucketUpload(key, size, self.estimates.pop(key, 0))
+            for publication in self.publications:
+                publication.adopt(upload)
         return upload
 
     def _take(self, key: Key) -> BucketUpload | None:
@@ -47,9 +46,7 @@ class OpenUploads:
     def keep(self, key: Key) -> None:
         self.abandon(key)
         for publication in self.publications:
-            if publication.covers(key):
-                publication.uploads.pop(key, None)
-                publication.kept.add(key)
+            publication.keep(key)
 
 
 class InPlace:
@@ -62,100 +59,117 @@ class InPlace:
     def __init__(
         self, store: Store, open_uploads: OpenUploads, keys: Sequence[Key], marks: Sequence[Key]
     ) -> None:
-        self.marks = marks
-        self.uploads: dict[Key, BucketUpload] = {}
-        self.kept: set[Key] = set()
-        self._store, self._open_uploads, self._keys = store, open_uploads, set(keys)
+        self._store, self._open_uploads = store, open_uploads
+        self._keys, self._marks = set(keys), marks
         self._first, self._name = keys[0], client.url_of(keys[0])
-        self._is_one_object = list(keys) == list(marks) == [self._first]
-        is_file = self._first in marks
+        self._is_folder = self._first not in marks
+        self._is_one_object = len(keys) == 1 and not self._is_folder
         self._lease = lease.Lease(
-            Key(f"{self._first}{lease.SUFFIX}") if is_file else self._first / lease.SUFFIX
+            self._first / lease.SUFFIX if self._is_folder else Key(f"{self._first}{lease.SUFFIX}")
         )
+        self._before: dict[Key, Info] = {}
+        self._uploads: dict[Key, BucketUpload] = {}
+        self._kept: set[Key] = set()
 
-    def covers(self, key: Key) -> bool:
-        return not self._keys.isdisjoint((key, *key.parents))
+    def adopt(self, upload: BucketUpload) -> None:
+        """Publish an upload, if it belongs to these outputs."""
+        key = upload.key
+        if not self._keys.isdisjoint((key, *key.parents)):
+            upload.is_held, upload.if_absent = key in self._marks, key not in self._before
+            self._uploads[key] = upload
+
+    def keep(self, key: Key) -> None:
+        self._uploads.pop(key, None)
+        self._kept.add(key)
 
     def is_unfinished(self) -> bool:
         if self._is_one_object or not self._lease.exists():
             return False
-        return not self.marks or client.head(self.marks[0]) is None
+        return not self._marks or client.head(self._marks[0]) is None
 
     def _present(self) -> dict[Key, Info]:
-        if self._first not in self.marks:
+        if self._is_folder:
             return {file: info for key in self._keys for file, info in self._store.walk(key)}
-        if self._is_one_object:
-            return {self._first: info} if (info := client.head(self._first)) else {}
-        return {
-            folder / name: info
-            for folder in {key.parent for key in self._keys}
-            for name, info in client.list_folder(folder).items()
-            if folder / name in self._keys
-        }
+        keys = sorted(self._keys)
+        found = zip(keys, self._store.stat_files(keys), strict=True)
+        return {key: info for key, info in found if info}
 
     @contextlib.contextmanager
     def publishing(self, force: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if not self._is_one_object:
                 stack.enter_context(self._lease.held(self._name, lease.LAPSE_SECONDS + 2))
-            before = self._present()
-            is_rerun = self._lease.was_abandoned and before.keys().isdisjoint(self.marks[:1])
-            if before and not (force or is_rerun):
+            self._before = self._present()
+            is_marked = not self._before.keys().isdisjoint(self._marks[:1])
+            if self._before and not force and (is_marked or not self._lease.was_abandoned):
                 raise already_exists(self._name)
             self._open_uploads.publications.append(self)
             try:
-                self._unmark(before)
+                self._unmark()
                 yield
-                self._publish(before, force)
+                self._publish(force)
             except BaseException:
-                self._withdraw(before)
+                self._withdraw()
                 raise
             finally:
                 self._open_uploads.publications.remove(self)
-                for key in list(self.uploads):
+                for key in list(self._uploads):
                     self._open_uploads.abandon(key)
 
-    def _unmark(self, before: dict[Key, Info]) -> None:
-        for mark in () if self._is_one_object else reversed(self.marks):
-            if before.pop(mark, None):
+    def _unmark(self) -> None:
+        for mark in () if self._is_one_object else reversed(self._marks):
+            if self._before.pop(mark, None):
                 client.delete(mark)
 
-    def _publish(self, before: dict[Key, Info], force: bool) -> None:
-        client.together([item.complete for item in self.uploads.values() if not item.is_held])
+    def _publish(self, force: bool) -> None:
+        client.together([item.complete for item in self._uploads.values() if not item.is_held])
         if not self._is_one_object and not self._lease.renew():
             raise Conflict(f"another command took over {self._name}. Run this one again.")
-        if before:
-            self._remove_replaced(before, force)
-        for mark in self.marks:
-            try:
-                if mark in self.uploads:
-                    self.uploads[mark].complete(if_absent=mark not in before)
-            except FileExistsError:
-                raise appeared(client.url_of(mark), force) from None
+        if self._before:
+            self._remove_replaced(force)
+        for mark in self._marks:
+            if mark in self._uploads:
+                self._uploads[mark].complete()
 
-    def _remove_replaced(self, before: dict[Key, Info], force: bool) -> None:
+    def _remove_replaced(self, force: bool) -> None:
         """Remove the rest of the old output, but nothing that anyone has written since."""
         now = self._present()
-        if self._is_one_object and now not in (before, {}):
+        if self._is_one_object and now not in (self._before, {}):
             raise appeared(self._name, force)
-        unchanged = {key for key, info in before.items() if now.get(key) == info}
-        old = unchanged - self.uploads.keys() - self.kept
+        unchanged = {key for key, info in self._before.items() if now.get(key) == info}
+        old = unchanged - self._uploads.keys() - self._kept
         if old and not force:
             raise already_exists(client.url_of(min(old)))
         _delete(old)
 
-    def _withdraw(self, before: dict[Key, Info]) -> None:
+    def _withdraw(self) -> None:
         """Remove the objects that this process added, unless they may be part of a whole."""
-        for upload in self.uploads.values():
+        for upload in self._uploads.values():
             upload.abandon()
+        if self._is_one_object:
+            return
         with contextlib.suppress(OSError, EmbtoolError):
-            if self._is_one_object or (self.marks and client.head(self.marks[0])):
-                return
-            if self._lease.renew():
-                _delete(self.uploads.keys() - before.keys())
-                if self._present():
+            is_clear = False
+            try:
+                is_clear = self._remove_added()
+            finally:
+                if not is_clear:
                     self._lease.leave()
                     log.warning(f"{self._name} is left unfinished. Run the command again.")
+
+    def _remove_added(self) -> bool:
+        """Whether that leaves nothing unfinished."""
+        now = self._present()
+        if not now.keys().isdisjoint(self._marks[:1]) or not self._lease.renew():
+            return True
+        added = {
+            key
+            for key, info in now.items()
+            if key not in self._before and key in self._uploads
+            if self._uploads[key].tag == info.tag
+        }
+        _delete(added)
+        return now.keys() == added
 
 
 def _delete(keys: Iterable[Key]) -> None:

@@ -70,8 +70,10 @@ def check_unchanged(locations: Sequence[Location]) -> None:
     """Raise `SourceChanged` if a file that was opened through these pinned ones has changed."""
     roots = {location.key for location in innermost(locations)}
     for location in {id(item.pins): item for item in locations}.values():
-        for key, info in list((location.pins or {}).items()):
-            if not roots.isdisjoint((key, *key.parents)) and location.store.stat(key) != info:
+        pins = dict(location.pins or {})
+        keys = [key for key in pins if not roots.isdisjoint((key, *key.parents))]
+        for key, info in zip(keys, location.store.stat_files(keys), strict=True):
+            if info is None or info.tag != pins[key].tag:
                 raise SourceChanged(location.at(key))
 
 

@@ -10,7 +10,7 @@ import io
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -99,7 +99,9 @@ class Blob(ABC):
 
     def stream(self) -> BinaryIO:
         """A seekable stream, for a library that parses the bytes."""
-        return io.BufferedReader(_BlobStream(self))
+        return io.BufferedReader(
+            _BlobStream(_ReadAhead(self) if self.costs.concurrency > 1 else self)
+        )
 
     def cut_short(self) -> BrokenSource:
         return BrokenSource(f"{self.name} is cut short. Was it copied or saved completely?")
@@ -127,6 +129,34 @@ class _Part(Blob):
         if any(offset + size > self.size for offset, size in zip(offsets, sizes, strict=True)):
             raise self.cut_short()
         self._whole.read_extents((self._start + offset for offset in offsets), sizes, out)
+
+
+class _ReadAhead(Blob):
+    """For one reader that takes little at a time. Requests grow for as long as it reads on."""
+
+    _LEAST_BYTES = 64 * KIB
+
+    def __init__(self, blob: Blob) -> None:
+        self.name, self.size, self._blob = blob.name, blob.size, blob
+        self._start, self._held = 0, bytearray()
+
+    def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
+        for offset, size in zip(offsets, sizes, strict=True):
+            self._fill(offset, out[:size])
+            out = out[size:]
+
+    def _fill(self, offset: int, out: memoryview) -> None:
+        if self._start <= offset:
+            held = memoryview(self._held)[offset - self._start :][: len(out)]
+            out[: len(held)] = held
+            offset, out = offset + len(held), out[len(held) :]
+        if not len(out):
+            return
+        grown = 4 * len(self._held) if offset == self._start + len(self._held) else 0
+        ahead = min(max(self._LEAST_BYTES, grown), 2 * self._blob.costs.request_bytes)
+        size = max(len(out), min(ahead, self.size - offset))
+        self._start, self._held = offset, self._blob.read(offset, size)
+        out[:] = memoryview(self._held)[: len(out)]
 
 
 class _BlobStream(io.RawIOBase):
@@ -288,6 +318,14 @@ class Store(ABC):
         """
         return None
 
+    def stat_files(self, keys: Sequence[Key]) -> list[Info | None]:
+        """`stat` for many keys that are expected to be files."""
+        return [self.stat(key) for key in keys]
+
+    def entries(self, key: Key) -> Mapping[str, Info | None]:
+        """What `names` lists, each with what `stat` would give."""
+        return {name: self.stat(key / name) for name in self.names(key)}
+
     def walk_after(self, key: Key, after: str) -> Iterator[tuple[Key, Info]]:
         return (found for found in self.walk(key) if found[0].relative_to(key).parts[0] > after)
 
@@ -309,6 +347,39 @@ class Store(ABC):
         return key
 
 
+class Pins(dict[Key, Info]):
+    """Each file as it was first opened.
+
+    In a bucket it also keeps all that was looked up or listed, so that nothing is asked twice.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[Key, Info | None] = {}
+        self._listed: dict[Key, Mapping[str, Info | None]] = {}
+        self._walked: dict[Key, list[tuple[Key, Info]]] = {}
+
+    def stat(self, store: Store, key: Key) -> Info | None:
+        if key not in self._seen:
+            listed = self._listed.get(key.parent)
+            self._seen[key] = listed.get(key.name) if listed else store.stat(key)
+        return self._seen[key]
+
+    def names(self, store: Store, key: Key) -> list[str]:
+        if key not in self._listed:
+            known = self._listed.get(key.parent, {}).get(key.name) or self._seen.get(key)
+            self._listed[key] = {} if known and known.kind == "file" else store.entries(key)
+        return list(self._listed[key])
+
+    def walk(self, store: Store, key: Key) -> list[tuple[Key, Info]]:
+        if (info := self._seen.get(key)) and info.kind == "file":
+            return [(key, info)]
+        if key not in self._walked:
+            self._walked[key] = list(store.walk(key))
+            self._seen = dict(self._walked[key]) | self._seen
+        return self._walked[key]
+
+
 @dataclass(frozen=True)
 class Location:
     """An object or a folder in a store, which need not exist. `inputs.locate` parses one.
@@ -318,7 +389,7 @@ class Location:
 
     store: Store
     key: Key
-    pins: dict[Key, Info] | None = field(default=None, compare=False, repr=False)
+    pins: Pins | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.store.describe(self.key)
@@ -361,7 +432,13 @@ class Location:
         real = self.resolved()
         return [real, *map(self.at, real.key.parents)]
 
+    @property
+    def _memory(self) -> Pins | None:
+        return self.pins if self.store.is_remote else None
+
     def stat(self) -> Info | None:
+        if self._memory is not None:
+            return self._memory.stat(self.store, self.key)
         return self.store.stat(self.key)
 
     def exists(self) -> bool:
@@ -380,11 +457,21 @@ class Location:
 
     def names(self, after: str = "") -> list[str]:
         """The sorted names in a folder. With `after`, a bucket lists only the later ones."""
-        return self.store.names_after(self.key, after) if after else self.store.names(self.key)
+        if after:
+            return self.store.names_after(self.key, after)
+        if self._memory is not None:
+            return self._memory.names(self.store, self.key)
+        return self.store.names(self.key)
 
     def walk(self, after: str = "") -> Iterator[tuple["Location", Info]]:
         """Every file at or under this location, or only under the names that follow `after`."""
-        found = self.store.walk_after(self.key, after) if after else self.store.walk(self.key)
+        found: Iterable[tuple[Key, Info]]
+        if after:
+            found = self.store.walk_after(self.key, after)
+        elif self._memory is not None:
+            found = self._memory.walk(self.store, self.key)
+        else:
+            found = self.store.walk(self.key)
         for key, info in found:
             yield self.at(key), info
 
@@ -405,10 +492,10 @@ class Location:
 
     def pinned(self) -> "Location":
         """The same place, to be read as one version: a file that changes can no longer be read."""
-        return self if self.pins is not None else replace(self, pins={})
+        return self if self.pins is not None else replace(self, pins=Pins())
 
     def open(self) -> Blob:
-        info = (self.pins or {}).get(self.key) or self.stat()
+        info = (self.pins and self.pins.get(self.key)) or self.stat()
         if info is None or info.kind == "folder":
             code = errno.EISDIR if info else errno.ENOENT
             raise OSError(code, os.strerror(code), str(self))

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from embtool.errors import Conflict
 from embtool.storage import client
 from embtool.storage.interface import CHUNK_BYTES, Blob, Bytes, Key, Upload
 from embtool.storage.scratch import Scratch
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 PART_BYTES = 8 * MIB
 MOST_PARTS = 10_000
 EARLY_BYTES = 64 * MIB
-_UNSIZED_PART_BYTES = 16 * MIB
+_APPEARED = "something else wrote {} while this command ran, and it was not replaced."
 
 
 class _Waiting:
@@ -62,13 +63,16 @@ class BucketUpload(Upload):
     """Parts are sent as they fill. Nobody sees the object until `complete`.
 
     size: if it is not 0, the object has this size, and is completed by its last byte.
+    estimate: for a size that is not known, since an object's parts are limited in number.
     is_held: it is completed only by whoever publishes it.
+    if_absent: it must not replace anything.
     """
 
-    def __init__(self, key: Key, size: int, *, is_held: bool) -> None:
-        self.key, self.is_held, self.tag = key, is_held, ""
+    def __init__(self, key: Key, size: int, estimate: int = 0) -> None:
+        self.key, self.tag = key, ""
+        self.is_held = self.if_absent = False
         self._size = size
-        self._part_bytes = max(PART_BYTES, -(-size // MOST_PARTS)) if size else _UNSIZED_PART_BYTES
+        self._part_bytes = max(PART_BYTES, -(-(size or 4 * estimate) // MOST_PARTS))
         self._early: dict[int, bytes | Blob | int] = {}
         self._front = 0  # All bytes before it have been passed on.
         self._first_part = bytearray()
@@ -126,7 +130,7 @@ class BucketUpload(Upload):
             self._failure = error  # A part may be missing, so the object must never appear.
             raise
 
-    def complete(self, *, if_absent: bool = False) -> None:
+    def complete(self) -> None:
         """Make the object appear. As on a disk, bytes that were never written are zeros."""
         with self._lock:
             if self.tag:
@@ -140,19 +144,23 @@ class BucketUpload(Upload):
                 self._send_early(offset)
             self._send(max(0, self._size - self._front))
             try:
-                self.tag = self._finish(if_absent)
+                self.tag = self._finish()
             except BaseException as error:
                 self._failure = error
                 raise
             self._parts, self._first_part = None, bytearray()
             self._failure = ValueError(f"{client.url_of(self.key)} is already complete")
 
-    def _finish(self, if_absent: bool) -> str:
+    def _finish(self) -> str:
+        name = client.url_of(self.key)
         if self._parts is None:
-            mode: PutMode = "create" if if_absent else "overwrite"
-            return client.tag_of(client.put(self.key, self._first_part, mode))
-        if if_absent and client.head(self.key):  # GCS has no condition on completing parts.
-            raise FileExistsError(client.url_of(self.key))
+            mode: PutMode = "create" if self.if_absent else "overwrite"
+            try:
+                return client.tag_of(client.put(self.key, self._first_part, mode))
+            except FileExistsError:
+                raise Conflict(_APPEARED.format(name)) from None
+        if self.if_absent and client.head(self.key):  # GCS has no condition on completing parts.
+            raise Conflict(_APPEARED.format(name))
         return client.tag_of(self._parts.complete())
 
     def abandon(self) -> None:
