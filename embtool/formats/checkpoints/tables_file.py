@@ -3,16 +3,20 @@
 The config of a keras-rs `DistributedEmbedding` is one too.
 """
 
+import contextlib
+import hashlib
+import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from embtool.errors import BadInput, listed, unknown
-from embtool.layout.stacking import auto_groups
-from embtool.tables.table import PARAMETERS, Feature, Optimizer, RowType, Setting, Table
+from embtool.errors import BadInput, listed, log, unknown
+from embtool.formats.checkpoints.keras.files import objects_in
+from embtool.layout.stacking import auto_groups, stack_name
+from embtool.tables.table import PARAMETERS, SCHEDULE, Feature, Optimizer, RowType, Setting, Table
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,136 @@ def slots_of(optimizer: Optimizer) -> tuple[str, ...]:
 
 def stacks_of(config: Mapping[str, object], shards: int, where: str) -> list[list[Table]]:
     """The tables on SparseCores, stack by stack in the order saved, each in physical order."""
-    try:
+    with _understanding(where):
         tables = _tables(config, where)
         groups = _groups(config, tables, shards, where)
+    return [[tables[name] for name in group] for group in sorted(groups, key=min)]
+
+
+@dataclass(frozen=True)
+class TablesFile:
+    """The tables on SparseCores that a file describes, for a checkpoint that names its stacks.
+
+    listed_stacks: those that the file spells out. The other tables are stacked automatically.
+    rotation: the `rotation=` that the trainer stacks with, if it passes one.
+    """
+
+    where: str
+    tables: Mapping[str, Table]
+    listed_stacks: Mapping[str, Sequence[str]]
+    rotation: int | None
+
+    @classmethod
+    def of(cls, config: object, where: str) -> "TablesFile":
+        """`config` is a tables file, or a model's config with such layers anywhere in it."""
+        layers: list[dict[str, object]] = []
+        for item in objects_in(config):
+            if isinstance(item.get("tables"), list) and item not in layers:
+                layers.append(item)
+        if not layers:
+            raise BadInput(f'{where} is not a tables file: it has no list of "tables".')
+        tables: dict[str, Table] = {}
+        stacks: dict[str, Sequence[str]] = {}
+        with _understanding(where):
+            for layer in layers:
+                own = _tables(layer, where)
+                if not tables.keys().isdisjoint(own):
+                    raise BadInput(f"{where} lists two tables of one name.")
+                tables |= own
+                if (stacking := _plain(layer.get("table_stacking", "auto"))) != "auto":
+                    stacks |= {
+                        name: group
+                        for name, group in _listed_stacks(stacking, own, where).items()
+                        if not isinstance(stacking, dict) or name in stacking
+                    }
+        rotation = layers[0].get("rotation")
+        if rotation is not None and not (type(rotation) is int and rotation >= 0):
+            raise BadInput(f'{where}: "rotation" must be a whole number, not {rotation!r}.')
+        return cls(where, tables, stacks, rotation)
+
+    def stacks_named(self, names: Sequence[str], shards: int) -> dict[str, list[Table]]:
+        """The tables of each of these stacks, in physical order, as its name tells them."""
+        spoken_for = {table for group in self.listed_stacks.values() for table in group}
+        free = [table for name, table in self.tables.items() if name not in spoken_for]
+        readings = {
+            name: {tuple(self.listed_stacks[name])}
+            if name in self.listed_stacks
+            else _readings(name, free, shards)
+            for name in names
+        }
+        certain = {table for some in readings.values() if len(some) == 1 for table in min(some)}
+        stacks: dict[str, list[Table]] = {}
+        placed: set[str] = set()
+        for name, some in readings.items():
+            groups = [group for group in some if len(some) == 1 or certain.isdisjoint(group)]
+            if len(groups) != 1 or not placed.isdisjoint(groups[0]):
+                raise BadInput(
+                    f"{self.where} does not tell which tables the stack {name!r} holds. List every "
+                    f'table under "tables", and if need be add "table_stacking": '
+                    f"{{{json.dumps(name)}: [its tables, in order]}}."
+                )
+            stacks[name] = [self.tables[table] for table in groups[0]]
+            placed.update(groups[0])
+        if others := [name for name in self.tables if name not in placed]:
+            log.warning(f"{self.where}: left out {listed(others)}, which no stack holds")
+        return stacks
+
+    def in_visiting_order(self, stacks: Collection[Sequence[Table]]) -> list[Table]:
+        """The stacks' tables as the trainer visits them, which decides how it stacks elsewhere.
+
+        That is the order of the features, if known. Otherwise it is the first of these that the
+        stacks agree with: by name, as JAX visits a dict; as listed; stack after stack.
+        """
+        places = {
+            table.name: (number, place)
+            for number, group in enumerate(stacks)
+            for place, table in enumerate(group)
+        }
+        given = [name for name in self.tables if name in places]
+        if all(self.tables[name].features for name in given):
+            return [self.tables[name] for name in given]
+        orders = (sorted(given), given, list(places))
+        order = next(it for it in orders if sorted(it, key=lambda n: places[n][0]) == list(places))
+        return [self.tables[name] for name in order]
+
+
+def _readings(name: str, tables: Sequence[Table], shards: int) -> set[tuple[str, ...]]:
+    """Every list of tables to whose stack the library would give this name."""
+    found = set(_spellings(name, {table.name for table in tables}))
+    if found or "..." not in name:
+        return found
+    # A long name ends in a hash, so groups that auto stacking could have made are tried.
+    for order in (tables, sorted(tables, key=lambda table: table.name)):
+        alike = auto_groups((replace(table, features=()) for table in order), shards, None)
+        for group in (*auto_groups(order, shards, None), *alike):
+            found.update(run for run in _runs(group, name) if stack_name(run) == name)
+    return found
+
+
+def _spellings(name: str, tables: Collection[str]) -> Iterator[tuple[str, ...]]:
+    if name in tables:
+        yield (name,)
+    for cut, char in enumerate(name):
+        if char == "_" and name[:cut] in tables:
+            for rest in _spellings(name[cut + 1 :], {*tables} - {name[:cut]}):
+                yield (name[:cut], *rest)
+
+
+def _runs(group: Sequence[str], name: str) -> Iterable[tuple[str, ...]]:
+    """The runs of tables in a group that start as the shortened name does."""
+    shown = name.rpartition("...")[0]
+    starts = (start for start, table in enumerate(group) if shown.startswith(table[: len(shown)]))
+    return (tuple(group[start : end + 1]) for start in starts for end in range(start, len(group)))
+
+
+@contextlib.contextmanager
+def _understanding(where: str) -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
         raise BadInput(f"{where}: a table or feature has no {error}.") from None
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError, RecursionError):
         raise BadInput(f"{where} is not laid out like a DistributedEmbedding's config.") from None
-    return [[tables[name] for name in group] for group in sorted(groups, key=min)]
 
 
 def _tables(config: Mapping[str, Any], where: str) -> dict[str, Table]:
@@ -116,12 +242,14 @@ def _optimizer(item: Any, where: str) -> Optimizer:
     name, options = (item, {}) if isinstance(item, str) else (item["class_name"], item["config"])
     if (kind := _KINDS.get(name.lower())) is None:
         raise unknown("optimizer", name, _KINDS, where)
-    settings = {
+    settings: dict[str, Setting] = {
         ours: float(options[theirs])
         for theirs, ours in {"learning_rate": "lr", **kind.options}.items()
-        # A schedule is an object, and leaves the table without a learning rate.
         if isinstance(options.get(theirs), int | float) and math.isfinite(options[theirs])
     }
+    if isinstance(schedule := options.get("learning_rate"), dict):
+        text = json.dumps(schedule, sort_keys=True)
+        settings[SCHEDULE] = hashlib.sha256(text.encode()).hexdigest()[:12]
     return Optimizer(name.lower(), {**kind.defaults, **settings})
 
 
@@ -138,12 +266,25 @@ def _groups(
                 'features. Add "feature_configs", or list the stacks in "table_stacking".'
             )
         return groups
-    lists = list.copy([] if stacking is None else stacking)
-    groups = [lists] if lists and isinstance(lists[0], str) else list(map(list.copy, lists))
-    stacked = [name for group in groups for name in group]
+    return list(_listed_stacks(stacking, tables, where).values())
+
+
+def _listed_stacks(stacking: Any, tables: Mapping[str, Table], where: str) -> dict[str, list[str]]:
+    """Every table's stack, by name. `stacking` has one list of tables, several, or named ones."""
+    if isinstance(stacking, dict):
+        named = [(name, list.copy(group)) for name, group in stacking.items()]
+    else:
+        lists = list.copy([] if stacking is None else stacking)
+        groups = [lists] if lists and isinstance(lists[0], str) else list(map(list.copy, lists))
+        named = [(stack_name(list(map(str, group))), group) for group in groups]
+    stacked = [name for _, group in named for name in group]
     for name in stacked:
         if name not in tables:
             raise unknown("table", str(name), tables, f"{where}: table_stacking")
         if stacked.count(name) > 1:
             raise BadInput(f"{where}: table_stacking has {name!r} twice.")
-    return [*filter(None, groups), *([name] for name in tables if name not in stacked)]
+    named = [item for item in named if item[1]]
+    named += [(name, [name]) for name in tables if name not in stacked]
+    if len(dict(named)) < len(named):
+        raise BadInput(f"{where}: table_stacking gives two stacks one name.")
+    return dict(named)

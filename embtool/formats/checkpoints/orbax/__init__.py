@@ -8,6 +8,8 @@ from embtool.engine.sink import Sink
 from embtool.engine.source import CarriedArray, Extras, Source
 from embtool.formats.checkpoints.orbax.steps import claims
 from embtool.formats.interface import Destination, Format, Hints
+from embtool.layout.layout import Layout
+from embtool.layout.target import Target
 
 
 def _read(container: Container, hints: Hints) -> Source:
@@ -23,6 +25,12 @@ def _write(source: Source, destination: Destination) -> Sink:
     if destination.step is not None:
         source = at_step(source, destination.step)
     return CheckpointWriter(source, destination)
+
+
+def _fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
+    from embtool.formats.checkpoints.orbax.writer import fit_layout
+
+    return fit_layout(source, layout, target)
 
 
 def _carried(extras: Extras) -> Mapping[str, CarriedArray]:
@@ -43,6 +51,7 @@ FORMAT = Format(
     _read,
     _write,
     claims=claims,
+    fit_layout=_fit_layout,
     carried=_carried,
     with_carried=_with_carried,
     has_layout=True,

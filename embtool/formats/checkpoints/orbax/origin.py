@@ -25,8 +25,17 @@ NOTE_FILE = "_embtool.json"  # What Orbax and the spec have no place for. Traine
 
 
 @dataclass(frozen=True)
+class SlotLeaf:
+    """Where a slot of an ordinary array was. Unless it `is_wide`, it had one number a row."""
+
+    leaf: Leaf
+    dtype: str
+    is_wide: bool
+
+
+@dataclass(frozen=True)
 class Origin:
-    """An ordinary array has only `leaf`, and a SparseCore table has all the rest.
+    """An ordinary array has only `leaf` and `slot_leaves`, and a SparseCore table has the rest.
 
     home: the node of the tree that held its stack.
     slots: the keys of each slot below the stack's `slot`.
@@ -34,6 +43,7 @@ class Origin:
     leading_axis: `shard` or `device`, if its arrays had three axes.
     spec, stack_spec: its part of the embedding spec, and its stack's without the tables.
     feature_ranks: where its features came among those of all tables.
+    keras_prefix: what came before its stack's name in a variable's name, if keras-rs saved it.
     """
 
     leaf: Leaf | None = None
@@ -44,6 +54,13 @@ class Origin:
     spec: Message = field(default_factory=dict)
     stack_spec: Message = field(default_factory=dict)
     feature_ranks: Sequence[int] = ()
+    keras_prefix: str | None = None
+    slot_leaves: Mapping[str, SlotLeaf] = field(default_factory=dict)
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        """Those of an ordinary array and of its slots."""
+        return [self.leaf, *(slot.leaf for slot in self.slot_leaves.values())] if self.leaf else []
 
     @classmethod
     def of(cls, table: Table) -> "Origin":
@@ -51,13 +68,21 @@ class Origin:
         if record.pop("format", None) != FORMAT_NAME:
             return cls()
         if "leaf" in record:
-            return cls(leaf=Leaf.from_json(record["leaf"]))
+            slot_leaves = {
+                slot: SlotLeaf(Leaf.from_json(item["leaf"]), item["dtype"], item["is_wide"])
+                for slot, item in record.get("slot_leaves", {}).items()
+            }
+            return cls(leaf=Leaf.from_json(record["leaf"]), slot_leaves=slot_leaves)
         slots = {slot: tuple(map(tuple, keys)) for slot, keys in record.pop("slots").items()}
         return cls(home=Leaf.from_json(record.pop("home")), slots=slots, **record)
 
     def to_json(self) -> dict[str, object]:
         if self.leaf:
-            return {"format": FORMAT_NAME, "leaf": self.leaf.to_json()}
+            slot_leaves = {
+                slot: asdict(item) | {"leaf": item.leaf.to_json()}
+                for slot, item in self.slot_leaves.items()
+            }
+            return {"format": FORMAT_NAME, "leaf": self.leaf.to_json(), "slot_leaves": slot_leaves}
         return {
             "format": FORMAT_NAME,
             "home": self.home and self.home.to_json(),
@@ -67,6 +92,7 @@ class Origin:
             "spec": self.spec,
             "stack_spec": self.stack_spec,
             "feature_ranks": list(self.feature_ranks),
+            **({"keras_prefix": self.keras_prefix} if self.keras_prefix else {}),
         }
 
 
@@ -78,6 +104,7 @@ class StepOrigin:
     home: the node of the tree that holds the first stack.
     taken: the paths of the leaves that were tables or slots.
     spec_path, spec: the spec's file, and its fields other than the stacks.
+    carried_stacks: the leaves of the stacks, if only ordinary arrays beside them were taken.
     """
 
     number: int = 0
@@ -88,6 +115,7 @@ class StepOrigin:
     taken: list[str] = field(default_factory=list)
     spec_path: str | None = None
     spec: Message = field(default_factory=dict)
+    carried_stacks: list[LeafJson] = field(default_factory=list)
 
 
 def pack(origin: StepOrigin, files: Files) -> Extras:

@@ -3,14 +3,16 @@
 import itertools
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from embtool.containers.detect import Container
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed, log
-from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf, open_step, outside
+from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, is_counter, open_step, outside
+from embtool.formats.checkpoints.orbax.choosing import find_specs
+from embtool.formats.checkpoints.orbax.described import Described
 from embtool.formats.checkpoints.orbax.optimizers import read_optimizer
 from embtool.formats.checkpoints.orbax.origin import (
     FORMAT_NAME,
@@ -19,14 +21,21 @@ from embtool.formats.checkpoints.orbax.origin import (
     StepOrigin,
     pack,
 )
+from embtool.formats.checkpoints.orbax.plain import plain_tables
 from embtool.formats.checkpoints.orbax.spec import (
-    SPEC_FILE,
     Member,
     Spec,
     StackSpec,
     feature_ranks,
-    read_spec,
-    spec_paths,
+    mismatch,
+)
+from embtool.formats.checkpoints.orbax.stacks import (
+    CORES_PER_DEVICE,
+    Variables,
+    find_stacks,
+    keras_counter,
+    saving_devices,
+    shapes_of,
 )
 from embtool.formats.checkpoints.orbax.steps import find_step
 from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
@@ -36,74 +45,54 @@ from embtool.formats.metadata import parsing
 from embtool.layout.layout import DIV, SPARSECORE, Layout, Limits, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import ACTIVATION_BYTES_LIMIT, auto_stacks_alike
+from embtool.layout.target import SourceLayout
 from embtool.rows.readers import RowReader
-from embtool.storage.inputs import Input, open_input
-from embtool.storage.interface import Key, Location
-from embtool.tables.dtypes import is_float
+from embtool.storage.interface import Key
 from embtool.tables.table import PARAMETERS, Optimizer, Table
 
-_COUNTERS = (("step",), ("step", "value"), ("global_step",), ("global_step", "value"))
-TABLE, SLOT = "table", "slot"
-_CONTAINERS = {"embedding_table", "sc_embedding_variables"}  # Of NNX and Linen.
-_CORES_PER_DEVICE = (2, 4)
-
-
-@dataclass(frozen=True)
-class _Variables:
-    """The node of a tree that holds a stack's `table` and `slot`."""
-
-    node: Leaf
-    table: Array
-    slots: Mapping[Leaf, Array]
-    no_slots: str | None  # The type of the empty `slot`, if there is one.
-
-    @property
-    def name(self) -> str:
-        return self.node.names[-1]
-
-    @property
-    def leaves(self) -> list[Leaf]:
-        return [self.node.child(TABLE), *(self.slots or [self.node.child(SLOT)])]
-
-    @property
-    def slot_names(self) -> list[str]:
-        return [".".join(leaf.names[len(self.node.keys) + 1 :]) for leaf in self.slots]
+_Note = Mapping[str, Any]
 
 
 def read(container: Container, hints: Hints) -> Source:
     path, step = container.location, find_step(container, hints.version)
     checkpoint = open_step(step)
-    spec, spec_path = _find_spec(checkpoint, hints.spec)
-    found = _find_variables(checkpoint, {stack.name for stack in spec.stacks} if spec else ())
     note_path = next((path for path in checkpoint.files if Key(path).name == NOTE_FILE), None)
     counter = _counter(checkpoint)
     steps = (step.number or 0) if counter is None else counter
     with parsing(checkpoint.where):
         note = json.loads(checkpoint.files[note_path].whole()) if note_path else {}
-        if spec:
-            tables, layout = _stacked_tables(checkpoint, spec, found, hints, note)
-            taken = [leaf for variables in found.values() for leaf in variables.leaves]
-        elif found:
-            raise BadInput(
-                f"{checkpoint.where} holds the SparseCore stacks {listed(found)}, but not the "
-                "embedding spec that says where their rows lie. Pass it with --spec FILE."
-            )
-        else:
-            (tables, taken), layout = _plain_tables(checkpoint, hints.tables), None
-        tables = [_with_notes(table, note.get("tables", {}), steps) for table in tables]
-    furthest = max(table.spec.step for table in tables)
+        specs = find_specs(checkpoint, hints.spec)
+        found = find_stacks(checkpoint, specs.stack_names)
+        in_stacks = [leaf for variables in found.values() for leaf in variables.leaves]
+        plain = plain_tables(checkpoint, hints, set(in_stacks), specs.table_names)
+        picked = [table for table in plain if table.implied or table.spec.name in hints.tables]
+        has_stacks = bool(found or specs.stack_names)
+        only_plain = bool(hints.tables) and {*hints.tables} <= {item.spec.name for item in plain}
+        tables: list[SourceTable] = []
+        spec, layout = None, None
+        if has_stacks and not only_plain:
+            spec, described = specs.choose(found, hints.layout)
+            tables, layout = _stacked_tables(checkpoint, spec, described, found, hints, note, steps)
+        elif not has_stacks:
+            _check_in_id_order(checkpoint, plain, hints.layout)
+        tables += (table.with_spec(step=steps) for table in plain)
+        tables = [_with_notes(table, note.get("tables", {})) for table in tables]
+    taken = [leaf for table in picked for leaf in Origin.of(table.spec).leaves]
+    furthest = max(table.spec.step for table in tables if table.implied or not spec)
     origin = StepOrigin(
         furthest if step.number is None else step.number,
         furthest,
         step.prefix,
         step.digits,
         next(iter(found.values())).node.parent.to_json() if found else None,
-        [leaf.path for leaf in taken],
-        spec_path,
+        [leaf.path for leaf in (*in_stacks, *taken) if spec or leaf in taken],
+        specs.path,
         spec.message if spec else {},
+        [] if spec else [leaf.to_json() for leaf in in_stacks],
     )
     others = outside(checkpoint.files, set(origin.taken))
-    rest = {name: item for name, item in others.items() if name not in (note_path, spec_path)}
+    rewritten = () if origin.carried_stacks else (note_path, specs.path)
+    rest = {name: item for name, item in others.items() if name not in rewritten}
     paths = (path, step.folder) if path.is_folder() else (path,)
     return Source(
         container.name,
@@ -116,60 +105,73 @@ def read(container: Container, hints: Hints) -> Source:
     )
 
 
-def _find_spec(checkpoint: Checkpoint, given: Location | None) -> tuple[Spec | None, str | None]:
-    with parsing(checkpoint.where):
-        paths = spec_paths(checkpoint.files)
-    if given is not None:
-        with open_input(given / SPEC_FILE if given.is_folder() else given) as stream:
-            return read_spec(stream), paths[0] if len(paths) == 1 else None
-    if len(paths) > 1:
-        raise BadInput(f"{checkpoint.where} has several specs: {listed(paths)}. Pick with --spec.")
-    if not paths:
-        return None, None
-    stream = Input(checkpoint.files[paths[0]].stream(), f"{checkpoint.where}/{paths[0]}")
-    return read_spec(stream), paths[0]
+def _check_in_id_order(
+    checkpoint: Checkpoint, plain: Sequence[SourceTable], said: SourceLayout | None
+) -> None:
+    """Refuse a checkpoint without stacks if it has no table, or if its rows may be sharded."""
+    if not plain:
+        raise BadInput(f"{checkpoint.where} holds no table, which is a 2-D array of floats.")
+    if said and said.strategy != DIV and said.shards != 1:
+        raise BadInput(
+            f"{checkpoint.where} names no SparseCore stack, so embtool cannot apply "
+            "--source-layout to it. If its rows are sharded, save the variables under their own "
+            "names. If they are in id order, leave the flag out."
+        )
 
 
 def _counter(checkpoint: Checkpoint) -> int | None:
-    for leaf, array in checkpoint.arrays.items():
-        if leaf.names in _COUNTERS and not array.shape and array.dtype and array.dtype.kind in "iu":
-            return max(0, int(ChunkedRows(array).slice(0, 1)[0]))
-    return None
+    counters = (array for leaf, array in checkpoint.arrays.items() if is_counter(leaf, array))
+    return next(map(_count, counters), None)
+
+
+def _count(scalar: Array) -> int:
+    return max(0, int(ChunkedRows(scalar).slice(0, 1)[0]))
 
 
 def _stacked_tables(
     checkpoint: Checkpoint,
     spec: Spec,
-    found: Mapping[str, _Variables],
+    described: Described | None,
+    found: Mapping[str, Variables],
     hints: Hints,
-    note: Mapping[str, Any],
+    note: _Note,
+    steps: int,
 ) -> tuple[list[SourceTable], Layout]:
-    sharded = _is_sharded(checkpoint, spec, found, hints)
-    tables, ranks = [], feature_ranks(spec)
+    sharded = described is not None or _is_sharded(checkpoint, spec, found, hints)
+    tables, ranks = [], described.ranks if described else feature_ranks(spec)
     for stack in spec.stacks:
         for members in [stack.members] if sharded else [(member,) for member in stack.members]:
             variables = found[stack.name if sharded else members[0].name]
             wanted = [member for member in members if member.name in hints.tables] or members
             arrays = _open_arrays(variables, sum(item.rows for item in wanted))
+            counter = keras_counter(checkpoint, variables)
             for member in members:
                 readers = [_unstacked(member, stack, item) if sharded else item for item in arrays]
-                tables.append(_member_table(member, stack, variables, readers, ranks[member.name]))
+                table = _member_table(member, stack, variables, readers, ranks[member.name])
+                tables.append(table.with_spec(step=_count(counter) if counter else steps))
     tables.sort(key=lambda table: min(ranks[table.spec.name]))  # Auto stacking depends on it.
-    layout = _saved_layout(checkpoint, spec, found)
-    if note.get("layout", {}).get("shards") == spec.shards:
+    layout, stack_notes = _saved_layout(checkpoint, spec, found), note.get("stacks", {})
+    if described:
+        layout = replace(described.layout, batch_size=layout.batch_size)
+        stack_notes = {
+            stack.name: {"stride": stack.stride}
+            for stack in layout.stacks
+            if stack.stride is not None
+        }
+    elif note.get("layout", {}).get("shards") == spec.shards:
         layout = replace(layout, **note["layout"])
     specs = [table.spec for table in tables]
-    layout = _with_stacks(layout, spec, specs, note.get("stacks", {}))
+    layout = _with_stacks(layout, spec, specs, stack_notes)
     return tables, layout if sharded else Layout(batch_size=layout.batch_size, stacks=layout.stacks)
 
 
 def _is_sharded(
-    checkpoint: Checkpoint, spec: Spec, found: Mapping[str, _Variables], hints: Hints
+    checkpoint: Checkpoint, spec: Spec, found: Mapping[str, Variables], hints: Hints
 ) -> bool:
     """Without a target, the library's converter unshards the tables but keeps the old spec."""
-    fault, said = _mismatch(spec, found), hints.layout
+    fault, said = mismatch(spec, shapes_of(found)), hints.layout
     unpadded = {member.name: (member.rows, member.dim) for member in spec.members}
-    is_unstacked = unpadded == {name: variables.table.shape for name, variables in found.items()}
+    is_unstacked = unpadded == shapes_of(found)
     if is_unstacked and said and said.strategy == DIV and said.shards in (None, 1):
         return False
     if fault and not is_unstacked:
@@ -181,32 +183,10 @@ def _is_sharded(
     return not fault
 
 
-def _plain_tables(
-    checkpoint: Checkpoint, picked: Sequence[str]
-) -> tuple[list[SourceTable], list[Leaf]]:
-    """Every matrix of floats, and the leaves of those that are going to be taken."""
-    matrices = {
-        leaf: array
-        for leaf, array in checkpoint.arrays.items()
-        if len(array.shape) == 2 and all(array.shape) and array.dtype and is_float(array.dtype)
-    }
-    if not matrices:
-        raise BadInput(f"{checkpoint.where} holds no table, which is a 2-D array of floats.")
-    names = {leaf: leaf.name for leaf in matrices}
-    if len(set(names.values())) < len(names):
-        names = {leaf: leaf.path for leaf in matrices}
-    tables = []
-    for leaf, array in matrices.items():
-        origin = Origin(leaf=leaf).to_json()
-        table = SourceTable.of(names[leaf], {PARAMETERS: ChunkedRows(array)}, origin=origin)
-        tables.append(replace(table, implied=len(matrices) == 1))
-    return tables, [leaf for leaf in matrices if len(matrices) == 1 or names[leaf] in picked]
-
-
-def _with_notes(table: SourceTable, notes: Mapping[str, Any], steps: int) -> SourceTable:
+def _with_notes(table: SourceTable, notes: _Note) -> SourceTable:
     """The table with its step, and with the optimizer that the spec could only call CUSTOM."""
     note = notes.get(table.spec.name, {})
-    table = table.with_spec(step=int(note.get("step", steps)))
+    table = table.with_spec(step=int(note.get("step", table.spec.step)))
     if "optimizer" not in note:
         return table
     origin, names = Origin.of(table.spec), note["slots"]
@@ -218,47 +198,7 @@ def _with_notes(table: SourceTable, notes: Mapping[str, Any], steps: int) -> Sou
     )
 
 
-def _find_variables(checkpoint: Checkpoint, stacks: Collection[str]) -> dict[str, _Variables]:
-    """Every node that has the name of one of the `stacks`, or the form of a stack."""
-    slots: dict[Leaf, dict[Leaf, Array]] = {}
-    for leaf, array in checkpoint.arrays.items():
-        for depth, name in enumerate(leaf.names):
-            if name == SLOT:
-                slots.setdefault(Leaf(leaf.item, leaf.keys[:depth]), {})[leaf] = array
-    found: dict[str, _Variables] = {}
-    for leaf, array in checkpoint.arrays.items():
-        if len(leaf.keys) < 2 or leaf.names[-1] != TABLE:
-            continue
-        node = leaf.parent
-        empty = checkpoint.leaves.get(node.child(SLOT))
-        variables = _Variables(
-            node, array, slots.get(node, {}), empty if isinstance(empty, str) else None
-        )
-        is_stack = (
-            variables.name in stacks or variables.slots or empty or _CONTAINERS & {*node.names}
-        )
-        if is_stack and (first := found.setdefault(variables.name, variables)) is not variables:
-            raise BadInput(
-                f"{checkpoint.where} holds stack {variables.name!r} twice, as "
-                f"{first.node.path} and {node.path}. embtool takes one copy of each stack."
-            )
-    return found
-
-
-def _mismatch(spec: Spec, found: Mapping[str, _Variables]) -> str | None:
-    """Why the arrays are not the stacks that the spec describes."""
-    for stack in spec.stacks:
-        if stack.name not in found:
-            return f"it has no stack {stack.name!r}, but {listed(found) or 'none at all'}"
-        shape = found[stack.name].table.shape
-        rows = math.prod(shape[:-1])
-        if len(shape) not in (2, 3) or (rows, shape[-1]) != (stack.rows, stack.width):
-            return f"stack {stack.name!r} is {list(shape)}, not [{stack.rows}, {stack.width}]"
-    others = found.keys() - {stack.name for stack in spec.stacks}
-    return f"the spec does not describe {listed(sorted(others))}" if others else None
-
-
-def _open_arrays(variables: _Variables, rows_per_pass: int) -> list[ChunkedRows]:
+def _open_arrays(variables: Variables, rows_per_pass: int) -> list[ChunkedRows]:
     """Readers of the stack's table, then of its slots."""
     shape, readers = variables.table.shape, []
     one_a_row = (math.prod(shape[:-1]),)
@@ -281,21 +221,22 @@ def _unstacked(member: Member, stack: StackSpec, array: RowReader) -> RowReader:
 def _member_table(
     member: Member,
     stack: StackSpec,
-    variables: _Variables,
+    variables: Variables,
     readers: Sequence[RowReader],
     ranks: Sequence[int],
 ) -> SourceTable:
     optimizer, slots = read_optimizer(member.optimizer, variables.slot_names)
-    depth, shape = len(variables.node.keys) + 1, variables.table.shape
+    shape = variables.table.shape
     leading_axis = "shard" if shape[0] == stack.shards else "device"
     origin = Origin(
         home=variables.node.parent,
-        slots={own: leaf.keys[depth:] for own, leaf in zip(slots, variables.slots, strict=True)},
+        slots=dict(zip(slots, variables.slots, strict=True)),
         no_slots=variables.no_slots,
         leading_axis=leading_axis if len(shape) == 3 else None,
         spec=member.message,
         stack_spec=stack.message,
         feature_ranks=ranks,
+        keras_prefix=variables.keras_prefix,
     )
     if len({PARAMETERS, *slots}) != len(readers):
         raise BadInput(f"{variables.table.where}: its slots' names collide: {listed(slots)}.")
@@ -309,20 +250,24 @@ def _member_table(
     )
 
 
-def _saved_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, _Variables]) -> Layout:
+def _saved_layout(checkpoint: Checkpoint, spec: Spec, found: Mapping[str, Variables]) -> Layout:
     """The slice that saved the checkpoint, as far as its devices' parts and rotations tell.
 
-    Chunks would mislead: Orbax cuts a large part into several.
+    Chunks would mislead: Orbax cuts a large part into several. So may the shape that a device
+    wrote, since replicas share the writing, and it is only used where no sharding was saved.
     """
     shards, processes, first = spec.shards, checkpoint.processes, next(iter(found.values()))
-    shape, part = first.table.shape, checkpoint.write_shapes[first.node.child(TABLE)]
+    shape, part = first.table.shape, checkpoint.write_shapes[first.leaves[0]]
     counts: list[float] = []  # Evidence of how many SparseCores a device has, the best first.
     if len(shape) == 3:
         counts.append(shards / shape[0])
+    elif devices := saving_devices(checkpoint, first):
+        if devices > 1:
+            counts.append(shards / devices)
     elif part and shape[0] / part[0] > 1:
         counts.append(shards * part[0] / shape[0])
     counts += [stack.physical[1].rotation for stack in spec.stacks if stack.members[1:]]
-    per_device = next((int(n) for n in counts if n in _CORES_PER_DEVICE and shards % n == 0), None)
+    per_device = next((int(n) for n in counts if n in CORES_PER_DEVICE and shards % n == 0), None)
     hosts = processes if processes and shards % processes == 0 else 1
     features = (feature for member in spec.members for feature in member.features)
     batches = [feature.output_shape[0] for feature in features if feature.output_shape]
@@ -343,7 +288,7 @@ def _stack(stack: StackSpec, layout: Layout, note: Mapping[str, int]) -> Stack:
     shards, per_device = layout.shards, layout.sparsecores_per_device
     rotations = tuple(member.rotation % shards for member in stack.physical)
     stride = (rotations[1] - rotations[0]) % shards if rotations[1:] else None
-    usual = {count % shards for count in ((per_device,) if per_device else _CORES_PER_DEVICE)}
+    usual = {count % shards for count in ((per_device,) if per_device else CORES_PER_DEVICE)}
     limits = (
         Limits(*stack.limits, shards, layout.batch_size, bool(note.get("estimated")))
         if any(stack.limits)

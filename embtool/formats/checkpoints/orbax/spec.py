@@ -4,6 +4,7 @@ A `Message` is opaque to other modules. They keep it so that unknown fields are 
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -132,7 +133,10 @@ def spec_paths(files: Files) -> list[str]:
 
 
 def read_spec(stream: Input) -> Spec:
-    text, where = whole_text(stream), stream.name
+    return parse_spec(whole_text(stream), stream.name)
+
+
+def parse_spec(text: str, where: str) -> Spec:
     with parsing(f"the spec {where}"):
         message = textproto.parse(text.split("\n"))
         if not message.get(STACKS):
@@ -196,6 +200,18 @@ def _check(stack: StackSpec, shards: int) -> None:
             raise ValueError(f"table {member.name!r} does not fit its place in {stack.name!r}")
 
 
+def mismatch(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> str | None:
+    """Why arrays of these names and shapes are not the stacks that the spec describes."""
+    for stack in spec.stacks:
+        if (shape := shapes.get(stack.name)) is None:
+            return f"it has no stack {stack.name!r}, but {listed(shapes) or 'none at all'}"
+        rows = math.prod(shape[:-1])
+        if len(shape) not in (2, 3) or (rows, shape[-1]) != (stack.rows, stack.width):
+            return f"stack {stack.name!r} is {list(shape)}, not [{stack.rows}, {stack.width}]"
+    others = shapes.keys() - {stack.name for stack in spec.stacks}
+    return f"the spec does not describe {listed(sorted(others))}" if others else None
+
+
 class _Visit(NamedTuple):
     """The trainer's look at one feature. `offset` is where its samples start in its stack's."""
 
@@ -240,6 +256,35 @@ def spec_text(
         for stack in layout.stacks_of(tables)
     ]
     return "".join(textproto.render(updated(old, stacked_table_specs=stacks)))
+
+
+def saved_spec_text(old: Message, layout: Layout, tables: Mapping[str, Table]) -> str:
+    """The spec that these tables were read with, but with the layout's limits."""
+    stacks = []
+    for stack in layout.stacks:
+        origins = [Origin.of(table) for name, table in tables.items() if name in stack.tables]
+        own = origins[0].stack_spec
+        # The library writes the tables before this field.
+        message = without(own, "activation_mem_bytes_limit")
+        message |= {TABLES: [origin.spec for origin in origins], **own}
+        if stack.limits:
+            message["max_ids_per_partition"] = [spelled(stack.limits.max_ids)]
+            message["max_unique_ids_per_partition"] = [spelled(stack.limits.max_uniques)]
+        stacks.append(message)
+    return "".join(textproto.render(updated(old, stacked_table_specs=stacks)))
+
+
+def saved_padding(tables: Sequence[Table]) -> PaddedStack:
+    """The stack that these tables were read from. Its trainer may pad it unlike the library."""
+    origins = [Origin.of(table) for table in tables]
+    saved = _stack(origins[0].stack_spec | {TABLES: [origin.spec for origin in origins]})
+    return PaddedStack(
+        saved.shards,
+        saved.rows // saved.shards,
+        saved.width,
+        {member.name: member.offset for member in saved.members},
+        {member.name: integer(member.message, "padded_vocab_size") for member in saved.members},
+    )
 
 
 def _stack_message(

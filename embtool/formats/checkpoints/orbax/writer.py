@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
-from embtool.engine.source import Source
+from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.orbax.checkpoint import Leaf, join
 from embtool.formats.checkpoints.orbax.optimizers import TrainerTable, for_trainer
@@ -19,8 +19,14 @@ from embtool.formats.checkpoints.orbax.origin import (
     bytes_reader,
     json_reader,
 )
-from embtool.formats.checkpoints.orbax.reader import SLOT, TABLE
-from embtool.formats.checkpoints.orbax.spec import DEFAULT_LIMIT, read_spec, spec_text
+from embtool.formats.checkpoints.orbax.spec import (
+    DEFAULT_LIMIT,
+    read_spec,
+    saved_padding,
+    saved_spec_text,
+    spec_text,
+)
+from embtool.formats.checkpoints.orbax.stacks import SLOT, array_leaf
 from embtool.formats.checkpoints.orbax.steps import (
     MANAGER_FOLDER,
     check_step_name,
@@ -36,11 +42,12 @@ from embtool.formats.metadata import reading_back
 from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import PaddedStack, auto_stacks_alike, pad_stack
-from embtool.rows.readers import OffsetRows, RowReader
+from embtool.layout.target import Target, resolve_layout
+from embtool.rows.readers import ConstantRows, OffsetRows, RowReader
 from embtool.storage.inputs import Input
 from embtool.storage.interface import Location, Upload
 from embtool.storage.publishing import Output
-from embtool.tables.dtypes import raw_bytes
+from embtool.tables.dtypes import dtype_named, raw_bytes
 from embtool.tables.table import PARAMETERS, RowType
 from embtool.units import MIB, ceil_div
 
@@ -54,24 +61,40 @@ class CheckpointWriter(Sink):
 
     def __init__(self, source: Source, destination: Destination) -> None:
         steps = max(spec.step for spec in source.specs.values())
-        leaves = {
-            name: leaf for name, spec in source.specs.items() if (leaf := Origin.of(spec).leaf)
-        }
+        origins = {name: Origin.of(spec) for name, spec in source.specs.items()}
         extras = source.extras_of(FORMAT_NAME)
         origin = StepOrigin(**extras.about) if extras else StepOrigin()
         self.outputs = [_step_output(destination, origin, steps)]
-        self._step = NewStep(extras, steps, leaves.values())
+        stacked = _stacked_part(source, destination.layout)
+        replaced = [leaf for item in origins.values() for leaf in item.leaves]
+        if stacked.tables:
+            replaced += map(Leaf.from_json, origin.carried_stacks)
+        self._step = NewStep(extras, steps, replaced)
         self._layout = destination.layout
+        # A table that is new to a keras-rs model is named as the others are.
+        self._keras_prefix = next(filter(None, (it.keras_prefix for it in origins.values())), None)
         self._root = self.outputs[0].staging
+        self.outputs[0].marks = [self._root / "commit_success.txt"]
+        if self._root.scheme == "s3":
+            log.warning(
+                "on s3://, Orbax takes a step for finished as soon as it appears: do not start a "
+                f"trainer on {self._root.parent} until this command ends"
+            )
         self.transfers: list[Transfer] = []
         self._parts: list[tuple[Grid, range, int]] = []  # Each transfer's files, and their size.
         # A process knows only the files that it made, as a pod has millions.
         self._uploads: dict[tuple[str, int], Upload] = {}
         self.files = 0
-        if self._layout.strategy == SPARSECORE:
-            own = self._add_stacks(source, destination)
+        plain = [table for name, table in source.tables.items() if name not in stacked.tables]
+        for table in plain:
+            self._add_plain(table)
+        notes = {table.spec.name: {"step": table.spec.step} for table in plain}
+        if stacked.tables:
+            own = self._add_stacks(stacked, destination, notes)
+        elif origin.carried_stacks:  # Their spec and their note are carried too.
+            own = {}
         else:
-            own = self._add_plain(source, leaves)
+            own = {join(self._step.first_item, NOTE_FILE): json_reader({"tables": notes})}
         if self._step.manager_files and not (destination.path / MANAGER_FOLDER).exists():
             self.outputs.append(destination.folder(destination.path / MANAGER_FOLDER))
         warn_of_foreign_extras(source, FORMAT_NAME)
@@ -79,35 +102,50 @@ class CheckpointWriter(Sink):
         self.files += len(self._small_files)
         self.nbytes += sum(reader.rows for reader in self._small_files.values())
 
-    def _add_stacks(self, source: Source, destination: Destination) -> dict[str, RowReader]:
+    def _add_stacks(
+        self, source: Source, destination: Destination, notes: Mapping[str, object]
+    ) -> dict[str, RowReader]:
         layout, step = self._layout, self._step
         tables = {name: for_trainer(table) for name, table in source.tables.items()}
-        _check_stacks(layout, tables, chosen=destination.target.stack is not None)
-        stacks = layout.stacks_of(tables)
-        items = [self._add_stack(stack, tables).item for stack in stacks]
+        specs = {name: item.spec for name, item in tables.items()}
+        if not destination.is_like:
+            _check_stacks(layout, tables, chosen=destination.target.stack is not None)
+            _warn_of_inferences(source, destination)
+        stacks, items = layout.stacks_of(tables), []
+        for stack in stacks:
+            if destination.is_like:
+                padded = saved_padding([specs[name] for name in stack.tables])
+            else:
+                padded = pad_stack(stack, specs, layout.shards)
+            items.append(self._add_stack(stack, padded, tables).item)
         # A new item would upset a trainer that saved none for its spec.
         spec_path = step.spec_path or join(items[0], "embedding_spec.pbtxt")
         with reading_back(destination.path):
-            specs = {name: (item.spec, item.optimizer) for name, item in tables.items()}
-            spec = spec_text(step.origin.spec, layout, specs).encode()
+            if destination.is_like:
+                spec = saved_spec_text(step.origin.spec, layout, specs).encode()
+            else:
+                members = {name: (item.spec, item.optimizer) for name, item in tables.items()}
+                spec = spec_text(step.origin.spec, layout, members).encode()
             read_spec(Input(io.BytesIO(spec), spec_path))
         note = {
             "layout": {name: value for name in _NOTED if (value := getattr(layout, name))},
             "stacks": {stack.name: _stack_note(stack) for stack in stacks},
-            "tables": {name: table.note() for name, table in tables.items()},
+            "tables": {**notes, **{name: table.note() for name, table in tables.items()}},
         }
         return {spec_path: bytes_reader(spec), join(items[0], NOTE_FILE): json_reader(note)}
 
-    def _add_stack(self, stack: Stack, tables: Mapping[str, TrainerTable]) -> Leaf:
+    def _add_stack(
+        self, stack: Stack, padded: PaddedStack, tables: Mapping[str, TrainerTable]
+    ) -> Leaf:
         members, layout = [tables[name] for name in stack.tables], self._layout
-        padded = pad_stack(stack, {item.spec.name: item.spec for item in members}, layout.shards)
         first, origin = members[0], Origin.of(members[0].spec)
         node = self._step.place_for(origin.home).child(stack.name)
-        if not first.slot_keys:
+        prefix = origin.keras_prefix or self._keras_prefix
+        if not first.slot_keys and prefix is None:
             self._step.add_empty(node.child(SLOT), origin.no_slots or "None")
         for array, row in first.spec.arrays.items():
             keys = first.slot_keys.get(array)
-            leaf = Leaf(node.item, node.child(SLOT).keys + keys) if keys else node.child(TABLE)
+            leaf = array_leaf(node, keys, prefix)
             wide = RowType(row.dtype, (padded.width,) if row.shape else ())
             grid = self._add_array(leaf, *_shapes(padded, wide, layout, origin.leading_axis), wide)
             for item in members:
@@ -126,27 +164,15 @@ class CheckpointWriter(Sink):
                 )
         return node
 
-    def _add_plain(self, source: Source, leaves: Mapping[str, Leaf]) -> dict[str, RowReader]:
-        """Put arrays that came from an ordinary checkpoint back in their places."""
-        if others := [name for name in source.tables if name not in leaves]:
-            raise BadInput(
-                f"an Orbax checkpoint of {listed(others)} needs a sparsecore layout, not "
-                f"{self._layout}. Pass a --topology with SparseCores, such as v5p-8 or v6e-8, "
-                "or --shards N --strategy sparsecore."
-            )
-        for name, table in source.tables.items():
-            spec, reader = table.spec, table.readers[PARAMETERS]
-            if spec.slots:
-                log.warning(f"table {name!r}: its checkpoint has no place for {listed(spec.slots)}")
-            leaf = Leaf(self._step.place_for(leaves[name]).item, leaves[name].keys)
-            chunks = ceil_div(spec.rows * reader.row_type.nbytes, _PLAIN_CHUNK_BYTES)
-            rows = ceil_div(spec.rows, chunks)
-            grid = self._add_array(leaf, (spec.rows, spec.dim), (rows, spec.dim), reader.row_type)
+    def _add_plain(self, table: SourceTable) -> None:
+        """Put an ordinary array and its slots back in their places."""
+        for recorded, reader in _plain_readers(table).items():
+            leaf, row = Leaf(self._step.place_for(recorded).item, recorded.keys), reader.row_type
+            rows = ceil_div(reader.rows, ceil_div(reader.rows * row.nbytes, _PLAIN_CHUNK_BYTES))
+            grid = self._add_array(leaf, (reader.rows, *row.shape), (rows, *row.shape), row)
             for number in range(grid.file_count):
-                part = OffsetRows(reader, number * rows, min(rows, spec.rows - number * rows))
+                part = OffsetRows(reader, number * rows, min(rows, reader.rows - number * rows))
                 self._add_rows(part, Placement(part.rows), grid, range(number, number + 1))
-        notes = {name: {"step": spec.step} for name, spec in source.specs.items()}
-        return {join(self._step.first_item, NOTE_FILE): json_reader({"tables": notes})}
 
     def _add_array(self, leaf: Leaf, shape: Shape, chunk: Shape, row: RowType) -> Grid:
         grid = self._step.add_array(leaf, shape, chunk, row.dtype)
@@ -187,6 +213,85 @@ class CheckpointWriter(Sink):
             for output in self.outputs[1:]:
                 for name, reader in self._step.manager_files.items():
                     (output.staging / name).write(reader.slice(0, reader.rows).tobytes())
+
+
+def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
+    """Ordinary arrays that lay beside stacks take no part in the stacking."""
+    beside = _beside_stacks(source)
+    others = [spec for name, spec in source.specs.items() if name not in beside]
+    return resolve_layout(target, source.layout, others) if beside else layout
+
+
+def _beside_stacks(source: Source) -> set[str]:
+    """The tables that were ordinary arrays in a checkpoint with stacks."""
+    extras = source.extras_of(FORMAT_NAME)
+    if not (extras and StepOrigin(**extras.about).home):
+        return set()
+    return {name for name, spec in source.specs.items() if Origin.of(spec).leaf}
+
+
+def _stacked_part(source: Source, layout: Layout) -> Source:
+    """The source with just the tables that go into stacks."""
+    if layout.strategy != SPARSECORE:
+        if others := [name for name, spec in source.specs.items() if not Origin.of(spec).leaf]:
+            raise BadInput(
+                f"an Orbax checkpoint of {listed(others)} needs a sparsecore layout, not "
+                f"{layout}. Pass a --topology with SparseCores, such as v5p-8 or v6e-8, "
+                "or --shards N --strategy sparsecore."
+            )
+        return source.with_tables([])
+    beside = _beside_stacks(source)
+    if len(beside) == len(source.tables):
+        raise BadInput(
+            f"{listed(sorted(beside))} lay beside the SparseCore stacks, which were not picked and "
+            "so cannot move to another slice. Pick their tables too, or give no SparseCore layout."
+        )
+    for stack in layout.stacks_of(sorted(beside)):
+        if not beside.issuperset(stack.tables):
+            raise BadInput(
+                f"stack {stack.name!r} has a table that the trainer keeps outside its stacks: "
+                f"{listed(sorted(beside.intersection(stack.tables)))}. Pass --stack auto or none."
+            )
+    return source.with_tables(item for name, item in source.tables.items() if name not in beside)
+
+
+def _plain_readers(table: SourceTable) -> dict[Leaf, RowReader]:
+    """What goes into each of the leaves that an ordinary array and its slots came from."""
+    spec, origin = table.spec, Origin.of(table.spec)
+    assert origin.leaf is not None
+    readers = {origin.leaf: table.readers[PARAMETERS]}
+    for slot, place in origin.slot_leaves.items():
+        if slot in table.readers:
+            readers[place.leaf] = table.readers[slot]
+            continue
+        value = _ACCUMULATOR_PADDING if slot == "accumulators" else 0
+        log.warning(f"table {spec.name!r} has no {slot}, so {place.leaf.path} is set to {value}")
+        row = RowType(dtype_named(place.dtype), (spec.dim,) if place.is_wide else ())
+        readers[place.leaf] = ConstantRows(spec.rows, row, value)
+    lost = [slot for slot in spec.slots if slot not in origin.slot_leaves]
+    if "mom" in lost and spec.optimizer and not spec.optimizer.settings.get("momentum"):
+        lost.remove("mom")  # Without momentum, no step reads it.
+    if lost:
+        log.warning(f"table {spec.name!r}: its checkpoint has no place for {listed(lost)}")
+    return readers
+
+
+def _warn_of_inferences(source: Source, destination: Destination) -> None:
+    """Say what is taken for the trainer's habit, as no checkpoint records it."""
+    layout, old = destination.layout, source.layout or Layout()
+    shared = [stack for stack in layout.stacks_of(source.tables) if stack.tables[1:]]
+    for stack in shared:
+        if stack.stride not in (None, layout.sparsecores_per_device):
+            log.warning(
+                f"stack {stack.name!r} is rotated by {stack.stride}, unlike the library's default "
+                f"on this slice, so the trainer is taken to pass rotation={stack.stride}"
+            )
+    automatic = [stack.name for stack in shared if stack.auto_budget]
+    if automatic and not layout.batch_size and layout.shards < old.shards:
+        log.warning(
+            f"the stacks {listed(automatic)} look auto-stacked, and are taken to stay whole on "
+            "this smaller slice. Pass --batch-size to have that checked"
+        )
 
 
 def _step_output(destination: Destination, origin: StepOrigin, steps: int) -> Output:
