@@ -161,6 +161,10 @@ SettingsOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="K=V", help="A setting, such as lr=0.01 (repeats)."),
 ]
+CarriedOption = Annotated[
+    bool,
+    typer.Option("--carried", help="Check the rest of a checkpoint too, such as dense weights."),
+]
 LimitsOption = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="FDO limits from fdo scan --json, or - for stdin."),

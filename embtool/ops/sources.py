@@ -13,7 +13,6 @@ from embtool.containers.options import RecordOptions
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.target import parse_source_layout
-from embtool.ops.carried import with_picked_matrices
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
 from embtool.tables.bounds import INT32_MAX, MAX_TABLES
@@ -96,9 +95,15 @@ def open_whole(
 
 
 def open_inputs(
-    names: Sequence[PathLike | Location], pick: Pick, shard: int | None = None
+    names: Sequence[PathLike | Location],
+    pick: Pick,
+    shard: int | None = None,
+    slots: Mapping[str, str] | None = None,
 ) -> tuple[list[Source], list["Increment"]]:
-    """Like `open_whole`, but files from `store --since` are opened too, in their order."""
+    """Like `open_whole`, but files from `store --since` are opened too, in their order.
+
+    slots: the slot that a checkpoint's array with each of these keys is.
+    """
     sources: list[Source] = []
     increments: list[Increment] = []
     others = []
@@ -109,7 +114,9 @@ def open_inputs(
         else:
             others.append((path.pinned(), version))
     if others:
-        outside, increments = _open_outside(others, pick, shard)
+        outside, increments = _open_outside(
+            others, pick, replace(hints_of(pick), shard=shard, slots=slots or {})
+        )
         sources += outside
     for source in sources:
         if len(source.tables) > MAX_TABLES:
@@ -118,16 +125,16 @@ def open_inputs(
     return sources, increments
 
 
-def hints_of(pick: Pick, version: int | None = None, shard: int | None = None) -> "Hints":
+def hints_of(pick: Pick) -> "Hints":
     from embtool.formats.interface import Hints
 
     layout = None if pick.source_layout is None else parse_source_layout(pick.source_layout)
     spec = locate(pick.spec) if pick.spec else None
-    return Hints(layout, spec, version, pick.tables, shard, pick.records)
+    return Hints(layout, spec, tables=pick.tables, records=pick.records)
 
 
 def _open_outside(
-    named: Sequence[tuple[Location, int | None]], pick: Pick, shard: int | None
+    named: Sequence[tuple[Location, int | None]], pick: Pick, hints: "Hints"
 ) -> tuple[list[Source], list["Increment"]]:
     from embtool.containers.detect import open_container
     from embtool.containers.part_names import glob_for
@@ -157,13 +164,13 @@ def _open_outside(
             if family := found.family(path):
                 families.setdefault((found.name, family), []).append((path, container.file()))
             else:
-                source = found.read(container, hints_of(pick, version, shard))
+                source = found.read(container, replace(hints, version=version))
                 sources.append(_as_read_from([path], source))
     for (name, _), files in families.items():
         read_family = all_formats()[name].read_family
         assert read_family is not None
         given, readable = zip(*files, strict=True)
-        sources.append(_as_read_from(given, read_family(readable, hints_of(pick, None, shard))))
+        sources.append(_as_read_from(given, read_family(readable, hints)))
     return [_identified(source, pick.records) for source in sources], increments
 
 
@@ -201,7 +208,7 @@ def _warn_if_ignored(pick: Pick, source: Source) -> None:
 
 def pick_tables(sources: Sequence[Source], pick: Pick, everything: bool = False) -> list[Source]:
     """Each source with just its picked tables, renamed."""
-    sources = [with_picked_matrices(item, pick.tables) for item in _name_unnamed(sources, pick)]
+    sources = _name_unnamed(sources, pick)
     where = listed(source.name for source in sources)
     specs = [spec for source in sources for spec in source.specs.values()]
     chosen = set(picked_names(specs, pick, where)) if pick.tables or pick.table_ids else None

@@ -2,7 +2,8 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from embtool.cli.declarations import Declaration, Section, together, usage
-from embtool.cli.flags import PickFromSource, Reading
+from embtool.cli.flags import CarriedOption, PickFromSource, Reading
+from embtool.cli.output.carried import left_out_lines
 from embtool.cli.output.replies import Reply
 from embtool.errors import listed
 from embtool.ops.read.diff import Difference, diff
@@ -19,22 +20,27 @@ def command(
     atol: Annotated[float, usage("--atol X", "Absolute tolerance.")] = 0.0,
     rtol: Annotated[float, usage("--rtol X", "Tolerance relative to B.")] = 0.0,
     no_slots: Annotated[bool, usage("--no-slots", "Compare the parameters only.")] = False,
+    carried: CarriedOption = False,
 ) -> Reply:
     """Compare two sources by id. Exits 1 if they differ.
 
     embtool diff ads.emb@3 ads.emb
     embtool diff ads.emb ads.h5 --atol 1e-6
     """
-    found = diff(a, b, pick=pick, atol=atol, rtol=rtol, slots=not no_slots, run=run)
+    found = diff(
+        a, b, pick=pick, atol=atol, rtol=rtol, slots=not no_slots, carried=carried, run=run
+    )
     data = {
         "equal": found.equal,
         "rows_changed": found.rows_changed,
         "tables": [vars(table) for table in found.tables],
+        "carried": [vars(array) for array in found.carried],
+        "carried_left_out": found.carried_left_out,
     }
-    return Reply(data, _lines(found), exit_code=0 if found.equal else 1)
+    return Reply(data, _lines(found, carried), exit_code=0 if found.equal else 1)
 
 
-def _lines(found: Difference) -> Iterator[str]:
+def _lines(found: Difference, carried: bool) -> Iterator[str]:
     for table in found.tables:
         yield from (f"{table.name}: {mismatch}" for mismatch in table.mismatches)
         if table.rows_changed:
@@ -43,4 +49,9 @@ def _lines(found: Difference) -> Iterator[str]:
                 f"{listed(table.arrays)}, by up to {table.largest_difference:.6g}; "
                 f"first ids: {listed(table.first_ids, 10)}"
             )
+    for array in found.carried:
+        yield from (f"carried array {array.name}: {mismatch}" for mismatch in array.mismatches)
+        if array.rows_changed:
+            yield f"carried array {array.name}: changed by up to {array.largest_difference:.6g}"
+    yield from left_out_lines(found.carried_left_out, carried)
     yield "equal" if found.equal else "different"

@@ -12,6 +12,7 @@ from embtool.tables.table import Table
 from embtool.units import counted, format_size
 
 DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
+_MOST_CARRIED = 40
 
 
 def command(
@@ -21,7 +22,7 @@ def command(
     per_shard: Annotated[bool, usage("--per-shard", "Rows and bytes of each shard.")] = False,
     stats: Annotated[bool, usage("--stats", "Statistics of the values; reads them all.")] = False,
 ) -> Reply:
-    """Show tables, slots and layout.
+    """Show tables, slots, layout and carried arrays.
 
     embtool inspect ads.emb --per-shard
     """
@@ -34,6 +35,7 @@ def command(
         "layout": layout_to_json(found.layout),
         "bytes": size,
         "tables": [_table_json(found, spec) for spec in found.tables.values()],
+        "carried": found.carried,
     }
     if found.disk:
         data["disk"] = vars(found.disk)
@@ -90,6 +92,8 @@ def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
     yield from table(header, map(_table_row, found.tables.values()))
     if notes := list(_notes(found)):
         yield from ("", *notes)
+    if found.carried:
+        yield from ("", *_carried_lines(found))
     if shards:
         largest = max(item["bytes"] for item in shards)
         loads = (
@@ -105,6 +109,14 @@ def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
             for array, item in arrays.items()
         )
         yield from ("", *table(("table", "array", *columns), rows))
+
+
+def _carried_lines(found: Inspection) -> Iterator[str]:
+    shown = found.carried[:_MOST_CARRIED]
+    rows = ((item["key"], str(list(item["shape"])), item["dtype"]) for item in shown)
+    yield from table(("carried array", "shape", "dtype"), rows)
+    if more := len(found.carried) - len(shown):
+        yield f"and {more:,} more, which --json lists"
 
 
 def _table_row(spec: Table) -> tuple[object, ...]:

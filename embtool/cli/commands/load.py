@@ -16,7 +16,16 @@ from embtool.units import counted
 
 
 def _sharing(sources: list[str], slots: list[str] | None, spec: str | None) -> Sharing:
-    return together([*sources, *pairs(slots, "--slot").values()], small_files=[spec])
+    files = (name for names in _by_slot(slots).values() for name in names)
+    return together([*sources, *files], small_files=[spec])
+
+
+def _by_slot(items: list[str] | None) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for item in items or ():
+        for slot, name in pairs([item], "--slot").items():
+            found.setdefault(slot, []).append(name)
+    return found
 
 
 DECLARATION = Declaration(Section.MOVE, _sharing, watched_set=set_argument)
@@ -29,7 +38,8 @@ def command(
     target: LayoutFlags,
     run: Committing,
     slots: Annotated[
-        list[str] | None, usage("--slot SLOT=FILE", "A slot's own file (repeats).")
+        list[str] | None,
+        usage("--slot SLOT=FILE", "A slot's own file, or its key in a checkpoint (repeats)."),
     ] = None,
     optimizer: OptimizerOption = None,
     settings: SettingsOption = None,
@@ -47,7 +57,7 @@ def command(
         path,
         sources,
         pick=pick,
-        slots=pairs(slots, "--slot"),
+        slots=_by_slot(slots),
         optimizer=optimizer,
         settings=pairs(settings, "--set"),
         replace=replace,

@@ -2,7 +2,8 @@ from dataclasses import replace
 from typing import Annotated
 
 from embtool.cli.declarations import Declaration, Section, Sharing, together, usage
-from embtool.cli.flags import PickFromSource, Reading, SourceArgument
+from embtool.cli.flags import CarriedOption, PickFromSource, Reading, SourceArgument
+from embtool.cli.output.carried import left_out_lines
 from embtool.cli.output.replies import Reply
 from embtool.ops.read.verify.verify import Verification, follow, verify
 from embtool.ops.sources import split_version
@@ -25,6 +26,7 @@ def command(
     following: Annotated[
         bool, usage("--follow", "Go on to verify each new version, a line each.")
     ] = False,
+    carried: CarriedOption = False,
 ) -> Reply:
     """Check files, checksums and values. Exits 1 on a problem.
 
@@ -34,9 +36,11 @@ def command(
     With --follow, --json prints an object a line, one for each version.
     """
     if following:
-        for found in follow(source, pick=pick, quick=quick, run=run):
+        for found in follow(source, pick=pick, quick=quick, carried=carried, run=run):
             one_line_reply(source, found).show(as_json)
-    return verification_reply(source, verify(source, pick=pick, quick=quick, run=run))
+    found = verify(source, pick=pick, quick=quick, carried=carried, run=run)
+    reply = verification_reply(source, found)
+    return replace(reply, lines=[*left_out_lines(found.carried_left_out, carried), *reply.lines])
 
 
 def one_line_reply(source: str, found: Verification) -> Reply:
@@ -52,8 +56,12 @@ def verification_reply(source: str, found: Verification) -> Reply:
         "fingerprint": found.fingerprint,
         "fingerprints": found.fingerprints,
         "problems": [vars(problem) for problem in found.problems],
+        "carried_fingerprint": found.carried_fingerprint,
+        "carried_left_out": found.carried_left_out,
     }
     verdict = "ok" if found.ok else counted(len(found.problems), "problem")
     fingerprint = f", fingerprint {found.fingerprint}" if found.fingerprint else ""
+    if found.carried_fingerprint:
+        fingerprint += f", carried arrays {found.carried_fingerprint}"
     lines = [*(problem.message for problem in found.problems), f"{source}: {verdict}{fingerprint}"]
     return Reply(data, lines, exit_code=0 if found.ok else 1)

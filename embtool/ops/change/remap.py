@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput, log
+from embtool.ops.carried import note_moved_rows
 from embtool.ops.change.key_files import VocabularyFile, quoted_key
 from embtool.ops.change.resize import RowCounts, fresh_rows, row_counts, table_to_change
 from embtool.ops.sources import ALL, Pick, set_to_change
@@ -56,6 +57,7 @@ def remap(
             log.warning(f"table {spec.name!r} has none of the keys of {new_keys}: no row is kept")
         fresh = fresh_rows(spec, parameters, needed=kept < len(new))
         readers = {key: MovedRows(item, origins, fresh[key]) for key, item in table.readers.items()}
+        note_moved_rows(draft, [table.spec])
         draft.write_tables([replace(table.with_readers(readers), keys=new.batches)])
         return row_counts(table.spec, len(new), kept)
 

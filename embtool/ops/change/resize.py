@@ -7,6 +7,7 @@ from typing import TypedDict
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Keys, SourceTable
 from embtool.errors import BadInput, listed, log
+from embtool.ops.carried import note_moved_rows
 from embtool.ops.settings import initial_slots
 from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
 from embtool.rows.initializers import initial_rows
@@ -58,6 +59,7 @@ def resize(
         if rows != old.rows:
             readers = {key: ExtendedRows(item, fresh[key]) for key, item in table.readers.items()}
             keys = _first_keys(table.keys, rows) if table.keys else None
+            note_moved_rows(draft, [old])
             draft.write_tables([replace(table.with_readers(readers), keys=keys)])
             if not table.keys:
                 log.warning(

@@ -8,6 +8,7 @@ from embtool.engine.source import Source, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.layout.layout import Layout
 from embtool.layout.target import Target, adopt_stacks, resolve_layout, with_batch_size
+from embtool.ops.carried import note_moved_rows
 from embtool.ops.settings import check_table_ids
 from embtool.storage.journal import Journal
 from embtool.tables.table import Table
@@ -48,6 +49,13 @@ def add_tables(
             log.warning(f"table {name!r} is replaced whole, and loses its {' and '.join(lost)}")
     current = _combined_layout(draft, sources)
     layout = resolve_layout(target, current, list(specs.values()))
+    renewed = [
+        extras.format
+        for source in sources
+        for extras in source.extras
+        if not _needed_by(present, source, extras.format)
+    ]
+    note_moved_rows(draft, [present[name] for name in incoming if name in present], renewed)
     details = write_sources(draft, sources, layout)
     for spec in draft.specs.values():
         if (scaled := with_batch_size(spec, current.batch_size, layout.batch_size)) != spec:

@@ -37,7 +37,7 @@ from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
 from embtool.tables.dtypes import is_number, raw_bytes
 from embtool.tables.table import PARAMETERS, Table
-from embtool.tableset import Commit, Draft
+from embtool.tableset import Commit, Draft, SetSource
 
 _IN_MEMORY = "the input in memory"
 
@@ -65,7 +65,7 @@ def load(
     sources: Input | Iterable[Input],
     *,
     pick: Pick = ALL,
-    slots: Mapping[str, PathLike | SupportsArray] | None = None,
+    slots: Mapping[str, PathLike | SupportsArray | Sequence[str]] | None = None,
     optimizer: str | None = None,
     settings: Mapping[str, object] | None = None,
     replace: bool = False,
@@ -76,26 +76,23 @@ def load(
     """Copy tables from `sources` into the set at `path`, making it if need be.
 
     A source is a path, an array, or a mapping of arrays with the keys that a file would have.
-    `slots` has a file or an array for each slot of a single table. With `replace` and `shard_id`,
-    only that shard's rows are taken, and the set's settings and layout stay. Files from
-    `store(since=...)` are applied in order, and refused unless the set holds their base.
+    `slots` has a file or an array for each slot of a single table. For a checkpoint, it may have
+    the key of a carried array, or a list of keys with one for each table. With `replace` and
+    `shard_id`, only that shard's rows are taken, and the set's settings and layout stay. Files
+    from `store(since=...)` are applied in order, and refused unless the set holds their base.
     """
     table_set, inputs = set_to_change(path), _as_inputs(sources)
     if not inputs:
         raise BadInput("load needs a source.")
     if shard_id is not None and (not replace or optimizer or settings or target):
         raise BadInput("--shard-id needs --replace, and takes no optimizer, settings or layout.")
-    given_slots: Slots = {
-        slot: locate(item).pinned()
-        if isinstance(item, str | os.PathLike)
-        else _as_array(item, f"slot {slot!r}")
-        for slot, item in (slots or {}).items()
-    }
+    given_slots, slot_keys = _files_and_keys(slots or {})
 
     def edit(draft: Draft) -> Loaded:
         draft.depends_on(item for item in given_slots.values() if isinstance(item, Location))
         _check_same_everywhere(given_slots, draft.run.group)
-        whole, increments = _open(inputs, pick, shard_id, draft.run.group)
+        whole, increments = _open(inputs, pick, shard_id, slot_keys, draft.run.group)
+        _check_keys_apply(slot_keys, whole)
         if increments and whole:
             raise BadInput(
                 f"{whole[0].name} is not from store --since. Load tables and increments apart."
@@ -120,6 +117,45 @@ def load(
         return add_tables(draft, opened, target, replacing=replace)
 
     return table_set.commit(run, "load", edit, create=shard_id is None)
+
+
+def _files_and_keys(slots: Mapping[str, object]) -> tuple[Slots, dict[str, str]]:
+    """The slots with values of their own, and each key's slot. What names no file is a key."""
+    own: dict[str, Location | np.ndarray] = {}
+    keys: dict[str, str] = {}
+    for slot, item in slots.items():
+        if slot == PARAMETERS:
+            raise BadInput(f"{PARAMETERS!r} is not a slot: give it as the source.")
+        names = item if isinstance(item, list | tuple) and item else [item]
+        if all(isinstance(name, str) and not _names_a_file(name) for name in names):
+            for key in names:
+                if keys.setdefault(key, slot) != slot:
+                    raise BadInput(
+                        f"--slot: there is no file {key}, and a key cannot be two slots."
+                    )
+        elif len(names) > 1 and isinstance(names[0], str):
+            raise BadInput(f"--slot names {slot!r} twice. Only a checkpoint's keys may repeat it.")
+        elif isinstance(names[0], str | os.PathLike):
+            own[slot] = locate(names[0]).pinned()
+        else:
+            own[slot] = _as_array(item, f"slot {slot!r}")
+    return own, keys
+
+
+def _names_a_file(name: str) -> bool:
+    from embtool.formats.shards import per_shard
+
+    path = locate(name)
+    return path.is_standard_stream or per_shard.is_pattern(path) or path.exists()
+
+
+def _check_keys_apply(keys: Mapping[str, str], sources: Sequence[Source]) -> None:
+    """Only the readers of checkpoints take keys, and each refuses one that it does not know."""
+    if keys and not any(item.extras and not isinstance(item, SetSource) for item in sources):
+        raise BadInput(
+            f"--slot: {listed(keys)} does not exist. Name a file, or load a checkpoint itself to "
+            "name one of its arrays."
+        )
 
 
 def _as_inputs(sources: Input | Iterable[Input]) -> list[Input]:
@@ -148,14 +184,18 @@ def _arrays_in(item: object) -> dict[str, np.ndarray]:
 
 
 def _open(
-    inputs: Sequence[Input], pick: Pick, shard: int | None, group: Group
+    inputs: Sequence[Input],
+    pick: Pick,
+    shard: int | None,
+    slot_keys: Mapping[str, str],
+    group: Group,
 ) -> tuple[list[Source], list[Increment]]:
     """Open the inputs in their order, since that is how `pick` names lone arrays."""
     sources: list[Source] = []
     increments: list[Increment] = []
     for are_paths, some in itertools.groupby(inputs, lambda it: isinstance(it, str | os.PathLike)):
         if are_paths:
-            opened = open_inputs(cast(list[PathLike], list(some)), pick, shard)
+            opened = open_inputs(cast(list[PathLike], list(some)), pick, shard, slot_keys)
             sources += opened[0]
             increments += opened[1]
             continue
@@ -202,8 +242,6 @@ def _with_slots(sources: list[Source], slots: Slots, pick: Pick) -> list[Source]
     if len(sources) > 1:
         raise BadInput("--slot adds to one table, so it takes one source.")
     table = only_table(sources[0])
-    if PARAMETERS in slots:
-        raise BadInput(f"{PARAMETERS!r} is not a slot: give it as the source.")
     readers = {slot: _slot_reader(file, slot, table.spec, pick) for slot, file in slots.items()}
     return [sources[0].with_tables([table.with_readers({**table.readers, **readers})])]
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from embtool.engine.move import move
 from embtool.engine.plan import Transfer
 from embtool.engine.run import DEFAULT_RUN, Run
-from embtool.engine.source import Source, SourceTable
+from embtool.engine.source import CarriedArray, Source, SourceTable
 from embtool.errors import BadInput, listed
 from embtool.layout.placement import Block, Placement
+from embtool.ops.carried import carried_arrays, readable_carried_arrays
 from embtool.ops.move.dtypes import without_slots
 from embtool.ops.sources import ALL, Pick, only_table, open_source
+from embtool.rows.readers import RowReader
 from embtool.storage.inputs import PathLike
 from embtool.tables.dtypes import bits, per_row
 from embtool.tables.table import Table
@@ -47,9 +49,15 @@ class TableDifference:
 
 @dataclass(frozen=True)
 class Difference:
-    """The result of `diff`, with an entry for each table of either source."""
+    """The result of `diff`, with an entry for each table of either source.
+
+    carried: an entry for each carried array that was compared, or that only one source has.
+    carried_left_out: how many carried arrays had their values left out.
+    """
 
     tables: Sequence[TableDifference]
+    carried: Sequence[TableDifference] = ()
+    carried_left_out: int = 0
 
     @property
     def rows_changed(self) -> int:
@@ -57,7 +65,9 @@ class Difference:
 
     @property
     def equal(self) -> bool:
-        return not any(table.rows_changed or table.mismatches for table in self.tables)
+        return not any(
+            item.rows_changed or item.mismatches for item in (*self.tables, *self.carried)
+        )
 
 
 def diff(
@@ -68,68 +78,131 @@ def diff(
     atol: float = 0.0,
     rtol: float = 0.0,
     slots: bool = True,
+    carried: bool = False,
     run: Run = DEFAULT_RUN,
 ) -> Difference:
     """Compare tables of the same name. If each source has one table, names do not matter.
 
     Without a tolerance, values must match bit for bit. With one, `|a - b| <= atol + rtol * |b|`,
     NaN equals NaN, and dtypes may differ. Steps and optimizer settings are not compared.
+    With `carried`, the other arrays of checkpoints are compared too, by key.
     """
     if not (atol >= 0 and rtol >= 0):
         raise BadInput("--atol and --rtol must be 0 or more.")
     run.warn_of_guards("comparing")
     left, right = (open_source(name, pick, everything=True) for name in (a, b))
     run.group.agree("sources", [left.identity, right.identity])
+    arrays = [
+        (carried_arrays if carried else readable_carried_arrays)(side) for side in (left, right)
+    ]
     if not slots:
         left, right = (
             side.with_tables(map(without_slots, side.tables.values())) for side in (left, right)
         )
     if len(left.tables) == len(right.tables) == 1:
         right = right.with_tables([only_table(right).with_spec(name=only_table(left).spec.name)])
-    both = [name for name in left.tables if name in right.tables]
-    comparisons = [_Comparison(left.tables[name], right.tables[name], atol, rtol) for name in both]
+    tolerance = _Tolerance(atol, rtol)
+    comparisons = [
+        _of_tables(table, right.tables[name], tolerance)
+        for name, table in left.tables.items()
+        if name in right.tables
+    ]
+    tables = _results(comparisons, run)
+    tables += _unpaired(left, left.tables, right.tables) + _unpaired(
+        right, right.tables, left.tables
+    )
+    ours, theirs = arrays
+    if not carried:
+        return Difference(tables, carried_left_out=len(ours.keys() | theirs.keys()))
+    both = [key for key in ours if key in theirs]
+    others = _results([_of_carried(key, ours[key], theirs[key], tolerance) for key in both], run)
+    others += _unpaired(left, ours, theirs) + _unpaired(right, theirs, ours)
+    return Difference(tables, others, sum(not ours[key].values for key in both))
+
+
+def _unpaired(source: Source, own: Iterable[str], others: Container[str]) -> list[TableDifference]:
+    names = [name for name in own if name not in others]
+    return [TableDifference(name, mismatches=[f"only in {source.name}"]) for name in names]
+
+
+@dataclass(frozen=True)
+class _Tolerance:
+    absolute: float
+    relative: float
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.absolute or self.relative)
+
+
+def _of_tables(left: SourceTable, right: SourceTable, tolerance: _Tolerance) -> "_Comparison":
+    one, other = left.spec, right.spec
+    pairs = {
+        name: (left.readers[name], right.readers[name])
+        for name, row in one.arrays.items()
+        if name in other.arrays and other.arrays[name].shape == row.shape
+    }
+    mismatches = _mismatches(one, other, exact=tolerance.is_exact) + _key_mismatch(left, right)
+    return _Comparison(one.name, pairs, mismatches, tolerance)
+
+
+def _of_carried(
+    key: str, left: CarriedArray, right: CarriedArray, tolerance: _Tolerance
+) -> "_Comparison":
+    pairs, mismatches = {}, []
+    is_alike = left.values and right.values and _is_complex(left) == _is_complex(right)
+    if left.shape != right.shape:
+        mismatches.append(f"shapes differ: {list(left.shape)} and {list(right.shape)}")
+    elif left.dtype != right.dtype and (tolerance.is_exact or not is_alike):
+        mismatches.append(f"dtypes differ: {left.dtype} and {right.dtype}")
+    elif left.values and right.values and all(left.shape):
+        pairs["values"] = left.values(), right.values()
+    return _Comparison(key, pairs, mismatches, tolerance)
+
+
+def _is_complex(array: CarriedArray) -> bool:
+    return array.dtype.startswith("complex")
+
+
+def _results(comparisons: Sequence["_Comparison"], run: Run) -> list[TableDifference]:
     move([item.transfer for item in comparisons if item.transfer], run, "comparing")
     results = [TableDifference(item.found.name, mismatches=item.mismatches) for item in comparisons]
     for theirs in run.group.collect([vars(item.found) for item in comparisons]):
         for result, part in zip(results, theirs, strict=True):
             result._merge(TableDifference(**part))
-    return Difference(results + _unpaired(left, right) + _unpaired(right, left))
-
-
-def _unpaired(source: Source, other: Source) -> list[TableDifference]:
-    names = [name for name in source.tables if name not in other.tables]
-    return [TableDifference(name, mismatches=[f"only in {source.name}"]) for name in names]
+    return results
 
 
 class _Comparison:
-    """Compares the rows that two tables both have. Blocks may arrive from several threads."""
+    """Compares the rows that pairs of arrays have. Blocks may arrive from several threads."""
 
-    def __init__(self, left: SourceTable, right: SourceTable, atol: float, rtol: float) -> None:
-        self.found = TableDifference(left.spec.name)
-        self._atol, self._rtol = atol, rtol
+    def __init__(
+        self,
+        name: str,
+        pairs: Mapping[str, tuple[RowReader, RowReader]],
+        mismatches: list[str],
+        tolerance: _Tolerance,
+    ) -> None:
+        self.found, self.mismatches = TableDifference(name), mismatches
+        self._arrays, self._tolerance = list(pairs), tolerance
         self._lock = threading.Lock()
-        one, other = left.spec, right.spec
-        self._arrays = [
-            name
-            for name, row in one.arrays.items()
-            if name in other.arrays and other.arrays[name].shape == row.shape
-        ]
-        self.mismatches = _mismatches(one, other, exact=not (atol or rtol))
-        self.mismatches += _key_mismatch(left, right)
-        readers = [side.readers[name] for name in self._arrays for side in (left, right)]
-        common = Placement(min(one.rows, other.rows))
+        readers = [reader for pair in pairs.values() for reader in pair]
+        common = Placement(min((reader.rows for reader in readers), default=1))
         self.transfer = Transfer(readers, self._compare_block, common) if readers else None
 
     def _compare_block(self, block: Block, values: list[np.ndarray]) -> None:
         step = max(1, _PIECE_BYTES // values[0][:1].nbytes)
+        # A carried array may have more axes, or complex numbers, whose two parts are compared.
+        matrices = [item.reshape(len(item), -1).view(item.real.dtype) for item in values]
         for start in range(0, len(block), step):
-            pieces = [item[start : start + step] for item in values]
+            pieces = [item[start : start + step] for item in matrices]
             found = self._compare(block.start + start, pieces)
             with self._lock:
                 self.found._merge(found)
 
     def _compare(self, first_id: int, values: list[np.ndarray]) -> TableDifference:
         found, changed = TableDifference(self.found.name), np.zeros(len(values[0]), bool)
+        atol, rtol = self._tolerance.absolute, self._tolerance.relative
         for name, left, right in zip(self._arrays, values[::2], values[1::2], strict=True):
             same_dtype = left.dtype == right.dtype
             if same_dtype and np.array_equal(bits(left), bits(right)):
@@ -137,9 +210,9 @@ class _Comparison:
             with np.errstate(invalid="ignore", over="ignore"):
                 one, other = left.astype(np.float64), right.astype(np.float64)
                 gaps = np.abs(one - other)
-                differs = ~np.isclose(one, other, self._rtol, self._atol, equal_nan=True)
+                differs = ~np.isclose(one, other, rtol, atol, equal_nan=True)
             gaps = np.where(np.isnan(gaps), np.where(differs, math.inf, 0), gaps)
-            if same_dtype and not (self._atol or self._rtol):
+            if same_dtype and self._tolerance.is_exact:
                 differs = bits(left) != bits(right)
             found.largest_difference = max(found.largest_difference, float(gaps.max()))
             if differs.any():

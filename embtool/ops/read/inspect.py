@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypedDict
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
 from embtool.layout.layout import Layout
 from embtool.layout.placement import Block
+from embtool.ops.carried import readable_carried_arrays
 from embtool.ops.sources import ALL, Pick, open_source
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
@@ -51,9 +53,18 @@ class Statistics:
         self.max = float(np.fmax(self.max, finite.max()))
 
 
+class CarriedSummary(TypedDict):
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
 @dataclass(frozen=True)
 class Inspection:
-    """A source's tables and layout. `statistics` is by table and array, if it was asked for."""
+    """A source's tables and layout. `statistics` is by table and array, if it was asked for.
+
+    carried: the other arrays of the checkpoint that it is, or that it was loaded from.
+    """
 
     name: str
     format: str
@@ -63,6 +74,7 @@ class Inspection:
     keyed: frozenset[str]
     statistics: Mapping[str, Mapping[str, Statistics]] = field(default_factory=dict)
     disk: DiskUse | None = None
+    carried: Sequence[CarriedSummary] = ()
 
     def shard_rows(self, table: str) -> list[int]:
         """Count a table's rows in each shard."""
@@ -85,6 +97,10 @@ def inspect(
         frozenset(name for name, table in opened.tables.items() if table.keys),
         _statistics(opened, run) if stats else {},
         opened.snapshot.disk_use() if isinstance(opened, SetSource) else None,
+        [
+            CarriedSummary(key=key, shape=array.shape, dtype=array.dtype)
+            for key, array in readable_carried_arrays(opened).items()
+        ],
     )
 
 

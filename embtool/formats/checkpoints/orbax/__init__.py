@@ -10,6 +10,7 @@ from embtool.formats.checkpoints.orbax.steps import claims
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout
 from embtool.layout.target import Target
+from embtool.tables.table import Table
 
 
 def _read(container: Container, hints: Hints) -> Source:
@@ -45,6 +46,12 @@ def _with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
     return with_carried(extras, arrays)
 
 
+def _keys_of(table: Table) -> list[str]:
+    from embtool.formats.checkpoints.orbax.carried import keys_of
+
+    return keys_of(table)
+
+
 FORMAT = Format(
     "orbax",
     {Kind.FOLDER, Kind.TAR},
@@ -54,6 +61,7 @@ FORMAT = Format(
     fit_layout=_fit_layout,
     carried=_carried,
     with_carried=_with_carried,
+    keys_of=_keys_of,
     has_layout=True,
     has_limits=True,
     has_versions=True,

@@ -19,11 +19,12 @@ from embtool.formats.checkpoints.orbax.checkpoint import (
     outside,
     stores_array,
 )
-from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, pack, unpack
+from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, Origin, pack, unpack
 from embtool.formats.checkpoints.orbax.steps import TREE_METADATA, Files
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.storage.interface import Blob, MemoryBlob
 from embtool.tables.dtypes import raw_bytes
+from embtool.tables.table import Table
 from embtool.units import ceil_div
 
 
@@ -43,9 +44,15 @@ def with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
     changes = [
         (array, values())
         for key, (leaf, array) in _arrays(extras).items()
-        if key in arrays and (values := arrays[key].values) and not is_counter(leaf, array)
+        if key in arrays and (values := arrays[key].values) and not _counts_steps(leaf, array)
     ]
     return _with_values(extras, changes)
+
+
+def keys_of(table: Table) -> list[str]:
+    origin = Origin.of(table)
+    leaves = getattr(origin, "leaves", [origin.leaf] if origin.leaf else [])
+    return [key for leaf in leaves for key in (leaf.name, leaf.path)]
 
 
 def at_step(source: Source, step: int) -> Source:
@@ -55,14 +62,19 @@ def at_step(source: Source, step: int) -> Source:
         return source
     changes = []
     for leaf, array in _arrays(extras).values():
-        if array.dtype and is_counter(leaf, array):
-            if step > np.iinfo(array.dtype).max:
+        if array.dtype and _counts_steps(leaf, array):
+            if array.dtype.kind in "iu" and step > np.iinfo(array.dtype).max:
                 raise BadInput(
                     f"step {step:,} does not fit the counter {leaf.name!r}, which is {array.dtype}."
                 )
             changes.append((array, MemoryRows(np.array([step], array.dtype))))
     origin = replace(unpack(extras)[0], number=step, steps=step)
     return replace(source, extras=(replace(_with_values(extras, changes), about=asdict(origin)),))
+
+
+def _counts_steps(leaf: Leaf, array: zarr.Array) -> bool:
+    """Keras's optimizer and each SparseCore layer of keras-rs have a counter of their own."""
+    return is_counter(leaf, array) or (leaf.names[-1:] == ("iteration",) and not array.shape)
 
 
 def _arrays(extras: Extras) -> dict[str, tuple[Leaf, zarr.Array]]:

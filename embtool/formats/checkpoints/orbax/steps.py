@@ -63,8 +63,9 @@ def find_step(container: Container, wanted: int | None) -> Step:
         raise BadInput(f"{path} has no step {wanted}. Its steps: {numbers or 'not numbered'}.")
     complete = next((step for step in chosen if not _unfinished(step, steps)), None)
     if complete is None:
+        why = f", as it lacks {COMMIT_MARK}" if chosen[0].folder.scheme else ""
         raise BrokenSource(
-            f"{chosen[0].folder} is an unfinished save. Wait for it, or use an earlier step."
+            f"{chosen[0].folder} is an unfinished save{why}. Wait for it, or use an earlier step."
         )
     if complete.number != chosen[0].number:
         log.warning(f"{chosen[0].folder} is an unfinished save, so step {complete.number} is read")
@@ -146,7 +147,9 @@ def _unfinished(step: Step, steps: Sequence[Step]) -> bool:
             return True
     if COMMIT_MARK in names:
         return False
-    if str(folder).startswith("gs://"):
+    if folder.scheme == "gs" or folder.store.is_unfinished(
+        [folder.key], [folder.key / COMMIT_MARK]
+    ):
         return True
     # Elsewhere, only an earlier step's commit file tells that this manager writes them.
     earlier = steps[steps.index(step) + 1 :][:1]

@@ -57,6 +57,7 @@ class NewStep:
         self._added: dict[Leaf, zarr.Grid] = {}
         leaves = (leaf for item in self._trees for leaf in self._leaves(item))
         self._removed = [leaf for leaf in leaves if leaf.path in self._taken]
+        self.plain: set[Leaf] = set()  # Those removed or added that belong to no stack.
         self._added_empty: dict[Leaf, str] = {}
         for item, tree in self._trees.items():
             entries = tree["tree_metadata"].items()
@@ -155,9 +156,8 @@ class NewStep:
 
         optax keeps such a copy, with an empty leaf for each array, in the dense optimizer's state.
         """
-        stacks = (leaf.parent for leaf in self._removed if leaf.names[-1:] == (_TABLE,))
-        old = {stack.names[-2:]: stack for stack in stacks}
-        new = dict.fromkeys(leaf.parent for leaf in self._added if leaf.names[-1:] == (_TABLE,))
+        old = {stack.names[-2:]: stack for stack in self._stacks_among(self._removed)}
+        new = dict.fromkeys(self._stacks_among(self._added))
         if not (new and self.origin.home):
             return
         masks: dict[tuple[Leaf, Leaf], tuple[bool, str]] = {}
@@ -179,10 +179,15 @@ class NewStep:
                 if stack in new and stack.parent == home:
                     self.add_empty(Leaf(root.item, root.keys + leaf.keys[depth:]), empty or mask)
 
+    def _stacks_among(self, leaves: Iterable[Leaf]) -> list[Leaf]:
+        own = (leaf for leaf in leaves if leaf not in self.plain)
+        return [leaf.parent for leaf in own if leaf.names[-1:] == (_TABLE,)]
+
     def _shardings(self, item: str, destination: Destination) -> dict[str, str]:
         """The source's records if the slice is the same, or else records that fit the new one."""
         layout, records = destination.layout, self._old_shardings(item)
-        first = next((leaf for leaf in self._removed if leaf.names[-1:] != (_SLOT,)), None)
+        stacked = (leaf for leaf in self._removed if leaf not in self.plain)
+        first = next((leaf for leaf in stacked if leaf.names[-1:] != (_SLOT,)), None)
         of_stack = first and self._old_shardings(first.item).get(shardings.key_of(first.name))
         stack, devices = shardings.for_stack(of_stack), _devices(layout)
         is_kept = destination.is_like or layout.strategy != SPARSECORE
@@ -193,7 +198,12 @@ class NewStep:
             if kind != "jax.Array":
                 continue
             key, shape = shardings.key_of(leaf.name), self._shape(leaf)
-            is_stack = layout.strategy == SPARSECORE and leaf in self._added and bool(shape)
+            is_stack = (
+                layout.strategy == SPARSECORE
+                and leaf in self._added
+                and bool(shape)
+                and leaf not in self.plain
+            )
             if is_kept and (text := records.get(key, of_stack if is_stack else None)):
                 found[key] = shardings.fitted(text, shape)
             else:

@@ -14,6 +14,8 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source
 from embtool.errors import BadInput, BrokenSource, Conflict, Damaged, Problem, log
 from embtool.layout.placement import Block
+from embtool.ops.carried import carried_arrays
+from embtool.ops.read.verify.carried import check_arrays
 from embtool.ops.read.verify.fingerprint import Fingerprint, combined
 from embtool.ops.read.verify.health import Health
 from embtool.ops.sources import ALL, Pick, open_source, split_version
@@ -24,11 +26,17 @@ from embtool.tableset import SetSource, TableSet
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. There are no fingerprints after damage or a quick check."""
+    """What `verify` found. There are no fingerprints after damage or a quick check.
+
+    carried_fingerprints: by key, of the carried arrays that were checked.
+    carried_left_out: how many carried arrays had their values left out.
+    """
 
     problems: Sequence[Problem]
     version: int | None = None
     fingerprints: Mapping[str, str] = field(default_factory=dict)
+    carried_fingerprints: Mapping[str, str] = field(default_factory=dict)
+    carried_left_out: int = 0
 
     @property
     def ok(self) -> bool:
@@ -39,24 +47,40 @@ class Verification:
         """A hash that is the same for equal tables, in any layout or format."""
         return combined(self.fingerprints) if self.fingerprints else None
 
+    @property
+    def carried_fingerprint(self) -> str | None:
+        """A hash that is the same for equal carried arrays, if they were checked."""
+        return combined(self.carried_fingerprints) if self.carried_fingerprints else None
+
 
 def verify(
-    source: PathLike, *, pick: Pick = ALL, quick: bool = False, run: Run = DEFAULT_RUN
+    source: PathLike,
+    *,
+    pick: Pick = ALL,
+    quick: bool = False,
+    carried: bool = False,
+    run: Run = DEFAULT_RUN,
 ) -> Verification:
     """Check a source's files, checksums and values. With `quick`, read no rows.
 
     A set that is named without a version has the manifests of its history checked too.
+    With `carried`, the values of a checkpoint's other arrays are checked as well.
     """
+    if quick and carried:
+        raise BadInput("--quick reads no values, so it cannot go with --carried.")
     run.warn_of_guards("verifying")
     try:
         opened = open_source(source, pick, everything=True)
         run.group.agree("source", opened.identity)
         if isinstance(opened, SetSource):
-            return _check_set(opened, run, quick=quick, history=split_version(source)[1] is None)
-        if quick:
-            return Verification([], opened.version)
-        _read_attachments(opened)
-        return _check_values(opened, run)
+            found = _check_set(opened, run, quick=quick, history=split_version(source)[1] is None)
+        elif quick:
+            found = Verification([], opened.version)
+        else:
+            _read_attachments(opened)
+            found = _check_values(opened, run)
+        is_whole = found.ok or bool(found.fingerprints)
+        return _with_carried(found, opened, run, check=carried) if is_whole else found
     except (Damaged, BrokenSource) as error:
         if not run.group.fail(error):
             raise
@@ -70,6 +94,7 @@ def follow(
     *,
     pick: Pick = ALL,
     quick: bool = False,
+    carried: bool = False,
     interval: float = 1.0,
     patience: float = math.inf,
     run: Run = DEFAULT_RUN,
@@ -86,13 +111,24 @@ def follow(
     table_set = TableSet(root)
     for version in table_set.follow(first, interval, patience):
         try:
-            found = verify(f"{root}@{version}", pick=pick, quick=quick, run=run)
+            found = verify(f"{root}@{version}", pick=pick, quick=quick, carried=carried, run=run)
         except (BadInput, Conflict):
             if not table_set.is_pruned(version):
                 raise
             log.warning(f"version {version} of {root} was pruned before it could be verified")
         else:
             yield replace(found, version=version)
+
+
+def _with_carried(found: Verification, source: Source, run: Run, *, check: bool) -> Verification:
+    arrays = carried_arrays(source)
+    problems, hashes = check_arrays(arrays, run.group, source.name) if check else ([], {})
+    return replace(
+        found,
+        problems=[*found.problems, *problems],
+        carried_fingerprints=hashes,
+        carried_left_out=len(arrays) - len(hashes),
+    )
 
 
 def _read_attachments(source: Source) -> None:
