@@ -121,3 +121,96 @@ def test_each_flavour_comes_back_through_tensorflow(cli):
         assert sorted(restored) == sorted(expected[path]), path
         for key, array in expected[path].items():
             np.testing.assert_array_equal(restored[key], array, f"{path}: {key}", strict=True)
+
+
+def test_slots_that_an_optimizer_keeps_survive_remap_and_resize(cli):
+    jobs = {
+        kind: ["run_keras", {"kind": kind, "beside": kind == "adam"}]
+        for kind in ("adam", "adagrad", "centered_rmsprop", "lion")
+    }
+    kinds = [*V1_OPTIMIZERS, "keras_adam", "keras_adamax", "keras_sgd"]
+    jobs |= {f"slots_{kind}": ["run_slots", {"kind": kind}] for kind in kinds}
+    rules = {"lion": None, "keras_adam": "adam", "keras_adamax": None, "keras_sgd": None}
+    saved = tensorflow(
+        {
+            name: [function, job | {"path": name, "rows": [5, 5], "save": True}]
+            for name, (function, job) in jobs.items()
+        }
+    )
+    order = [3, 0, 4, 1, 2, 5, 6, 7]
+    Path("old").write_text("\n".join(map(str, range(8))))
+    Path("new").write_text("\n".join(map(str, order)))
+    restores = {}
+    for name, (function, job) in jobs.items():
+        cli(f"load {name}.emb {name}")
+        tables = sorted(cli.json(f"inspect {name}.emb")["tables"], key=lambda table: table["name"])
+        user = tables[0 if function == "run_keras" else 1]
+        assert (user["optimizer"] or {}).get("name") == rules.get(job["kind"], job["kind"]), name
+        cli(f"resize {name}.emb --table {user['name']} --rows 8")
+        cli(f"remap {name}.emb --table {user['name']} --old-keys old --new-keys new")
+        cli(f"store {name}.emb {name}_new/ --format tf --shards 2")
+        path = f"{name}_new"
+        restores[path] = [function, job | {"path": path, "rows": [8, 5], "save": False}]
+    restored = tensorflow(restores)
+    for name in jobs:
+        assert sorted(restored[f"{name}_new"]) == sorted(saved[name])
+        for key, array in restored[f"{name}_new"].items():
+            is_moved = key.startswith("user/")
+            found, wanted = array[:5] if is_moved else array, saved[name][key]
+            np.testing.assert_array_equal(
+                found, wanted[order[:5]] if is_moved else wanted, name + key
+            )
+
+
+def test_each_flavour_is_a_template(cli):
+    small = {"user": [11, 5, "adagrad"], "item": [40, 3, "adam"]}
+    large = {"user": [70, 5, "adagrad"], "item": [40, 3, "adam"], "tag": [9, 5, "adagrad"]}
+    v1 = {"tables": large, "shards": 3, "strategy": "mod"}
+    v3 = {"tables": large, "chips": 2, "cores_per_chip": 4}
+    keras = {"rows": [70, 9], "kind": "adagrad"}
+    templates = {
+        "v1": (["run_v1", v1 | {"save": True}], ["run_v1", v1 | {"save": False}]),
+        "v2": (["save_v2", {"tables": large, "shards": 4}], ["run_serving", {"tables": large}]),
+        "v3": (["save_v3", v3], ["restore_v3", v3]),
+        "keras": (["run_keras", keras | {"save": True}], ["run_keras", keras | {"save": False}]),
+    }
+    jobs = {
+        name: [function, job | {"path": name}] for name, ((function, job), _) in templates.items()
+    }
+    jobs["old"] = [
+        "save_v2",
+        {"path": "old", "tables": small | {"z": [11, 3, "adagrad"]}, "shards": 2},
+    ]
+    saved = tensorflow(jobs)
+    both = "--table user --table item"
+    flags = {
+        "v1": f"{both} --like-layout mod --dense source",
+        "v2": f"{both} --dense source",
+        "v3": both,
+        "keras": "--table z --rename z=model/_operations/1/_embeddings",
+    }
+    for name in templates:
+        cli(f"store old {name}_new/ --like {name} --step 90 {flags[name]}")
+        assert len(list(Path(f"{name}_new").glob("*-90.index"))) == 1
+    restored = tensorflow(
+        {
+            f"{name}_new": [function, job | {"path": f"{name}_new"}]
+            for name, (_, (function, job)) in templates.items()
+        }
+    )
+    for name in templates:
+        wanted, old = saved[name], saved["old"]
+        if name == "keras":
+            old = {f"user/{array}": old[f"z/{array}"] for array in ("parameters", "accumulators")}
+        for key in wanted:
+            if key == "other/step":
+                wanted[key][...] = 90
+            elif key in old and (name == "v2" or not key.startswith("other/")):
+                wanted[key] = (
+                    np.concatenate([old[key], wanted[key][len(old[key]) :]])
+                    if old[key].ndim
+                    else old[key]
+                )
+        assert sorted(restored[f"{name}_new"]) == sorted(wanted)
+        for key, array in wanted.items():
+            np.testing.assert_array_equal(restored[f"{name}_new"][key], array, f"{name}: {key}")

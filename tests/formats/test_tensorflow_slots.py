@@ -109,6 +109,13 @@ def test_a_replaced_table_goes_back_under_the_checkpoints_keys(cli, folder, flag
     assert_same_bits(arrays_of("out", "user", source_layout="div"), arrays)
 
 
+def test_a_stranger_in_a_missing_tables_place_is_warned_of(cli):
+    cli("load t.emb v2 --rename user=people")
+    np.save("people.npy", random_rows(4, 2))
+    cli("load t.emb people.npy --replace")
+    assert "came with user" in cli("store t.emb out --format tf").err
+
+
 def save_five_matrices(cli):
     tables = "a/embeddings:6:2 b/embeddings:5:2 c/embeddings:5:2"
     cli(f"create t.emb {tables} top/kernel:6:2 low/kernel:5:2")
@@ -140,6 +147,14 @@ def test_a_declared_slot_must_fit_one_table(cli, slots, words):
         matrices("m", slots=slots)
 
 
+def test_a_declared_slot_of_a_mod_table_must_be_partitioned_alike(cli):
+    cli("create t.emb ads:6:2 top/kernel:6:2")
+    cli("store t.emb m --format tf --no-slots --shards 2")
+    cli("reshard m three --source-layout div --shards 3")
+    with pytest.raises(BadInput, match="not partitioned as 'ads'"):
+        matrices("three", slots={"top/kernel": "x"}, layout=SourceLayout("mod"))
+
+
 @pytest.mark.parametrize("source", ["keras", "t.emb"])
 def test_carried_arrays_have_the_values_that_tensorflow_held(cli, source):
     cli("load t.emb keras")
@@ -163,3 +178,18 @@ def test_a_carried_array_in_slices_can_be_replaced_but_a_counter_cannot(cli, mem
     write_tables(source, "out", FORMAT, KEEP_LAYOUT, Run(memory=memory))
     assert_same_bits(arrays_of("out", "top/kernel", source_layout="div")["parameters"], kernel)
     assert matrices("out", layout=SourceLayout("div"))["ads"].spec.step == 0
+
+
+@pytest.mark.parametrize("folder", ["v1", "v2", "v2_serving", "v3", "keras", "slots"])
+def test_a_template_filled_with_its_own_rows_has_the_same_slices(cli, folder):
+    def slices(prefix):
+        bundle = Bundle(locate(prefix))
+        return {
+            key: [(item.dtype, item.shape, part.extents, part.checksum) for part in item.slices]
+            for key, item in bundle.variables.items()
+        }
+
+    own, like = ("--source-layout mod", "--like-layout mod") if folder == "v1" else ("", "")
+    cli(f"store {folder} out/ --like {folder} {own} {like} --dense source")
+    (name,) = (path.stem for path in Path(folder).glob("*.index"))
+    assert slices(f"out/{name}") == slices(f"{folder}/{name}")

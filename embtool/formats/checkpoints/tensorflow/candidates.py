@@ -132,6 +132,12 @@ def _v1(table: Variable, ordered: Sequence[Variable]) -> Candidate:
     return Candidate(table.key, V1, _with_slots(table, *known, *rest.items()), optimizer, implied)
 
 
+def says_little(key: str) -> bool:
+    """Whether the last part of an object's path is a layer's own word, and no name of a table."""
+    last = names.split_object_key(key)[1]
+    return last in TABLE_WORDS + _DENSE_WORDS or last.isdigit() or not last
+
+
 def _v2(table: Variable, ordered: Sequence[Variable], marked: Collection[str]) -> Candidate:
     path, last = table.key.removesuffix(VALUE), names.split_object_key(table.key)[1]
     own = [
@@ -146,8 +152,7 @@ def _v2(table: Variable, ordered: Sequence[Variable], marked: Collection[str]) -
     optimizer = names.optimizer_for([slot for slot, _ in own])
     is_named = table.key in marked or last in TABLE_WORDS
     implied = is_named or bool(own) or _is_partitioned_table(table, last)
-    says_little = last in TABLE_WORDS + _DENSE_WORDS or last.isdigit() or not last
-    name = path if says_little else last
+    name = path if says_little(table.key) else last
     arrays = _with_slots(table, *own, *others)
     return Candidate(name, V2, arrays, optimizer, implied, under_optimizer=bool(others))
 
@@ -157,11 +162,15 @@ def with_optimizer_slots(
     optimizer: OptimizerSlots,
     wanted: Collection[str],
     variables: Mapping[str, Variable],
+    stacks: Collection[str],
 ) -> list[Candidate]:
     """Give each matrix the slots that an optimizer keeps for it, unless those are picked too."""
     asked = {item.key for item in found if not item.spellings.isdisjoint(wanted)}
     changed, taken = [], set()
     for item in found:
+        if item.key in stacks:  # Their layer keeps their slots.
+            changed.append(item)
+            continue
         table = item.arrays[PARAMETERS]
         slots = [
             (slot, variables[key])
@@ -194,10 +203,11 @@ def with_told_slots(
     slots: Mapping[str, str],
     wanted: Collection[str],
     variables: Mapping[str, Variable],
+    stacks: Collection[str],
 ) -> list[Candidate]:
     """Give each array that the user calls a slot to the one table whose rows it fits."""
     told = {_variable_at(key, variables, "--slot").key: slot for key, slot in slots.items()}
-    tables = {item.key: item for item in found if item.key not in told}
+    tables = {item.key: item for item in found if item.key not in told or item.key in stacks}
     picked = [key for key, item in tables.items() if not item.spellings.isdisjoint(wanted)]
     picked = picked or [key for key, item in tables.items() if item.implied] or list(tables)
     for key, slot in told.items():
@@ -216,6 +226,8 @@ def with_told_slots(
             if item is not fitting[0] and variable in item.arrays.values():
                 raise BadInput(f"{where}: it is a slot of table {item.name!r}.")
         item = fitting[0]
+        if item.key in stacks:
+            raise BadInput(f"{where}: only its own layer keeps slots for the stack {item.name!r}.")
         arrays = {name: held for name, held in item.arrays.items() if held.key != key}
         if slot in arrays:
             raise BadInput(f"{where}: table {item.name!r} has {slot!r} at {arrays[slot].key!r}.")

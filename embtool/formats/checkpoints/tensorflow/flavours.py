@@ -6,6 +6,7 @@ from dataclasses import replace
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.tensorflow import names
+from embtool.formats.checkpoints.tensorflow.candidates import says_little
 from embtool.formats.checkpoints.tensorflow.names import V1, V2, V3
 from embtool.formats.checkpoints.tensorflow.origin import Origin
 from embtool.formats.checkpoints.tensorflow.stacks import cores_per_chip
@@ -21,10 +22,14 @@ _CHIP_BYTES_LIMIT = 2 * GIB
 _WHOLE = (DIV, 1)
 
 
+def _saved_origins(source: Source) -> Mapping[str, Mapping[str, object]]:
+    extras = source.extras_of(names.FORMAT_NAME)
+    return extras.about.get("origins", {}) if extras else {}
+
+
 def with_inherited_origins(source: Source) -> Source:
     """A table from elsewhere that replaced one of the checkpoint's takes over its keys."""
-    extras = source.extras_of(names.FORMAT_NAME)
-    origins = extras.about.get("origins", {}) if extras else {}
+    origins = _saved_origins(source)
     return source.with_tables(
         table.with_spec(origin=origins[name])
         if name in origins and not Origin.of(table.spec).keys
@@ -148,6 +153,26 @@ def warn_of_slots(table: Table, is_inherited: bool) -> None:
             f"table {table.name!r} has the slots {listed(table.slots) or 'none'}, but its trainer "
             f"saved {listed(saved) or 'none'}, and will look for those"
         )
+    elif origin.under_optimizer and _gets_new_keys(table):
+        log.warning(
+            f"table {table.name!r} was {origin.name!r}, and its optimizer will not find its slots "
+            "under the new name. To keep them, use store --like"
+        )
+
+
+def warn_of_strangers(source: Source) -> None:
+    """A table from elsewhere may have been meant for the place of one that is not written."""
+    origins = [Origin.of(spec) for spec in source.specs.values()]
+    strangers = [
+        name for name, origin in zip(source.tables, origins, strict=True) if not origin.keys
+    ]
+    written = {origin.name for origin in origins}
+    absent = [name for name in _saved_origins(source) if name not in written]
+    if strangers and absent:
+        log.warning(
+            f"the checkpoint came with {listed(absent)}, and gets {listed(strangers)} under new "
+            "keys. For a table to take another's place, give it that name with --rename"
+        )
 
 
 def owner_of(table: Table) -> str:
@@ -168,17 +193,27 @@ def object_keys(table: Table, name: str) -> dict[str, str]:
     return {array: names.object_key(owner_of(table), text) for array, text in local.items()}
 
 
+def _gets_new_keys(table: Table) -> bool:
+    """A layer and its optimizer choose the keys of its weight, whatever the table is called."""
+    origin = Origin.of(table)
+    is_layers = origin.under_optimizer and says_little(origin.keys[PARAMETERS])
+    return origin.name != table.name and not is_layers
+
+
 def keys_of(table: Table) -> dict[str, str]:
     """The key of each array of a table that is written by itself."""
     origin = Origin.of(table)
     flavour, old = origin.flavour, origin.keys
     if flavour == V3:
         return object_keys(table, member_name(table))
-    renamed = origin.name != table.name and not origin.under_optimizer
+    renamed = _gets_new_keys(table)
     if flavour == V2:
         name = table.name if renamed else names.split_object_key(old[PARAMETERS])[1]
         keys = object_keys(table, name)
-        return keys if renamed else {array: old.get(array, key) for array, key in keys.items()}
+        path = old[PARAMETERS].removesuffix(names.VALUE)
+        under = (f"{path}/", path + names.escape("/"))
+        kept = {array: key for array, key in old.items() if not (renamed and key.startswith(under))}
+        return {array: kept.get(array, key) for array, key in keys.items()}
     base = table.name if renamed else old[PARAMETERS]
     keys = {slot: f"{base}/{suffix}" for slot, suffix in names.estimator_suffixes(table).items()}
     # A v1 key names its optimizer, so it holds only while the table keeps that one.

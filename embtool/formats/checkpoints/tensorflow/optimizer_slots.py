@@ -71,15 +71,17 @@ def _with_slot_variables(
             own = by_weight.setdefault(saved[slot.original_variable_node_id].key, {})
             own[slot.slot_name] = saved[slot.slot_variable_node_id]
     slots, rules = {}, {}
+    counter = saved.get(_children(node).get("iter", -1))
     for weight, own in by_weight.items():
         path = next(iter(own.values())).path
         for rule, ours, pattern in _NAMINGS:
             if ours.keys() == own.keys() and re.search(pattern, path):
                 slots[weight] = {name: own[theirs].key for theirs, name in ours.items()}
                 if rule:
-                    rules[weight] = Optimizer(rule)
+                    # Keras's optimizers, which alone count steps, start this average at zero.
+                    is_zeroed = counter and "ms" in slots[weight]
+                    rules[weight] = Optimizer(rule, {"initial_ms": 0.0} if is_zeroed else {})
                 break
-    counter = saved.get(_children(node).get("iter", -1))
     return OptimizerSlots(slots, rules, counter.key if counter else None)
 
 

@@ -51,7 +51,7 @@ def read(path: Location, hints: Hints) -> Source:
     chosen = [item for item in found if (item.name in wanted if wanted else item.implied)]
     for item in chosen:
         _warn_if_hash_table(item, bundle)
-    orders = _orders(chosen, hints.layout, path)
+    orders = _orders(chosen, hints, path)
     layout = _layout(chosen, orders, hints.layout, bundle.file_count)
     counters = find_counters(bundle, (item.counter for item in optimizers if item.counter))
     step = next(iter(counters.values()), 0)
@@ -91,14 +91,14 @@ def _candidates(
     members = {key: tables for some in layouts.values() for key, tables in some.items()}
     found = find_candidates(bundle.variables, marked)
     for optimizer in optimizers:
-        found = with_optimizer_slots(found, optimizer, hints.tables, bundle.variables)
+        found = with_optimizer_slots(found, optimizer, hints.tables, bundle.variables, members)
     if hints.spec:
         found = _overridden(found, specified(hints.spec, bundle.variables, found), members)
     if absent := sorted(members.keys() - {item.key for item in found}):
         raise Malformed(
             f"its SparseCore layouts name the stack {absent[0]!r}, which it does not hold"
         )
-    found = with_told_slots(found, hints.slots, hints.tables, bundle.variables)
+    found = with_told_slots(found, hints.slots, hints.tables, bundle.variables, members)
     found = _distinct([table for item in found for table in _unstack(item, members.get(item.key))])
     if len(found) == 1:
         found = [replace(found[0], implied=True)]
@@ -161,10 +161,9 @@ def _partitions(item: Candidate) -> int:
     return len(item.arrays[PARAMETERS].row_starts)
 
 
-def _orders(
-    chosen: Sequence[Candidate], said: SourceLayout | None, where: Location
-) -> dict[str, Placement]:
+def _orders(chosen: Sequence[Candidate], hints: Hints, where: Location) -> dict[str, Placement]:
     """How the rows of each chosen table lie in its variables, stacks aside."""
+    said = hints.layout
     plain = [item for item in chosen if item.flavour != V3]
     cut = [item for item in plain if item.flavour == V1 and _partitions(item) > 1]
     unsaid = [item for item in cut if item.order is None and _partitions(item) < item.rows]
@@ -186,14 +185,19 @@ def _orders(
                 said.layout(shards, f"{where}: table {item.name!r}")
         orders[item.name] = Placement(rows, shards, interleaved=order == MOD)
         if order == MOD:
-            _check_mod_sizes(item, shards, where)
+            _check_mod_sizes(item, shards, hints.slots, where)
     return orders
 
 
-def _check_mod_sizes(item: Candidate, shards: int, where: Location) -> None:
+def _check_mod_sizes(item: Candidate, shards: int, told: Container[str], where: Location) -> None:
     runs = Placement(item.rows, shards)
     starts = [runs.rows_before(shard) for shard in range(shards)]
     for variable in item.arrays.values():
+        if variable.key in told and variable.row_starts != item.arrays[PARAMETERS].row_starts:
+            raise BadInput(
+                f"{where}: {variable.key!r} is not partitioned as {item.name!r} is, so its rows "
+                "may not be in the same mod order, and it cannot be a slot of that table."
+            )
         if variable.row_starts not in ([0], starts):
             raise BadInput(
                 f"{where}: the slices of {variable.key!r} do not have the sizes of {shards} mod "

@@ -93,6 +93,7 @@ class Writer(Sink):
         )
         for name, spec in self._source.specs.items():
             flavours.warn_of_slots(spec, spec.origin != given.tables[name].spec.origin)
+        flavours.warn_of_strangers(source)
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._extras = source.extras_of(FORMAT_NAME)
         steps = [spec.step for spec in source.specs.values()]
