@@ -96,7 +96,8 @@ class Carried:
 
     @classmethod
     def counter(cls, key: str, step: int, dtype: int = DTYPE_CODES["int64"]) -> "Carried":
-        own = np.dtype(number_type(dtype))
+        own = number_type(dtype)
+        assert own is not None
         if step > np.iinfo(own).max:
             raise BadInput(f"step {step:,} does not fit the checkpoint's {own} counter, {key!r}.")
         data = bytes(raw_bytes(np.array([step], own)))
