@@ -3,11 +3,12 @@
 h5py serializes all calls and never syncs, and a failed write leaves it unusable.
 """
 
+import bisect
 import contextlib
 import io
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,23 @@ class Skeleton:
 
     size: int
     pieces: list[tuple[int, bytes]]
+
+    def around(self, reserved: Iterable[tuple[int, int]]) -> list[tuple[int, bytes]]:
+        """All bytes but these extents, each an offset and a size, in order.
+
+        Unlike `pieces` it includes the unused space, at which an upload would otherwise wait.
+        """
+        edges = [0]
+        for offset, size in sorted(extent for extent in reserved if extent[1]):
+            edges += offset, offset + size
+        starts, stops = edges[::2], [*edges[1::2], self.size]
+        runs = [bytearray(stop - start) for start, stop in zip(starts, stops, strict=True)]
+        for offset, piece in self.pieces:
+            number = bisect.bisect_right(starts, offset) - 1
+            inside = offset - starts[number]
+            assert inside + len(piece) <= len(runs[number])
+            runs[number][inside : inside + len(piece)] = piece
+        return [(start, bytes(run)) for start, run in zip(starts, runs, strict=True) if run]
 
     def whole(self) -> bytearray:
         data = bytearray(self.size)
@@ -87,7 +105,10 @@ class FlatFile:
                 self._places[key] = reserve(file, key, (rows, *row.shape), row.dtype), row.nbytes
 
         skeleton = build_skeleton(fill)
-        self._upload = self.path.create(skeleton.size, skeleton.pieces)
+        reserved = (
+            (self._places[key][0], rows * row.nbytes) for key, (rows, row) in datasets.items()
+        )
+        self._upload = self.path.create(skeleton.size, skeleton.around(reserved))
 
     def write(self, key: str, row: int, data: Bytes) -> None:
         offset, row_bytes = self._places[key]

@@ -1,6 +1,6 @@
 """The one mapping between a row's id and its place in a shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -78,11 +78,12 @@ class Placement:
 class Block:
     """The unit of streaming: some rows of each of some shards. Its values are in id order.
 
-    Without interleaving, a block of several shards holds them whole.
+    Its shards ascend. Without interleaving they are consecutive, and if there are several, the
+    block holds them whole.
     """
 
     placement: Placement
-    shards: range
+    shards: Sequence[int]
     rows: range
 
     @property
@@ -112,14 +113,20 @@ class Block:
         whole_rows = placement.rows // placement.shards
         count = len(self.shards) * (min(self.rows.stop, whole_rows) - self.rows.start)
         if self.rows.stop > whole_rows:
-            held = placement.rows_before(self.shards.stop) - placement.rows_before(self.shards[0])
-            count += int(held) - len(self.shards) * whole_rows
+            count += int(np.count_nonzero(self._offsets() < placement.rows % placement.shards))
         return count
+
+    def _offsets(self) -> np.ndarray:
+        """The id of each interleaved shard's first row."""
+        shards = self.shards
+        if isinstance(shards, range):
+            return self.placement.unrotated(np.arange(shards.start, shards.stop, shards.step))
+        return self.placement.unrotated(np.array(shards))
 
     def ids(self) -> np.ndarray:
         if (ids := self.id_range) is not None:
             return np.arange(ids.start, ids.stop)
-        offsets = np.sort(self.placement.unrotated(np.arange(self.shards.start, self.shards.stop)))
+        offsets = np.sort(self._offsets())
         row_starts = np.arange(self.rows.start, self.rows.stop) * self.placement.shards
         return (row_starts[:, None] + offsets).reshape(-1)[: len(self)]
 
@@ -134,7 +141,7 @@ class Block:
             yield shard, values[index :: len(in_id_order)]
 
     def within(self, shards: range) -> "Block | None":
-        """The part of this block that lies in `shards`, if it has any rows."""
-        common = range(max(shards.start, self.shards.start), min(shards.stop, self.shards.stop))
+        """The part of a block of consecutive shards that lies in `shards`, if it has any rows."""
+        common = range(max(shards.start, self.shards[0]), min(shards.stop, self.shards[-1] + 1))
         part = Block(self.placement, common, self.rows)
         return part if common and len(part) else None

@@ -2,30 +2,37 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from embtool.layout.placement import Placement
 from embtool.storage.interface import CHUNK_BYTES, Blob, Costs
+from embtool.storage.threads import concurrently
 from embtool.tables.dtypes import raw_bytes
-from embtool.tables.ids import spans
+from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import RowType
 
 
 class RowReader(ABC):
     """An array of `rows` rows. Calls may come from several threads and in any order.
 
-    `placement` tells the planner how the rows lie in storage, if they are sharded, and
-    `unpacks` that a part of the storage is decoded whole to read any row of it.
+    `placement` tells the planner how the rows lie in storage, if they are sharded, `unpacks`
+    that a part of the storage is decoded whole to read any row of it, and `costs` what requests
+    to that storage cost.
     """
 
     placement: Placement | None = None
     unpacks = False
+    costs = Costs()
 
     def __init__(self, rows: int, row_type: RowType) -> None:
         self.rows = rows
         self.row_type = row_type
+
+    def stored_like(self, inner: "RowReader") -> None:
+        """Declare that each row comes from the same row of `inner`."""
+        self.placement, self.unpacks, self.costs = inner.placement, inner.unpacks, inner.costs
 
     @abstractmethod
     def read(self, start: int, out: np.ndarray) -> None:
@@ -75,6 +82,17 @@ class RowReader(ABC):
             yield self.slice(start, min(start + step, self.rows))
 
 
+def slowest(readers: Iterable[RowReader]) -> Costs:
+    """The costs of whichever reader's storage has the most latency."""
+    return max((item.costs for item in readers), key=lambda it: it.concurrency, default=Costs())
+
+
+def take_each(readers: Mapping[str, RowReader], ids: np.ndarray) -> dict[str, np.ndarray]:
+    """The same rows of several arrays, with their requests sent together."""
+    taken = concurrently(slowest(readers.values()), lambda item: item.take(ids), readers.values())
+    return dict(zip(readers, taken, strict=True))
+
+
 class MemoryRows(RowReader):
     def __init__(self, values: np.ndarray) -> None:
         super().__init__(len(values), RowType(values.dtype.newbyteorder("="), values.shape[1:]))
@@ -108,10 +126,7 @@ class FileRows(RowReader):
         super().__init__(rows, RowType(native, row_type.shape))
         self._file = file
         self._offset = offset
-
-    @property
-    def gap_bytes(self) -> int:
-        return self._file.costs.gap_bytes
+        self.costs = file.costs
 
     def read(self, start: int, out: np.ndarray) -> None:
         self._file.read_into(self._offset + start * self.row_type.nbytes, raw_bytes(out))
@@ -120,18 +135,18 @@ class FileRows(RowReader):
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
         row_bytes = self.row_type.nbytes
-        step = max(1, CHUNK_BYTES // (row_bytes + self.gap_bytes))
-        for start in range(0, len(ids), step):
-            some = ids[start : start + step]
-            gaps = np.diff(some, prepend=some[0] - 1)
-            first = (gaps - 1) * row_bytes > self.gap_bytes
-            first[0] = True
-            positions = np.cumsum(np.where(first, 1, gaps)) - 1
+        # Small gaps are read through here, in bulk. A bucket's blob joins what is further apart.
+        gaps = np.diff(ids, prepend=ids[:1] - 1)
+        first = (gaps - 1) * row_bytes > self.gap_bytes
+        places = np.cumsum(np.where(first, 1, gaps)) - 1  # As if the runs lay back to back.
+        for start, stop in spans(starts_of_runs(places * row_bytes // self.costs.request_bytes)):
+            first[start] = True
+            begins, positions = first[start:stop], places[start:stop] - places[start]
             buffer = self.row_type.empty(int(positions[-1]) + 1)
-            sizes = np.diff(positions[first], append=len(buffer)) * row_bytes
-            offsets = self._offset + some[first] * row_bytes
+            sizes = np.diff(positions[begins], append=len(buffer)) * row_bytes
+            offsets = self._offset + ids[start:stop][begins] * row_bytes
             self._file.read_extents(offsets.tolist(), sizes.tolist(), raw_bytes(buffer))
-            out[start : start + step] = buffer[positions]
+            out[start:stop] = buffer[positions]
         if self._swap:
             out.byteswap(inplace=True)
 
@@ -164,7 +179,7 @@ class OffsetRows(RowReader):
 
     def __init__(self, inner: RowReader, first: int, rows: int) -> None:
         super().__init__(rows, inner.row_type)
-        self.unpacks = inner.unpacks
+        self.unpacks, self.costs = inner.unpacks, inner.costs
         self._inner = inner
         self._first = first
 
@@ -185,7 +200,7 @@ class ConvertedRows(RowReader):
         convert: Callable[[np.ndarray, np.ndarray], np.ndarray],
     ) -> None:
         super().__init__(inner.rows, row_type)
-        self.placement, self.unpacks = inner.placement, inner.unpacks
+        self.stored_like(inner)
         self._inner = inner
         self._convert = convert
 
@@ -194,6 +209,9 @@ class ConvertedRows(RowReader):
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
         inner = self._inner
-        for done in range(0, len(ids), inner.chunk_rows):
+
+        def convert(done: int) -> None:
             some = ids[done : done + inner.chunk_rows]
             out[done : done + len(some)] = self._convert(inner.fetch(some), some)
+
+        concurrently(self.costs, convert, range(0, len(ids), inner.chunk_rows))

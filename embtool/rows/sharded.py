@@ -6,7 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from embtool.layout.placement import Block, Index, Placement
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import RowReader, slowest
+from embtool.storage.interface import Costs
+from embtool.storage.threads import concurrently
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import RowType
@@ -37,9 +39,10 @@ class ShardedRows(RowReader):
         part: Callable[[int], RowReader],
         *,
         unpacks: bool = False,
+        costs: Costs = RowReader.costs,
     ) -> None:
         super().__init__(placement.rows, row_type)
-        self.placement, self.unpacks = placement, unpacks
+        self.placement, self.unpacks, self.costs = placement, unpacks, costs
         self._where = where
         self._part = part
 
@@ -51,7 +54,8 @@ class ShardedRows(RowReader):
             return shard, shard - shard  # Each starts at row 0 of its own part.
 
         unpacks = any(shard.unpacks for shard in shards)
-        return cls(placement, shards[0].row_type, where, shards.__getitem__, unpacks=unpacks)
+        row_type, costs = shards[0].row_type, slowest(shards)
+        return cls(placement, row_type, where, shards.__getitem__, unpacks=unpacks, costs=costs)
 
     def read(self, start: int, out: np.ndarray) -> None:
         placement = self.placement
@@ -59,17 +63,21 @@ class ShardedRows(RowReader):
         if min(slab_rows, placement.longest_shard) * self.row_type.nbytes < _SMALL_SLAB:
             self.gather(np.arange(start, start + len(out)), out)
             return
-        buffer = self.row_type.empty(min(self.chunk_rows, slab_rows + 1))
-        for shard, row, which in placement.slabs(start, start + len(out)):
+
+        def read_slab(item: tuple[int, int, slice]) -> None:
+            shard, row, which = item
             number, first = self._where(shard)
             reader, slab = self._part(int(number)), out[which]
             if slab.flags.c_contiguous:
                 reader.read(int(first) + row, slab)
-                continue
+                return
+            buffer = self.row_type.empty(min(self.chunk_rows, len(slab)))
             for done in range(0, len(slab), len(buffer)):
                 staged = buffer[: len(slab) - done]
                 reader.read(int(first) + row + done, staged)
                 copy_rows(slab[done : done + len(staged)], staged)
+
+        concurrently(self.costs, read_slab, placement.slabs(start, start + len(out)))
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
         shards, rows = self.placement.locate(ids)
@@ -78,11 +86,18 @@ class ShardedRows(RowReader):
         order = np.argsort(keys, kind="stable")
         parts, firsts = self._where(shards[order])
         rows = rows[order] + firsts
-        for start, stop in spans(starts_of_runs(parts)):
-            reader = self._part(int(parts[start]))
-            for done in range(start, stop, self.chunk_rows):
-                some = slice(done, min(done + self.chunk_rows, stop))
-                out[order[some]] = reader.take(rows[some])
+
+        def read_piece(some: slice) -> None:
+            reader = self._part(int(parts[some.start]))
+            # A run of compressed rows would have the next chunks decoded before they are needed.
+            out[order[some]] = (reader.take if self.unpacks else reader.fetch)(rows[some])
+
+        pieces = (
+            slice(done, min(done + self.chunk_rows, stop))
+            for start, stop in spans(starts_of_runs(parts))
+            for done in range(start, stop, self.chunk_rows)
+        )
+        concurrently(self.costs, read_piece, pieces)
 
 
 class OneShard(RowReader):
@@ -90,7 +105,7 @@ class OneShard(RowReader):
 
     def __init__(self, whole: RowReader, placement: Placement, shard: int) -> None:
         super().__init__(placement.shard_rows(shard), whole.row_type)
-        self.unpacks = whole.unpacks
+        self.unpacks, self.costs = whole.unpacks, whole.costs
         self._whole = whole
         self._placement = placement
         self._shard = shard
@@ -117,11 +132,11 @@ def copy_rows(destination: np.ndarray, source: np.ndarray) -> None:
 def write_slabs(
     block: Block, values: np.ndarray, write: Callable[[int, int, memoryview], None], align: int = 1
 ) -> None:
-    """Call `write(shard, first row, bytes)` for all of a block, at multiples of `align` rows."""
+    """Call `write(shard, first row, bytes)` for a block, in order, at multiples of `align`."""
     row_type = RowType(values.dtype, values.shape[1:])
     step = max(1, _CACHED_BYTES // (row_type.nbytes * align)) * align
     buffer = row_type.empty(min(step, len(block.rows)))
-    for shard, slab in block.slabs(values):
+    for shard, slab in sorted(block.slabs(values), key=lambda item: item[0]):
         for done in range(0, len(slab), step):
             some = slab[done : done + step]
             if not some.flags.c_contiguous:

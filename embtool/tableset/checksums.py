@@ -9,15 +9,14 @@ import xxhash
 
 from embtool.errors import Damaged
 from embtool.rows.readers import FileRows, RowReader
-from embtool.storage.interface import Blob, Upload
+from embtool.storage.interface import Blob
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import starts_of_runs
 from embtool.tables.table import RowType
-from embtool.units import KIB, MIB
+from embtool.units import KIB
 
 CHECKSUM = RowType(np.dtype("<u8"), ())
 _BLOCK_BYTES = 4 * KIB
-_CHUNK_BYTES = MIB  # Hashed while it is still in the CPU's cache.
 
 
 def block_rows_for(row_bytes: int) -> int:
@@ -77,16 +76,19 @@ class Placed:
     checksums_offset: int
     seed: int
 
-    def write(self, file: Upload, segment: int, row: int, data: memoryview) -> None:
-        """Write whole blocks, from `row` of a segment. Only a segment's last may be short."""
+    def checksum(self, segment: int, row: int, data: memoryview) -> tuple[int, int, memoryview]:
+        """For whole blocks from `row` of a segment: their offset, their checksums', and those.
+
+        Only a segment's last block may be short.
+        """
         row_bytes, block_rows = self.dataset.row_type.nbytes, self.dataset.block_rows
         first_row, first_block = self.dataset.start_of(segment)
         block, step = first_block + row // block_rows, block_rows * row_bytes
         pieces = [data[start : start + step] for start in range(0, len(data), step)]
         seeds = range(self.seed + block, self.seed + block + len(pieces))
         checksums = np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, seeds), CHECKSUM.dtype)
-        file.write(self.rows_offset + (first_row + row) * row_bytes, data)
-        file.write(self.checksums_offset + block * CHECKSUM.nbytes, raw_bytes(checksums))
+        rows_offset = self.rows_offset + (first_row + row) * row_bytes
+        return rows_offset, self.checksums_offset + block * CHECKSUM.nbytes, raw_bytes(checksums)
 
 
 def first_seed(batch_seed: str, file_number: int, dataset_name: str) -> int:
@@ -95,17 +97,25 @@ def first_seed(batch_seed: str, file_number: int, dataset_name: str) -> int:
 
 
 class CheckedRows(RowReader):
-    """A dataset's rows, each verified. `damage` makes the error for a range of bad rows."""
+    """A dataset's rows, each verified. `damage` makes the error for a range of bad rows.
 
-    def __init__(self, file: Blob, placed: Placed, damage: Callable[[int, int], Damaged]) -> None:
+    `frame` is the same file, as it is best read for checksums.
+    """
+
+    def __init__(
+        self, file: Blob, frame: Blob, placed: Placed, damage: Callable[[int, int], Damaged]
+    ) -> None:
         dataset = placed.dataset
         super().__init__(dataset.rows, dataset.row_type)
         self._file = file
         self._placed = placed
         self._dataset = dataset
         self._damage = damage
-        self._checksums = FileRows(file, placed.checksums_offset, dataset.blocks, CHECKSUM)
-        self._chunk_blocks = max(1, _CHUNK_BYTES // (dataset.block_rows * dataset.row_type.nbytes))
+        self._checksums = FileRows(frame, placed.checksums_offset, dataset.blocks, CHECKSUM)
+        self.costs = file.costs
+        # From a disk, so much is hashed while it is still in the CPU's cache.
+        block_bytes = dataset.block_rows * dataset.row_type.nbytes
+        self._chunk_blocks = max(1, self.costs.request_bytes // block_bytes)
 
     def read(self, start: int, out: np.ndarray) -> None:
         stop = start + len(out)

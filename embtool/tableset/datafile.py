@@ -3,9 +3,11 @@
 The index lets a reader find rows without parsing HDF5, which damage could crash or hang.
 """
 
+import contextlib
 import errno
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -14,7 +16,9 @@ import xxhash
 
 from embtool.containers import hdf5
 from embtool.errors import BrokenSource, Damaged, Problem, damaged
-from embtool.storage.interface import Blob, Location
+from embtool.storage import unpacking
+from embtool.storage.caching import SMALL_FILE_BYTES, CachedBlob
+from embtool.storage.interface import CHUNK_BYTES, Blob, Location, Upload
 from embtool.tables.dtypes import raw_bytes
 from embtool.tableset import versions
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed, first_seed
@@ -30,29 +34,83 @@ _ENTRY_BYTES = _INDEX_COLUMNS * _INDEX_DTYPE.itemsize
 
 @dataclass(frozen=True)
 class Blank:
-    """A file laid out for some datasets. Hosts whose datasets have the same shapes share one."""
+    """A file laid out for some datasets. Hosts whose datasets have the same shapes share one.
 
-    skeleton: hdf5.Skeleton
+    pieces: all of the file but its rows and their checksums.
+    checksums: where each dataset's are, and their size.
+    """
+
+    size: int
+    pieces: list[tuple[int, bytes]]
+    checksums: list[tuple[int, int]]
     index: np.ndarray
     index_offset: int
 
     @classmethod
-    def of(cls, datasets: Sequence[Dataset]) -> "Blank":
+    def of(cls, datasets: Sequence[Dataset], order: Sequence[int] = ()) -> "Blank":
+        """Each dataset's rows are followed by its checksums. `order` lists the datasets' positions
+        in the order that they are to lie in the file, if that differs from the index's.
+        """
         index = np.zeros((len(datasets), _INDEX_COLUMNS), _INDEX_DTYPE)
         index_offset = 0
 
         def fill(file: "h5py.File") -> None:
             nonlocal index_offset
             index_offset = hdf5.reserve(file, "index", index.shape, index.dtype)
-            for entry, item in zip(index, datasets, strict=True):
+            for position in order or range(len(datasets)):
+                item = datasets[position]
                 shape, dtype = (item.rows, *item.row_type.shape), item.row_type.dtype
-                entry[:] = (
+                index[position] = (
                     hdf5.reserve(file, item.name, shape, dtype),
                     item.rows * item.row_type.nbytes,
                     hdf5.reserve(file, f"checksums/{item.name}", (item.blocks,), CHECKSUM.dtype),
                 )
 
-        return cls(hdf5.build_skeleton(fill), index, index_offset)
+        skeleton = hdf5.build_skeleton(fill)
+        sizes = (item.blocks * CHECKSUM.nbytes for item in datasets)
+        checksums = list(zip(index[:, 2].tolist(), sizes, strict=True))
+        reserved = [(index_offset, index.nbytes), *checksums, *map(tuple, index[:, :2].tolist())]
+        pieces = [*skeleton.around(reserved), (index_offset, index.tobytes())]
+        return cls(skeleton.size, pieces, checksums, index, index_offset)
+
+
+class _HeldChecksums:
+    """The checksums of a file that is written front to back, and so cannot be read back.
+
+    They wait in scratch until the last row of their dataset has been written.
+    """
+
+    def __init__(self, blank: Blank, upload: Upload) -> None:
+        self._blank = blank
+        self._upload = upload
+        self._missing = dict(blank.checksums)  # Bytes, by the offset of a dataset's checksums.
+        self._scratch = unpacking.scratch_for(0)
+        self._starts = {at: self._scratch.allocate(size) for at, size in blank.checksums if size}
+        self._sizes = dict(blank.checksums)
+        self._lock = threading.Lock()
+
+    def _chunks(self, first: int) -> Iterator[bytearray]:
+        return self._scratch.chunks(self._starts[first], self._sizes[first])
+
+    def add(self, first: int, offset: int, data: memoryview) -> None:
+        """Take the checksums at `offset`, of the dataset whose checksums start at `first`."""
+        self._scratch.write(self._starts[first] + offset - first, data)
+        with self._lock:
+            self._missing[first] -= len(data)
+            if self._missing[first]:
+                return
+        for number, chunk in enumerate(self._chunks(first)):
+            self._upload.write(first + number * CHUNK_BYTES, chunk)
+
+    def frame_hash(self) -> str | None:
+        """None if some rows were not written, because an earlier attempt's file was kept."""
+        if any(self._missing.values()):
+            return None
+        digest, pieces = xxhash.xxh3_64(), {at: data for at, data in self._blank.pieces if data}
+        for offset in sorted([*pieces, *self._starts]):
+            for chunk in [pieces[offset]] if offset in pieces else self._chunks(offset):
+                digest.update(chunk)
+        return digest.hexdigest()
 
 
 class NewFile:
@@ -63,18 +121,27 @@ class NewFile:
         self._seed = seed
         self._number = number
         self._blank = blank
-        index = (blank.index_offset, blank.index.tobytes())
-        self.upload = path.create(blank.skeleton.size, [*blank.skeleton.pieces, index])
+        self._upload = path.create(blank.size, blank.pieces)
+        self._held = _HeldChecksums(blank, self._upload) if path.store.costs.part_bytes else None
 
     def place(self, position: int, dataset: Dataset) -> Placed:
         rows_offset, _, checksums_offset = self._blank.index[position].tolist()
         seed = first_seed(self._seed, self._number, dataset.name)
         return Placed(dataset, rows_offset, checksums_offset, seed)
 
+    def write(self, placed: Placed, segment: int, row: int, data: memoryview) -> None:
+        """Write whole blocks, from `row` of a segment. Only a segment's last may be short."""
+        rows_offset, checksums_offset, checksums = placed.checksum(segment, row, data)
+        self._upload.write(rows_offset, data)
+        if self._held:
+            self._held.add(placed.checksums_offset, checksums_offset, checksums)
+        else:
+            self._upload.write(checksums_offset, checksums)
+
     def finish(self) -> FileRecord:
-        size = self._blank.skeleton.size
-        frame = _frame_hash(self._path.open(), size, self._blank.index)
+        size, frame = self._blank.size, self._held.frame_hash() if self._held else None
         self._path.sync()
+        frame = frame or _frame_hash(self._path.open(), size, self._blank.index)
         return FileRecord(size, frame, self._blank.index_offset)
 
 
@@ -82,7 +149,7 @@ class Filler:
     """Fills a dataset of one segment from front to back, with pieces of any length."""
 
     def __init__(self, file: NewFile, position: int, dataset: Dataset) -> None:
-        self._upload = file.upload
+        self._file = file
         self._placed = file.place(position, dataset)
         self._written = 0
         self._left_over = dataset.row_type.empty(0)
@@ -95,7 +162,7 @@ class Filler:
         whole = len(values) if is_last else len(values) // dataset.block_rows * dataset.block_rows
         if whole:
             rows = np.ascontiguousarray(values[:whole], dataset.row_type.dtype)
-            self._placed.write(self._upload, 0, self._written, raw_bytes(rows))
+            self._file.write(self._placed, 0, self._written, raw_bytes(rows))
         self._written += whole
         self._left_over = values[whole:].copy()
 
@@ -113,17 +180,33 @@ class StoredFile(Blob):
         self._number = number
         self._record = batch.files[number]
         self.name, self.size, self.costs = str(self.path), self._record.size, root.store.costs
+        self._is_remote = self.costs.concurrency > 1
 
     @functools.cached_property
     def _blob(self) -> Blob:
+        if self._is_remote:  # Asking for its size would cost a request, and rows have checksums.
+            return self.path.store.open(self.path.key, self.size, None)
+        return self._open_measured()
+
+    def _open_measured(self) -> Blob:
         blob = self.path.open()
         if blob.size != self.size:
             raise damaged(self.path, f"it has {blob.size:,} bytes, not {self.size:,}.")
         return blob
 
+    @property
+    def _frame(self) -> Blob:
+        """The file, for reading its index and its checksums."""
+        return CachedBlob(self) if self._is_remote else self
+
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
-        try:
+        with self._as_damage():
             self._blob.read_extents(offsets, sizes, out)
+
+    @contextlib.contextmanager
+    def _as_damage(self) -> Iterator[None]:
+        try:
+            yield
         except BrokenSource:
             raise damaged(self.path, "it ends before its rows do.") from None
         except FileNotFoundError:
@@ -159,12 +242,17 @@ class StoredFile(Blob):
             return Damaged(Problem("damaged", message, str(self.path), table, array, ids))
 
         seed = first_seed(self._batch.seed, self._number, dataset.name)
-        return CheckedRows(self, Placed(dataset, rows_offset, checksums_offset, seed), damage)
+        placed = Placed(dataset, rows_offset, checksums_offset, seed)
+        file = self._frame if self.size <= SMALL_FILE_BYTES else self
+        return CheckedRows(file, self._frame, placed, damage)
 
     def check_frame(self) -> None:
         """Check every byte that is not a row: HDF5's metadata, the index and the checksums."""
+        if self._is_remote:
+            with self._as_damage():
+                self._open_measured()
         index = self._index(0, self._batch.datasets)
-        if _frame_hash(self, self._record.size, index) != self._record.hash:
+        if _frame_hash(self._frame, self._record.size, index) != self._record.hash:
             raise damaged(self.path, "it does not match its hash in the manifest.")
 
     def verified(self) -> bytearray:
@@ -175,7 +263,7 @@ class StoredFile(Blob):
         return data
 
     def _index(self, first: int, count: int) -> np.ndarray:
-        data = self.read(self._record.index + first * _ENTRY_BYTES, count * _ENTRY_BYTES)
+        data = self._frame.read(self._record.index + first * _ENTRY_BYTES, count * _ENTRY_BYTES)
         index = np.frombuffer(data, _INDEX_DTYPE).reshape(count, _INDEX_COLUMNS)
         size = self._record.size
         if ((index < 0) | (index > size)).any() or (index[:, 0] + index[:, 1] > size).any():

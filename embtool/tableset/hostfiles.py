@@ -46,7 +46,8 @@ class BaseArray:
             return host, placement.rows_before(shard) - placement.rows_before(host * per_host)
 
         row_type = self.table.spec.arrays[self.array]
-        return ShardedRows(placement, row_type, where, self.on_host)
+        costs = self.files.root.store.costs
+        return ShardedRows(placement, row_type, where, self.on_host, costs=costs)
 
     def on_host(self, host: int) -> CheckedRows:
         table = self.table
@@ -118,7 +119,7 @@ class HostFiles(Sink):
 
         def write(shard: int, row: int, data: memoryview) -> None:
             host, segment = divmod(shard, self._layout.shards_per_host)
-            placed(host).write(self._new[host].upload, segment, row, data)
+            self._new[host].write(placed(host), segment, row, data)
 
         write_slabs(block, values, write, table.block_rows)
 
