@@ -3,7 +3,6 @@
 h5py serializes all calls and never syncs, and a failed write leaves it unusable.
 """
 
-import bisect
 import contextlib
 import io
 import json
@@ -45,14 +44,16 @@ class Skeleton:
         edges = [0]
         for offset, size in sorted(extent for extent in reserved if extent[1]):
             edges += offset, offset + size
-        starts, stops = edges[::2], [*edges[1::2], self.size]
-        runs = [bytearray(stop - start) for start, stop in zip(starts, stops, strict=True)]
+        memory, runs = _SparseMemory(), []
         for offset, piece in self.pieces:
-            number = bisect.bisect_right(starts, offset) - 1
-            inside = offset - starts[number]
-            assert inside + len(piece) <= len(runs[number])
-            runs[number][inside : inside + len(piece)] = piece
-        return [(start, bytes(run)) for start, run in zip(starts, runs, strict=True) if run]
+            memory.seek(offset)
+            memory.write(piece)
+        for start, stop in zip(edges[::2], [*edges[1::2], self.size], strict=True):
+            if start < stop:
+                memory.seek(start)
+                memory.readinto(data := bytearray(stop - start))
+                runs.append((start, bytes(data)))
+        return runs
 
     def whole(self) -> bytearray:
         data = bytearray(self.size)

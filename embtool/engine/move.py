@@ -8,14 +8,17 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from embtool.engine.group import Group
-from embtool.engine.plan import Transfer, block_bytes, thread_bytes, tile, worker_count
+from embtool.engine.plan import MOST_WORKERS, Transfer, block_bytes, thread_bytes, tile, worker_count
 from embtool.engine.run import Run
 from embtool.layout.placement import Block
+from embtool.rows.readers import RowReader, slowest
 from embtool.storage.journal import Journal
+from embtool.storage.threads import concurrently
 from embtool.units import ceil_div, round_up
 
 _BUFFER_ALIGNMENT = 64
@@ -42,19 +45,34 @@ def move(
     group.agree("size of the work", total)
     local = [transfer for transfer in transfers if not _needs_exchange(transfer, group)]
     shared = [transfer for transfer in transfers if _needs_exchange(transfer, group)]
+    writer = _Writer(transfers, journal)
+    bundles = _bundled(_own_tasks(local, run), Task.memory, thread_bytes(run.memory))
+    is_remote = slowest(reader for item in local for reader in item.readers).concurrency > 1
+    workers = MOST_WORKERS if is_remote else worker_count()
+    with contextlib.closing(_move_here(bundles, writer, ordered, workers)) as moved_here:
+        between = _move_between(shared, run, writer)
+        _report(itertools.chain(_group_progress(moved_here, group), between), run, work, total)
+
+
+def run_tasks(
+    tasks: Iterable["Task | Action"], run: Run, work: str, total: int, memory: int, ordered: bool
+) -> None:
+    """Stream this process's tasks, a thread taking `memory` at a time. All processes call it."""
+    bundles = _bundled(tasks, lambda task: task.memory(), memory)
+    moving = _move_here(bundles, _Writer((), None), ordered, MOST_WORKERS)
+    with contextlib.closing(moving):
+        _report(_group_progress(moving, run.group), run, work, total)
+    run.report(work, total, total)
+
+
+def _report(amounts: Iterable[int], run: Run, work: str, total: int) -> None:
     run.report(work, 0, total)
-    done, writer = 0, _Writer(transfers, journal)
-    bundles = _bundled(_own_tasks(local, run), _Task.memory, thread_bytes(run.memory))
-    with contextlib.closing(_move_here(bundles, writer, ordered)) as moved_here:
-        for moved in itertools.chain(
-            _group_progress(moved_here, group), _move_between(shared, run, writer)
-        ):
-            done += moved
-            run.report(work, min(done, total), total)
+    for done in itertools.accumulate(amounts):
+        run.report(work, min(done, total), total)
 
 
 @dataclass(frozen=True)
-class _Task:
+class Task:
     """One block of one transfer."""
 
     transfer: Transfer
@@ -64,13 +82,12 @@ class _Task:
     def rows(self) -> int:
         return len(self.block)
 
-    def buffer_sizes(self) -> list[int]:
-        """The room that each reader's rows take in a buffer."""
-        rows, readers = self.rows, self.transfer.readers
-        return [round_up(rows * item.row_type.nbytes, _BUFFER_ALIGNMENT) for item in readers]
+    @property
+    def readers(self) -> Sequence[RowReader]:
+        return self.transfer.readers
 
     def buffer_bytes(self) -> int:
-        return sum(self.buffer_sizes())
+        return sum(_room(self.rows, reader) for reader in self.readers)
 
     def memory(self) -> int:
         return self.rows * self.transfer.row_cost
@@ -84,10 +101,40 @@ class _Task:
             for reader, out in zip(self.transfer.readers, values, strict=True):
                 reader.gather(ids, out)
 
+    def write(self, values: list[np.ndarray]) -> None:
+        self.transfer.write(self.block, values)
+
+
+@dataclass(frozen=True)
+class Action:
+    """Something to do between the writes of ordered tasks. It reads nothing."""
+
+    call: Callable[[], object]
+    rows = 0
+    readers = ()
+
+    def buffer_bytes(self) -> int:
+        return 0
+
+    def memory(self) -> int:
+        return 0
+
+    def read(self, values: list[np.ndarray]) -> None:
+        pass
+
+    def write(self, values: list[np.ndarray]) -> None:
+        self.call()
+
 
 # Tasks that share a buffer and a turn on a thread, as those of small tables do.
-_Bundle = list[_Task]
-_TaskValues = tuple[_Task, list[np.ndarray]]
+_Bundle = Sequence[Task | Action]
+_TaskValues = tuple[Task | Action, list[np.ndarray]]
+_T = TypeVar("_T", bound=Task | Action)
+
+
+def _room(rows: int, reader: RowReader) -> int:
+    """The room that a reader's rows take in a buffer."""
+    return round_up(rows * reader.row_type.nbytes, _BUFFER_ALIGNMENT)
 
 
 def _buffer_bytes(bundle: _Bundle) -> int:
@@ -98,17 +145,17 @@ def _split_buffer(buffer: np.ndarray, bundle: _Bundle) -> Iterator[_TaskValues]:
     """Yield each task with an array for each of its readers. They lie back to back in `buffer`."""
     for task in bundle:
         values, rows = [], task.rows
-        for reader, size in zip(task.transfer.readers, task.buffer_sizes(), strict=True):
+        for reader in task.readers:
             flat = buffer[: rows * reader.row_type.nbytes].view(reader.row_type.dtype)
             values.append(flat.reshape(rows, *reader.row_type.shape))
-            buffer = buffer[size:]
+            buffer = buffer[_room(rows, reader) :]
         yield task, values
 
 
 def _bundled(
-    tasks: Iterable[_Task], size_of: Callable[[_Task], int], most_bytes: int
-) -> Iterator[_Bundle]:
-    bundle: _Bundle = []
+    tasks: Iterable[_T], size_of: Callable[[_T], int], most_bytes: int
+) -> Iterator[list[_T]]:
+    bundle: list[_T] = []
     size = 0
     for task in tasks:
         task_size = size_of(task)
@@ -128,32 +175,32 @@ class _Writer:
         self._numbers = {id(transfer): number for number, transfer in enumerate(transfers)}
         self._journal = journal
 
-    def _name(self, task: _Task) -> str:
+    def _name(self, task: Task | Action) -> str:
+        assert isinstance(task, Task)
         return f"{self._numbers[id(task.transfer)]} {task.block.shards} {task.block.rows}"
 
-    def is_written(self, task: _Task) -> bool:
+    def is_written(self, task: Task | Action) -> bool:
         return self._journal is not None and self._journal.has_finished(self._name(task))
 
     def write(self, blocks: Iterable[_TaskValues]) -> None:
         journal = self._journal
         for task, values in blocks:
             with journal.doing(self._name(task)) if journal else contextlib.nullcontext():
-                task.transfer.write(task.block, values)
+                task.write(values)
 
 
 def _move_here(
-    bundles: Iterable[_Bundle], writer: _Writer, ordered: bool
+    bundles: Iterable[_Bundle], writer: _Writer, ordered: bool, workers: int
 ) -> Generator[int, None, None]:
     """Yield the bytes of each bundle as it ends. No thread outlives a failure."""
-    workers = worker_count()
     running: deque[tuple[Future[list[_TaskValues]], np.ndarray, int]] = deque()
 
     def on_thread(bundle: _Bundle, buffer: np.ndarray) -> list[_TaskValues]:
         """Returns the blocks that are left for the calling thread to write."""
         unwritten = [task for task in bundle if not writer.is_written(task)]
         blocks = list(_split_buffer(buffer, unwritten))
-        for task, values in blocks:
-            task.read(values)
+        costs = slowest(reader for task in unwritten for reader in task.readers)
+        concurrently(costs, lambda item: item[0].read(item[1]), blocks)
         if ordered:
             return blocks
         writer.write(blocks)
@@ -197,25 +244,25 @@ def _owned_shards(transfer: Transfer, group: Group, rank: int) -> range:
     return range(max(files.start * per_file, wanted.start), min(files.stop * per_file, wanted.stop))
 
 
-def _own_tasks(transfers: Sequence[Transfer], run: Run) -> Iterator[_Task]:
+def _own_tasks(transfers: Sequence[Transfer], run: Run) -> Iterator[Task]:
     """The blocks of this process's files, and its turns at the blocks that have no owner."""
     group, turns = run.group, itertools.count()
     for transfer in transfers:
         if transfer.files:
             shards = _owned_shards(transfer, group, group.rank)
             for block in tile(transfer, run.memory, shards).blocks(shards):
-                yield _Task(transfer, block)
+                yield Task(transfer, block)
         else:
             for task in _shared_tasks(transfer, run):
                 if next(turns) % group.size == group.rank:
                     yield task
 
 
-def _shared_tasks(transfer: Transfer, run: Run) -> Iterator[_Task]:
+def _shared_tasks(transfer: Transfer, run: Run) -> Iterator[Task]:
     least = _BLOCKS_PER_PROCESS * run.group.size if run.group.size > 1 else 1
     tiling = tile(transfer, _fair_memory(transfer, run), least=least)
     # Take blocks across the shards, so that each round has some for every owner.
-    return (_Task(transfer, block) for block in tiling.blocks(transfer.wanted_shards, across=True))
+    return (Task(transfer, block) for block in tiling.blocks(transfer.wanted_shards, across=True))
 
 
 def _fair_memory(transfer: Transfer, run: Run) -> int:
@@ -243,7 +290,7 @@ def _move_between(transfers: Sequence[Transfer], run: Run, writer: _Writer) -> I
     tasks = (task for transfer in transfers for task in _shared_tasks(transfer, run))
     fair_share = sum(item.nbytes for item in transfers) // (_BLOCKS_PER_PROCESS * group.size)
     memory = min((_fair_memory(item, run) for item in transfers), default=0)
-    bundles = _bundled(tasks, _Task.buffer_bytes, min(block_bytes(memory), fair_share))
+    bundles = _bundled(tasks, Task.buffer_bytes, min(block_bytes(memory), fair_share))
     while turn := list(itertools.islice(bundles, group.size)):
         mine = [_owned_parts(bundle, group, group.rank) for bundle in turn]
         wanted = [not all(map(writer.is_written, parts)) for parts in mine]
@@ -259,16 +306,16 @@ def _move_between(transfers: Sequence[Transfer], run: Run, writer: _Writer) -> I
         yield sum(map(_buffer_bytes, turn))
 
 
-def _owned_parts(bundle: _Bundle, group: Group, rank: int) -> _Bundle:
+def _owned_parts(bundle: Sequence[Task], group: Group, rank: int) -> list[Task]:
     """What lies in the files of `rank` of each of these blocks."""
     return [
-        _Task(task.transfer, part)
+        Task(task.transfer, part)
         for task in bundle
         if (part := task.block.within(_owned_shards(task.transfer, group, rank)))
     ]
 
 
-def _parcels(bundle: _Bundle, group: Group, ranks: list[int]) -> list[np.ndarray]:
+def _parcels(bundle: Sequence[Task], group: Group, ranks: list[int]) -> list[np.ndarray]:
     """Read the blocks, and pack for each of `ranks` its parts of them."""
     sizes = {rank: _buffer_bytes(_owned_parts(bundle, group, rank)) for rank in ranks}
     parcels = [np.empty(sizes.get(rank, 0), np.uint8) for rank in range(group.size)]
@@ -278,7 +325,8 @@ def _parcels(bundle: _Bundle, group: Group, ranks: list[int]) -> list[np.ndarray
         task.read(values)
         ids = task.block.ids()
         for rank in ranks:
-            for part, outs in _split_buffer(free[rank], _owned_parts([task], group, rank)):
+            for part in _owned_parts([task], group, rank):
+                ((_, outs),) = _split_buffer(free[rank], [part])
                 chosen = np.searchsorted(ids, part.block.ids())
                 for array, out in zip(values, outs, strict=True):
                     np.take(array, chosen, axis=0, out=out, mode="clip")

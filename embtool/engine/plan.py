@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from embtool.layout.placement import Block, Placement
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import RowReader, slowest
+from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.units import KIB, MIB, ceil_div
 
 _USUAL_BLOCK = 32 * MIB  # Larger blocks gain nothing, unless the source has very many shards.
@@ -16,7 +17,7 @@ _LEAST_SOURCE_SLAB = 4 * KIB
 _LEAST_SLAB = 64 * KIB
 _INDEX_BYTES_PER_ROW = 96  # Its id, and the temporaries of finding it in a sharded source.
 _COPIES = 2  # A block, and the temporaries of its reader or writer.
-_MOST_WORKERS = 4  # Blocks are sized for so many on any machine, so that all cut work alike.
+MOST_WORKERS = 4  # Blocks are sized for so many on any machine, so that all cut work alike.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,13 @@ class Transfer:
         With 0, any process may take any block.
     shards: the only shards wanted, if not all.
 
+    Where files are written front to back, transfers come in the order of the files' contents, and
+    a file holds its shards in order. Three more fields say the rest:
+
+    path: a file's location, by its number. The file is completed after its last rows.
+    stacked: in each shard, its rows follow those of the transfer before it.
+    pad: writes the zeros that follow its rows in these shards. A disk needs none.
+
     The arrays passed to `write` are reused once it returns.
     """
 
@@ -38,6 +46,9 @@ class Transfer:
     align: int = 1
     files: int = 0
     shards: range | None = None
+    path: Callable[[int], Location] | None = None
+    stacked: bool = False
+    pad: Callable[[Sequence[int]], None] | None = None
 
     @classmethod
     def in_id_order(
@@ -53,10 +64,14 @@ class Transfer:
     def row_bytes(self) -> int:
         return sum(reader.row_type.nbytes for reader in self.readers)
 
+    @staticmethod
+    def cost_of_row(row_bytes: int) -> int:
+        """The memory that each row of a block takes while it is moved."""
+        return _COPIES * row_bytes + _INDEX_BYTES_PER_ROW
+
     @property
     def row_cost(self) -> int:
-        """The memory that each row of a block takes while it is moved."""
-        return _COPIES * self.row_bytes + _INDEX_BYTES_PER_ROW
+        return self.cost_of_row(self.row_bytes)
 
     @property
     def wanted_shards(self) -> range:
@@ -70,12 +85,21 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Plan:
-    """What a piece of work takes: blocks to stream, files and bytes to write, bytes of buffers."""
+    """What a piece of work takes: blocks to stream, files and bytes to write, bytes of buffers.
+
+    requests, bytes_read: estimates of what moving the rows asks of buckets.
+    scratch_bytes: the most local disk that compressed chunks take once decoded.
+    temporary_bytes: what a first pass writes beside the output, until the work is done.
+    """
 
     blocks: int = 0
     files: int = 0
     bytes: int = 0
     peak_memory: int = 0
+    requests: int = 0
+    bytes_read: int = 0
+    scratch_bytes: int = 0
+    temporary_bytes: int = 0
 
     def __add__(self, other: "Plan") -> "Plan":
         return Plan(
@@ -83,7 +107,53 @@ class Plan:
             self.files + other.files,
             self.bytes + other.bytes,
             max(self.peak_memory, other.peak_memory),
+            self.requests + other.requests,
+            self.bytes_read + other.bytes_read,
+            max(self.scratch_bytes, other.scratch_bytes),
+            self.temporary_bytes + other.temporary_bytes,
         )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What reading one block takes.
+
+    shards: over how many of the source's shards its rows are spread.
+    times: how many rows are read for each that is wanted, since the others lie between them.
+    """
+
+    shards: int
+    times: int
+    requests: int
+
+    @staticmethod
+    def shards_of(reader: RowReader) -> int:
+        """Over how many shards of its source a run of ids is spread."""
+        return reader.placement.shards if reader.placement and reader.placement.interleaved else 1
+
+    @classmethod
+    def of(cls, reader: RowReader, block: Block) -> "Reading":
+        if not reader.gap_bytes:  # It has no storage.
+            return cls(1, 1, 0)
+        source, placement = cls.shards_of(reader), block.placement
+        shards, times = source, 1
+        if placement.interleaved:
+            common = math.gcd(source, placement.shards)
+            residues = len({shard % common for shard in block.shards})
+            shards = residues * source // common
+            times = ceil_div(residues * placement.shards // common, len(block.shards))
+        shards = min(shards, max(1, len(block)))
+        each = ceil_div(len(block) * reader.row_type.nbytes * times, shards)
+        return cls(shards, times, shards * ceil_div(each, CHUNK_BYTES))
+
+    def plan(self, reader: RowReader, rows: int, blocks: int) -> Plan:
+        """What `rows` rows, in `blocks` blocks like this one, ask of a bucket."""
+        costs, size = reader.costs, rows * reader.row_type.nbytes
+        if costs.concurrency == 1:
+            return Plan()
+        if reader.unpacks:  # Each chunk is read once, and the rest is from scratch.
+            return Plan(requests=ceil_div(size, costs.request_bytes), bytes_read=size)
+        return Plan(requests=self.requests * blocks, bytes_read=self.times * size)
 
 
 @dataclass(frozen=True)
@@ -93,6 +163,10 @@ class Tiling:
     placement: Placement
     shards: int
     rows: int
+
+    @property
+    def all_shards(self) -> range:
+        return range(self.placement.shards)
 
     def blocks(self, shards: range, across: bool = False) -> Iterator[Block]:
         """Yield each group of shards whole, or with `across`, the same rows of all groups first."""
@@ -118,12 +192,12 @@ class Tiling:
 def worker_count() -> int:
     """How many threads move blocks. Even one core gets two, so that it works while one waits."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max(cores or 1, 2), _MOST_WORKERS)
+    return min(max(cores or 1, 2), MOST_WORKERS)
 
 
 def block_bytes(memory: int) -> int:
     """The size of an ordinary block under this budget."""
-    return min(_USUAL_BLOCK, memory // (_COPIES * _MOST_WORKERS))
+    return min(_USUAL_BLOCK, memory // (_COPIES * MOST_WORKERS))
 
 
 def thread_bytes(memory: int) -> int:
@@ -135,8 +209,9 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     """Choose the shape of the blocks over `shards`, making `least` of them where it can."""
     placement, align, row_bytes = transfer.placement, transfer.align, transfer.row_bytes
     count = max(1, len(transfer.wanted_shards if shards is None else shards))
-    wanted = max(_USUAL_BLOCK, _source_shards(transfer) * _LEAST_SOURCE_SLAB) // row_bytes
-    allowed = memory // (_MOST_WORKERS * transfer.row_cost)
+    source_shards = max(map(Reading.shards_of, transfer.readers))
+    wanted = max(_USUAL_BLOCK, source_shards * _LEAST_SOURCE_SLAB) // row_bytes
+    allowed = memory // (MOST_WORKERS * transfer.row_cost)
     rows = min(
         wanted, allowed, max(ceil_div(placement.longest_shard * count, least), align * count)
     )
@@ -151,14 +226,16 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
         return Tiling(placement, whole_shards, aligned(rows))
     if least > 1 and rows >= align * count:  # Parts of id ranges would be read more than once.
         return Tiling(placement, count, aligned(rows // count))
-    slab = aligned(max(rows // count, min(rows, _LEAST_SLAB // row_bytes, math.isqrt(rows))))
+    is_remote = slowest(transfer.readers).concurrency > 1  # Then reads cost more than writes.
+    least_slab = 1 if is_remote else min(rows, _LEAST_SLAB // row_bytes, math.isqrt(rows))
+    slab = aligned(max(rows // count, least_slab))
     return Tiling(placement, max(1, min(count, rows // slab)), slab)
 
 
-def _source_shards(transfer: Transfer) -> int:
-    """Over how many shards of its source a run of ids is spread."""
-    placements = (reader.placement for reader in transfer.readers)
-    return max((item.shards for item in placements if item and item.interleaved), default=1)
+def unpacked_bytes(readers: Iterable[RowReader]) -> int:
+    """The size of all their compressed chunks once decoded."""
+    packings = {reader.unpacks for reader in readers if reader.unpacks}
+    return sum(packing.chunks * packing.chunk_bytes for packing in packings)
 
 
 def plan_transfers(transfers: Sequence[Transfer], memory: int) -> Plan:
@@ -169,4 +246,9 @@ def plan_transfers(transfers: Sequence[Transfer], memory: int) -> Plan:
         blocks = tiling.count(transfer.wanted_shards)
         peak = tiling.shards * tiling.rows * transfer.row_cost * min(blocks, worker_count())
         plan += Plan(blocks=blocks, peak_memory=peak)
-    return plan
+        shards = transfer.wanted_shards[: tiling.shards]
+        for reader in transfer.readers:
+            reading = Reading.of(reader, Block(transfer.placement, shards, range(tiling.rows)))
+            plan += reading.plan(reader, transfer.nbytes // transfer.row_bytes, blocks)
+    readers = (reader for transfer in transfers for reader in transfer.readers)
+    return plan + Plan(scratch_bytes=unpacked_bytes(readers))

@@ -1,17 +1,20 @@
 """The writer interface, and the steps that every write goes through."""
 
-import contextlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from embtool.engine.group import ALONE, Group
+from embtool.engine.in_order import move_in_order
 from embtool.engine.move import move
+from embtool.engine.ordering import FileOrder
 from embtool.engine.plan import Plan, Transfer, plan_transfers
 from embtool.engine.run import Run
 from embtool.errors import BadInput
 from embtool.storage.interface import Location
-from embtool.storage.journal import Journal
+from embtool.storage.journal import FinishedFiles, Journal, hidden_beside
 from embtool.storage.publishing import Output
+from embtool.storage.threads import concurrently
 
 
 class Sink:
@@ -44,8 +47,22 @@ class Sink:
     def abandon(self) -> None:
         """Let go of whatever is open, after a failure. Someone else removes the files."""
 
+    @property
+    def temporary(self) -> Location:
+        """A folder in the store that is written, for the objects of a first pass."""
+        first = self.outputs[0]
+        return hidden_beside(first.location, f"{first.token}.regrouped")
+
+    def file_order(self, run: Run) -> FileOrder | None:
+        """The order of its blocks, if its store takes files only front to back."""
+        costs, group = self.temporary.store.costs, run.group if self.divisible else ALONE
+        if not costs.part_bytes:
+            return None
+        return FileOrder(self.transfers, run.memory, costs, group, self.sequential)
+
     def plan(self, run: Run) -> Plan:
-        moving = plan_transfers(self.transfers, run.memory)
+        order = self.file_order(run)
+        moving = order.plan() if order else plan_transfers(self.transfers, run.memory)
         return moving + Plan(files=self.files, bytes=self.nbytes)
 
     def write(self, run: Run, journal: Journal | None) -> Plan:
@@ -66,18 +83,21 @@ def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> 
     reason but bad input. Otherwise it is removed.
     """
     group, journal = run.group, journal if sink.resumable else None
+    order, is_settled = sink.file_order(run), False
     group.from_chief(
         lambda: place.check_space(sink.nbytes - (journal.bytes_held() if journal else 0))
     )
-    is_settled = False
     try:
-        with journal.creating(lambda: sink.written_here) if journal else contextlib.nullcontext():
+        if order:
             sink.begin(group)
-        move(sink.transfers, run, "writing", sink.sequential, journal)
+            move_in_order(order, run, sink.temporary, journal and FinishedFiles(journal))
+        else:
+            with journal.creating(lambda: sink.written_here) if journal else nullcontext():
+                sink.begin(group)
+            move(sink.transfers, run, "writing", sink.sequential, journal)
         sink.finish(group)
-        if group.size > 1:
-            for file in sink.written_here:  # Only the machine that wrote a file can sync it.
-                file.sync()
+        if group.size > 1:  # Only the machine that wrote a file can sync it.
+            concurrently(place.store.costs, Location.sync, sink.written_here)
             group.barrier()
         is_settled = True
     except BaseException as error:
@@ -86,6 +106,8 @@ def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> 
         is_settled = stopped and (group.size == 1 or isinstance(error, BadInput))
         raise
     finally:
+        if order and group.is_chief and any(route.first_pass for route in order.routes):
+            sink.temporary.delete()
         # Before publishing, since a later attempt must never write to a published file.
         if journal and is_settled and group.is_chief:
             journal.remove()

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-import xxhash
-
 from embtool.engine.plan import Plan
 from embtool.engine.run import Run
 from embtool.engine.sink import Sink
@@ -17,7 +15,7 @@ from embtool.formats.interface import Destination
 from embtool.layout.layout import Layout
 from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Location
-from embtool.storage.journal import Journal
+from embtool.storage.journal import Journal, hidden_beside
 from embtool.storage.publishing import Output, check_places, new_token, publishing
 from embtool.tableset import TableSet
 
@@ -96,14 +94,14 @@ def _publishing(outputs: Sequence[Output], inputs: Sequence[Location], run: Run)
 
 
 def _journal_beside(output: Output, job: str | None, run: Run) -> Journal | None:
-    """The journals of other jobs for this output are of no more use, and are removed."""
+    """The working files of other jobs for this output are of no more use, and are removed."""
     if output.is_stdout:
         return None
-    folder = output.location.parent.resolved()
-    prefix = f".{xxhash.xxh3_64_hexdigest(os.fsencode(output.location.name))}."
-    own = f"{prefix}{job}.journal"
+    own = hidden_beside(output.location, f"{job}.journal")
+    prefix = hidden_beside(output.location, "").name
     with contextlib.suppress(PermissionError):
-        for name in folder.names() if run.group.is_chief else ():
-            if name.startswith(prefix) and name.endswith(".journal") and name != own:
-                (folder / name).delete()
-    return Journal(folder / own, job, output.token, run.group.rank) if job else None
+        for name in own.parent.names() if run.group.is_chief else ():
+            is_working = name.startswith(prefix) and name.endswith((".journal", ".regrouped"))
+            if is_working and name != own.name:
+                own.with_name(name).delete()
+    return Journal(own, job, output.token, run.group.rank) if job else None

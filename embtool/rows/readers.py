@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,16 +15,26 @@ from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import RowType
 
 
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Compressed chunks, each of which is decoded whole, to scratch, to read any row of it.
+
+    Readers of the same stored array share one.
+    """
+
+    chunks: int
+    chunk_bytes: int
+
+
 class RowReader(ABC):
     """An array of `rows` rows. Calls may come from several threads and in any order.
 
     `placement` tells the planner how the rows lie in storage, if they are sharded, `unpacks`
-    that a part of the storage is decoded whole to read any row of it, and `costs` what requests
-    to that storage cost.
+    how they are compressed, if they are, and `costs` what requests to that storage cost.
     """
 
     placement: Placement | None = None
-    unpacks = False
+    unpacks: Packing | None = None
     costs = Costs()
 
     def __init__(self, rows: int, row_type: RowType) -> None:
@@ -94,6 +105,8 @@ def take_each(readers: Mapping[str, RowReader], ids: np.ndarray) -> dict[str, np
 
 
 class MemoryRows(RowReader):
+    gap_bytes = 0
+
     def __init__(self, values: np.ndarray) -> None:
         super().__init__(len(values), RowType(values.dtype.newbyteorder("="), values.shape[1:]))
         self._values = values
@@ -106,6 +119,8 @@ class MemoryRows(RowReader):
 
 
 class ConstantRows(RowReader):
+    gap_bytes = 0
+
     def __init__(self, rows: int, row_type: RowType, value: float) -> None:
         super().__init__(rows, row_type)
         self._value = value

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from embtool.layout.placement import Block, Index, Placement
-from embtool.rows.readers import RowReader, slowest
+from embtool.rows.readers import Packing, RowReader, slowest
 from embtool.storage.interface import Costs
 from embtool.storage.threads import concurrently
 from embtool.tables.dtypes import raw_bytes
@@ -38,7 +38,7 @@ class ShardedRows(RowReader):
         where: _Where,
         part: Callable[[int], RowReader],
         *,
-        unpacks: bool = False,
+        unpacks: Packing | None = None,
         costs: Costs = RowReader.costs,
     ) -> None:
         super().__init__(placement.rows, row_type)
@@ -53,7 +53,9 @@ class ShardedRows(RowReader):
         def where(shard: Index) -> tuple[Index, Index]:
             return shard, shard - shard  # Each starts at row 0 of its own part.
 
-        unpacks = any(shard.unpacks for shard in shards)
+        unpacks = shards[0].unpacks
+        if unpacks:
+            unpacks = Packing(unpacks.chunks * len(shards), unpacks.chunk_bytes)
         row_type, costs = shards[0].row_type, slowest(shards)
         return cls(placement, row_type, where, shards.__getitem__, unpacks=unpacks, costs=costs)
 
@@ -120,13 +122,13 @@ class OneShard(RowReader):
         self._whole.gather(self._placement.id_at(self._shard, ids), out)
 
 
+def as_items(rows: np.ndarray) -> np.ndarray:
+    """A view with each row as one item, which copies faster than its numbers, and bit for bit."""
+    return rows if rows.ndim == 1 else rows.view((np.void, rows.shape[1] * rows.itemsize))[:, 0]
+
+
 def copy_rows(destination: np.ndarray, source: np.ndarray) -> None:
-    """Copy strided rows, each as one item: faster than number by number, and bit for bit."""
-    if destination.ndim == 1:
-        destination[...] = source
-    else:
-        row = np.dtype((np.void, source.shape[1] * source.itemsize))
-        destination.view(row)[...] = source.view(row)
+    as_items(destination)[...] = as_items(source)
 
 
 def write_slabs(

@@ -6,18 +6,26 @@ Nothing in it is trusted: work counts as done only if the bytes that it wrote ar
 import contextlib
 import json
 import os
+import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import xxhash
 
-from embtool.errors import BrokenSource
+from embtool.errors import BrokenSource, EmbtoolError
 from embtool.storage import fs
-from embtool.storage.interface import Blob, Bytes, Location
-from embtool.storage.local import LOCAL, LocalFile, noting_writes
+from embtool.storage.interface import Blob, Bytes, Key, Location
+from embtool.storage.local import LocalFile, noting_writes
+from embtool.storage.threads import concurrently
 
 Extent = tuple[str, int, int, int]  # The file's name in the journal, an offset, a size, a hash.
+
+
+def hidden_beside(output: Location, ending: str) -> Location:
+    """A place for an output's working files. All of them start alike, whatever their `ending`."""
+    digest = xxhash.xxh3_64_hexdigest(os.fsencode(output.name))
+    return output.parent.resolved() / f".{digest}.{ending}"
 
 
 class Journal:
@@ -31,8 +39,8 @@ class Journal:
     """
 
     def __init__(self, folder: Location, job: str, token: str, rank: int) -> None:
-        assert folder.store is LOCAL
-        self._folder = Path(folder.key)
+        self.folder = folder
+        self._folder = Path(folder.key)  # For a job on a disk.
         self.job = job
         self.token = token
         self._log = LocalFile(self._folder / f"{rank}.log", writable=True)
@@ -48,10 +56,12 @@ class Journal:
         )
 
     def remove(self) -> None:
-        fs.discard(self._folder)
+        self.folder.delete()
 
     def bytes_held(self) -> int:
         """The disk space that an earlier attempt has filled already."""
+        if self.folder.store.costs.part_bytes:
+            return 0
         return sum(path.stat().st_blocks * 512 for path in self._folder.glob("*"))
 
     @contextlib.contextmanager
@@ -136,6 +146,53 @@ class Journal:
         with self._lock, self._log as descriptor:
             fs.write_all(descriptor, line, self._log_size)
             self._log_size += len(line)
+
+
+class FinishedFiles:
+    """A journal of whole files, where they are written front to back. It needs no hard links.
+
+    An earlier attempt's file is kept only if it still has the tag with which it was completed.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._folder, self._token = journal.folder, journal.token
+        self._costs = self._folder.store.costs
+        self._earlier: dict[str, list[tuple[Location, str]]] = {}
+        for record in concurrently(self._costs, self._read, self._folder.names()):
+            for name, key, tag in record:
+                self._earlier.setdefault(name, []).append((self._folder.at(Key(key)), tag))
+
+    def _read(self, name: str) -> list[tuple[str, str, str]]:
+        with contextlib.suppress(ValueError, FileNotFoundError):
+            digest, _, record = (self._folder / name).get().partition(b"\t")
+            if digest == _line_hash("", record).encode():
+                return json.loads(record)
+        return []
+
+    def _name(self, path: Location) -> str:
+        return str(path.key).replace(self._token, "")
+
+    def record(self, tags: Mapping[Location, str | None]) -> None:
+        files = [(self._name(path), str(path.key), tag) for path, tag in tags.items() if tag]
+        record = json.dumps(files).encode()
+        line = b"%s\t%s" % (_line_hash("", record).encode(), record)
+        (self._folder / f"{secrets.token_hex(8)}.log").put(line)
+
+    def _intact(self, path: Location) -> tuple[Location, str] | None:
+        for file, tag in self._earlier.get(self._name(path), ()):
+            if (info := file.stat()) and info.tag == tag:
+                return file, tag
+        return None
+
+    def keep(self, paths: Sequence[Location]) -> bool:
+        """Put finished files in place of all these uploads. If false, they must be written."""
+        if not paths or any(self._name(path) not in self._earlier for path in paths):
+            return False
+        found = dict(zip(paths, concurrently(self._costs, self._intact, paths), strict=True))
+        if not all(found.values()):
+            return False
+        KEEP
+        return True
 
 
 def _line_hash(work: str, extents: bytes) -> str:

@@ -14,6 +14,7 @@ from embtool.layout.layout import Layout
 from embtool.layout.placement import Block, Index
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows, write_slabs
+from embtool.storage.interface import Location
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed
 from embtool.tableset.datafile import Blank, NewFile
 from embtool.tableset.files import SetFiles
@@ -27,6 +28,11 @@ def host_dataset(table: StoredTable, array: str, layout: Layout, host: int) -> D
     rows = layout.placement(table.spec).shard_rows(np.arange(shards.start, shards.stop))
     name = f"tables/{table.id}/{array}"
     return Dataset(name, table.spec.arrays[array], tuple(rows.tolist()), table.block_rows)
+
+
+def _position(table: StoredTable, array: str) -> int:
+    """Of an array's dataset in the index of each host's file."""
+    return table.first_dataset + list(table.spec.arrays).index(array)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +70,7 @@ class BaseArray:
             firsts, lasts = id_at(lows[hit] - edges[hit]), id_at(highs[hit] - 1 - edges[hit])
             return int(firsts.min()), int(lasts.max())
 
-        position = table.first_dataset + list(table.spec.arrays).index(self.array)
+        position = _position(table, self.array)
         file = self.files.file(table.base, host)
         return file.rows(position, dataset, table.spec.name, ids_between)
 
@@ -90,11 +96,20 @@ class HostFiles(Sink):
         self._new: dict[int, NewFile] = {}
         self.files = layout.hosts
         self.nbytes = layout.hosts * _FILE_OVERHEAD + sum(map(self._size, tables))
-        self.transfers = [
-            self._transfer(table, recipe)
-            for table, its_recipes in zip(tables, recipes, strict=True)
-            for recipe in its_recipes
-        ]
+        self._costs = files.root.store.costs
+        pairs = list(zip(tables, recipes, strict=True))
+        if self._costs.part_bytes:
+            # HDF5 puts a small table's checksums into any hole, where an upload would wait for them.
+            pairs.sort(key=lambda pair: pair[0].spec.rows // pair[0].block_rows)
+        self._order = [_position(table, name) for table, _ in pairs for name in table.spec.arrays]
+        self.transfers = [item for pair in pairs for item in self._transfers(*pair)]
+
+    @property
+    def temporary(self) -> Location:
+        return self._set_files.root / f"{self._tables[0].base}-regrouped"
+
+    def _path(self, host: int) -> Location:
+        return self._set_files.path_for(self._tables[0].base, host)
 
     def _size(self, table: StoredTable) -> int:
         spec = table.spec
@@ -102,16 +117,24 @@ class HostFiles(Sink):
         overhead = blocks * CHECKSUM.nbytes + self._layout.hosts * _DATASET_OVERHEAD
         return spec.nbytes + len(spec.arrays) * overhead
 
-    def _transfer(self, table: StoredTable, recipe: Recipe) -> Transfer:
+    def _transfers(self, table: StoredTable, recipes: Sequence[Recipe]) -> list[Transfer]:
+        if not self._costs.part_bytes:
+            return [self._transfer(table, recipe, recipe.arrays) for recipe in recipes]
+        # A file takes one array after another, so a recipe for several is followed for each.
+        by_array = {array: recipe for recipe in recipes for array in recipe.arrays}
+        return [self._transfer(table, by_array[array], [array]) for array in table.spec.arrays]
+
+    def _transfer(self, table: StoredTable, recipe: Recipe, arrays: Sequence[str]) -> Transfer:
         def write(block: Block, inputs: list[np.ndarray]) -> None:
             for array, values in zip(recipe.arrays, recipe.compute(block, inputs), strict=True):
-                self._write(table, array, block, values)
+                if array in arrays:
+                    self._write(table, array, block, values)
 
-        placement = self._layout.placement(table.spec)
-        return Transfer(recipe.readers, write, placement, table.block_rows, self._layout.hosts)
+        placement, hosts = self._layout.placement(table.spec), self._layout.hosts
+        return Transfer(recipe.readers, write, placement, table.block_rows, hosts, path=self._path)
 
     def _write(self, table: StoredTable, array: str, block: Block, values: np.ndarray) -> None:
-        position = table.first_dataset + list(table.spec.arrays).index(array)
+        position = _position(table, array)
 
         @functools.cache
         def placed(host: int) -> Placed:
@@ -132,8 +155,8 @@ class HostFiles(Sink):
                 for array in table.spec.arrays
             ]
             if blank is None or datasets != shapes:
-                blank, shapes = Blank.of(datasets), datasets
-            path = self._set_files.path_for(self._tables[0].base, host)
+                blank, shapes = Blank.of(datasets, self._order), datasets
+            path = self._path(host)
             self._new[host] = NewFile(path, self._seed, host, blank)
             paths.append(path)
         self.written_here = paths

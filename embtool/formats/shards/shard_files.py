@@ -224,6 +224,7 @@ def _table(
             header.arrays[array],
             lambda shard: (shard, shard * 0),
             lambda shard: files[shard].readers[name][array],
+            costs=first.readers[name][array].costs,
         )
 
     table = table.with_readers({array: joined(array) for array in order})
@@ -257,10 +258,11 @@ class ShardWriter(Sink):
                 layout.placement(table.spec),
                 files=layout.shards,
                 shards=range(shards[start], shards[stop - 1] + 1),
+                path=paths.__getitem__,
             )
+            for start, stop in runs
             for name, table in source.tables.items()
             for array, reader in table.readers.items()
-            for start, stop in runs
         ]
         self.files = len(shards)
         self.nbytes = sum(item.nbytes for item in self.transfers)
@@ -287,13 +289,17 @@ class ShardWriter(Sink):
         mine = group.share(self._layout.shards)
         files = {shard: file for shard, file in self._files.items() if shard in mine}
         for shard, flat in files.items():
-            datasets = {}
+            datasets, empty = {}, []
             for name, spec in self._source.specs.items():
-                # The ops refuse an empty shard, so it gets one row of zeros.
-                rows = max(1, self._layout.placement(spec).shard_rows(shard))
+                rows = self._layout.placement(spec).shard_rows(shard)
                 for array, row_type in spec.arrays.items():
-                    datasets[f"{self._groups[name]}/{array}"] = rows, row_type
+                    key = f"{self._groups[name]}/{array}"
+                    datasets[key] = max(1, rows), row_type
+                    if not rows:  # The ops refuse an empty shard, so it gets one row of zeros.
+                        empty.append(key)
             flat.create(datasets, functools.partial(self._describe, shard))
+            for key in empty:
+                flat.write(key, 0, bytes(datasets[key][1].nbytes))
         self.written_here = [flat.path for flat in files.values()]
 
     def _describe(self, shard: int, file: "h5py.File") -> None:

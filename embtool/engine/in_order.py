@@ -1,0 +1,87 @@
+"""Moving rows into a store that takes each file front to back, such as a bucket."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from embtool.engine.move import Action, Task, run_tasks
+from embtool.engine.ordering import FileOrder, SharedFiles, Wave, block_memory
+from embtool.engine.plan import Transfer
+from embtool.engine.regrouping import RegroupedRows, first_pass
+from embtool.engine.run import Run
+from embtool.rows.readers import RowReader
+from embtool.storage.interface import Location
+from embtool.storage.journal import FinishedFiles
+from embtool.storage.threads import concurrently
+
+
+def move_in_order(
+    order: FileOrder, run: Run, temporary: Location, finished: FinishedFiles | None
+) -> None:
+    """Carry out this process's part of the plan, and complete each file once it is full.
+
+    temporary: the folder for the objects of a first pass, which the caller removes.
+    finished: files that an earlier attempt completed are kept, and new ones are recorded.
+    """
+    group, memory = run.group, block_memory(run.memory)
+    group.agree("plan of the work (is --memory the same?)", [vars(order.plan()), memory])
+    waves = {
+        files: [
+            wave
+            for wave in files.waves[group.rank]
+            if not (finished and finished.keep(_paths(files, wave)))
+        ]
+        for files in order.groups
+    }
+    # How many files each process has left to write in each group.
+    left = group.collect([sum(map(len, waves[files])) for files in order.groups])
+    totals = dict(zip(order.groups, map(sum, zip(*left, strict=True)), strict=True))
+    readers: dict[int, list[RowReader]] = {}
+    regrouped = []
+    for number, route in enumerate(order.routes):
+        reader = route.reader
+        if route.first_pass and totals[route.files]:
+            regrouped.append(reader := RegroupedRows(route, temporary / str(number)))
+        readers.setdefault(id(route.transfer), []).append(reader)
+    if regrouped:
+        total = sum(reader.rows * reader.row_type.nbytes for reader in regrouped)
+        run_tasks(first_pass(regrouped, group), run, "regrouping", total, 2 * memory, False)
+        for item in regrouped:
+            item.share_ranges(group)
+
+    # A file that later transfers add to stays open until the last of them.
+    last_user = {
+        path: files for files in order.groups for wave in waves[files] for path in _paths(files, wave)
+    }
+
+    def complete(paths: Sequence[Location]) -> None:
+        tags = concurrently(temporary.store.costs, Location.sync, paths)
+        if finished and paths:
+            finished.record(dict(zip(paths, tags, strict=True)))
+
+    def tasks() -> Iterator[Task | Action]:
+        for files in order.groups:
+            transfers = {id(it): replace(it, readers=readers[id(it)]) for it in files.transfers}
+            for wave in waves[files]:
+                yield from _tasks_of(files, wave, transfers)
+                full = [path for path in _paths(files, wave) if last_user[path] is files]
+                yield Action(functools.partial(complete, full))
+
+    total = sum(files.file_bytes * count for files, count in totals.items())
+    run_tasks(tasks(), run, "writing", total, memory, True)
+
+
+def _paths(files: SharedFiles, wave: Wave) -> list[Location]:
+    path = files.transfers[0].path
+    return [path(number) for number in wave] if path else []
+
+
+def _tasks_of(
+    files: SharedFiles, wave: Wave, transfers: dict[int, Transfer]
+) -> Iterator[Task | Action]:
+    for stack in files.stacks:
+        for shards in files.columns(stack, wave):
+            for transfer in (transfers[id(item)] for item in stack):
+                yield from (Task(transfer, block) for block in files.blocks(transfer, shards))
+                if transfer.pad:
+                    yield Action(functools.partial(transfer.pad, shards))
