@@ -1,6 +1,7 @@
 """Moving rows into a store that takes each file front to back, such as a bucket."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from embtool.engine.plan import Transfer
 from embtool.engine.regrouping import RegroupedRows, first_pass
 from embtool.engine.run import Run
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Location
+from embtool.storage.interface import Key, Location
 from embtool.storage.journal import FinishedFiles
 from embtool.storage.threads import concurrently
 
@@ -33,6 +34,10 @@ def move_in_order(
         ]
         for files in order.groups
     }
+    if finished:  # The chief publishes, so it must know what every process has kept.
+        kept = group.collect([str(path.key) for path in finished.kept])
+        for key in itertools.chain(*kept[1:]) if group.is_chief else ():
+            temporary.at(Key(key)).keep()
     # How many files each process has left to write in each group.
     left = group.collect([sum(map(len, waves[files])) for files in order.groups])
     totals = dict(zip(order.groups, map(sum, zip(*left, strict=True)), strict=True))
@@ -51,7 +56,10 @@ def move_in_order(
 
     # A file that later transfers add to stays open until the last of them.
     last_user = {
-        path: files for files in order.groups for wave in waves[files] for path in _paths(files, wave)
+        path: files
+        for files in order.groups
+        for wave in waves[files]
+        for path in _paths(files, wave)
     }
 
     def complete(paths: Sequence[Location]) -> None:

@@ -13,7 +13,14 @@ from typing import TypeVar
 import numpy as np
 
 from embtool.engine.group import Group
-from embtool.engine.plan import MOST_WORKERS, Transfer, block_bytes, thread_bytes, tile, worker_count
+from embtool.engine.plan import (
+    MOST_WORKERS,
+    Transfer,
+    block_bytes,
+    thread_bytes,
+    tile,
+    worker_count,
+)
 from embtool.engine.run import Run
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader, slowest

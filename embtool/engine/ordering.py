@@ -18,7 +18,7 @@ import numpy as np
 from embtool.engine.group import Group
 from embtool.engine.plan import MOST_WORKERS, Plan, Reading, Tiling, Transfer, unpacked_bytes
 from embtool.layout.placement import Block, Placement
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import Packing, RowReader
 from embtool.storage.interface import Costs
 from embtool.tables.ids import spans
 from embtool.units import KIB, MIB, ceil_div
@@ -68,12 +68,18 @@ class SharedFiles:
         common = math.gcd(largest.placement.shards, *map(Reading.shards_of, largest.readers))
         return math.lcm(common, self._per_file(largest)) // self._per_file(largest)
 
+    @property
+    def _held(self) -> int:
+        """What an open file holds: the part being filled, and one on its way."""
+        return 2 * min(self.file_bytes, self._part_bytes)
+
     @cached_property
     def _most_files(self) -> int:
-        """Each file of a wave holds a part, and has some rows in every block."""
+        """Each file of a wave is open, and has some rows in every block."""
         least_slab = max(transfer.align * transfer.row_cost for transfer in self.transfers)
-        held = min(self.file_bytes, self._part_bytes)
-        return max(1, min(self._memory // 4 // held, block_memory(self._memory) // least_slab))
+        return max(
+            1, min(self._memory // 2 // self._held, block_memory(self._memory) // least_slab)
+        )
 
     def _waves(self, group: Group, rank: int) -> Iterator[Wave]:
         share, period = group.share(self._count, rank), self._period
@@ -132,8 +138,7 @@ class SharedFiles:
     def uploading(self) -> Plan:
         parts = ceil_div(self.file_bytes, self._part_bytes)
         each = parts + 2 if parts > 1 else 1  # An upload in parts is begun and completed.
-        held = self._widest * min(self.file_bytes, self._part_bytes)
-        return Plan(requests=len(self.files) * each, peak_memory=held)
+        return Plan(requests=len(self.files) * each, peak_memory=self._widest * self._held)
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,7 +250,9 @@ class FileOrder:
         for route in self.routes:
             if packing := route.reader.unpacks:
                 shards = next(route.files.all_columns(route.stack))
-                reading = Reading.of(route.reader, Block(route.transfer.placement, shards, range(1)))
+                reading = Reading.of(
+                    route.reader, Block(route.transfer.placement, shards, range(1))
+                )
                 count = 1 if route.first_pass else reading.shards
                 count = min(packing.chunks, 2 * count)
                 in_use[packing] = route.files, count * packing.chunk_bytes
@@ -280,6 +287,6 @@ def _source_tiling(reader: RowReader, memory: int) -> Tiling:
         placement = Placement(reader.rows)
     rows = max(1, 2 * block_memory(memory) // Transfer.cost_of_row(reader.row_type.nbytes))
     shards = max(1, rows // placement.longest_shard)
-    if reader.unpacks:
+    if isinstance(reader.unpacks, Packing):
         shards = min(shards, ceil_div(placement.shards, reader.unpacks.chunks))
     return Tiling(placement, shards, min(rows, placement.longest_shard))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embtool.layout.placement import Block, Placement
-from embtool.rows.readers import RowReader, slowest
+from embtool.rows.readers import Packing, RowReader, slowest
 from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.units import KIB, MIB, ceil_div
 
@@ -234,7 +234,7 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
 
 def unpacked_bytes(readers: Iterable[RowReader]) -> int:
     """The size of all their compressed chunks once decoded."""
-    packings = {reader.unpacks for reader in readers if reader.unpacks}
+    packings = {reader.unpacks for reader in readers if isinstance(reader.unpacks, Packing)}
     return sum(packing.chunks * packing.chunk_bytes for packing in packings)
 
 

@@ -84,7 +84,9 @@ class RegroupedRows(RowReader):
         self._object(own).sync()
         for start, stop in spans(starts_of_runs(numbers)):
             digest = xxhash.xxh3_64_hexdigest(raw_bytes(rows[start:stop]))
-            self._written.append((int(numbers[start]), (own, len(rows), start, stop - start, digest)))
+            self._written.append(
+                (int(numbers[start]), (own, len(rows), start, stop - start, digest))
+            )
 
     def share_ranges(self, group: Group) -> None:
         """Learn what every process has written, once the first pass is over."""

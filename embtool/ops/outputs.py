@@ -16,7 +16,7 @@ from embtool.layout.layout import Layout
 from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal, hidden_beside
-from embtool.storage.publishing import Output, check_places, new_token, publishing
+from embtool.storage.publishing import Output, check_places, is_unfinished, new_token, publishing
 from embtool.tableset import TableSet
 
 Details = TypeVar("Details", bound=Mapping[str, object], covariant=True)
@@ -26,7 +26,7 @@ Details = TypeVar("Details", bound=Mapping[str, object], covariant=True)
 class Written(Generic[Details]):
     """The outcome of writing files outside a set. After a dry run, `written` is false."""
 
-    path: Path
+    path: Path | str
     format: str
     tables: Sequence[str]
     layout: Layout | None
@@ -63,9 +63,10 @@ def check_outputs(outputs: Sequence[Output], inputs: Sequence[Location], run: Ru
 
     def check() -> None:
         check_places(outputs, inputs)
+        force = run.force or is_unfinished(outputs)
         for output in outputs:
             _check_harms_no_set(output)
-            output.check_free(run.force)
+            output.check_free(force)
 
     run.group.from_chief(check)
 
@@ -84,7 +85,12 @@ def _check_harms_no_set(output: Output) -> None:
 def _publishing(outputs: Sequence[Output], inputs: Sequence[Location], run: Run) -> Iterator[None]:
     with contextlib.ExitStack() as turns:
         for output in outputs:
-            if output.is_set and output.location.is_folder():
+            # In a bucket a set is written in place, by a commit that takes the turn itself.
+            if (
+                output.is_set
+                and not output.location.store.is_remote
+                and output.location.is_folder()
+            ):
                 turns.enter_context(TableSet(output.location).writers_turn(run.wait))
         with publishing(outputs, run.force):
             yield

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import xxhash
 
-from embtool.errors import BrokenSource, EmbtoolError
+from embtool.errors import BrokenSource
 from embtool.storage import fs
 from embtool.storage.interface import Blob, Bytes, Key, Location
 from embtool.storage.local import LocalFile, noting_writes
@@ -157,6 +157,7 @@ class FinishedFiles:
     def __init__(self, journal: Journal) -> None:
         self._folder, self._token = journal.folder, journal.token
         self._costs = self._folder.store.costs
+        self.kept: list[Location] = []
         self._earlier: dict[str, list[tuple[Location, str]]] = {}
         for record in concurrently(self._costs, self._read, self._folder.names()):
             for name, key, tag in record:
@@ -178,20 +179,21 @@ class FinishedFiles:
         line = b"%s\t%s" % (_line_hash("", record).encode(), record)
         (self._folder / f"{secrets.token_hex(8)}.log").put(line)
 
-    def _intact(self, path: Location) -> tuple[Location, str] | None:
-        for file, tag in self._earlier.get(self._name(path), ()):
+    def _adopt(self, path: Location) -> bool:
+        for file, tag in self._earlier[self._name(path)]:
             if (info := file.stat()) and info.tag == tag:
-                return file, tag
-        return None
+                return file == path
+        return False
 
     def keep(self, paths: Sequence[Location]) -> bool:
         """Put finished files in place of all these uploads. If false, they must be written."""
         if not paths or any(self._name(path) not in self._earlier for path in paths):
             return False
-        found = dict(zip(paths, concurrently(self._costs, self._intact, paths), strict=True))
-        if not all(found.values()):
+        if not all(concurrently(self._costs, self._adopt, paths)):
             return False
-        KEEP
+        for path in paths:
+            path.keep()
+        self.kept += paths
         return True
 
 

@@ -180,7 +180,7 @@ class StoredFile(Blob):
         self._number = number
         self._record = batch.files[number]
         self.name, self.size, self.costs = str(self.path), self._record.size, root.store.costs
-        self._is_remote = self.costs.concurrency > 1
+        self._is_remote = root.store.is_remote
 
     @functools.cached_property
     def _blob(self) -> Blob:
@@ -213,7 +213,7 @@ class StoredFile(Blob):
             versions.check_still_kept(self._root, self._base)
             raise damaged(self.path, "it is missing.") from None
         except OSError as error:
-            if error.errno != errno.EIO:
+            if error.errno != errno.EIO or self._is_remote:
                 raise
             raise damaged(self.path, "the disk cannot read it.") from None
 

@@ -93,7 +93,20 @@ def _dry_run_reply(data: Mapping[str, object], line: str, plan: Plan) -> Reply:
         f"Dry run: would write {format_size(plan.bytes)} in {counted(plan.files, 'file')}, "
         f"{counted(plan.blocks, 'block')}, with {format_size(plan.peak_memory)} of buffers."
     )
-    return Reply({**data, "dry_run": True, "plan": vars(plan)}, [line, cost])
+    lines = [line, cost]
+    if plan.requests:
+        lines.append(
+            f"Moving the rows takes about {counted(plan.requests, 'request')}, and reads about "
+            f"{format_size(plan.bytes_read)} from buckets."
+        )
+    if plan.temporary_bytes:
+        lines.append(
+            f"It takes two passes, through {format_size(plan.temporary_bytes)} of temporary "
+            "objects. More --memory makes fewer requests."
+        )
+    if plan.requests or plan.scratch_bytes:
+        lines.append(f"Compressed chunks take up to {format_size(plan.scratch_bytes)} of scratch.")
+    return Reply({**data, "dry_run": True, "plan": vars(plan)}, lines)
 
 
 def commit_reply(result: Commit, path: str, dry_run: bool, summary: Callable[[], str]) -> Reply:

@@ -249,6 +249,7 @@ class ShardWriter(Sink):
         else:
             self.outputs = [destination.folder()]
             paths = {shard: self.outputs[0].staging / name for shard, name in names.items()}
+            self.outputs[0].marks = [paths[0]]
         self._files = {shard: hdf5.FlatFile(path) for shard, path in paths.items()}
         runs = spans(np.diff(shards, prepend=-2) != 1)
         self.transfers = [

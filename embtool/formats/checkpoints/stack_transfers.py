@@ -1,0 +1,40 @@
+"""The transfer of one table into the padded array of its SparseCore stack."""
+
+from collections.abc import Callable, Sequence
+
+from embtool.engine.plan import Transfer
+from embtool.formats.checkpoints.stacked_rows import into_slices
+from embtool.layout.placement import Placement
+from embtool.layout.stacking import PaddedStack
+from embtool.rows.readers import RowReader
+from embtool.storage.interface import Location
+
+
+def stack_transfer(
+    reader: RowReader,
+    placement: Placement,
+    padded: PaddedStack,
+    name: str,
+    write: Callable[[int, int, memoryview], None],
+    slices: int,
+    files: int,
+    path: Callable[[int], Location],
+) -> Transfer:
+    """For an array that is saved in equal `slices`, by `write(slice, offset, bytes)`.
+
+    A stack's transfers must be listed together, in the order of their rows.
+    """
+    start, per_slice = padded.row_offsets[name], placement.shards // slices
+    later = (offset for offset in padded.row_offsets.values() if offset > start)
+    stop, row_bytes = min(later, default=padded.shard_rows), reader.row_type.nbytes
+
+    def pad(shards: Sequence[int]) -> None:
+        for shard in shards:
+            number, within = divmod(shard, per_slice)
+            for row in range(start + placement.shard_rows(shard), stop, reader.chunk_rows):
+                zeros = memoryview(bytes(min(reader.chunk_rows, stop - row) * row_bytes))
+                write(number, (within * padded.shard_rows + row) * row_bytes, zeros)
+
+    rows = into_slices(write, per_slice, padded.shard_rows, start)
+    is_stacked = start > min(padded.row_offsets.values())
+    return Transfer([reader], rows, placement, files=files, path=path, stacked=is_stacked, pad=pad)
