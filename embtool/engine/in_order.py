@@ -50,7 +50,7 @@ def move_in_order(
         readers.setdefault(id(route.transfer), []).append(reader)
     if regrouped:
         total = sum(reader.rows * reader.row_type.nbytes for reader in regrouped)
-        run_tasks(first_pass(regrouped, group), run, "regrouping", total, 2 * memory, False)
+        run_tasks(first_pass(regrouped, group), run, "regrouping", total, 2 * memory)
         for item in regrouped:
             item.share_ranges(group)
 
@@ -76,7 +76,7 @@ def move_in_order(
                 yield Action(functools.partial(complete, full))
 
     total = sum(files.file_bytes * count for files, count in totals.items())
-    run_tasks(tasks(), run, "writing", total, memory, True)
+    run_tasks(tasks(), run, "writing", total, memory, ordered=True)
 
 
 def _paths(files: SharedFiles, wave: Wave) -> list[Location]:

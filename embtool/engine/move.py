@@ -62,7 +62,12 @@ def move(
 
 
 def run_tasks(
-    tasks: Iterable["Task | Action"], run: Run, work: str, total: int, memory: int, ordered: bool
+    tasks: Iterable["Task | Action"],
+    run: Run,
+    work: str,
+    total: int,
+    memory: int,
+    ordered: bool = False,
 ) -> None:
     """Stream this process's tasks, a thread taking `memory` at a time. All processes call it."""
     bundles = _bundled(tasks, lambda task: task.memory(), memory)

@@ -1,5 +1,6 @@
 """Arrays that are stored shard by shard, read and written by id."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -124,7 +125,10 @@ class OneShard(RowReader):
 
 def as_items(rows: np.ndarray) -> np.ndarray:
     """A view with each row as one item, which copies faster than its numbers, and bit for bit."""
-    return rows if rows.ndim == 1 else rows.view((np.void, rows.shape[1] * rows.itemsize))[:, 0]
+    if rows.ndim == 1:
+        return rows
+    width = math.prod(rows.shape[1:])
+    return rows.reshape(len(rows), width).view((np.void, width * rows.itemsize))[:, 0]
 
 
 def copy_rows(destination: np.ndarray, source: np.ndarray) -> None:

@@ -99,7 +99,7 @@ class HostFiles(Sink):
         self._costs = files.root.store.costs
         pairs = list(zip(tables, recipes, strict=True))
         if self._costs.part_bytes:
-            # HDF5 puts a small table's checksums into any hole, where an upload would wait for them.
+            # HDF5 puts a small table's checksums into any hole, where an upload would wait.
             pairs.sort(key=lambda pair: pair[0].spec.rows // pair[0].block_rows)
         self._order = [_position(table, name) for table, _ in pairs for name in table.spec.arrays]
         self.transfers = [item for pair in pairs for item in self._transfers(*pair)]
