@@ -66,16 +66,22 @@ def note_moved_rows(draft: Draft, moved: Sequence[Table], renewed: Collection[st
     for extras in draft.extras() if moved else ():
         if extras.format in renewed:
             continue
-        before = extras.left_behind or {}
         found = _tied_to(moved, _arrays_of(extras, [*moved, *draft.specs.values()]))
         same = {key: item for key, item in found.items() if item["same_shape"]}
         if found:
-            draft.set_left_behind(extras.format, {**found, **before, **same})
+            add_left_behind(draft, extras, found)
         if same:
             log.warning(
                 f"the rows of {_tables_of(same)} move, but not these carried arrays of the same "
                 f"shape: {listed(same, 20)}. {_WAYS_OUT}"
             )
+
+
+def add_left_behind(draft: Draft, extras: Extras, arrays: Mapping[str, LeftBehind]) -> None:
+    """An array that has once had a moved table's shape stays recorded as such."""
+    before = extras.left_behind or {}
+    same = {key: item for key, item in before.items() if item["same_shape"]}
+    draft.set_left_behind(extras.format, {**before, **arrays, **same})
 
 
 def _tied_to(tables: Iterable[Table], arrays: Mapping[str, CarriedArray]) -> dict[str, LeftBehind]:

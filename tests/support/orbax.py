@@ -76,7 +76,7 @@ def save_plain(item, arrays, chunks, **options):
                 "chunks": chunks[: values.ndim],
                 "compressor": {"id": "zstd"},
                 "dtype": values.dtype.str,
-                "fill_value": 0,
+                "fill_value": False if values.dtype == bool else 0,
             },
         }
         array = tensorstore.open(spec, create=True, shape=values.shape, dtype=values.dtype)

@@ -8,7 +8,7 @@ from embtool.engine.source import Source, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.layout.layout import Layout
 from embtool.layout.target import Target, adopt_stacks, resolve_layout, with_batch_size
-from embtool.ops.carried import note_moved_rows
+from embtool.ops.carried import add_left_behind, note_moved_rows
 from embtool.ops.settings import check_table_ids
 from embtool.storage.journal import Journal
 from embtool.tables.table import Table
@@ -124,6 +124,9 @@ def _keep_attachments(draft: Draft, source: Source) -> None:
                 f"{draft.root} keeps the rest of its first {extras.format} checkpoint, "
                 f"not that of {source.name}"
             )
+            if extras.left_behind:  # The same keys may be among the arrays that it keeps.
+                kept = next(item for item in draft.extras() if item.format == extras.format)
+                add_left_behind(draft, kept, extras.left_behind)
         else:
             draft.set_extras(extras)
 

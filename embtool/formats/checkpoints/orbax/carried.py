@@ -33,7 +33,7 @@ def carried(extras: Extras) -> dict[str, CarriedArray]:
         key: CarriedArray(
             array.shape,
             array.dtype.name if array.dtype else array.stored_dtype,
-            functools.partial(zarr.along_first_axis, array) if array.dtype else None,
+            functools.partial(zarr.along_first_axis, array) if array.readable_dtype else None,
         )
         for key, (_, array) in _arrays(extras).items()
     }
@@ -50,9 +50,7 @@ def with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
 
 
 def keys_of(table: Table) -> list[str]:
-    origin = Origin.of(table)
-    leaves = getattr(origin, "leaves", [origin.leaf] if origin.leaf else [])
-    return [key for leaf in leaves for key in (leaf.name, leaf.path)]
+    return [key for leaf in Origin.of(table).leaves for key in (leaf.name, leaf.path)]
 
 
 def at_step(source: Source, step: int) -> Source:

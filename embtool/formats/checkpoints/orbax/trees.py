@@ -190,7 +190,8 @@ class NewStep:
         first = next((leaf for leaf in stacked if leaf.names[-1:] != (_SLOT,)), None)
         of_stack = first and self._old_shardings(first.item).get(shardings.key_of(first.name))
         stack, devices = shardings.for_stack(of_stack), _devices(layout)
-        is_kept = destination.is_like or layout.strategy != SPARSECORE
+        has_stacks = layout.strategy == SPARSECORE and bool(self._added.keys() - self.plain)
+        is_kept = destination.is_like or not has_stacks
         if first and of_stack and not is_kept:
             is_kept = self._was_saved_on(layout, first.item, of_stack)
         found = {}

@@ -102,7 +102,8 @@ class Array:
 
     @property
     def stored_dtype(self) -> str:
-        return str(self.metadata.get("data_type" if self.grid.v3 else "dtype"))
+        name = str(self.metadata.get("data_type" if self.grid.v3 else "dtype"))
+        return "bool" if name == "|b1" else name
 
     @property
     def dtype(self) -> np.dtype | None:
@@ -111,6 +112,11 @@ class Array:
         return next(
             (dtype_named(own) for own in FLOATS + INTEGERS if name in (own, _v2_dtype(own))), None
         )
+
+    @property
+    def readable_dtype(self) -> np.dtype | None:
+        """`dtype`, or bool, which no table holds."""
+        return np.dtype(bool) if self.stored_dtype == "bool" else self.dtype
 
     @property
     def fill_value(self) -> float:
@@ -209,7 +215,7 @@ def metadata_text(grid: Grid, dtype: np.dtype) -> bytes:
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid.file_shape}},
             "chunk_key_encoding": {"name": "default"},
             "codecs": [_RAW],
-            "fill_value": 0,
+            "fill_value": False if dtype.kind == "b" else 0,
         }
     else:
         metadata |= {"dtype": _v2_dtype(dtype.name), "chunks": grid.file_shape, "order": "C"}
@@ -226,13 +232,14 @@ class ChunkedRows(RowReader):
     """
 
     def __init__(self, array: Array) -> None:
-        assert array.dtype is not None
+        dtype = array.readable_dtype
+        assert dtype is not None
         chunk, self.unpacks = array.coding()
         self._array = array
         self._shape, self._chunk = _in_three_axes(array.shape), _in_three_axes(chunk)
         row_shape = array.shape[1:][-1:]
-        super().__init__(self._shape[0] * self._shape[1], RowType(array.dtype, row_shape))
-        self._chunk_type = RowType(array.dtype, chunk[1:][-1:])
+        super().__init__(self._shape[0] * self._shape[1], RowType(dtype, row_shape))
+        self._chunk_type = RowType(dtype, chunk[1:][-1:])
         self._size = self.rows * self.row_type.nbytes
         self.rows_per_pass = self.rows
         self.following: ChunkedRows | None = None
@@ -337,14 +344,15 @@ class _Slabs(RowReader):
     """An array of three or more axes, such as a convolution's kernel, along the first."""
 
     def __init__(self, array: Array) -> None:
-        assert array.dtype is not None
-        super().__init__(array.shape[0], RowType(array.dtype, array.shape[1:]))
+        dtype = array.readable_dtype
+        assert dtype is not None
+        super().__init__(array.shape[0], RowType(dtype, array.shape[1:]))
         self._chunk, self.unpacks = array.coding()
         self._counts = tuple(map(ceil_div, array.shape, self._chunk))
-        rows, row_type = self._chunk[0], RowType(array.dtype, self._chunk[1:])
+        rows, row_type = self._chunk[0], RowType(dtype, self._chunk[1:])
 
         def open_chunk(position: Shape) -> RowReader:
-            scratch = unpacking.scratch_for(math.prod(array.shape) * row_type.dtype.itemsize)
+            scratch = unpacking.scratch_for(math.prod(array.shape) * dtype.itemsize)
             return _open_chunk(array, position, rows, row_type, scratch)
 
         self._chunks = {
