@@ -97,5 +97,5 @@ class _NewSet(Sink):
         def edit(draft: Draft) -> MovedTables:
             return write_sources(draft, [self._source], self._layout, journal)
 
-        self.commit = TableSet(self.outputs[0].staging).commit(run, "reshard", edit, create=True)
+        self.commit = TableSet(self.outputs[0].staging).commit_anew(run, "reshard", edit)
         return self.commit.plan
