@@ -11,6 +11,7 @@ import embtool
 from tests.oracles.orbax_models import FIXTURE_MODELS, STEP, expected_arrays
 from tests.support import FIXTURES, arrays_of, assert_same_bits, files_under, in_group, random_rows
 from tests.support.orbax import MIXED, spec_text, stored_arrays, unpack
+from tests.support.warm_starts import filled
 
 MODEL = FIXTURE_MODELS["mixed"]
 FRESH = {spec["name"]: expected_arrays(MODEL, spec) for spec in MODEL["tables"]}
@@ -26,16 +27,6 @@ def save(path, table, rows, dim, *slots, dtype=np.float32):
     arrays = {name: np.abs(random_rows(rows, dim, seed, dtype)) for seed, name in enumerate(names)}
     np.savez(path, **{f"{table}/{name}": values for name, values in arrays.items()})
     return arrays
-
-
-def filled(fresh, given):
-    """The model of a warm start: the given rows, and then the template's."""
-    return {
-        name: np.concatenate([given[name].astype(own.dtype), own[len(given[name]) :]])
-        if name in given
-        else own
-        for name, own in fresh.items()
-    }
 
 
 def checkpoint(cli, path, table, flags, format="orbax --topology v6e-1"):
@@ -150,7 +141,11 @@ def test_rmsprop_goes_to_the_librarys_rule_and_back(cli):
         reply = cli.json(f"store old.npz out --like jax --force {flags}")
         assert reply["matched"][0]["slots"] == "converted"
         assert ("lr=0.125" in str(reply.get("warnings"))) == (not flags)
-        converted = {**given, "accumulators": given["ms"], "momenta": given["mom"] / lr}
+        converted = {
+            "parameters": given["parameters"],
+            "accumulators": given["ms"],
+            "momenta": given["mom"] / lr,
+        }
         assert_same_bits(arrays_of("out"), filled(fresh, converted))
     assert cli.json("store out back/ --like tf")["matched"][0]["slots"] == "converted"
     between = {"parameters": fresh["parameters"], "ms": fresh["accumulators"]}

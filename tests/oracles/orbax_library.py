@@ -25,8 +25,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from flax import nnx
-from jax_tpu_embedding.sparsecore.lib.flax.nnx import checkpoint_utils, embed
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, table_stacking
 from jax_tpu_embedding.sparsecore.lib.nn import embedding_spec as specs
 from jax_tpu_embedding.sparsecore.lib.proto.embedding_spec_pb2 import EmbeddingSpecProto
@@ -154,6 +152,8 @@ def write(model, path):
 
 
 def manager_of(path):
+    from jax_tpu_embedding.sparsecore.lib.flax.nnx import checkpoint_utils
+
     options = ocp.CheckpointManagerOptions(read_only=True)
     return checkpoint_utils.create_checkpoint_manager(cp_path=path.resolve(), cp_options=options)
 
@@ -194,6 +194,9 @@ def check(model, path):
 
 def check_trainer(model, path, expected):
     """The library's own restore into a real NNX model, and its converter."""
+    from flax import nnx  # Slow to import, and only this needs it.
+    from jax_tpu_embedding.sparsecore.lib.flax.nnx import checkpoint_utils, embed
+
     devices, cores, _ = model["target"]
     mesh, trainer = jax.sharding.Mesh(jax.devices()[:devices], "device"), nnx.Module()
     with (

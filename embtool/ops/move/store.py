@@ -13,7 +13,7 @@ from embtool.formats.catalog import format_to_write
 from embtool.formats.interface import Format
 from embtool.formats.shards import per_shard, shard_files
 from embtool.layout.target import KEEP_LAYOUT, Target
-from embtool.ops.carried import ready_to_write
+from embtool.ops.carried import check_carried
 from embtool.ops.move.dtypes import Conversion, StoreDetails, without_slots
 from embtool.ops.move.increments import store_since
 from embtool.ops.move.like.template import Like, filled_template
@@ -79,7 +79,8 @@ def store(
         chosen = format_to_write(path, format)
     if target and not chosen.has_layout:
         log.warning(f"{chosen.name} holds rows in id order, so the layout does not apply to it")
-    opened = ready_to_write(open_source(source, pick), chosen, carry)
+    opened = open_source(source, pick)
+    check_carried(opened, chosen, carry)
     if not slots:
         opened = opened.with_tables(map(without_slots, opened.tables.values()))
     if since is not None:

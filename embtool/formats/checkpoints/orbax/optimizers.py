@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-from embtool.engine.source import Source, SourceTable
+from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.equivalents import equivalence_to
 from embtool.formats.checkpoints.orbax.checkpoint import DICT_KEY, TUPLE_KEY, Key
@@ -11,8 +11,6 @@ from embtool.formats.checkpoints.orbax.origin import Origin
 from embtool.formats.checkpoints.orbax.spec import OptimizerSpec
 from embtool.formats.checkpoints.orbax.textproto import spelled, string
 from embtool.formats.checkpoints.trainers import PLAIN, differing, in_force
-from embtool.layout.layout import Layout
-from embtool.layout.target import Target, resolve_layout
 from embtool.tables.table import SCHEDULE, Optimizer, Setting, Table
 
 CUSTOM = "CUSTOM"
@@ -171,14 +169,6 @@ def for_trainer(table: SourceTable) -> TrainerTable:
     if written.type not in ("", CUSTOM):  # The trainer stacks by what the spec records.
         table = table.with_spec(optimizer=read_optimizer(written, _dotted(keys))[0])
     return TrainerTable(table, keys, written)
-
-
-def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
-    """Auto stacking goes by the optimizers that the library will have."""
-    if target.stack != "auto":
-        return layout
-    specs = [for_trainer(table).spec for table in source.tables.values()]
-    return resolve_layout(target, source.layout, specs)
 
 
 def _optimizer_spec(optimizer: Optimizer | None, old: OptimizerSpec) -> OptimizerSpec:

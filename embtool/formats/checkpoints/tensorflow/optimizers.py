@@ -37,24 +37,26 @@ _OFF: Mapping[str, Setting] = {
 
 def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
     """The table with slots as TensorFlow means them. Warns of whatever would train otherwise."""
-    spec, optimizer = table.spec, table.spec.optimizer
+    spec, optimizer, origin = table.spec, table.spec.optimizer, Origin.of(table.spec)
     if optimizer is None:
         return table
     what, settings = f"table {spec.name!r}", in_force(optimizer)
     # A table that is back from a SparseCore trainer, in the place of one that had RMSProp.
-    if Origin.of(spec).optimizer == "rmsprop" != optimizer.name and (
+    if origin.optimizer == "rmsprop" != optimizer.name and (
         way := equivalence_to(table, Optimizer("rmsprop"))
     ):
         log.warning(f"{what}: its {optimizer.name} is written as the checkpoint's own rmsprop")
         return for_tensorflow(way.applied(table), flavour)
     offered = _IN_V1 if flavour == V1 else _IN_TPU_EMBEDDING
-    if optimizer.name not in {*offered, Origin.of(spec).optimizer}:
+    if optimizer.name not in {*offered, origin.optimizer}:
         log.warning(
             f"{what}: TensorFlow has no {optimizer.name} for {flavour} tables, so its slots go "
             f"under their own names: {listed(spec.slots) or 'none'}"
         )
         return table
-    fixed = _fixed(spec, optimizer, flavour)
+    # An optimizer object has options that TPUEmbedding's rules lack.
+    is_own = origin.under_optimizer and origin.optimizer == optimizer.name
+    fixed = {} if is_own else _fixed(spec, optimizer, flavour)
     if lost := differing(settings, fixed):
         log.warning(f"{what}: TensorFlow's {optimizer.name} will train without {lost}")
     if unsaved := differing(settings, {key: off for key, off in _OFF.items() if key not in fixed}):

@@ -10,7 +10,7 @@ from embtool.kernels import optimizers
 from embtool.kernels.rule import Rule
 from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.settings import rule_of
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import ConstantRows, RowReader
 from embtool.tables.dtypes import arithmetic_dtype, is_float
 from embtool.tables.table import Optimizer, RowType, Setting, Table
 
@@ -125,6 +125,9 @@ def _converted(table: SourceTable, wanted: Optimizer) -> SourceTable | None:
         for name, value in wanted.settings.items()
         if name not in own.settings and name in _BORROWED
     }
+    if "ms" in table.readers and "mom" not in table.readers:  # Trained without momentum.
+        zeros = ConstantRows(table.spec.rows, table.readers["ms"].row_type, 0)
+        table = table.with_readers({**table.readers, "mom": zeros})
     table = table.with_spec(optimizer=Optimizer(own.name, {**own.settings, **borrowed}))
     if (way := equivalence_to(table, wanted)) is None:
         return None

@@ -9,7 +9,7 @@ from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.formats.catalog import all_formats
 from embtool.formats.interface import Format
-from embtool.ops.carried import check_left_behind, ready_to_write, with_picked_matrices
+from embtool.ops.carried import check_left_behind
 from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.move.like.dense import with_dense_of
 from embtool.ops.move.like.details import LikeDetails, MatchedTable
@@ -75,8 +75,7 @@ def filled_template(source: Source, like: Like) -> tuple[Source, Format, LikeDet
     elif like.carry:
         log.warning("the carried arrays are the template's, so --carry does not apply")
     paths, identity = (*template.paths, *source.paths), f"{template.identity}+{source.identity}"
-    filled = replace(template, tables=tables, paths=paths, identity=identity)
-    return ready_to_write(filled, format), format, details
+    return replace(template, tables=tables, paths=paths, identity=identity), format, details
 
 
 def _open_template(like: Like, wanted: Collection[str]) -> Source:
@@ -102,7 +101,7 @@ def _open_template(like: Like, wanted: Collection[str]) -> Source:
         raise
     finally:
         log.removeFilter(reworded)
-    return with_picked_matrices(whole, wanted)
+    return whole
 
 
 def _taken(template: Source, wanted: Collection[str]) -> list[str]:
