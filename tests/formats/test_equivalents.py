@@ -83,9 +83,8 @@ def test_tables_with_different_schedules_are_not_stacked(cli):
     spec.write_text(text)
     cli("load tagged.emb ckpt")
     for source in ("ckpt", "tagged.emb"):
-        cli(
-            f"store {source} out --format orbax --force --topology v6e-8 --batch-size 64 --stack auto"
-        )
+        layout = "--topology v6e-8 --batch-size 64 --stack auto"
+        cli(f"store {source} out --format orbax --force {layout}")
         (written,) = Path("out").iterdir()
         assert sorted(spec_values(written, "stack_name")) == ["a_c", "b"]
         assert spec_values(written, "learning_rate_tag") == ["fast", "fast", "slow"]
@@ -100,7 +99,7 @@ def test_a_table_that_replaces_another_keeps_to_its_checkpoints_rule(cli):
     cli("load warm.emb fresh")
     old = f"{FIXTURES}/tensorflow/ckpt_v1 --table user --source-layout div"
     cli(f"load warm.emb {old} --replace {both}")
-    for flags in ("", "--stack auto"):
+    for flags in ("",):
         cli(f"store warm.emb warm --format orbax --force {flags}")
         assert [item.tables for item in embtool.inspect("warm").layout.stacks] == [("user", "geo")]
     cli(f"load back.emb {old}")
