@@ -67,7 +67,6 @@ WAYS_OUT = {
     Kind.TORCH_DCP: "Load it with PyTorch, and save its tensors with safetensors.torch.save_file.",
     Kind.FASTTEXT_MODEL: "It is no table. Use the .vec file that fastText writes beside it.",
     Kind.MSGPACK: "Restore it with flax.serialization, and save it with Orbax or as .npz.",
-    Kind.KERAS_SHARDED: "Save the weights again without max_shard_size.",
     Kind.PICKLE: "embtool never runs pickles. Save its arrays as .npz or .safetensors.",
     Kind.SPREADSHEET: "Save the sheet as CSV.",
     Kind.ZSTD: "Unpack it, or pipe it in: zstd -dc FILE | embtool ... -",

@@ -111,7 +111,7 @@ def test_a_refusal_says_what_is_there_and_what_to_do():
     write_parts({".metadata": "x", "__0_0.distcp": "x"})
     for name, message in [
         ("vectors.zip", "a zip archive.*vectors.txt.*Unzip"),
-        ("m.weights.json", "sharded Keras weights.*max_shard_size"),
+        ("m.weights.json", "sharded Keras weights.*Expected a table"),
         ("parts", "PyTorch distributed checkpoint.*safetensors"),
         ("absent", "absent does not exist"),
         ("parts/*.csv", "matches no file"),

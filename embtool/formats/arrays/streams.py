@@ -1,8 +1,10 @@
 """Writing formats that are arrays one after another, each behind a header."""
 
+import contextlib
 import functools
+import zipfile
 from collections.abc import Mapping
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -53,3 +55,34 @@ class StreamSink(Sink):
     def finish(self, group: Group) -> None:
         for key in self._waiting:
             self.start_array(key)
+
+
+class ZipSink(StreamSink):
+    """Writes a zip archive. Its `start_array` returns `member`, after any `start_member`."""
+
+    member: BinaryIO
+
+    def __init__(self, output: Output, readers: Mapping[str, RowReader]) -> None:
+        super().__init__(output, readers)
+        self._archive_open = contextlib.ExitStack()
+        self._member_open = contextlib.ExitStack()
+
+    def begin(self, group: Group) -> None:
+        super().begin(group)
+        self._archive = self._archive_open.enter_context(zipfile.ZipFile(self.stream, "w"))
+        self._archive_open.push(self._member_open)
+
+    def start_member(self, name: str) -> BinaryIO:
+        self._member_open.close()
+        member = self._archive.open(zipfile.ZipInfo(name), "w", force_zip64=True)
+        self.member = cast(BinaryIO, self._member_open.enter_context(member))
+        return self.member
+
+    def finish(self, group: Group) -> None:
+        super().finish(group)
+        self._archive_open.close()
+
+    def abandon(self) -> None:
+        # With the stream closed first, a reader of stdout gets no archive that looks whole.
+        with contextlib.suppress(OSError, ValueError, AttributeError), self._archive_open:
+            self.stream.close()

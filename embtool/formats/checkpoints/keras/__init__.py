@@ -1,4 +1,4 @@
-"""Keras models: `.h5`, `.weights.h5` and `.keras`, zipped or not. They are read, not written."""
+"""Keras models: `.keras`, zipped or not, `.weights.h5`, sharded weights, and Keras 2's `.h5`."""
 
 import re
 
@@ -6,21 +6,30 @@ from embtool.containers import hdf5
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.engine.source import Source
-from embtool.formats.checkpoints.keras.files import WEIGHTS, open_model
-from embtool.formats.checkpoints.keras.layers import tables_of
+from embtool.formats.checkpoints.keras import origin, saving, writer
+from embtool.formats.checkpoints.keras.files import (
+    LEGACY_ATTRIBUTES,
+    WEIGHTS,
+    index_names,
+    open_model,
+)
+from embtool.formats.checkpoints.keras.layers import read
 from embtool.formats.interface import Format, Hints
 
 # Whichever comes first settles it: a layer's variable, or a table of a plain HDF5 file.
 _TELLING_PATH = re.compile(r"(?:.*/)?(?:(vars/[0-9]+)|parameters)", re.DOTALL)
-_LEGACY_ATTRIBUTES = ("layer_names", "layer_names0", "keras_version", "model_config")
 
 
 def _claims(container: Container) -> bool:
-    if container.kind is not Kind.HDF5:
-        return WEIGHTS in (container.members if container.kind is Kind.ZIP else container.names)
+    if container.kind is Kind.KERAS_SHARDED:
+        return True
+    if container.kind is Kind.ZIP:
+        return WEIGHTS in container.members
+    if container.kind is Kind.FOLDER:
+        return WEIGHTS in container.names or bool(index_names(container.names))
     path = container.file()
     with hdf5.open_hdf5(path.open()) as file:
-        if any(name in file.attrs for name in _LEGACY_ATTRIBUTES):
+        if any(name in file.attrs for name in LEGACY_ATTRIBUTES):
             return True
         for key, item in hdf5.members(file, path).items():
             if hasattr(item, "shape") and (match := _TELLING_PATH.fullmatch(key)):
@@ -29,14 +38,20 @@ def _claims(container: Container) -> bool:
 
 
 def _read(container: Container, hints: Hints) -> Source:
-    tables, layout = tables_of(open_model(container), hints)
-    return Source(container.name, FORMAT.name, (container.location,), tables, layout)
+    return read(open_model(container), container.name, hints)
 
 
 FORMAT = Format(
-    "keras",
-    {Kind.ZIP, Kind.HDF5, Kind.FOLDER},
+    origin.FORMAT_NAME,
+    {Kind.ZIP, Kind.HDF5, Kind.FOLDER, Kind.KERAS_SHARDED},
     _read,
+    writer.write,
+    (saving.ARCHIVE_SUFFIX,),
     claims=_claims,
-    suffixes=(".keras",),
+    fit_layout=writer.fit_layout,
+    keeps=saving.is_keras_output,
+    carried=origin.carried,
+    with_carried=origin.with_carried,
+    keys_of=origin.keys_of,
+    has_layout=True,
 )

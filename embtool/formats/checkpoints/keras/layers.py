@@ -6,19 +6,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from embtool.containers.arrays import StoredArray
-from embtool.engine.source import SourceTable, by_name
+from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.tables import is_matrix
 from embtool.formats.checkpoints.keras import sparsecore
-from embtool.formats.checkpoints.keras.files import Model, objects_in
+from embtool.formats.checkpoints.keras.files import Model, group_of, objects_in
+from embtool.formats.checkpoints.keras.origin import (
+    FORMAT_NAME,
+    Origin,
+    Place,
+    pack,
+    saved_arrays,
+    table_origin,
+)
+from embtool.formats.checkpoints.keras.slots import Optimizers, Training, step_in, with_named_slots
 from embtool.formats.interface import Hints
-from embtool.layout.layout import Layout
 from embtool.tables.table import PARAMETERS
 
-_VARIABLE = re.compile(r"((?:.*/)?vars)/([0-9]{1,9})", re.DOTALL)
 _LEGACY_TABLE = re.compile(r"(?!optimizer_weights/).+/embeddings(?::[0-9]+)?", re.DOTALL)
 # Keras names a layer's group after its class, or after the attribute that holds it.
 _DENSE_GROUP = re.compile(r"(?:einsum_)?dense(?:_[0-9]+)?|optimizer")
+_PLAIN_EMBEDDING = re.compile(r"(?:.*/)?layers/(?:embedding|embed_reduce)(?:_[0-9]+)?/vars", re.S)
 
 
 @dataclass(frozen=True)
@@ -31,53 +39,123 @@ class _Matrix:
     likely: bool = False
 
 
-def tables_of(model: Model, hints: Hints) -> tuple[dict[str, SourceTable], Layout | None]:
-    layers = _layers(model)
-    stacked = {group: keys for group, keys in layers.items() if _is_stacked(model, group, keys)}
-    skipped = {key for keys in stacked.values() for key in keys}
-    found = [item for item in _matrices(model, layers) if item.key not in skipped]
-    found = _named(found, hints.tables)
-    layout = None
-    tables: list[SourceTable] = []
-    if stacked and not (hints.tables and {item.name for item in found}.issuperset(hints.tables)):
-        tables, layout = sparsecore.unstack(model, stacked, hints)
-    if tables or any(item.implied for item in found):
+def read(model: Model, name: str, hints: Hints) -> Source:
+    stacked = [group for group in model.layers if _is_stacked(model, group)]
+    found, stacks = _find_tables(model, stacked, hints)
+    wanted = hints.tables or [item.name for item in found if item.implied]
+    picked = [item.key for item in found if item.name in wanted]
+    optimizers = Optimizers(model)
+    matched = {item.key: optimizers.training(item.key) for item in found}
+    known = with_named_slots(model, matched, picked, hints.slots)
+    tables = [table.with_spec(origin=table_origin(table.spec.name, ())) for table in stacks.tables]
+    places = dict(stacks.places)
+    for item in found:
+        table, places[item.name] = _table(model, item, known[item.key])
+        keys = [item.key, *matched[item.key].slots.values()]
+        tables.append(table.with_spec(origin=table_origin(item.name, keys)))
+    _check_names(model, tables)
+    source = Source(name, FORMAT_NAME, model.paths, by_name(tables), stacks.layout)
+    if model.form is None:
+        return source
+    origin = Origin(
+        model.form,
+        model.path.name,
+        saved_arrays(model),
+        model.attributes,
+        places,
+        stacks.configs,
+        batch_size=stacks.layout.batch_size if stacks.layout else None,
+        unread=[group for group in stacked if group not in stacks.configs],
+        counters=[*optimizers.counters, *(model.layers[group][-1] for group in stacked)],
+        copies=optimizers.copies,
+    )
+    taken = {key for group in stacks.configs for key in model.layers[group][:-1]}
+    taken |= {key for own in picked for key in (own, *known[own].slots.values())}
+    return replace(source, extras=(pack(model, origin, taken),))
+
+
+def _find_tables(
+    model: Model, stacked: Sequence[str], hints: Hints
+) -> tuple[list[_Matrix], sparsecore.Stacks]:
+    """The plain matrices that may be tables, and the SparseCore tables unless none is wanted."""
+    cut = [group for group in model.layers if _is_cut(model, group)]
+    skipped = {key for group in (*stacked, *cut) for key in model.layers[group]}
+    found = _named([item for item in _matrices(model) if item.key not in skipped], hints.tables)
+    stacks = sparsecore.Stacks()
+    if not (hints.tables and {item.name for item in found}.issuperset(hints.tables)):
+        if cut:
+            raise BadInput(
+                f"{model.path} is one shard of a model's weights, and its {listed(cut)} may be a "
+                "part of keras-rs SparseCore weights, whose rows are not in id order. Give the "
+                "model's .weights.json instead."
+            )
+        if stacked:
+            stacks = sparsecore.unstack(model, stacked, hints)
+    if stacks.tables or any(item.implied for item in found):
         found = [item for item in found if item.likely or item.name in hints.tables]
     elif len(found) == 1:
         found = [replace(found[0], implied=True)]
-    for item in found:
-        table = SourceTable.of(item.name, {PARAMETERS: model.arrays[item.key].rows(1)})
-        tables.append(replace(table, implied=item.implied))
+    return found, stacks
+
+
+def _table(model: Model, matrix: _Matrix, training: Training) -> tuple[SourceTable, Place]:
+    keys = {PARAMETERS: matrix.key, **training.slots}
+    table = SourceTable.of(
+        matrix.name,
+        {array: model.arrays[key].rows(1) for array, key in keys.items()},
+        optimizer=training.optimizer,
+        step=step_in(model.arrays[training.counter]) if training.counter else 0,
+    )
+    place = Place(
+        table.spec.rows,
+        table.spec.dim,
+        key=matrix.key,
+        layer=model.name_of(group_of(matrix.key)),
+        slots=training.slots,
+        optimizer=training.optimizer.name if training.optimizer else None,
+        counter=training.counter,
+    )
+    return replace(table, implied=matrix.implied), place
+
+
+def _check_names(model: Model, tables: Sequence[SourceTable]) -> None:
     if not tables:
         held = listed(f"{key} {array}" for key, array in model.arrays.items()) or "nothing"
         raise BadInput(f"{model.path} holds no table, which is a 2-D array of floats: {held}.")
     for name, count in Counter(table.spec.name for table in tables).items():
         if count > 1:
             raise BadInput(f"{model.path}: two of its tables are named {name!r}.")
-    return by_name(tables), layout
-
-
-def _layers(model: Model) -> dict[str, list[str]]:
-    """The keys of each layer's variables, in order, by their group."""
-    layers: dict[str, list[str]] = {}
-    matches = filter(None, map(_VARIABLE.fullmatch, model.arrays))
-    for match in sorted(matches, key=lambda match: (match[1], int(match[2]))):
-        layers.setdefault(match[1], []).append(match[0])
-    return layers
 
 
 def _holder(group: str) -> str:
     return group.removesuffix("vars").rstrip("/").rpartition("/")[2]
 
 
-def _is_stacked(model: Model, group: str, keys: Sequence[str]) -> bool:
-    *stacks, last = (model.arrays[key] for key in keys)
-    padded = (is_matrix(item) and item.shape[0] % 8 == item.shape[1] % 8 == 0 for item in stacks)
+def _is_padded(array: StoredArray) -> bool:
+    return is_matrix(array) and array.shape[0] % 8 == array.shape[1] % 8 == 0
+
+
+def _is_stacked(model: Model, group: str) -> bool:
+    *stacks, last = (model.arrays[key] for key in model.layers[group])
     counts_steps = not last.shape and not _DENSE_GROUP.fullmatch(_holder(group))
-    return bool(stacks) and counts_steps and all(padded)
+    return bool(stacks) and counts_steps and all(map(_is_padded, stacks))
 
 
-def _matrices(model: Model, layers: dict[str, list[str]]) -> Iterator[_Matrix]:
+def _is_cut(model: Model, group: str) -> bool:
+    """Whether a group may hold just some variables of a keras-rs layer, as one shard can."""
+    keys, holder = model.layers[group], _holder(group)
+    arrays = [model.arrays[key] for key in keys]
+    if _DENSE_GROUP.fullmatch(holder) or _PLAIN_EMBEDDING.fullmatch(group):
+        return False
+    if not _is_padded(arrays[0]) or not all(_is_padded(item) for item in arrays if item.shape):
+        return False
+    if keys[0] != f"{group}/0":
+        return True
+    return bool(arrays[-1].shape) and (group in model.split or "distributed_embedding" in holder)
+
+
+def _matrices(model: Model) -> Iterator[_Matrix]:
+    layers = model.layers
     declared = {
         str(item.get("name"))
         for item in objects_in(model.config)
@@ -95,7 +173,7 @@ def _matrices(model: Model, layers: dict[str, list[str]]) -> Iterator[_Matrix]:
 
 def _of_layer(model: Model, group: str, keys: list[str], declared: set[str]) -> Iterator[_Matrix]:
     holder, array = _holder(group), model.arrays[keys[0]]
-    name = model.names.get(group) or holder or keys[0]
+    name = model.name_of(group) or holder or keys[0]
     alone = len(keys) == 1 and not _DENSE_GROUP.fullmatch(holder)
     says_so = name in declared or "embed" in f"{holder} {name}".lower()
     if is_matrix(array):

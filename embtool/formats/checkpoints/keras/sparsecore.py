@@ -3,29 +3,88 @@
 The config of their `DistributedEmbedding` gives the tables, and the rule that stacked them.
 """
 
+import copy
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
-
-from embtool.containers.arrays import StoredArray
 from embtool.containers.text import read_json
 from embtool.engine.source import SourceTable
-from embtool.errors import BadInput, listed
+from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.keras.files import Model, objects_in
+from embtool.formats.checkpoints.keras.origin import Place
+from embtool.formats.checkpoints.keras.slots import step_in
 from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.formats.checkpoints.tables_file import slots_of, stacks_of
 from embtool.formats.interface import Hints
-from embtool.layout.layout import DIV, SPARSECORE, Layout, Stack
+from embtool.formats.metadata import parsing
+from embtool.layout.layout import DIV, SPARSECORE, Layout, Stack, layout_from_json, layout_to_json
 from embtool.layout.stacking import pad_stack, rotated_stack, stack_name
 from embtool.tables.table import PARAMETERS, Table
 
+NOTE = "embtool"  # An attribute of a layer that embtool wrote. Keras ignores it, and drops it.
 
-def unstack(
-    model: Model, layers: Mapping[str, Sequence[str]], hints: Hints
-) -> tuple[list[SourceTable], Layout]:
-    """The tables of these layers, each given as its group and the keys of its variables."""
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """What a model keeps on SparseCores. `configs` has that of each layer, by its group."""
+
+    tables: list[SourceTable] = field(default_factory=list)
+    places: dict[str, Place] = field(default_factory=dict)
+    configs: dict[str, Config] = field(default_factory=dict)
+    layout: Layout | None = None
+
+
+def note_for(layout: Layout, config: Config) -> str:
+    return json.dumps({"layout": layout_to_json(replace(layout, stacks=())), "config": config})
+
+
+def unstack(model: Model, groups: Sequence[str], hints: Hints) -> Stacks:
+    """The tables of the layers that have these groups."""
+    layout, configs = _noted(model, groups, hints) or _told(model, groups, hints)
+    where = str(hints.spec or f"{model.path}: config.json")
+    found = Stacks()
+    stacks: list[Stack] = []
+    for group, config in configs.items():
+        layer = _fitting(model, group, config, layout, where)
+        found.configs[group] = layer.config
+        stacks += (stack for stack in layer.layout.stacks if stack.tables[1:])
+        for table in _layer_tables(model, group, layer):
+            spec = table.spec
+            found.tables.append(table)
+            found.places[spec.name] = Place(
+                spec.rows,
+                spec.dim,
+                group=group,
+                slots=dict.fromkeys(spec.slots, ""),
+                optimizer=spec.optimizer.name if spec.optimizer else None,
+                counter=model.layers[group][-1],
+            )
+    batch_sizes = {item.input_shape[:1] for table in found.tables for item in table.spec.features}
+    batch_size = min(batch_sizes)[0] if len(batch_sizes) == 1 and min(batch_sizes) else None
+    # Lone tables have no rotation, so `mod:N` describes them as well as a topology does.
+    return replace(found, layout=replace(layout, stacks=tuple(stacks), batch_size=batch_size))
+
+
+def _noted(
+    model: Model, groups: Sequence[str], hints: Hints
+) -> tuple[Layout, dict[str, Config]] | None:
+    """The layout and the layers' configs, if embtool wrote the file."""
+    if not all(NOTE in model.attributes[group] for group in groups):
+        return None
+    if hints.spec:
+        log.warning(f"{model.path} records its tables, so --spec does not apply to it")
+    with parsing(model.path):
+        notes = {group: json.loads(model.attributes[group][NOTE]) for group in groups}
+        configs = {group: note["config"] for group, note in notes.items()}
+        return layout_from_json(notes[groups[0]]["layout"]), configs
+
+
+def _told(model: Model, groups: Sequence[str], hints: Hints) -> tuple[Layout, dict[str, Config]]:
     said = hints.layout
     if said is None or said.shards is None or said.strategy == DIV:
         raise BadInput(
@@ -33,32 +92,24 @@ def unstack(
             "Pass the slice that saved them, such as --source-layout v5p-8, or pick other "
             "layers with --table."
         )
-    layout = said.layout(said.shards, model.path)
     config = read_json(hints.spec) if hints.spec else model.config
-    tables: list[SourceTable] = []
-    stacks: list[Stack] = []
-    for group, keys in layers.items():
-        own = _config_of(model, group, config, len(layers) == 1)
-        groups = stacks_of(own, layout.shards, str(hints.spec or f"{model.path}: config.json"))
-        layer = replace(
-            layout, strategy=SPARSECORE, stacks=tuple(_stack(some, layout) for some in groups)
-        )
-        tables += _layer_tables([model.arrays[key] for key in keys], groups, layer, model)
-        stacks += (stack for stack in layer.stacks if stack.tables[1:])
-    batch_sizes = {item.input_shape[:1] for table in tables for item in table.spec.features}
-    batch_size = min(batch_sizes)[0] if len(batch_sizes) == 1 and min(batch_sizes) else None
-    # Lone tables have no rotation, so `mod:N` describes them as well as a topology does.
-    return tables, replace(layout, stacks=tuple(stacks), batch_size=batch_size)
+    configs = {group: _config_of(model, group, config, len(groups) == 1) for group in groups}
+    return said.layout(said.shards, model.path), configs
 
 
-def _config_of(model: Model, group: str, config: object, alone: bool) -> Mapping[str, object]:
-    found = [
+def layer_configs(config: object) -> list[dict[str, Any]]:
+    """The configs of keras-rs layers in that of a model."""
+    return [
         item
         for item in objects_in(config)
         if isinstance(tables := item.get("tables"), list)
         and all(isinstance(table, dict) for table in tables)
     ]
-    name = model.names.get(group)
+
+
+def _config_of(model: Model, group: str, config: object, alone: bool) -> Mapping[str, object]:
+    found = layer_configs(config)
+    name = model.name_of(group)
     if not (alone and len(found) == 1):
         found = [item for item in found if item.get("name") == name]
     if not found or any(item != found[0] for item in found):
@@ -70,12 +121,12 @@ def _config_of(model: Model, group: str, config: object, alone: bool) -> Mapping
     return found[0]
 
 
-def _stack(tables: Sequence[Table], layout: Layout) -> Stack:
+def stack_of(tables: Sequence[Table], layout: Layout, flag: str = "--source-layout") -> Stack:
     names = [table.name for table in tables]
     if names[1:] and layout.sparsecores_per_device is None:
         raise BadInput(
             f"the rows of the stacked tables {listed(names)} depend on the SparseCores that a "
-            "device has. Give --source-layout as a topology, such as v5p-8."
+            f"device has. Give {flag} as a topology, such as v5p-8."
         )
     return rotated_stack(
         stack_name(names) if names[1:] else names[0],
@@ -85,26 +136,71 @@ def _stack(tables: Sequence[Table], layout: Layout) -> Stack:
     )
 
 
-def _layer_tables(
-    arrays: Sequence[StoredArray], groups: Sequence[Sequence[Table]], layout: Layout, model: Model
-) -> Iterator[SourceTable]:
-    *saved, counter = arrays
-    specs = {table.name: table for group in groups for table in group}
-    padded = [pad_stack(stack, specs, layout.shards) for stack in layout.stacks]
-    shapes = [[sizes.rows, sizes.width] for sizes in padded]
-    held = [list(array.shape) for array in saved]
-    slots = _slots(groups, shapes, held)
-    wanted = [shape for shape, some in zip(shapes, slots, strict=True) for _ in (PARAMETERS, *some)]
-    if wanted != held:
+@dataclass(frozen=True)
+class _Layer:
+    """A reading of a layer's config. `groups` and `slots` go stack by stack."""
+
+    config: Config
+    layout: Layout
+    groups: list[list[Table]]
+    slots: list[tuple[str, ...]]
+    shapes: list[list[int]]
+
+
+def _fitting(model: Model, group: str, config: Config, layout: Layout, where: str) -> _Layer:
+    """The reading of the config that gives the saved shapes."""
+    held = [list(model.arrays[key].shape) for key in model.layers[group][:-1]]
+    layers = [_layer(reading, layout, held, where) for reading in _readings(config)]
+    fitting = [layer for layer in layers if layer.shapes == held]
+    if not fitting:
         raise BadInput(
             f"{model.path} holds the stacks and slots {listed(held)}, but on {layout.shards} "
-            f"SparseCores its tables take {listed(wanted)}. Check --source-layout and --spec."
+            f"SparseCores its tables take {listed(layers[0].shapes)}. "
+            "Check --source-layout and --spec."
         )
-    step = max(0, int(np.nan_to_num(counter.rows(0).slice(0, 1)[0], posinf=0)))
-    remaining = iter(saved)
-    for group, sizes, some in zip(groups, padded, slots, strict=True):
-        stored = {array: next(remaining).rows(1) for array in (PARAMETERS, *some)}
-        for spec in group:
+    if any(layer.layout != fitting[0].layout for layer in fitting):
+        raise BadInput(
+            f"{where} does not say which tables share a learning-rate schedule, and so a stack. "
+            'Pass --spec with the stacks listed in "table_stacking".'
+        )
+    return fitting[0]
+
+
+def _readings(config: Config) -> Iterator[Config]:
+    """keras-rs stacks tables only if they have the very same schedule, which no config records.
+
+    Equal schedules may be one object, or one for each optimizer, or one for each table.
+    """
+    yield config
+    for owner in ("optimizer", "table"):
+        reading = copy.deepcopy(config)
+        for table in reading["tables"]:
+            for options in objects_in(table.get("optimizer")):
+                if isinstance(schedule := options.get("learning_rate"), dict):
+                    schedule[owner] = (table if owner == "table" else options).get("name")
+        if reading != config:
+            yield reading
+
+
+def _layer(config: Config, layout: Layout, held: list[list[int]], where: str) -> _Layer:
+    groups = stacks_of(config, layout.shards, where)
+    stacks = tuple(stack_of(some, layout) for some in groups)
+    specs = {table.name: table for group in groups for table in group}
+    padded = [pad_stack(stack, specs, layout.shards) for stack in stacks]
+    shapes = [[sizes.rows, sizes.width] for sizes in padded]
+    slots = _slots(groups, shapes, held)
+    wanted = [shape for shape, some in zip(shapes, slots, strict=True) for _ in (PARAMETERS, *some)]
+    layout = replace(layout, strategy=SPARSECORE, stacks=stacks)
+    return _Layer(config, layout, groups, slots, wanted)
+
+
+def _layer_tables(model: Model, group: str, layer: _Layer) -> Iterator[SourceTable]:
+    *saved, counter = (model.arrays[key] for key in model.layers[group])
+    step, remaining, layout = step_in(counter), iter(saved), layer.layout
+    for stack, tables, slots in zip(layout.stacks, layer.groups, layer.slots, strict=True):
+        sizes = pad_stack(stack, {spec.name: spec for spec in tables}, layout.shards)
+        stored = {array: next(remaining).rows(1) for array in (PARAMETERS, *slots)}
+        for spec in tables:
             place = (layout.placement(spec), sizes.row_offsets[spec.name], spec.dim)
             readers = {array: unstacked(rows, *place) for array, rows in stored.items()}
             yield SourceTable(replace(spec, step=step), readers).with_readers(readers)

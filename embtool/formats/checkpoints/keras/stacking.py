@@ -1,0 +1,109 @@
+"""Stacking tables as a keras-rs layer will, when it is built on another slice."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from embtool.errors import BadInput, listed
+from embtool.formats.checkpoints.keras import configs
+from embtool.formats.checkpoints.keras.origin import Origin
+from embtool.formats.checkpoints.keras.sparsecore import stack_of
+from embtool.formats.checkpoints.stacked_rows import widened
+from embtool.formats.checkpoints.tables_file import stacks_of
+from embtool.layout.layout import SPARSECORE, Layout, Stack
+from embtool.layout.stacking import pad_stack
+from embtool.rows.readers import RowReader
+from embtool.rows.sharded import OneShard
+from embtool.tables.table import RowType, Table
+
+# Padded columns are trained too, and Adagrad divides by the root of this slot.
+_PADDING = {"accumulators": 0.1}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer's new config, and the stacks that it makes, in the order saved."""
+
+    config: dict[str, Any]
+    stacks: list[Stack]
+
+
+def plan_layers(
+    origin: Origin, tables: Mapping[str, Table], layout: Layout, mode: str | None
+) -> dict[str, Layer]:
+    """The model's keras-rs layers in this layout, by their groups. `mode` is `--stack`."""
+    if origin.configs and not layout.interleaved:
+        raise BadInput(
+            f"keras-rs keeps its tables on SparseCores, not in {layout}. "
+            "Pass a --topology that has them, such as v5p-8 or v6e-8."
+        )
+    layers = {}
+    for group, saved in origin.configs.items():
+        config = copy.deepcopy(dict(saved))
+        for name, table in tables.items():
+            configs.resize(config, name, origin.places[name], table)
+        configs.rescale(config, origin.batch_size, layout.batch_size)
+        configs.restack(config, mode, layout)
+        groups = stacks_of(config, layout.shards, f"the config of {origin.name}")
+        layers[group] = Layer(config, [stack_of(some, layout, "the slice") for some in groups])
+    return layers
+
+
+def stack_arrays(
+    stack: Stack,
+    tables: Mapping[str, Table],
+    readers: Mapping[str, Mapping[str, RowReader]],
+    layout: Layout,
+) -> Iterator[RowReader]:
+    """A stack's parameters and then its slots, as keras-rs holds them."""
+    kinds = {
+        tuple((array, rows.row_type.dtype) for array, rows in readers[name].items())
+        for name in stack.tables
+    }
+    if len(kinds) > 1:
+        raise BadInput(
+            f"{listed(stack.tables)} differ in slots or dtype, so they cannot share a stack. "
+            "Give them one --dtype, or pass --stack none."
+        )
+    layout = replace(layout, strategy=SPARSECORE, stacks=(stack,))
+    for array, _ in kinds.pop():
+        members = [readers[name][array] for name in stack.tables]
+        yield _StackRows(stack, tables, members, layout, _PADDING.get(array, 0))
+
+
+class _StackRows(RowReader):
+    """A stack's padded array: shard after shard, each with its rows of table after table."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        tables: Mapping[str, Table],
+        readers: Sequence[RowReader],
+        layout: Layout,
+        fill: float,
+    ) -> None:
+        padded = pad_stack(stack, tables, layout.shards)
+        super().__init__(padded.rows, RowType(readers[0].row_type.dtype, (padded.width,)))
+        self._shard_rows, self._fill = padded.shard_rows, fill
+        self._members = [
+            (
+                padded.row_offsets[name],
+                layout.placement(tables[name]),
+                widened(rows, self.row_type, fill),
+            )
+            for name, rows in zip(stack.tables, readers, strict=True)
+        ]
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        out[...] = self._fill
+        stop = start + len(out)
+        for shard in range(start // self._shard_rows, (stop - 1) // self._shard_rows + 1):
+            for offset, placement, reader in self._members:
+                first = shard * self._shard_rows + offset
+                low, high = max(start, first), min(stop, first + placement.shard_rows(shard))
+                if low < high:
+                    rows = OneShard(reader, placement, shard)
+                    rows.read(low - first, out[low - start : high - start])

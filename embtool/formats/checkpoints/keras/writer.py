@@ -1,0 +1,241 @@
+"""Writing tables back into the Keras model that they came from."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from embtool.engine.sink import Sink
+from embtool.engine.source import Extras, Source, SourceTable
+from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.keras import configs
+from embtool.formats.checkpoints.keras.files import CONFIG, group_of
+from embtool.formats.checkpoints.keras.origin import (
+    FORMAT_NAME,
+    Origin,
+    Place,
+    array_bytes,
+    json_bytes,
+    json_in,
+    other_files,
+    saved_name,
+)
+from embtool.formats.checkpoints.keras.saving import Array, save
+from embtool.formats.checkpoints.keras.sparsecore import NOTE, layer_configs, note_for
+from embtool.formats.checkpoints.keras.stacking import Layer, plan_layers, stack_arrays
+from embtool.formats.interface import Destination
+from embtool.formats.metadata import reading_back
+from embtool.kernels.optimizers import all_rules, initial_value
+from embtool.layout.layout import SPARSECORE, Layout
+from embtool.layout.target import Target
+from embtool.rows.readers import ConstantRows, MemoryRows, RowReader
+from embtool.tables.table import PARAMETERS, Optimizer, RowType
+
+
+def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
+    """The layout with the stacks that keras-rs will make. Plain layers are in id order."""
+    model = _Model(source, layout, target)
+    if not model.layers:
+        if target:
+            log.warning("Keras holds plain layers' rows in id order, so the layout does not apply")
+        return Layout()
+    stacks = [stack for layer in model.layers.values() for stack in layer.stacks]
+    fitted = replace(layout, stacks=tuple(stack for stack in stacks if stack.tables[1:]))
+    if layout.sparsecores_per_device:
+        fitted = replace(fitted, strategy=SPARSECORE)
+    return fitted.keeping({saved: table.spec.name for saved, table in model.tables.items()})
+
+
+def write(source: Source, destination: Destination) -> Sink:
+    model = _Model(source, destination.layout, destination.target)
+    origin = model.origin
+    arrays = {
+        key: Array(tuple(saved.shape), saved.row_type.dtype, values, saved.shard)
+        for key, values in array_bytes(model.extras).items()
+        if (saved := origin.arrays[key])
+    }
+    if not destination.is_like:
+        _check_no_stack_is_mirrored(origin, arrays)
+    with reading_back(destination.path):
+        arrays |= _counters(model, destination.step)
+    readers = {
+        name: _readers(table, origin.places[name], origin) for name, table in model.tables.items()
+    }
+    for name, own in readers.items():
+        place = origin.places[name]
+        if place.key is not None:
+            for array, key in {PARAMETERS: place.key, **place.slots}.items():
+                arrays[key] = _array(own[array], origin.arrays[key].shard)
+    arrays |= {
+        key: replace(arrays[own], shard=origin.arrays[key].shard)
+        for key, own in origin.copies.items()
+    }
+    attributes = {
+        key: own
+        for key, own in origin.attributes.items()
+        if key not in origin.arrays or group_of(key) not in model.layers
+    }
+    for group, layer in model.layers.items():
+        _put_stacks(model, group, readers, arrays)
+        attributes[group] = {**attributes[group], NOTE: note_for(model.layout, layer.config)}
+    return save(arrays, attributes, _other_files(model), origin, destination)
+
+
+class _Model:
+    """A source's tables under the names that they were saved with, and the rest of their model."""
+
+    def __init__(self, source: Source, layout: Layout, target: Target) -> None:
+        self.extras = _extras_of(source)
+        self.origin = origin = Origin.of(self.extras)
+        self.tables = _by_saved_name(source, origin, self.extras)
+        self.specs = {name: replace(table.spec, name=name) for name, table in self.tables.items()}
+        self.layout = layout.keeping({table.spec.name: name for name, table in self.tables.items()})
+        self.stack_mode = target.stack
+        if origin.unread and target:
+            raise BadInput(
+                f"the SparseCore tables of {origin.name} were not picked, so they cannot move to "
+                "another layout. Leave out --table, or the layout."
+            )
+        self.layers: dict[str, Layer] = plan_layers(origin, self.specs, self.layout, target.stack)
+
+
+def _extras_of(source: Source) -> Extras:
+    if extras := source.extras_of(FORMAT_NAME):
+        return extras
+    raise BadInput(
+        f"{source.name} was not loaded from a whole Keras 3 model, so there is none to write its "
+        "tables into. Save one with Keras, and pass it to store as --like MODEL."
+    )
+
+
+def _by_saved_name(source: Source, origin: Origin, extras: Extras) -> dict[str, SourceTable]:
+    tables: dict[str, SourceTable] = {}
+    for name, table in source.tables.items():
+        saved = saved_name(table.spec)
+        if saved not in origin.places or saved in tables:
+            raise BadInput(
+                f"{origin.name} has no layer for table {name!r}. Pick its tables with --table: "
+                f"{listed(origin.places)}."
+            )
+        tables[saved] = table
+    carried = array_bytes(extras)
+    needed = (name for name, place in origin.places.items() if place.key not in carried)
+    if missing := [name for name in needed if name not in tables]:
+        raise BadInput(
+            f"{origin.name} cannot be written without its tables {listed(missing)}. Take them too, "
+            "or put the others into the saved model with store --like MODEL."
+        )
+    return tables
+
+
+def _readers(table: SourceTable, place: Place, origin: Origin) -> dict[str, RowReader]:
+    """The arrays that the model has for a table. A slot that the table lacks starts afresh."""
+    spec, what = table.spec, f"table {table.spec.name!r}"
+    now = spec.optimizer.name if spec.optimizer else None
+    if now and place.optimizer not in (None, now):
+        log.warning(
+            f"{what}: {origin.name} will go on training it with {place.optimizer}, not {now}"
+        )
+    if extra := [slot for slot in spec.slots if slot not in place.slots]:
+        log.warning(f"{what}: {origin.name} has no place for {listed(extra)}")
+    if missing := [slot for slot in place.slots if slot not in spec.slots]:
+        log.warning(f"{what}: {origin.name} needs {listed(missing)}, so they get initial values")
+    readers = {PARAMETERS: table.readers[PARAMETERS]}
+    rule = all_rules().get(place.optimizer or "")
+    for slot, key in place.slots.items():
+        saved = origin.arrays[key].row_type if key else RowType(np.dtype(np.float32), (spec.dim,))
+        row_type = RowType(saved.dtype, (spec.dim,) if saved.shape else ())
+        if slot in missing:
+            own = spec.optimizer if spec.optimizer and now == place.optimizer else Optimizer("")
+            value = initial_value(rule, own, slot) if rule and slot in rule.slots else 0
+            readers[slot] = ConstantRows(spec.rows, row_type, value)
+        elif spec.arrays[slot].shape == row_type.shape:
+            readers[slot] = table.readers[slot]
+        else:
+            raise BadInput(f"{what}: its slot {slot!r} is not shaped like that of {origin.name}.")
+    return readers
+
+
+def _array(reader: RowReader, shard: int) -> Array:
+    return Array((reader.rows, *reader.row_type.shape), reader.row_type.dtype, reader, shard)
+
+
+def _counters(model: _Model, step: int | None) -> dict[str, Array]:
+    """Each counter at `step`, or else at that of its furthest table, if it has one."""
+    origin, counters = model.origin, {}
+    for key in origin.counters:
+        own = [
+            spec.step for name, spec in model.specs.items() if origin.places[name].counter == key
+        ]
+        if steps := own if step is None else [step]:
+            saved = origin.arrays[key]
+            values = np.array([max(steps)], saved.row_type.dtype)
+            counters[key] = Array((), values.dtype, MemoryRows(values), saved.shard)
+    return counters
+
+
+def _check_no_stack_is_mirrored(origin: Origin, carried: Mapping[str, Array]) -> None:
+    """With `gradient_accumulation_steps`, the model's optimizer has an array like each stack."""
+    optimizers = set(map(group_of, origin.counters)) - origin.configs.keys()
+    stacks = {
+        tuple(item.shape) for key, item in origin.arrays.items() if group_of(key) in origin.configs
+    }
+    stacks -= {
+        (),
+        *(array.shape for key, array in carried.items() if group_of(key) not in optimizers),
+    }
+    if mirrors := [key for key, array in carried.items() if array.shape in stacks]:
+        raise BadInput(
+            f"{origin.name}: {listed(mirrors)} follow the rows of SparseCore stacks, and embtool "
+            "cannot move them along. Save the model without gradient_accumulation_steps."
+        )
+
+
+def _put_stacks(
+    model: _Model,
+    group: str,
+    readers: Mapping[str, Mapping[str, RowReader]],
+    arrays: dict[str, Array],
+) -> None:
+    """Make the stacks a layer's variables. Its counter stays the last, however many they are."""
+    saved = model.origin.arrays
+    count = sum(group_of(key) == group for key in saved) - 1
+    old = [saved[f"{group}/{number}"] for number in range(count)]
+    counter = arrays.pop(f"{group}/{count}")
+    stacks = [
+        rows
+        for stack in model.layers[group].stacks
+        for rows in stack_arrays(stack, model.specs, readers, model.layout)
+    ]
+    for number, rows in enumerate(stacks):
+        arrays[f"{group}/{number}"] = _array(rows, old[min(number, count - 1)].shard)
+    arrays[f"{group}/{len(stacks)}"] = counter
+
+
+def _other_files(model: _Model) -> dict[str, RowReader]:
+    """The files beside the weights, with a config that builds the model as it now is."""
+    origin, files = model.origin, other_files(model.extras)
+    saved = json_in(files[CONFIG]) if CONFIG in files else None
+    config = copy.deepcopy(saved)
+    for name, spec in model.specs.items():
+        place = origin.places[name]
+        is_resized = (spec.rows, spec.dim) != (place.rows, place.dim)
+        if is_resized and not configs.resize(config, place.layer or name, place, spec):
+            log.warning(f"table {name!r} is now {spec.rows} x {spec.dim}: build its layer so")
+    for layer in model.layers.values():
+        names = {table["name"] for table in layer.config["tables"]}
+        found = [
+            item
+            for item in layer_configs(config)
+            if names & {table.get("name") for table in item["tables"]}
+        ]
+        for item in found:
+            configs.rescale(item, origin.batch_size, model.layout.batch_size)
+            configs.restack(item, model.stack_mode, model.layout)
+        if model.stack_mode and not found:
+            log.warning(f"build the layer with table_stacking={layer.config['table_stacking']!r}")
+    vocabularies = [name for name in files if name.endswith("/vocabulary.txt")]
+    if vocabularies and any(table.keys for table in model.tables.values()):
+        log.warning(f"the tables' keys are not written, and {listed(vocabularies)} stays as it was")
+    return files if config == saved else {**files, CONFIG: json_bytes(config)}
