@@ -57,7 +57,9 @@ def test_what_real_keras_saved_is_read(cli):
     suffixes["functional"] = [*suffixes["subclassed"], ".h5", "_folder"]
     for model, some in suffixes.items():
         for suffix in some:
-            assert_same_bits(held(cli, model + suffix), dict(np.load(f"{model}.npz")))
+            assert_same_bits(
+                held(cli, f"{model}{suffix} --no-slots"), dict(np.load(f"{model}.npz"))
+            )
 
 
 def test_embedding_layers_go_by_their_names(cli, weights):

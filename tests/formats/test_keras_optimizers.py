@@ -66,7 +66,8 @@ def test_paths_hold_over_the_order():
     state = [Variable("0", (), "adagrad/iteration")]
     state += [Variable("1", TABLE, "adagrad/b_embeddings_accumulator")]
     found = match_optimizer(state, weights)
-    assert (found.slots, found.optimizer) == ({"b": {"accumulators": "1"}}, Optimizer("adagrad"))
+    assert found.slots == {"b": {"accumulators": "1"}}
+    assert found.optimizer == Optimizer("adagrad", {"epsilon_inside_sqrt": True})
 
 
 @pytest.mark.parametrize(

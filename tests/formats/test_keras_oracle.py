@@ -75,15 +75,15 @@ def test_a_keras_rs_table_grows(cli, keras):
 )
 def test_a_keras_model_survives_remap_and_resize(cli, keras, suffix, optimizer, dtype):
     expected = keras("save_plain", [f"old{suffix}"], optimizer, 5, dtype=dtype)
-    Path("before").write_text("".join(f"k{row}\n" for row in range(13)))
-    Path("after").write_text("".join(f"k{row}\n" for row in reversed(range(13))))
+    Path("before").write_text("".join(f"k{row}\n" for row in range(20)))
+    Path("after").write_text("".join(f"k{row}\n" for row in reversed(range(20))))
     cli(f"load t.emb old{suffix}")
-    cli("remap t.emb --table user --old-keys before --new-keys after")
     cli("resize t.emb --table user --rows 20 --init zeros")
+    cli("remap t.emb --table user --old-keys before --new-keys after")
     cli(f"store t.emb new{suffix} --format keras")
     for key in [key for key in expected if key.startswith("user/")]:
         value = 0.1 if key == "user/accumulators" else 0
-        expected[key] = np.pad(expected[key][::-1], ((0, 7), (0, 0)), constant_values=value)
+        expected[key] = np.pad(expected[key], ((0, 7), (0, 0)), constant_values=value)[::-1]
     found = keras("load_plain", f"new{suffix}", optimizer, rows=20, dtype=dtype)
     assert_same_bits(found, expected)
 

@@ -277,14 +277,12 @@ def _optimizer(
         needed.remove("mg")
     if rule is None or own != needed:
         return None
-    if config is None:
-        return Optimizer(rule)
     options = {"learning_rate": "lr", "weight_decay": "weight_decay", **known.options}
     settings: dict[str, Setting] = {
         ours: float(value)
         for theirs, ours in options.items()
         # A schedule is an object, and leaves the table without a learning rate.
-        if isinstance(value := config.get(theirs), int | float) and math.isfinite(value)
+        if isinstance(value := (config or {}).get(theirs), int | float) and math.isfinite(value)
     }
     if "weight_decay" in settings:
         settings["multiply_weight_decay_by_lr"] = True

@@ -1,0 +1,191 @@
+"""Writing Keras models back. test_keras_oracle.py has Keras itself load them."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from tests.formats.test_keras import ITEM, KERNEL, USER, held, save_layers
+from tests.support import FIXTURES, arrays_of, assert_same_bits, files_under, random_rows
+
+STATE = [random_rows(*item.shape, seed=9) for item in (USER, ITEM, KERNEL)]
+LAYERS = {
+    "layers/embedding": ("user", USER),
+    "layers/embedding_1": ("item", ITEM),
+    "layers/dense": ("head", KERNEL),
+    "layers/dropout": ("noise",),
+    "layers/mask": ("mask", np.array([True, False]), np.zeros((0, 3), np.int8)),
+    "optimizer": ("adagrad", np.int32(7), np.float32(0.5), *STATE),
+}
+STACK = np.arange(16 * 8, dtype=np.float32).reshape(16, 8)
+
+
+def datasets(path):
+    found = {}
+
+    def note(key, item):
+        found[key] = (item[...].tolist() if hasattr(item, "shape") else None), dict(item.attrs)
+
+    with h5py.File(path) as file:
+        file.visititems(note)
+    return found
+
+
+def save_shards(stem, *shards):
+    """Each shard is a mapping from keys to values."""
+    weight_map = {}
+    for number, arrays in enumerate(shards):
+        with h5py.File(name := f"{stem}_{number:05d}.weights.h5", "w") as file:
+            for key, values in arrays.items():
+                file[key] = values
+        for group in {key.rpartition("/")[0] for key in arrays}:
+            weight_map.setdefault(f"/{group}", []).append(Path(name).name)
+    Path(f"{stem}.weights.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+@pytest.fixture
+def model():
+    save_layers("m.weights.h5", LAYERS)
+    layer = {"name": "user", "input_dim": 13, "output_dim": 4}
+    with zipfile.ZipFile("m.keras", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("config.json", json.dumps({"layers": [layer]}))
+        archive.writestr("assets/lookup/vocabulary.txt", "a\nb\n")
+        archive.writestr("assets/empty", "")
+        archive.write("m.weights.h5", "model.weights.h5")
+
+
+@pytest.fixture
+def stacked():
+    shutil.copytree(FIXTURES / "keras_rs", ".", dirs_exist_ok=True)
+    return dict(np.load("listed.npz"))
+
+
+def test_a_model_comes_back_whole_through_a_set(cli, model):
+    cli("load t.emb m.keras --table user --rename user=people")
+    assert not cli("store t.emb new.keras").err
+    with zipfile.ZipFile("new.keras") as new, zipfile.ZipFile("m.keras") as old:
+        assert new.namelist() == old.namelist()
+        assert all(new.read(name) == old.read(name) for name in old.namelist()[:-1])
+        assert datasets(new.extract("model.weights.h5")) == datasets("m.weights.h5")
+
+
+def test_the_optimizers_variables_are_slots_and_its_counter_is_the_step(cli, model):
+    assert_same_bits(arrays_of("m.weights.h5", "item")["accumulators"], STATE[1])
+    cli("load t.emb m.weights.h5")
+    np.savez("g.npz", ids=[1], grads=np.ones((1, 4), np.float32))
+    cli("update t.emb g.npz --table item --lr 1")
+    cli("store t.emb new.weights.h5 --format keras")
+    with h5py.File("new.weights.h5") as file:
+        assert file["optimizer/vars/0"][()] == 8
+        np.testing.assert_array_equal(file["optimizer/vars/3"][1], STATE[1][1] + 1)
+
+
+def test_tables_loaded_one_by_one_take_their_slots_along(cli, model):
+    cli("load t.emb m.weights.h5 --table user")
+    cli("load t.emb m.weights.h5 --table item")
+    cli("resize t.emb --table item --rows 5 --force")
+    assert "build its layer" in cli("store t.emb new.weights.h5 --format keras").err
+    assert_same_bits(arrays_of("new.weights.h5", "item")["accumulators"], STATE[1][:5])
+
+
+def test_state_that_cannot_be_matched_is_refused_once_rows_move_unless_it_is_named(cli):
+    layers = {"a_embedding": ("a", USER), "b_embedding": ("b", -USER)}
+    optimizer = ("adagrad", np.int32(7), np.float32(0.5), 2 * USER, 3 * USER)
+    save_layers("m.weights.h5", {**layers, "optimizer": optimizer})
+    assert list(arrays_of("m.weights.h5", "a")) == ["parameters"]
+    cli("load t.emb m.weights.h5")
+    cli("resize t.emb --table a --rows 5 --force")
+    cli.fails("store t.emb new.weights.h5 --format keras", "optimizer/vars/2", "--slot")
+    cli.fails("load u.emb m.weights.h5 --slot accumulators=optimizer/vars/3", "--table")
+    cli("load u.emb m.weights.h5 --table a --slot accumulators=optimizer/vars/3")
+    cli("resize u.emb --rows 5 --force")
+    cli("store u.emb new.weights.h5 --format keras --carry optimizer/vars/2 --carry b_embedding/*")
+    with h5py.File("new.weights.h5") as file:
+        assert_same_bits(file["optimizer/vars/3"][...], 3 * USER[:5])
+
+
+def test_a_slot_that_was_dropped_starts_afresh(cli, model):
+    assert "initial values" in cli("store m.keras new.keras --no-slots").err
+    assert_same_bits(arrays_of("new.keras", "user")["accumulators"], np.full_like(USER, 0.1))
+
+
+def test_what_keras_could_not_load_is_refused(cli, model, stacked):
+    np.save("plain.npy", USER)
+    cli.fails("store plain.npy new.keras", "--like")
+    cli.fails("store m.weights.h5 new.keras", "config", ".weights.h5")
+    cli.fails("store m.keras new.h5 --format keras", ".weights.h5")
+    cli("load t.emb m.keras")
+    cli("load t.emb plain.npy")
+    cli.fails("store t.emb new.keras", "no layer for table 'plain'")
+    cli.fails("store t.emb new.keras --table user", "without its tables item")
+    old = "reshard listed.keras new.keras --source-layout v6e-4"
+    cli.fails(f"{old} --shards 4", "--topology")
+    cli.fails(f"{old} --topology v5p-8 --table geo", "without its tables")
+    cli.fails(f"{old} --topology v5p-8 --table day", "not picked")
+    assert not list(Path().glob("*new*"))
+
+
+def test_only_a_name_of_keras_keeps_the_form(cli, model, stacked):
+    cli("store m.keras own.weights.h5")
+    assert cli.json("inspect own.weights.h5")["format"] == "h5"
+    cli("reshard listed.keras t.emb --source-layout v6e-4 --topology v5p-8")
+    assert cli.json("inspect t.emb")["format"] != "keras"
+
+
+@pytest.mark.parametrize("name", ["new.keras", "new.weights.h5", "new.weights.json"])
+def test_a_resharded_model_records_its_slice(cli, stacked, name):
+    cli(f"reshard listed.keras {name} --source-layout v6e-4 --topology v5p-16 --memory 16M")
+    assert cli.json(f"inspect {name}")["layout"]["topology"] == "v5p-16"
+    assert_same_bits(held(cli, name), stacked)
+
+
+def test_the_config_follows_the_stacks_and_the_batch_size(cli, stacked):
+    flags = "--source-layout v6e-4 --topology v5p-8 --stack auto --batch-size 64"
+    cli(f"reshard listed.keras new.keras {flags}")
+    with zipfile.ZipFile("new.keras") as archive:
+        layer = json.loads(archive.read("config.json"))["config"]["embedding"]["config"]
+    assert layer["table_stacking"] == "auto"
+    assert layer["feature_configs"]["a"]["output_shape"] == [64, 8]
+
+
+def test_accumulated_gradients_of_a_stack_are_not_left_behind(cli):
+    optimizer = ("SGD", np.int32(7), np.float32(0.5), STACK, np.float32(0))
+    save_layers("m.weights.h5", {"tables": ("e", STACK, np.float32(3)), "optimizer": optimizer})
+    table = {"name": "a", "vocabulary_size": 5, "embedding_dim": 2}
+    Path("spec.json").write_text(json.dumps({"tables": [table]}))
+    flags = "--spec spec.json --source-layout mod:2 --topology v6e-4"
+    cli.fails(f"reshard m.weights.h5 new.weights.h5 {flags}", "optimizer/vars/2")
+
+
+def test_sharded_weights_are_read_by_their_index_or_its_folder(cli):
+    Path("model").mkdir()
+    save_shards("model/s", {"layers/embedding/vars/0": USER}, {"layers/dense/vars/0": KERNEL})
+    for name in ("model/s.weights.json", "model", "model/s_00000.weights.h5"):
+        assert_same_bits(arrays_of(name)["parameters"], USER)
+    cli("store model copy --format keras")
+    assert [path.name for path in sorted(files_under("copy"))] == sorted(
+        path.name for path in files_under("model")
+    )
+    shutil.copy("model/s_00000.weights.h5", "model/s_00001.weights.h5")
+    cli.fails("inspect model", "s_00001.weights.h5", "same save")
+    Path("model/s_00001.weights.h5").unlink()
+    cli.fails("inspect model", "lacks s_00001.weights.h5")
+    Path("model/s.weights.json").write_text('{"weight_map": {"/vars": "../m.weights.h5"}}')
+    cli.fails("inspect model", "cannot name a file")
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_lone_shard_of_sparsecore_weights_is_refused(cli, has_index):
+    tail = {"embedding/vars/1": -STACK, "embedding/vars/2": np.float32(3)}
+    save_shards("s", {"embedding/vars/0": STACK}, tail)
+    if not has_index:
+        Path("s.weights.json").unlink()
+    table = {"name": "a", "vocabulary_size": 5, "embedding_dim": 2}
+    Path("spec.json").write_text(json.dumps({"tables": [table]}))
+    for flags in ("", "--table embedding/vars/0", "--spec spec.json --source-layout mod:2"):
+        cli.fails(f"lookup s_00000.weights.h5 0 {flags}", ".weights.json")
+        cli.fails(f"lookup s_00001.weights.h5 0 {flags}", ".weights.json")
