@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import BinaryIO, Literal, cast
+from typing import Any, BinaryIO, Literal, cast
 
 from embtool.containers import hdf5, zips
 from embtool.containers.arrays import StoredArray, lazy_array
@@ -158,7 +158,7 @@ def _bytes_of(blob: Blob) -> RowReader:
 
 def _weight_map(index: Location) -> dict[str, list[str]]:
     """The names of the shards that hold each group's variables."""
-    record = read_json(index)
+    record: Any = read_json(index)
     with parsing(index):
         groups = {
             group.removeprefix("/"): [names] if isinstance(names, str) else list(names)
