@@ -1,6 +1,7 @@
 """`store --like`, with checkpoints that the real trainers saved as templates."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -8,8 +9,17 @@ import numpy as np
 import pytest
 
 import embtool
+from embtool.ops.move.like import template as template_module
 from tests.oracles.orbax_models import FIXTURE_MODELS, STEP, expected_arrays
-from tests.support import FIXTURES, arrays_of, assert_same_bits, files_under, in_group, random_rows
+from tests.support import (
+    FIXTURES,
+    arrays_of,
+    assert_same_bits,
+    files_under,
+    in_group,
+    peak_memory,
+    random_rows,
+)
 from tests.support.orbax import MIXED, spec_text, stored_arrays, unpack
 from tests.support.warm_starts import filled
 
@@ -210,6 +220,34 @@ def test_a_carried_matrix_takes_rows_and_dense_source_brings_the_rest(cli):
     cli("load trained.emb trained")
     for source in ("trained", "trained.emb"):
         for dense, kernel in (("template", fresh["dense.0"]), ("source", expected)):
-            cli(f"store {source} out --like fresh --dense {dense} --force")
+            reply = cli.json(f"store {source} out --like fresh --dense {dense} --force")
             assert_same_bits(stored_arrays(f"out/{STEP}/model")["dense.0"], kernel)
             assert stored_arrays(f"out/{STEP}/optimizer")["step.value"] == STEP
+        assert reply["dense"]["kept"] == ["step.value"]
+
+
+def test_rows_whose_keys_differ_are_refused(cli, monkeypatch):
+    """No trainer's checkpoint has keys yet, so the template is given some."""
+    opened = template_module.open_whole
+
+    def with_keys(*arguments):
+        (source,) = opened(*arguments)
+        geo = replace(source.tables["geo"], keys=lambda: iter([list("ab"), list("cdefghi")]))
+        return [replace(source, tables={**source.tables, "geo": geo})]
+
+    monkeypatch.setattr(template_module, "open_whole", with_keys)
+    for name, keys in {"same": "abc", "other": "abx"}.items():
+        Path(f"{name}.vec").write_text("3 3\n" + "".join(f"{key} 1 2 3\n" for key in keys))
+    cli("store same.vec out --like fresh --table geo")
+    cli.fails("store other.vec out2 --like fresh --table geo", "row 2", "'x'", "'c'", "remap")
+
+
+@pytest.mark.slow
+def test_memory_is_bounded(cli):
+    rule = "--optimizer adagrad_momentum --set beta2=0.9 --set momentum=0.5"
+    cli(f"create new.emb ads:1100000:64 {rule} --topology v6e-4 --init zeros")
+    cli("store new.emb large --format orbax")
+    cli("create old.emb ads:1000000:64 --optimizer rmsprop --set momentum=0.5 --init zeros")
+    assert (
+        peak_memory("store", "old.emb", "out", "--like", "large", "--memory", "16MiB") < 200 << 20
+    )

@@ -21,16 +21,27 @@ def with_dense_of(source: Source, template: Source, format: Format) -> tuple[Sou
     offered, own = carried_arrays(source), carried_arrays(template)
     found = {key: _in_place_of(own[key], offered[key], key) for key in own if key in offered}
     copied = {key: array for key, array in found.items() if array}
-    kept = [key for key in own if key not in copied]
-    if missed := [key for key in kept if own[key].values]:
+    if missed := [key for key in own if key not in copied and own[key].values]:
         log.warning(
             f"{source.name} has no array of the same name, shape and kind as {listed(missed)}, "
             "so the template's values stay there"
         )
     if not own:
         log.warning(f"{template.name} has no carried arrays for --dense source to replace")
-    new = format.with_carried(extras, copied) if copied else extras
-    return replace(template, extras=(new,)), {"copied": list(copied), "kept": kept}
+    filled = replace(template, extras=(format.with_carried(extras, copied) if copied else extras,))
+    now = carried_arrays(filled)
+    taken = {key for key, array in copied.items() if not _is_counter_kept(now[key], array)}
+    return filled, {
+        "copied": [key for key in own if key in taken],
+        "kept": [key for key in own if key not in taken],
+    }
+
+
+def _is_counter_kept(now: CarriedArray, given: CarriedArray) -> bool:
+    """A format leaves its step counter alone, and only it knows which scalar that is."""
+    if now.shape or now.values is None or given.values is None:
+        return False
+    return now.values().slice(0, 1).tobytes() != given.values().slice(0, 1).tobytes()
 
 
 def _in_place_of(own: CarriedArray, given: CarriedArray, key: str) -> CarriedArray | None:
