@@ -51,6 +51,10 @@ class Cli:
         assert outcome.code == code, outcome.err + outcome.out
         return outcome
 
+    def code(self, line):
+        """The exit code, whatever it is."""
+        return run(shlex.split(line))
+
     def json(self, line, code=0):
         return self(f"{line} --json", code).json
 

@@ -34,6 +34,8 @@ def prepare_demo(directory: PathLike) -> list[list[str]]:
     Returns the arguments of the commands to run there.
     """
     folder = locate(directory)
+    if folder.store.is_remote:
+        raise BadInput(f"the demo runs inside its directory, so {folder} must be a local one.")
     if folder.names() or (folder.exists() and not folder.is_folder()):
         raise BadInput(f"{folder} is not an empty directory. Name a new one for the demo.")
     random = np.random.default_rng(0)

@@ -127,14 +127,14 @@ class BucketStore(Store):
         return sorted({file.relative_to(key).parts[0] for file, _ in self.walk_after(key, after)})
 
     def walk(self, key: Key) -> Iterator[tuple[Key, Info]]:
-        found = dict(client.list_under(key))
+        listed = client.list_under(key)
+        found = {file: info for file, info in listed if not file.name.endswith(lease.SUFFIX)}
         if not found and _is_object(key) and (info := client.head(key)):
             yield key, info
         # The empty objects that some tools store for folders are no files.
         folders = {key, *(folder for file in found for folder in file.parents)}
-        for file in sorted(found.keys() - folders):
-            if not file.name.endswith(lease.SUFFIX):
-                yield file, found[file]
+        for file in sorted(file for file in found if found[file].size or file not in folders):
+            yield file, found[file]
 
     def open(self, key: Key, size: int, tag: str | None) -> Blob:
         return BucketBlob(key, size, tag)
@@ -153,6 +153,10 @@ class BucketStore(Store):
 
     def put(self, key: Key, data: bytes, *, if_absent: bool) -> None:
         client.put(key, data, "create" if if_absent else "overwrite")
+
+    def copy(self, source: Key, key: Key) -> None:
+        self._uploads.abandon(key)
+        client.copy(source, key)
 
     def delete(self, key: Key) -> None:
         self._uploads.abandon(key)

@@ -10,6 +10,7 @@ import functools
 import os
 import re
 import secrets
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 REQUESTS_AT_ONCE = 32
 _BYTES_AT_ONCE = 64 * MIB  # Of all uploads, though each may always send two parts.
+_BACKGROUND = threading.Semaphore(REQUESTS_AT_ONCE // 2)
 _WRITER = "embtool-write"  # The metadata by which a writer knows its own object.
 RETRY: "RetryConfig" = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
 # The default of 30 seconds fails large parts on a slow line. Only a user's own endpoint has http.
@@ -79,7 +81,12 @@ def _explained(error: Exception, key: Key) -> Exception:
     sign_in = _HOW_TO_SIGN_IN[key.parts[0]]
     if code == "NoSuchBucket":
         return BadInput(f"the bucket {url_of(Key(*key.parts[:2]))} does not exist.")
-    if code is None and _ASKED_FOR_CREDENTIALS.search(text.replace("/".join(key.parts[2:]), "")):
+    is_denied = isinstance(
+        error, exceptions.UnauthenticatedError | exceptions.PermissionDeniedError
+    )
+    if not (code or is_denied) and _ASKED_FOR_CREDENTIALS.search(
+        text.replace("/".join(key.parts[2:]), "")
+    ):
         return PermissionError(errno.EACCES, f"found no credentials that work. {sign_in}", url)
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
@@ -224,6 +231,13 @@ def list_under(key: Key, after: Key | None = None) -> Iterator[tuple[Key, Info]]
                 yield _key_in(key, meta["path"]), _info(meta)
 
 
+def copy(source: Key, key: Key) -> None:
+    if source.parts[:2] != key.parts[:2]:
+        raise OSError(errno.EXDEV, "it is in another bucket", url_of(key))
+    with _request(source) as (bucket, name):
+        bucket.copy(name, "/".join(key.parts[2:]))
+
+
 def delete(key: Key) -> None:
     with contextlib.suppress(FileNotFoundError), _request(key) as (bucket, name):
         bucket.delete(name)
@@ -236,6 +250,12 @@ def together(calls: Sequence[Callable[[], Result]]) -> list[Result]:
         return [future.result() for future in futures]
     finally:
         concurrent.futures.wait([future for future in futures if not future.cancel()])
+
+
+def in_background(call: Callable[[], object]) -> None:
+    """Start a request whose outcome is learned in another way. Waits while many are under way."""
+    _BACKGROUND.acquire()
+    _threads().submit(call).add_done_callback(lambda _: _BACKGROUND.release())
 
 
 @functools.cache

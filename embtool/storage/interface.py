@@ -332,6 +332,10 @@ class Store(ABC):
     def names_after(self, key: Key, after: str) -> list[str]:
         return [name for name in self.names(key) if name > after]
 
+    def copy(self, source: Key, key: Key) -> None:
+        """Copy an object without reading it. Raises OSError where that cannot be done."""
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP), self.describe(key))
+
     def delete_file(self, key: Key) -> None:
         """`delete` for what is known to be no folder, which saves a bucket the listing."""
         self.delete(key)
@@ -517,6 +521,9 @@ class Location:
 
     def put(self, data: bytes, *, if_absent: bool = False) -> None:
         self.store.put(self.key, data, if_absent=if_absent)
+
+    def copy_to(self, other: "Location") -> None:
+        self.store.copy(self.key, other.key)
 
     def delete(self) -> None:
         self.store.delete(self.key)

@@ -55,6 +55,8 @@ class Output:
             raise BadInput(
                 f"{location} is a directory, but this output is one file. Name a file in it."
             )
+        if location.store.is_remote and len(location.key.parts) == 2 and location.names():
+            raise BadInput(f"{location} is a whole bucket, and not empty. Name a folder in it.")
         if not force and (location.is_file() or location.names()):
             raise already_exists(location)
 

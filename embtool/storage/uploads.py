@@ -62,7 +62,7 @@ def _chunks(held: Bytes | Blob | int) -> Iterator[Bytes]:
 class BucketUpload(Upload):
     """Parts are sent as they fill. Nobody sees the object until `complete`.
 
-    size: if it is not 0, the object has this size, and is completed by its last byte.
+    size: if it is not 0, the object has this size, and its last byte starts completing it.
     estimate: for a size that is not known, since an object's parts are limited in number.
     is_held: it is completed only by whoever publishes it.
     if_absent: it must not replace anything.
@@ -103,7 +103,7 @@ class BucketUpload(Upload):
             while self._front in self._early:
                 self._send_early(self._front)
         if self._front == self._size and not self.is_held:
-            self.complete()
+            client.in_background(self.complete)
 
     def _misplaced(self, offset: int) -> Exception:
         return ValueError(f"{client.url_of(self.key)} has no room for a write at {offset}")

@@ -126,6 +126,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(401, "AuthenticationRequired")
         status, reply, data = self.forward(from_gcs(kind, headers) if is_gcs else headers, body)
         entry["down"] = len(data)
+        if is_gcs and status == 403:  # Every bucket that exists lets anyone in.
+            return self.refuse(404, "NoSuchBucket")
         if how == "lost500":
             return self.refuse(500, "InternalError")
         self.close_connection = how in ("lost", "cut")
