@@ -33,10 +33,11 @@ class OpenUploads:
             return self._uploads.pop(key, None)
 
     def complete(self, key: Key) -> str | None:
-        upload = self._take(key)
+        upload = self._uploads.get(key)
         if upload is None or upload.is_held:
             return None
         upload.complete()
+        self._take(key)  # Only now, so that a failed one fails again.
         return upload.tag
 
     def abandon(self, key: Key) -> None:
