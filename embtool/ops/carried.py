@@ -49,15 +49,6 @@ def _arrays_of(extras: Extras, tables: Iterable[Table]) -> dict[str, CarriedArra
     return {key: array for key, array in format.carried(extras).items() if key not in taken}
 
 
-def with_picked_matrices(source: Source, names: Collection[str]) -> Source:
-    return source
-
-
-def ready_to_write(source: Source, format: "Format", carry: Sequence[str] = ()) -> Source:
-    check_carried(source, format, carry)
-    return source
-
-
 def note_moved_rows(draft: Draft, moved: Sequence[Table], renewed: Collection[str] = ()) -> None:
     """Record the carried arrays that may have belonged to these tables, as they were before.
 

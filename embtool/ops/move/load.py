@@ -128,7 +128,7 @@ def _files_and_keys(slots: Mapping[str, object]) -> tuple[Slots, dict[str, str]]
             raise BadInput(f"{PARAMETERS!r} is not a slot: give it as the source.")
         names = item if isinstance(item, list | tuple) and item else [item]
         if all(isinstance(name, str) and not _names_a_file(name) for name in names):
-            for key in names:
+            for key in map(str, names):
                 if keys.setdefault(key, slot) != slot:
                     raise BadInput(
                         f"--slot: there is no file {key}, and a key cannot be two slots."

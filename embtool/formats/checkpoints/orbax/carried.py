@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -99,7 +99,7 @@ def _files(extras: Extras) -> Files:
     return {path: _Bytes(reader, path) for path, reader in unpack(extras)[1].items()}
 
 
-def _with_values(extras: Extras, changes: list[tuple[zarr.Array, RowReader]]) -> Extras:
+def _with_values(extras: Extras, changes: Sequence[tuple[zarr.Array, RowReader]]) -> Extras:
     """Each of these arrays becomes one uncompressed chunk."""
     files = outside(_files(extras), {array.grid.key for array, _ in changes})
     for array, values in changes:
@@ -115,6 +115,7 @@ class _Bytes(Blob):
 
     def __init__(self, rows: RowReader, name: str) -> None:
         self.name, self.size, self._rows = name, rows.rows * rows.row_type.nbytes, rows
+        self.costs = rows.costs
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
         row_bytes = self._rows.row_type.nbytes

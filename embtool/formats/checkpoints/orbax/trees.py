@@ -188,10 +188,12 @@ class NewStep:
         layout, records = destination.layout, self._old_shardings(item)
         stacked = (leaf for leaf in self._removed if leaf not in self.plain)
         first = next((leaf for leaf in stacked if leaf.names[-1:] != (_SLOT,)), None)
-        of_stack = first and self._old_shardings(first.item).get(shardings.key_of(first.name))
+        of_stack = (
+            self._old_shardings(first.item).get(shardings.key_of(first.name)) if first else None
+        )
         stack, devices = shardings.for_stack(of_stack), _devices(layout)
-        has_stacks = layout.strategy == SPARSECORE and bool(self._added.keys() - self.plain)
-        is_kept = destination.is_like or not has_stacks
+        new_stacks = self._added.keys() - self.plain if layout.strategy == SPARSECORE else set()
+        is_kept = destination.is_like or not new_stacks
         if first and of_stack and not is_kept:
             is_kept = self._was_saved_on(layout, first.item, of_stack)
         found = {}
@@ -199,12 +201,7 @@ class NewStep:
             if kind != "jax.Array":
                 continue
             key, shape = shardings.key_of(leaf.name), self._shape(leaf)
-            is_stack = (
-                layout.strategy == SPARSECORE
-                and leaf in self._added
-                and bool(shape)
-                and leaf not in self.plain
-            )
+            is_stack = leaf in new_stacks and bool(shape)
             if is_kept and (text := records.get(key, of_stack if is_stack else None)):
                 found[key] = shardings.fitted(text, shape)
             else:

@@ -7,7 +7,8 @@ import functools
 import json
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,9 +21,9 @@ from embtool.errors import BadInput, BrokenSource
 from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.metadata import parsing
 from embtool.layout.placement import Index
-from embtool.rows.readers import ConstantRows, FileRows, LazyRows, RowReader
+from embtool.rows.readers import ConstantRows, FileRows, LazyRows, Packing, RowReader
 from embtool.storage import unpacking
-from embtool.storage.interface import Blob
+from embtool.storage.interface import Blob, Costs
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import FLOATS, INTEGERS, dtype_named
 from embtool.tables.ids import spans, starts_of_runs
@@ -228,13 +229,15 @@ class ChunkedRows(RowReader):
     """An array `[rows]`, `[rows, width]` or `[devices, rows / devices, width]`, by row.
 
     rows_per_pass: after serving this many rows, it frees its scratch space.
+    wanted_below: how many rows below a given one are served in a pass, unlike padding. A chunk
+        that has served all of its own is freed at once.
     following: the array that is likely to be read next.
     """
 
     def __init__(self, array: Array) -> None:
         dtype = array.readable_dtype
         assert dtype is not None
-        chunk, self.unpacks = array.coding()
+        chunk, self.unpacks, self.costs = array.coding()[0], _packing(array), _costs(array)
         self._array = array
         self._shape, self._chunk = _in_three_axes(array.shape), _in_three_axes(chunk)
         row_shape = array.shape[1:][-1:]
@@ -242,16 +245,17 @@ class ChunkedRows(RowReader):
         self._chunk_type = RowType(dtype, chunk[1:][-1:])
         self._size = self.rows * self.row_type.nbytes
         self.rows_per_pass = self.rows
+        self.wanted_below: Callable[[int], int] = lambda row: row
         self.following: ChunkedRows | None = None
         self._lock = threading.Lock()
         self._forget_chunks()
         self._ever_read = False
 
     def _forget_chunks(self) -> None:
-        self._scratch: Scratch | None = None
         self._chunks: dict[Position, Future[RowReader]] = {}
         self._upcoming = self._positions()
         self._served = 0
+        self._served_by_chunk: Counter[Position] = Counter()
 
     def _positions(self) -> Iterator[Position]:
         slabs, bands, columns = map(ceil_div, self._shape, self._chunk)
@@ -266,6 +270,7 @@ class ChunkedRows(RowReader):
             if self._chunk[2] == self._shape[2]:
                 position = slab // self._chunk[0], row // self._chunk[1], 0
                 self._reader(position, all_needed=True).read(first, part)
+                self._count_in_chunk(position, len(part))
             else:
                 self._join_columns(slab, row, np.arange(first, first + len(part)), part)
             done += len(part)
@@ -285,11 +290,24 @@ class ChunkedRows(RowReader):
     def _join_columns(self, slab: int, row: int, inside: np.ndarray, out: np.ndarray) -> None:
         matrix = out.reshape(len(out), -1)
         for column, first in enumerate(range(0, self._shape[2], self._chunk[2])):
-            reader = self._reader((slab // self._chunk[0], row // self._chunk[1], column))
+            position = slab // self._chunk[0], row // self._chunk[1], column
+            reader = self._reader(position)
             for done in range(0, len(out), reader.chunk_rows):
                 some = slice(done, done + reader.chunk_rows)
                 part = matrix[some, first : first + self._chunk[2]]
                 part[...] = reader.take(inside[some]).reshape(len(part), -1)[:, : part.shape[1]]
+            self._count_in_chunk(position, len(out))
+
+    def _count_in_chunk(self, position: Position, rows: int) -> None:
+        if not self.unpacks or self._size <= unpacking.SMALL_BYTES or self._chunk[0] > 1:
+            return
+        slab_start, band = position[0] * self._shape[1], position[1] * self._chunk[1]
+        stop = slab_start + min(band + self._chunk[1], self._shape[1])
+        wanted = self.wanted_below(stop) - self.wanted_below(slab_start + band)
+        with self._lock:
+            self._served_by_chunk[position] += rows
+            if self._served_by_chunk[position] == wanted:
+                self._chunks.pop(position, None)
 
     def _count_served(self, rows: int) -> None:
         with self._lock:
@@ -301,13 +319,16 @@ class ChunkedRows(RowReader):
     def _reader(self, position: Position, all_needed: bool = False) -> RowReader:
         future = self._open_once(position)
         # Rather than wait for another thread's chunk, decode one that is needed soon.
-        while all_needed and self.unpacks and not future.done() and self._work_ahead():
+        # A bucket's chunk takes so long that the whole model might be decoded meanwhile.
+        works_ahead = all_needed and self.unpacks and self.costs.concurrency == 1
+        while works_ahead and not future.done() and self._work_ahead():
             pass
         return future.result()
 
     def _work_ahead(self) -> bool:
         with self._lock:
-            position = next((item for item in self._upcoming if item not in self._chunks), None)
+            unopened = (item for item in self._upcoming if item not in self._chunks)
+            position = next((item for item in unopened if item not in self._served_by_chunk), None)
         if position is not None:
             self._open_once(position)
             return True
@@ -320,7 +341,7 @@ class ChunkedRows(RowReader):
             if position in self._chunks:
                 return self._chunks[position]
             future = self._chunks[position] = Future()
-            scratch = self._scratch = self._scratch or unpacking.scratch_for(self._size)
+            scratch = unpacking.scratch_for(self._size)
         try:
             future.set_result(self._open(position, scratch))
         except BaseException as error:
@@ -347,7 +368,7 @@ class _Slabs(RowReader):
         dtype = array.readable_dtype
         assert dtype is not None
         super().__init__(array.shape[0], RowType(dtype, array.shape[1:]))
-        self._chunk, self.unpacks = array.coding()
+        self._chunk, self.unpacks, self.costs = array.coding()[0], _packing(array), _costs(array)
         self._counts = tuple(map(ceil_div, array.shape, self._chunk))
         rows, row_type = self._chunk[0], RowType(dtype, self._chunk[1:])
 
@@ -370,6 +391,19 @@ class _Slabs(RowReader):
                 values = self._chunks[band, *position].slice(first, first + count)
                 part[...] = values[tuple(map(slice, part.shape))]  # The last chunks are padded.
             start, out = start + count, out[count:]
+
+
+def _packing(array: Array) -> Packing | None:
+    chunk, is_compressed = array.coding()
+    dtype = array.readable_dtype
+    assert dtype is not None
+    count = math.prod(map(ceil_div, array.shape, chunk))
+    return Packing(max(1, count), math.prod(chunk) * dtype.itemsize) if is_compressed else None
+
+
+def _costs(array: Array) -> Costs:
+    """Those of the item's first file, since OCDBT keeps small chunks in memory."""
+    return next(iter(array.files.values())).costs
 
 
 def _open_chunk(
@@ -398,8 +432,9 @@ def _decoded(array: Array, stored: Blob, size: int, scratch: Scratch) -> Blob:
     """Decode a chunk to scratch. No more than a chunk's size is ever written."""
     offset, done = scratch.reserve(size, f"a chunk of {array.where}"), 0
     buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
+    read_bytes = _DECODE_BYTES if stored.costs.concurrency == 1 else 2 * stored.costs.request_bytes
     reader = zstandard.ZstdDecompressor().stream_reader(
-        stored.stream(), _DECODE_BYTES, read_across_frames=True
+        stored.stream(), read_bytes, read_across_frames=True
     )
     while done <= size and (got := reader.readinto(buffer)):
         if done + got <= size:
