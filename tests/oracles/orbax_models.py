@@ -68,3 +68,22 @@ FIXTURE_MODELS = {
         "chunk_bytes": 256,
     },
 }
+
+# The models of orbax_trainers.py. A dict visits RecML's numbered tables as 0, 10, 2.
+DLRM = {
+    "tables": [
+        table("0", 900, 16, "adagrad"),
+        table("2", 390, 16, "adagrad"),
+        table("10", 700, 16, "adagrad"),
+        table("11", 50, 5, "adagrad"),
+    ]
+}
+KERAS_RS = {
+    "tables": [
+        table("user", 300, 8, "adagrad", [["a", 1]]),
+        table("item", 131, 5, "adagrad", [["b", 1]]),
+        table("word", 77, 12, "adam"),
+        table("geo", 9, 3, "sgd"),
+    ]
+}
+OPTAX = {"tables": [table("small", 6, 4, "adagrad")], "resized": 9}
