@@ -84,6 +84,7 @@ def test_a_dlrm_without_a_spec_moves_and_two_processes_restore_it(saved, cli):
 def test_keras_rs_optax_and_keras_restore_every_row_and_slot(saved, cli):
     cli(f"reshard {saved}/replicated {saved}/replicated.out --topology v6e-4 "
         f"--spec {saved}/replicated.pbtxt")  # fmt: skip
+    cli.fails(f"lookup {saved}/nameless 0 --table 0.0", "without their names")
     cli.fails(f"lookup {saved}/keras_rs 0 --table user", "--source-layout", "8 devices")
     assert cli.json(f"inspect {saved}/keras_rs --source-layout v5p-16")["tables"][0]["step"] == STEP
     for name, spec in (("keras_rs", ""), ("keras_rs_weights", tables_file(KERAS_RS))):

@@ -236,8 +236,11 @@ def save_keras():
     for part in range(3):
         for name, array in stacked(KERAS_RS, tables, jax.device_count() * CORES, part).items():
             for variable in jax.tree.leaves(layer._table_and_slot_variables[name])[part:][:1]:
-                variable.assign(array)
+                variable.assign(jax.device_put(array, variable.value.sharding))
     layer._iterations.assign(STEP)
+    with ocp.CheckpointManager(ROOT / "nameless") as manager:  # As RecML saves a Keras model.
+        lists = [variable.value for variable in ranker.trainable_variables], [], []
+        manager.save(STEP, args=ocp.args.PyTreeSave(lists))
     variables = [*plain.variables, *plain.optimizer.variables]
     for variable, array in zip(variables, numbered(variables), strict=True):
         variable.assign(array)

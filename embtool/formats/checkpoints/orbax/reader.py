@@ -34,6 +34,7 @@ from embtool.formats.checkpoints.orbax.stacks import (
     Variables,
     find_stacks,
     keras_counter,
+    nameless_stacks,
     saving_devices,
     shapes_of,
 )
@@ -74,7 +75,7 @@ def read(container: Container, hints: Hints) -> Source:
             spec, described = specs.choose(found, hints.layout)
             tables, layout = _stacked_tables(checkpoint, spec, described, found, hints, note, steps)
         elif not has_stacks:
-            _check_in_id_order(checkpoint, plain, hints.layout)
+            _check_in_id_order(checkpoint, picked or plain, hints.layout)
         tables += (table.with_spec(step=steps) for table in plain)
         tables = [_with_notes(table, note.get("tables", {})) for table in tables]
     taken = [leaf for table in picked for leaf in Origin.of(table.spec).leaves]
@@ -116,6 +117,14 @@ def _check_in_id_order(
             f"{checkpoint.where} names no SparseCore stack, so embtool cannot apply "
             "--source-layout to it. If its rows are sharded, save the variables under their own "
             "names. If they are in id order, leave the flag out."
+        )
+    leaves = [Origin.of(table.spec).leaves[0] for table in plain]
+    if said is None and (stacks := nameless_stacks(checkpoint, leaves)):
+        raise BadInput(
+            f"{checkpoint.where}: {listed(leaf.path for leaf in stacks)} may be keras-rs "
+            "SparseCore stacks, saved without their names, whose rows are not in id order. Save "
+            "the model with keras.callbacks.OrbaxCheckpoint or model.save(). If they are ordinary "
+            "arrays, pass --source-layout div."
         )
 
 

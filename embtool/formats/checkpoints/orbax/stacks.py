@@ -1,6 +1,6 @@
 """Where a tree holds SparseCore stacks, as jax-tpu-embedding names them or as keras-rs does."""
 
-import base64
+import itertools
 import json
 import math
 import re
@@ -8,14 +8,24 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from embtool.errors import BadInput
-from embtool.formats.checkpoints.orbax.checkpoint import DICT_KEY, Checkpoint, Key, Leaf, join
+from embtool.formats.checkpoints.orbax.checkpoint import (
+    DICT_KEY,
+    TUPLE_KEY,
+    Checkpoint,
+    Key,
+    Leaf,
+    join,
+)
+from embtool.formats.checkpoints.orbax.shardings import SHARDING_FILE, Sharding, key_of
 from embtool.formats.checkpoints.orbax.zarr import Array
+from embtool.layout.stacking import ALIGNMENT
 
 TABLE, SLOT = "table", "slot"
 CORES_PER_DEVICE = (2, 4)
 _CONTAINERS = {"embedding_table", "sc_embedding_variables"}  # Of NNX and Linen.
 # A flat tree has the layer's path in front.
 _KERAS_VARIABLE = re.compile(r"((?:.*/)?var:)(.+?):table(?::slot:(.+))?", re.DOTALL)
+_KERAS_AXIS = "sparsecore"
 SlotKeys = tuple[Key, ...]
 
 
@@ -102,6 +112,34 @@ def _keras_stacks(checkpoint: Checkpoint) -> Iterator[Variables]:
         yield Variables(node, arrays[None], slots, keras_prefix=prefix)
 
 
+def nameless_stacks(checkpoint: Checkpoint, leaves: Collection[Leaf]) -> list[Leaf]:
+    """Those of the leaves that look like a keras-rs layer's variables, saved as a list.
+
+    The layer shards them over a mesh of its own. It pads them, and follows them with its counter.
+    """
+    arrays, shardings = checkpoint.arrays, saved_shardings(checkpoint, leaves)
+
+    def is_before_counter(leaf: Leaf) -> bool:
+        if not leaf.keys or leaf.keys[-1][1] != TUPLE_KEY:
+            return False
+        keys = ((str(index), TUPLE_KEY) for index in itertools.count(int(leaf.names[-1])))
+        following = (arrays.get(Leaf(leaf.item, (*leaf.keys[:-1], key))) for key in keys)
+        last = next(array for array in following if not _is_padded(array))
+        return last is not None and (last.shape, last.dtype) == ((), "float32")
+
+    return [
+        leaf
+        for leaf in leaves
+        if (leaf in shardings and shardings[leaf].row_axes == (_KERAS_AXIS,))
+        or is_before_counter(leaf)
+    ]
+
+
+def _is_padded(array: Array | None) -> bool:
+    shape = array.shape if array else ()
+    return len(shape) == 2 and shape[0] % ALIGNMENT == shape[1] % ALIGNMENT == 0
+
+
 def shapes_of(found: Mapping[str, Variables]) -> dict[str, tuple[int, ...]]:
     return {name: variables.table.shape for name, variables in found.items()}
 
@@ -115,16 +153,18 @@ def keras_counter(checkpoint: Checkpoint, variables: Variables) -> Array | None:
     return array if isinstance(array, Array) and array.dtype and not array.shape else None
 
 
+def saved_shardings(checkpoint: Checkpoint, leaves: Collection[Leaf]) -> dict[Leaf, Sharding]:
+    """How these arrays lay on a mesh of devices, for those that did."""
+    files = {leaf.item: checkpoint.files.get(join(leaf.item, SHARDING_FILE)) for leaf in leaves}
+    records = {item: json.loads(file.whole()) if file else {} for item, file in files.items()}
+    found = {leaf: Sharding.parse(records[leaf.item].get(key_of(leaf.name))) for leaf in leaves}
+    return {leaf: sharding for leaf, sharding in found.items() if sharding}
+
+
 def saving_devices(checkpoint: Checkpoint, variables: Variables) -> int | None:
-    """Among how many devices the stack's rows were divided, if its sharding was saved."""
+    """Among how many devices the stack's rows were divided, if its sharding says."""
     leaf = variables.leaves[0]
-    if (file := checkpoint.files.get(join(leaf.item, "_sharding"))) is None:
+    sharding = saved_shardings(checkpoint, [leaf]).get(leaf)
+    if sharding is None or min(sharding.mesh.values(), default=0) < 1:
         return None
-    key = base64.urlsafe_b64encode(leaf.name.encode()).decode()
-    records = json.loads(file.whole())
-    record = json.loads(records.get(key) or records.get(leaf.name) or "{}")
-    if record.get("sharding_type") != "NamedSharding":
-        return None
-    sizes = dict(zip(record["axis_names"], record["shape"], strict=True))
-    axes = (record["partition_spec"] or [None])[0] or []
-    return math.prod(int(sizes[axis]) for axis in ([axes] if isinstance(axes, str) else axes))
+    return math.prod(sharding.mesh[axis] for axis in sharding.row_axes)

@@ -28,6 +28,7 @@ from embtool.formats.checkpoints.orbax.spec import (
 )
 from embtool.formats.checkpoints.orbax.stacks import SLOT, array_leaf
 from embtool.formats.checkpoints.orbax.steps import (
+    COMMIT_MARK,
     MANAGER_FOLDER,
     check_step_name,
     names_in,
@@ -74,7 +75,7 @@ class CheckpointWriter(Sink):
         # A table that is new to a keras-rs model is named as the others are.
         self._keras_prefix = next(filter(None, (it.keras_prefix for it in origins.values())), None)
         self._root = self.outputs[0].staging
-        self.outputs[0].marks = [self._root / "commit_success.txt"]
+        self.outputs[0].marks = [self._root / COMMIT_MARK]
         if self._root.scheme == "s3":
             log.warning(
                 "on s3://, Orbax takes a step for finished as soon as it appears: do not start a "
@@ -168,6 +169,7 @@ class CheckpointWriter(Sink):
         """Put an ordinary array and its slots back in their places."""
         for recorded, reader in _plain_readers(table).items():
             leaf, row = Leaf(self._step.place_for(recorded).item, recorded.keys), reader.row_type
+            self._step.plain.add(leaf)
             rows = ceil_div(reader.rows, ceil_div(reader.rows * row.nbytes, _PLAIN_CHUNK_BYTES))
             grid = self._add_array(leaf, (reader.rows, *row.shape), (rows, *row.shape), row)
             for number in range(grid.file_count):
