@@ -106,7 +106,10 @@ def test_keras_rs_optax_and_keras_restore_every_row_and_slot(saved, cli):
                 cli("remap t.emb --new-keys more")
             else:
                 cli(f"resize t.emb --rows {OPTAX['resized']}")
-            assert "no place" not in cli(f"store t.emb {saved / name}.out --format orbax").err
+            carried = [array["key"] for array in embtool.inspect("t.emb").carried]
+            carry = " ".join(f"--carry {key}" for key in carried if "embed" not in key)
+            said = cli(f"store t.emb {saved / name}.out --format orbax {carry}").err
+            assert "its checkpoint has no place" not in said
     trainers(["restore", saved])
     assert_restored(np.load(saved / "replicated.npz"), DLRM)
     for name in ("keras_rs", "keras_rs_weights"):

@@ -10,22 +10,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-MODE, FOLDER, *CLUSTER = sys.argv[1:]
 os.environ |= {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
-os.environ["JAX_NUM_CPU_DEVICES"] = "4" if MODE == "restore" else "8"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4" if sys.argv[1] == "restore" else "8"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 import jax
-
-if CLUSTER:
-    jax.distributed.initialize(
-        f"127.0.0.1:{CLUSTER[0]}",
-        2,
-        int(CLUSTER[1]),
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=f"127.0.0.1:{CLUSTER[0]}",
-    )
-
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -35,6 +24,7 @@ from jax_tpu_embedding.sparsecore.lib.flax.linen import embed, embed_optimizer
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec, table_stacking
 from orbax_models import DLRM, KERAS_RS, OPTAX, STEP, values
 
+MODE, FOLDER, *CLUSTER = sys.argv[1:]
 ROOT = Path(FOLDER).resolve()
 CORES = 4 if MODE == "save" else 2  # A device's SparseCores: v5p before, and v6e after.
 
@@ -279,4 +269,11 @@ elif MODE == "restore":
         restore_optax(*entry)
     restore_keras()
 else:
+    jax.distributed.initialize(
+        f"127.0.0.1:{CLUSTER[0]}",
+        2,
+        int(CLUSTER[1]),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=f"127.0.0.1:{CLUSTER[0]}",
+    )
     restore_dlrm("dlrm")

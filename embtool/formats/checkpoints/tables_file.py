@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from embtool.errors import BadInput, listed, log, unknown
-from embtool.formats.checkpoints.keras.files import objects_in
 from embtool.layout.stacking import auto_groups, stack_name
 from embtool.tables.table import PARAMETERS, SCHEDULE, Feature, Optimizer, RowType, Setting, Table
 
@@ -49,6 +48,19 @@ _KINDS = {
         {},
     ),
 }
+
+
+def objects_in(config: object) -> Iterator[dict[str, object]]:
+    """Every JSON object in a config, at any depth."""
+    waiting = [config]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            yield item
+            waiting += item.values()
+        elif isinstance(item, list):
+            waiting += item
+
 
 
 def slots_of(optimizer: Optimizer) -> tuple[str, ...]:

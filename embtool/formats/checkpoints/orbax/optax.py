@@ -41,6 +41,7 @@ _KINDS = (
     ),
     _Kind("centered_rmsprop", {"nu": "ms", "mu": "mg", "trace": "mom"}, _RMSPROP, counts=False),
 )
+NEGATED = "mom"  # optax adds this slot to the rows, where embtool subtracts it.
 _OF_WRAPPERS = {"acc_grads", "ema"}  # Any optimizer may come with these.
 _FIELDS = {name for kind in _KINDS for name in kind.slots} | {"nu_max", "v", "v_row", "v_col"}
 _STATE_NAME = re.compile(r"(?:^|_)opt(?:imi[sz]ers?)?(?:_|state|$)", re.IGNORECASE)
@@ -114,9 +115,17 @@ def _owner(mirror: _Node, depth: int, candidates: Iterable[Leaf]) -> Leaf | None
     return best[0] if len(best) == 1 else None
 
 
+def _is_scaled_first(mirrors: Mapping[str, Leaf]) -> bool:
+    """`optax.rmsprop` chains the squares, the learning rate and the trace, in that order."""
+    pairs = zip(mirrors["nu"].names, mirrors["trace"].names, strict=False)
+    first, last = next(pair for pair in pairs if pair[0] != pair[1])
+    return first.isdigit() and last == str(int(first) + 2)
+
+
 def _named(mirrors: Mapping[str, Leaf], counts: bool) -> tuple[Optimizer | None, dict[str, Leaf]]:
     for kind in _KINDS:
-        if mirrors.keys() - _OF_WRAPPERS == kind.slots.keys() and kind.counts in (None, counts):
+        fits = mirrors.keys() - _OF_WRAPPERS == kind.slots.keys() and kind.counts in (None, counts)
+        if fits and (NEGATED not in kind.slots.values() or _is_scaled_first(mirrors)):
             slots = {kind.slots.get(name, name): leaf for name, leaf in mirrors.items()}
             return Optimizer(kind.rule, kind.settings), slots
     return None, dict(mirrors)

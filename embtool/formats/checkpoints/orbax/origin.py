@@ -17,7 +17,7 @@ from embtool.formats.checkpoints.orbax.checkpoint import Key, Leaf, LeafJson
 from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.checkpoints.orbax.textproto import Message
 from embtool.formats.metadata import check_path
-from embtool.rows.readers import FileRows, MemoryRows, OffsetRows, RowReader
+from embtool.rows.readers import ConvertedRows, FileRows, MemoryRows, OffsetRows, RowReader
 from embtool.tables.table import BYTE, Table
 
 FORMAT_NAME = "orbax"
@@ -26,11 +26,22 @@ NOTE_FILE = "_embtool.json"  # What Orbax and the spec have no place for. Traine
 
 @dataclass(frozen=True)
 class SlotLeaf:
-    """Where a slot of an ordinary array was. Unless it `is_wide`, it had one number a row."""
+    """Where a slot of an ordinary array was.
+
+    is_wide: it had the table's shape, and not one number a row.
+    is_negated: the trainer keeps it with the other sign.
+    """
 
     leaf: Leaf
     dtype: str
     is_wide: bool
+    is_negated: bool = False
+
+    def signed(self, rows: RowReader) -> RowReader:
+        """The trainer's values as embtool's, or embtool's as the trainer's."""
+        if self.is_negated:
+            return ConvertedRows(rows, rows.row_type, lambda values, _: -values)
+        return rows
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,7 @@ class Origin:
             return cls()
         if "leaf" in record:
             slot_leaves = {
-                slot: SlotLeaf(Leaf.from_json(item["leaf"]), item["dtype"], item["is_wide"])
+                slot: SlotLeaf(**item | {"leaf": Leaf.from_json(item["leaf"])})
                 for slot, item in record.get("slot_leaves", {}).items()
             }
             return cls(leaf=Leaf.from_json(record["leaf"]), slot_leaves=slot_leaves)

@@ -10,7 +10,7 @@ from embtool.errors import BadInput, listed, unknown
 from embtool.formats.arrays.tables import check_slot_shape
 from embtool.formats.checkpoints.keras_optimizers import Variable, match_optimizer
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf
-from embtool.formats.checkpoints.orbax.optax import optax_slots
+from embtool.formats.checkpoints.orbax.optax import NEGATED, optax_slots
 from embtool.formats.checkpoints.orbax.origin import Origin, SlotLeaf
 from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
 from embtool.formats.interface import Hints
@@ -64,13 +64,15 @@ def plain_tables(
 
 def _table(checkpoint: Checkpoint, name: str, leaf: Leaf, state: _State | None) -> SourceTable:
     optimizer, slots = state or (None, {})
-    readers: dict[str, RowReader] = {}
-    for array, its_leaf in {PARAMETERS: leaf, **slots}.items():
-        readers[array] = ChunkedRows(_array(checkpoint, its_leaf))
-    places = {
-        slot: SlotLeaf(item, readers[slot].row_type.dtype.name, bool(readers[slot].row_type.shape))
-        for slot, item in slots.items()
-    }
+    readers: dict[str, RowReader] = {PARAMETERS: ChunkedRows(_array(checkpoint, leaf))}
+    places = {}
+    for slot, item in slots.items():
+        rows = ChunkedRows(_array(checkpoint, item))
+        is_negated = optimizer is not None and slot == NEGATED and "trace" in item.names
+        places[slot] = SlotLeaf(
+            item, rows.row_type.dtype.name, bool(rows.row_type.shape), is_negated
+        )
+        readers[slot] = places[slot].signed(rows)
     if optimizer and "ms" in slots and "mom" not in slots:  # RMSProp without momentum saves none.
         readers["mom"] = ConstantRows(readers["ms"].rows, readers["ms"].row_type, 0)
     origin = Origin(leaf=leaf, slot_leaves=places).to_json()

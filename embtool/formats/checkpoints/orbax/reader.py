@@ -169,9 +169,22 @@ def _stacked_tables(
         }
     elif note.get("layout", {}).get("shards") == spec.shards:
         layout = replace(layout, **note["layout"])
+    if hints.layout and not described:
+        _warn_of_other_slice(checkpoint, layout, hints.layout)
     specs = [table.spec for table in tables]
     layout = _with_stacks(layout, spec, specs, stack_notes)
     return tables, layout if sharded else Layout(batch_size=layout.batch_size, stacks=layout.stacks)
+
+
+def _warn_of_other_slice(checkpoint: Checkpoint, saved: Layout, said: SourceLayout) -> None:
+    """Slices with equally many shards, such as v5p-8 and v6e-8, differ in their rotations."""
+    if said.topology and said.shards == saved.shards:
+        cores = said.layout(saved.shards, checkpoint.where).sparsecores_per_device
+        if saved.sparsecores_per_device not in (None, cores):
+            log.warning(
+                f"{checkpoint.where} was not saved on {said.topology}: its spec holds over "
+                "--source-layout"
+            )
 
 
 def _is_sharded(

@@ -115,13 +115,11 @@ def _keras_stacks(checkpoint: Checkpoint) -> Iterator[Variables]:
 def nameless_stacks(checkpoint: Checkpoint, leaves: Collection[Leaf]) -> list[Leaf]:
     """Those of the leaves that look like a keras-rs layer's variables, saved as a list.
 
-    The layer shards them over a mesh of its own. It pads them, and follows them with its counter.
+    The layer pads them, puts them on a mesh of its own, and follows them with its counter.
     """
     arrays, shardings = checkpoint.arrays, saved_shardings(checkpoint, leaves)
 
     def is_before_counter(leaf: Leaf) -> bool:
-        if not leaf.keys or leaf.keys[-1][1] != TUPLE_KEY:
-            return False
         keys = ((str(index), TUPLE_KEY) for index in itertools.count(int(leaf.names[-1])))
         following = (arrays.get(Leaf(leaf.item, (*leaf.keys[:-1], key))) for key in keys)
         last = next(array for array in following if not _is_padded(array))
@@ -130,8 +128,10 @@ def nameless_stacks(checkpoint: Checkpoint, leaves: Collection[Leaf]) -> list[Le
     return [
         leaf
         for leaf in leaves
-        if (leaf in shardings and shardings[leaf].row_axes == (_KERAS_AXIS,))
-        or is_before_counter(leaf)
+        if _is_padded(arrays[leaf])
+        and leaf.keys
+        and leaf.keys[-1][1] == TUPLE_KEY
+        and (_is_keras_mesh(shardings.get(leaf)) or is_before_counter(leaf))
     ]
 
 
@@ -167,4 +167,12 @@ def saving_devices(checkpoint: Checkpoint, variables: Variables) -> int | None:
     sharding = saved_shardings(checkpoint, [leaf]).get(leaf)
     if sharding is None or min(sharding.mesh.values(), default=0) < 1:
         return None
-    return math.prod(sharding.mesh[axis] for axis in sharding.row_axes)
+    # keras-rs makes a mesh of all the devices, whether or not it then shards over it.
+    axes = (
+        sharding.mesh if variables.keras_prefix and _is_keras_mesh(sharding) else sharding.row_axes
+    )
+    return math.prod(sharding.mesh[axis] for axis in axes)
+
+
+def _is_keras_mesh(sharding: Sharding | None) -> bool:
+    return sharding is not None and list(sharding.mesh) == [_KERAS_AXIS]

@@ -34,6 +34,7 @@ from embtool.formats.checkpoints.orbax.steps import (
     names_in,
     steps_in,
 )
+from embtool.formats.checkpoints.orbax.textproto import string
 from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
@@ -218,10 +219,12 @@ class CheckpointWriter(Sink):
 
 
 def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
-    """Ordinary arrays that lay beside stacks take no part in the stacking."""
+    """Stack by the optimizers that the library will have, without the arrays beside the stacks."""
+    if target.stack not in ("auto", "none"):
+        return layout
     beside = _beside_stacks(source)
-    others = [spec for name, spec in source.specs.items() if name not in beside]
-    return resolve_layout(target, source.layout, others) if beside else layout
+    specs = [for_trainer(table).spec for name, table in source.tables.items() if name not in beside]
+    return resolve_layout(target, source.layout, specs)
 
 
 def _beside_stacks(source: Source) -> set[str]:
@@ -264,7 +267,7 @@ def _plain_readers(table: SourceTable) -> dict[Leaf, RowReader]:
     readers = {origin.leaf: table.readers[PARAMETERS]}
     for slot, place in origin.slot_leaves.items():
         if slot in table.readers:
-            readers[place.leaf] = table.readers[slot]
+            readers[place.leaf] = place.signed(table.readers[slot])
             continue
         value = _ACCUMULATOR_PADDING if slot == "accumulators" else 0
         log.warning(f"table {spec.name!r} has no {slot}, so {place.leaf.path} is set to {value}")
@@ -289,7 +292,16 @@ def _warn_of_inferences(source: Source, destination: Destination) -> None:
                 f"on this slice, so the trainer is taken to pass rotation={stack.stride}"
             )
     automatic = [stack.name for stack in shared if stack.auto_budget]
-    if automatic and not layout.batch_size and layout.shards < old.shards:
+    origins = [Origin.of(spec) for spec in source.specs.values()]
+    names = [stack.name for stack in layout.stacks_of(source.tables)]
+    is_renamed = {*names} != {string(origin.stack_spec, "stack_name") for origin in origins}
+    is_unchecked = not layout.batch_size and layout.shards != old.shards and len(origins) > 1
+    if any(origin.keras_prefix for origin in origins) and (is_renamed or is_unchecked):
+        log.warning(
+            f"Keras skips saved variables that the model lacks without a word: build the model "
+            f"for the new slice, see that its stacks are {listed(names)}, and call load_weights"
+        )
+    elif automatic and not layout.batch_size and layout.shards < old.shards:
         log.warning(
             f"the stacks {listed(automatic)} look auto-stacked, and are taken to stay whole on "
             "this smaller slice. Pass --batch-size to have that checked"
