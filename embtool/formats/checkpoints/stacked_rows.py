@@ -1,6 +1,6 @@
 """One table's rows, out of and into the padded array of its SparseCore stack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,7 +21,18 @@ def unstacked(stack: RowReader, placement: Placement, row_offset: int, dim: int)
         lambda shard: (shard * 0, shard * shard_rows + row_offset),
         lambda _: stack,
         unpacks=stack.unpacks,
+        costs=stack.costs,
     )
+
+
+def table_rows_below(tables: Sequence[tuple[Placement, int]], stack_rows: int, row: int) -> int:
+    """How many of a stack's first rows belong to these tables, each given with its row offset."""
+    count = 0
+    for placement, offset in tables:
+        shard, inside = divmod(row, stack_rows // placement.shards)
+        count += int(placement.rows_before(shard))
+        count += min(max(0, inside - offset), placement.shard_rows(shard))
+    return count
 
 
 def widened(table: RowReader, wide: RowType, fill: float) -> RowReader:

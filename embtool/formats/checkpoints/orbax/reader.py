@@ -1,5 +1,6 @@
 """An Orbax checkpoint as a source: its spec matched with the arrays of its trees."""
 
+import functools
 import itertools
 import json
 import math
@@ -40,7 +41,7 @@ from embtool.formats.checkpoints.orbax.stacks import (
 )
 from embtool.formats.checkpoints.orbax.steps import find_step
 from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
-from embtool.formats.checkpoints.stacked_rows import unstacked
+from embtool.formats.checkpoints.stacked_rows import table_rows_below, unstacked
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing
 from embtool.layout.layout import DIV, SPARSECORE, Layout, Limits, Stack
@@ -152,7 +153,11 @@ def _stacked_tables(
         for members in [stack.members] if sharded else [(member,) for member in stack.members]:
             variables = found[stack.name if sharded else members[0].name]
             wanted = [member for member in members if member.name in hints.tables] or members
-            arrays = _open_arrays(variables, sum(item.rows for item in wanted))
+            places = [
+                (_placement(item, stack), item.offset) if sharded else (Placement(item.rows), 0)
+                for item in wanted
+            ]
+            arrays = _open_arrays(variables, places)
             counter = keras_counter(checkpoint, variables)
             for member in members:
                 readers = [_unstacked(member, stack, item) if sharded else item for item in arrays]
@@ -220,24 +225,30 @@ def _with_notes(table: SourceTable, notes: _Note) -> SourceTable:
     )
 
 
-def _open_arrays(variables: Variables, rows_per_pass: int) -> list[ChunkedRows]:
-    """Readers of the stack's table, then of its slots."""
+def _open_arrays(
+    variables: Variables, wanted: Sequence[tuple[Placement, int]]
+) -> list[ChunkedRows]:
+    """Readers of the stack's table, then of its slots, for the tables at these row offsets."""
     shape, readers = variables.table.shape, []
     one_a_row = (math.prod(shape[:-1]),)
     for array in (variables.table, *variables.slots.values()):
         if array.dtype is None or array.shape not in (shape, one_a_row):
             raise BrokenSource(f"{array.where} is not an array of numbers of shape {list(shape)}.")
         readers.append(ChunkedRows(array))
-        readers[-1].rows_per_pass = rows_per_pass
+        readers[-1].rows_per_pass = sum(placement.rows for placement, _ in wanted)
+        readers[-1].wanted_below = functools.partial(table_rows_below, wanted, readers[-1].rows)
     for reader, following in itertools.pairwise(readers):
         reader.following = following
     return readers
 
 
-def _unstacked(member: Member, stack: StackSpec, array: RowReader) -> RowReader:
+def _placement(member: Member, stack: StackSpec) -> Placement:
     rotation = member.rotation % stack.shards
-    placement = Placement(member.rows, stack.shards, interleaved=True, rotation=rotation)
-    return unstacked(array, placement, member.offset, member.dim)
+    return Placement(member.rows, stack.shards, interleaved=True, rotation=rotation)
+
+
+def _unstacked(member: Member, stack: StackSpec, array: RowReader) -> RowReader:
+    return unstacked(array, _placement(member, stack), member.offset, member.dim)
 
 
 def _member_table(

@@ -37,6 +37,7 @@ from embtool.formats.checkpoints.orbax.steps import (
 from embtool.formats.checkpoints.orbax.textproto import string
 from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
+from embtool.formats.checkpoints.stack_transfers import stack_transfer
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
 from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
 from embtool.formats.interface import Destination
@@ -161,8 +162,7 @@ class CheckpointWriter(Sink):
                     layout.placement(item.spec),
                     grid,
                     range(grid.file_count),
-                    padded.shard_rows,
-                    padded.row_offsets[item.spec.name],
+                    (padded, item.spec.name),
                 )
         return node
 
@@ -189,14 +189,20 @@ class CheckpointWriter(Sink):
         placement: Placement,
         grid: Grid,
         files: range,
-        shard_rows: int = 0,
-        row_offset: int = 0,
+        member: tuple[PaddedStack, str] | None = None,
     ) -> None:
         def write(number: int, offset: int, data: memoryview) -> None:
             self._uploads[grid.key, files[number]].write(offset, data)
 
-        write_block = into_slices(write, placement.shards // len(files), shard_rows, row_offset)
-        self.transfers.append(Transfer([reader], write_block, placement, files=len(files)))
+        def path(number: int) -> Location:
+            return self._root / grid.nth_path(files[number])
+
+        count = len(files)
+        self.transfers.append(
+            stack_transfer(reader, placement, *member, write, count, count, path)
+            if member
+            else Transfer([reader], into_slices(write), placement, files=count, path=path)
+        )
         size = math.prod(grid.file_shape) * reader.row_type.dtype.itemsize
         self._parts.append((grid, files, size))
 
