@@ -55,7 +55,7 @@ def assert_restored(found, model):
 
 
 def reverse(cli, table):
-    rows = OPTAX["tables"][0]["rows"]
+    rows = embtool.inspect("t.emb").tables[table].rows
     Path("old").write_text("".join(f"k{row}\n" for row in range(rows)))
     Path("new").write_text("".join(f"k{row}\n" for row in reversed(range(rows))))
     cli(f"remap t.emb --table {table} --old-keys old --new-keys new")
@@ -100,12 +100,8 @@ def test_keras_rs_optax_and_keras_restore_every_row_and_slot(saved, cli):
             assert (optimizer and optimizer.name) == {"keras": "adam", "factored": None}.get(
                 name, name
             )
+            cli(f"resize t.emb --rows {OPTAX['resized']}")
             reverse(cli, table)
-            Path("more").write_text(Path("new").read_text() + "x\ny\nz\n")
-            if name == "adam":
-                cli("remap t.emb --new-keys more")
-            else:
-                cli(f"resize t.emb --rows {OPTAX['resized']}")
             carried = [array["key"] for array in embtool.inspect("t.emb").carried]
             carry = " ".join(f"--carry {key}" for key in carried if "embed" not in key)
             said = cli(f"store t.emb {saved / name}.out --format orbax {carry}").err
@@ -126,7 +122,7 @@ def assert_followed_the_rows(before, after):
     for path, old in before.items():
         if "embed" in path and old.shape[:1] == (rows,):
             assert len(after[path]) == OPTAX["resized"]
-            assert_same_bits(after[path][:rows], old[::-1].copy())
+            assert_same_bits(after[path][-rows:], old[::-1].copy())
             moved += 1
         else:
             np.testing.assert_array_equal(after[path], old)

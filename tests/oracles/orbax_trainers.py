@@ -107,8 +107,11 @@ def save_dlrm(name, mesh):
 
 def restore_dlrm(name):
     fresh, tables, _ = dlrm_state(jax.sharding.Mesh(jax.devices(), "x"))
+    # RecML names no shardings. The trainer that gives up its replicas has to.
+    own = ocp.checkpoint_utils.construct_restore_args(fresh) if name == "replicated" else None
     with ocp.CheckpointManager(ROOT / f"{name}.out") as manager:
-        state = manager.restore(manager.latest_step(), args=ocp.args.PyTreeRestore(fresh))
+        args = ocp.args.PyTreeRestore(fresh, restore_args=own)
+        state = manager.restore(manager.latest_step(), args=args)
     params = state["params"]["params"]
     stacks = params["SparseCoreEmbed_0"][embed.EMBEDDING_PARAM_NAME].value
     found = unstacked(tables, stacks, jax.device_count() * CORES)

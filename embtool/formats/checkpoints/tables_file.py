@@ -62,7 +62,6 @@ def objects_in(config: object) -> Iterator[dict[str, object]]:
             waiting += item
 
 
-
 def slots_of(optimizer: Optimizer) -> tuple[str, ...]:
     """The slots of an optimizer from a tables file, in the order that a trainer saves them."""
     return _KINDS[optimizer.name].slots
