@@ -20,7 +20,7 @@ from embtool.formats.checkpoints.tensorflow.index import (
 from embtool.formats.checkpoints.tensorflow.prefixes import data_path, index_path
 from embtool.formats.checkpoints.tensorflow.protos import Proto
 from embtool.formats.metadata import Malformed, parsing
-from embtool.rows.readers import FileRows, RowReader
+from embtool.rows.readers import FileRows, RowReader, slowest
 from embtool.storage.interface import CHUNK_BYTES, Blob, Location
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_SHARDS
 from embtool.tables.dtypes import dtype_named, raw_bytes
@@ -129,6 +129,7 @@ class SliceBytes(RowReader):
         self._file = file
         self._variable = variable
         self._piece = part
+        self.costs = file.costs
         self._checked = variable.dtype == VARIANT  # Opaque: it travels with its own CRC.
         self._lock = threading.Lock()
 
@@ -152,7 +153,8 @@ class SliceBytes(RowReader):
             value, start = self._lengths() if self._variable.dtype == STRING else (0, 0)
         except Malformed:
             return None
-        buffer = raw_bytes(BYTE.empty(min(self.rows, CHUNK_BYTES // 8)))  # Stays in the cache.
+        # From a disk, so much stays in the CPU's cache.
+        buffer = raw_bytes(BYTE.empty(min(self.rows, self.costs.request_bytes // 2)))
         for position in range(start, self.rows, len(buffer) or 1):
             part = buffer[: self.rows - position]
             self._file.read_into(self._piece.offset + position, part)
@@ -212,6 +214,7 @@ class VariableRows(RowReader):
             for part, stored in zip(variable.slices, parts, strict=True)
             if part.size
         ]
+        self.costs = slowest(parts)
         self._starts = np.array([box[0].start for box, _ in self._parts])
         self._stops = np.array([box[0].stop for box, _ in self._parts])
         self._checked: dict[int, tuple[range, tuple[slice, ...], RowReader]] = {}

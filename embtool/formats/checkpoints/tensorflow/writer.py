@@ -14,6 +14,7 @@ from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Extras, Source, SourceTable
 from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.stack_transfers import stack_transfer
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
 from embtool.formats.checkpoints.tensorflow import flavours, graph, names, protos, stacks
 from embtool.formats.checkpoints.tensorflow.bundle import (
@@ -158,7 +159,8 @@ class Writer(Sink):
         for array, key in flavours.keys_of(spec).items():
             row_type = spec.arrays[array]
             write = into_slices(self._add_variable(key, row_type, counts, sliced=sliced))
-            self.transfers.append(Transfer([table.readers[array]], write, placement, files=files))
+            readers = [table.readers[array]]
+            self.transfers.append(Transfer(readers, write, placement, files=files, path=self._path))
 
     def _add_stack(self, stack: Stack, is_like: bool) -> list[protos.TableLayout]:
         layout, members = self._layout, [self._source.tables[name] for name in stack.tables]
@@ -176,15 +178,20 @@ class Writer(Sink):
             row_type = RowType(own.dtype, (padded.width,) if own.shape else ())
             put = self._add_variable(key, row_type, [padded.rows // chips] * chips, sliced=True)
             for table in members:
-                offset = padded.row_offsets[table.spec.name]
-                write = into_slices(put, per_chip, padded.shard_rows, offset)
                 placement, files = layout.placement(table.spec), self._files_for(chips)
                 reader = widened(table.readers[array], row_type, 0)
-                self.transfers.append(Transfer([reader], write, placement, files=files))
+                self.transfers.append(
+                    stack_transfer(
+                        reader, placement, padded, table.spec.name, put, chips, files, self._path
+                    )
+                )
         return [
             stacks.describe(table.spec, flavours.member_name(table.spec), stack, padded, chips)
             for table in members
         ]
+
+    def _path(self, number: int) -> Location:
+        return self._staging.data[number]
 
     def _files_for(self, slices: int) -> int:
         """Over how many files a variable's slices spread: all, if each gets an equal share."""
@@ -256,7 +263,7 @@ class Writer(Sink):
         def write(block: Block, values: list[np.ndarray]) -> None:
             self._files[0].write(part.offset + block.start, raw_bytes(values[0]))
 
-        return Transfer([blob], write, Placement(blob.rows), files=1)
+        return Transfer([blob], write, Placement(blob.rows), files=1, path=self._path)
 
     def _copy_with_checksum(self, key: str, blob: RowReader, part: Slice) -> Transfer:
         writer = _SliceWriter(self._files, part, ScatteredChecksum(part.size))
@@ -265,7 +272,7 @@ class Writer(Sink):
         def write(block: Block, values: list[np.ndarray]) -> None:
             writer.write(block.start, raw_bytes(values[0]))
 
-        return Transfer([blob], write, Placement(blob.rows), files=1)
+        return Transfer([blob], write, Placement(blob.rows), files=1, path=self._path)
 
     def begin(self, group: Group) -> None:
         mine = group.share(len(self._sizes))
