@@ -132,6 +132,16 @@ def test_an_array_can_be_declared_a_slot(cli):
     assert [name for name, table in found.items() if table.spec.slots] == ["c/embeddings"]
 
 
+def test_a_declared_slot_moves_and_goes_back_to_its_key(cli):
+    save_five_matrices(cli)
+    cli("load u.emb m --slot average=top/kernel")
+    cli("resize u.emb --table a/embeddings --rows 8 --init zeros")
+    cli("store u.emb out --format tf")
+    assert keys("out") == keys("m")
+    before, after = (arrays_of(name, "top/kernel")["parameters"] for name in ("m", "out"))
+    assert_same_bits(after, np.concatenate([before, np.zeros((2, 2), np.float32)]))
+
+
 @pytest.mark.parametrize(
     ("slots", "words"),
     [
