@@ -14,7 +14,6 @@ from embtool.errors import BadInput, Conflict, Damaged, log
 from embtool.storage.inputs import check_unchanged
 from embtool.storage.interface import Location
 from embtool.storage.publishing import new_token
-from embtool.storage.staging import already_exists
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft
 from embtool.tableset.history import (
@@ -25,7 +24,6 @@ from embtool.tableset.history import (
     next_history,
 )
 from embtool.tableset.manifest import History, Manifest, encode_checked
-from embtool.tableset.requests import FAILURES
 from embtool.tableset.rescue import last_known
 from embtool.version import __version__
 
@@ -68,7 +66,7 @@ def commit(
         if writes and not version:
             _check_place(root, start)  # It may have gone while this writer waited.
         if version and start is Start.EMPTY and not run.force:
-            raise already_exists(root)
+            raise BadInput(f"the set {root} already exists. Pass --force to replace it.")
         if writes:
             root.store.make_folder(root.key / versions.VERSIONS)
         base_bytes = versions.stored_bytes(root, version)
@@ -210,7 +208,7 @@ def _tidy(root: Location, manifest: Manifest, data: bytes) -> None:
     has_spare = versions.write_spare(root, manifest.version, data)
     try:
         clean_up(root, manifest)
-    except FAILURES as error:
+    except versions.FAILURES as error:
         log.warning(f"committed, but the old files of {root} stay for now: {error}")
     if not has_spare:  # There may be room for it now.
         versions.write_spare(root, manifest.version, data)

@@ -9,7 +9,7 @@ import numpy as np
 
 from embtool.engine.group import Group
 from embtool.engine.plan import block_bytes
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import RowReader, take_each
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.tables.table import ID
 from embtool.tableset.checksums import CheckedRows, Dataset
@@ -74,7 +74,7 @@ class OverlaidRows(RowReader):
 
     def __init__(self, base: RowReader, deltas: Sequence[DeltaFile], array: str) -> None:
         super().__init__(base.rows, base.row_type)
-        self.placement = base.placement
+        self.stored_like(base)
         self._base = base
         self._deltas = deltas
         self._array = array
@@ -133,10 +133,7 @@ class DeltaWriter:
         """Replace the deltas from `start` on by one. `readers` read the table as it is now."""
         id_lists = [DeltaFile(self._files, table, delta).ids for delta in table.deltas[start:]]
         most = max(1, block_bytes(self._memory) // table.spec.row_bytes)
-        changes = (
-            (ids, {array: reader.take(ids) for array, reader in readers.items()})
-            for ids in union(id_lists, most)
-        )
+        changes = ((ids, take_each(readers, ids)) for ids in union(id_lists, most))
         rows = sum(map(len, union(id_lists, most)))
         return self.append(replace(table, deltas=table.deltas[:start]), rows, changes)
 

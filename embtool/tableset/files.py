@@ -12,9 +12,9 @@ from embtool.storage.publishing import new_token
 from embtool.tables.dtypes import raw_bytes
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.datafile import Blank, Filler, NewFile, StoredFile
-from embtool.tableset.history import batch_files, folders_of
+from embtool.tableset.history import batch_files, delete_all, folders_of
 from embtool.tableset.manifest import Batch, Manifest, file_name
-from embtool.tableset.requests import FAILURES, delete_all
+from embtool.tableset.versions import FAILURES
 
 _Piece = tuple[int, np.ndarray]  # A dataset's position in its file, and its next rows.
 
@@ -30,8 +30,8 @@ class SetFiles:
 
     def file(self, stem: str, number: int = 0) -> StoredFile:
         if (stem, number) not in self._files:
-            batch = self.batches[stem]
-            self._files[stem, number] = StoredFile(self.root, self._base, stem, batch, number)
+            file = StoredFile(self.root, self._base, stem, self.batches[stem], number)
+            self._files.setdefault((stem, number), file)  # Threads must share what it has read.
         return self._files[stem, number]
 
     def new_stem(self, folder: str, token: str | None = None) -> str:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from embtool.errors import BadInput, damaged
 from embtool.storage.interface import Location
+from embtool.storage.threads import concurrently
 from embtool.tableset import versions
 from embtool.tableset.manifest import FOLDERS, STEM, History, Manifest
-from embtool.tableset.requests import delete_all
 
 
 def next_history(base: Manifest, new: Manifest, once: str | None) -> History:
@@ -116,6 +116,18 @@ def clean_up(root: Location, head: Manifest) -> None:
     # Files go first, since a full disk may have no room even for a marker.
     delete_all(root, _unused(root, head, files, head.version))
     versions.mark_pruned(root, head.history.oldest)
+
+
+def delete_all(root: Location, paths: Iterable[Location]) -> None:
+    """Remove files of a set, and folders such as a journal. This never fails."""
+
+    def delete(path: Location) -> None:
+        if path.name.endswith(".h5"):
+            path.delete_file()
+        else:
+            path.delete()
+
+    concurrently(root.store.costs, delete, paths)
 
 
 def file_sizes(root: Location, oldest: int) -> dict[Location, int]:

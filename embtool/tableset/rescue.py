@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from embtool.errors import Damaged, Problem, damaged
 from embtool.storage.interface import Location
+from embtool.storage.threads import concurrently
 from embtool.tableset import versions
 from embtool.tableset.history import absent_stems, batch_files
 from embtool.tableset.manifest import Manifest
-from embtool.tableset.requests import for_each
 
 
 def recovered(root: Location, version: int) -> Manifest:
@@ -73,7 +73,7 @@ def damaged_manifests(root: Location, head: Manifest) -> dict[int, Problem]:
 
     history = head.history
     kept = [item for item in range(history.oldest, head.version + 1) if item not in history.lost]
-    problems = zip(kept, for_each(root, problem_of, kept), strict=True)
+    problems = zip(kept, concurrently(root.store.costs, problem_of, kept), strict=True)
     found = {version: problem for version, problem in problems if problem}
     oldest = versions.oldest_kept(root) if found else 0  # A writer may have pruned meanwhile.
     return {version: problem for version, problem in found.items() if version >= oldest}

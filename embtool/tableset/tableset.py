@@ -10,13 +10,13 @@ from embtool.engine.run import Run
 from embtool.errors import BadInput, Damaged, log
 from embtool.storage.inputs import check_exists
 from embtool.storage.interface import Location
+from embtool.storage.threads import concurrently
 from embtool.tableset import rescue, versions
 from embtool.tableset.audit import Audit
 from embtool.tableset.commit import Commit, Details, Start, commit
 from embtool.tableset.draft import Draft
 from embtool.tableset.history import check_kept, check_manifests_remain
 from embtool.tableset.manifest import FOLDERS
-from embtool.tableset.requests import for_each
 from embtool.tableset.snapshot import SetSource, Snapshot
 
 
@@ -118,7 +118,7 @@ class TableSet:
         head = rescue.last_known(self.root, newest)
         check_kept(self.root, head, last := newest if last is None else last)
         kept = range(last, head.history.oldest - 1, -1)[:limit]
-        entries = for_each(self.root, self._log_entry, kept)
+        entries = concurrently(self.root.store.costs, self._log_entry, kept)
         oldest = versions.oldest_kept(self.root)  # A writer may have pruned meanwhile.
         return [entry for entry in entries if entry.version >= oldest]
 

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import xxhash
 
-from embtool.errors import BadInput, Conflict, Damaged, SystemFailure, damaged
+from embtool.errors import BadInput, Conflict, Damaged, EmbtoolError, SystemFailure, damaged
 from embtool.storage.interface import Location
 from embtool.tableset.manifest import FOLDERS, STEM, Manifest, decode
-from embtool.tableset.requests import FAILURES
 
 VERSIONS = "versions"
 TEMPORARY = re.compile(r"(?:([0-9]{8,})|newest)-[0-9a-f]{16}\.tmp")  # What a killed `put` leaves.
@@ -17,6 +16,7 @@ _MANIFEST = re.compile(r"([0-9]{8,})\.json")
 _NEWEST = "newest"  # A line with the last version published, then a spare copy of its manifest.
 _NOTE_BYTES = 64
 _PUT_ATTEMPTS = 3
+FAILURES = (OSError, EmbtoolError)  # What a request to a store can raise.
 
 
 def manifest_path(root: Location, version: int) -> Location:
