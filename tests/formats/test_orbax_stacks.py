@@ -201,7 +201,8 @@ def test_optaxs_mirrors_are_slots_and_move_with_the_rows(cli, slots, others, opt
 
 def test_only_the_trained_tree_owns_the_mirrors_and_a_layer_is_no_mirror():
     layers = {f"{layer}.embed.w": random_rows(5, 3) for layer in ("ema", "vae.mu", "vae.logvar")}
-    optax_checkpoint("0.mu", "0.nu", **layers, **COUNT)
+    arrays = optax_checkpoint("0.mu", "0.nu", "parameters", **layers, **COUNT)
+    assert_same_bits(arrays_of("run", "params.embed.w")["parameters"], arrays["params.embed.w"])
     picked = embtool.Pick(tables=["params.embed.w", *layers])
     tables = embtool.inspect("run", pick=picked).tables
     assert [name for name, table in tables.items() if table.slots] == ["params.embed.w"]

@@ -93,7 +93,9 @@ class TablesFile:
         """`config` is a tables file, or a model's config with such layers anywhere in it."""
         layers: list[dict[str, object]] = []
         for item in objects_in(config):
-            if isinstance(item.get("tables"), list) and item not in layers:
+            own = item.get("tables")
+            is_layer = isinstance(own, list) and all(isinstance(table, dict) for table in own)
+            if is_layer and item not in layers:
                 layers.append(item)
         if not layers:
             raise BadInput(f'{where} is not a tables file: it has no list of "tables".')
@@ -101,14 +103,14 @@ class TablesFile:
         stacks: dict[str, Sequence[str]] = {}
         with _understanding(where):
             for layer in layers:
-                own = _tables(layer, where)
-                if not tables.keys().isdisjoint(own):
+                found = _tables(layer, where)
+                if not tables.keys().isdisjoint(found):
                     raise BadInput(f"{where} lists two tables of one name.")
-                tables |= own
+                tables |= found
                 if (stacking := _plain(layer.get("table_stacking", "auto"))) != "auto":
                     stacks |= {
                         name: group
-                        for name, group in _listed_stacks(stacking, own, where).items()
+                        for name, group in _listed_stacks(stacking, found, where).items()
                         if not isinstance(stacking, dict) or name in stacking
                     }
         rotation = layers[0].get("rotation")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf
 from embtool.formats.checkpoints.orbax.zarr import Array
-from embtool.tables.table import Optimizer, Setting
+from embtool.tables.table import PARAMETERS, Optimizer, Setting
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,11 @@ def _field_depths(path: _Node, states: Collection[_Node]) -> list[int]:
     if known := [depth for depth in inner if path[:depth] in states and path[depth] != "count"]:
         return known[:1]
     start = next((depth for depth, name in enumerate(path) if _STATE_NAME.search(name)), len(path))
-    return [depth for depth in inner if depth > start and not path[depth].isdigit()]
+    return [depth for depth in inner if depth > start and _may_name_a_slot(path[depth])]
+
+
+def _may_name_a_slot(name: str) -> bool:
+    return name.isidentifier() and name != PARAMETERS
 
 
 def _may_mirror(array: Array, table: Array) -> bool:

@@ -68,29 +68,27 @@ def read(container: Container, hints: Hints) -> Source:
         in_stacks = [leaf for variables in found.values() for leaf in variables.leaves]
         plain = plain_tables(checkpoint, hints, set(in_stacks), specs.table_names)
         picked = [table for table in plain if table.implied or table.spec.name in hints.tables]
-        has_stacks = bool(found or specs.stack_names)
-        only_plain = bool(hints.tables) and {*hints.tables} <= {item.spec.name for item in plain}
         tables: list[SourceTable] = []
         spec, layout = None, None
-        if has_stacks and not only_plain:
+        if not (found or specs.stack_names):
+            _check_in_id_order(checkpoint, picked or plain, hints.layout)
+        elif not picked or len(picked) < len({*hints.tables}):  # Otherwise, no stack is wanted.
             spec, described = specs.choose(found, hints.layout)
             tables, layout = _stacked_tables(checkpoint, spec, described, found, hints, note, steps)
-        elif not has_stacks:
-            _check_in_id_order(checkpoint, picked or plain, hints.layout)
         tables += (table.with_spec(step=steps) for table in plain)
         tables = [_with_notes(table, note.get("tables", {})) for table in tables]
     taken = [leaf for table in picked for leaf in Origin.of(table.spec).leaves]
     furthest = max(table.spec.step for table in tables if table.implied or not spec)
     origin = StepOrigin(
-        furthest if step.number is None else step.number,
-        furthest,
-        step.prefix,
-        step.digits,
-        next(iter(found.values())).node.parent.to_json() if found else None,
-        [leaf.path for leaf in (*in_stacks, *taken) if spec or leaf in taken],
-        specs.path,
-        spec.message if spec else {},
-        [] if spec else [leaf.to_json() for leaf in in_stacks],
+        number=furthest if step.number is None else step.number,
+        steps=furthest,
+        prefix=step.prefix,
+        digits=step.digits,
+        home=next(iter(found.values())).node.parent.to_json() if found else None,
+        taken=[leaf.path for leaf in (in_stacks + taken if spec else taken)],
+        spec_path=specs.path,
+        spec=spec.message if spec else {},
+        carried_stacks=[] if spec else [leaf.to_json() for leaf in in_stacks],
     )
     others = outside(checkpoint.files, set(origin.taken))
     rewritten = () if origin.carried_stacks else (note_path, specs.path)

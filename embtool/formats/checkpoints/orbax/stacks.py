@@ -108,7 +108,9 @@ def _keras_stacks(checkpoint: Checkpoint) -> Iterator[Variables]:
     for (node, prefix), arrays in stacks.items():
         if None not in arrays:
             raise BadInput(f"{checkpoint.where} holds the slots of {node.path}, but not its table.")
-        slots = {((slot, DICT_KEY),): array for slot, array in arrays.items() if slot}
+        slots: dict[SlotKeys, Array] = {
+            ((slot, DICT_KEY),): array for slot, array in arrays.items() if slot
+        }
         yield Variables(node, arrays[None], slots, keras_prefix=prefix)
 
 
@@ -123,7 +125,7 @@ def nameless_stacks(checkpoint: Checkpoint, leaves: Collection[Leaf]) -> list[Le
         keys = ((str(index), TUPLE_KEY) for index in itertools.count(int(leaf.names[-1])))
         following = (arrays.get(Leaf(leaf.item, (*leaf.keys[:-1], key))) for key in keys)
         last = next(array for array in following if not _is_padded(array))
-        return last is not None and (last.shape, last.dtype) == ((), "float32")
+        return last is not None and not last.shape and str(last.dtype) == "float32"
 
     return [
         leaf
@@ -156,7 +158,9 @@ def keras_counter(checkpoint: Checkpoint, variables: Variables) -> Array | None:
 def saved_shardings(checkpoint: Checkpoint, leaves: Collection[Leaf]) -> dict[Leaf, Sharding]:
     """How these arrays lay on a mesh of devices, for those that did."""
     files = {leaf.item: checkpoint.files.get(join(leaf.item, SHARDING_FILE)) for leaf in leaves}
-    records = {item: json.loads(file.whole()) if file else {} for item, file in files.items()}
+    records: dict[str, dict[str, str]] = {
+        item: json.loads(file.whole()) if file else {} for item, file in files.items()
+    }
     found = {leaf: Sharding.parse(records[leaf.item].get(key_of(leaf.name))) for leaf in leaves}
     return {leaf: sharding for leaf, sharding in found.items() if sharding}
 

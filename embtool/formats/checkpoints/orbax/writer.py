@@ -290,7 +290,8 @@ def _plain_readers(table: SourceTable) -> dict[Leaf, RowReader]:
 def _warn_of_inferences(source: Source, destination: Destination) -> None:
     """Say what is taken for the trainer's habit, as no checkpoint records it."""
     layout, old = destination.layout, source.layout or Layout()
-    shared = [stack for stack in layout.stacks_of(source.tables) if stack.tables[1:]]
+    stacks = layout.stacks_of(source.tables)
+    shared = [stack for stack in stacks if stack.tables[1:]]
     for stack in shared:
         if stack.stride not in (None, layout.sparsecores_per_device):
             log.warning(
@@ -299,9 +300,11 @@ def _warn_of_inferences(source: Source, destination: Destination) -> None:
             )
     automatic = [stack.name for stack in shared if stack.auto_budget]
     origins = [Origin.of(spec) for spec in source.specs.values()]
-    names = [stack.name for stack in layout.stacks_of(source.tables)]
+    names = [stack.name for stack in stacks]
     is_renamed = {*names} != {string(origin.stack_spec, "stack_name") for origin in origins}
-    is_unchecked = not layout.batch_size and layout.shards != old.shards and len(origins) > 1
+    may_regroup = (layout.shards, layout.batch_size) != (old.shards, old.batch_size)
+    is_checked = layout.batch_size and all(stack.auto_budget for stack in stacks)
+    is_unchecked = may_regroup and len(origins) > 1 and not is_checked
     if any(origin.keras_prefix for origin in origins) and (is_renamed or is_unchecked):
         log.warning(
             f"Keras skips saved variables that the model lacks without a word: build the model "
