@@ -192,6 +192,8 @@ class NewStep:
             self._old_shardings(first.item).get(shardings.key_of(first.name)) if first else None
         )
         stack, devices = shardings.for_stack(of_stack), _devices(layout)
+        if devices == 1:  # Nothing is cut, so a host with any number of devices can restore it.
+            stack = replace(stack, spec=())
         new_stacks = self._added.keys() - self.plain if layout.strategy == SPARSECORE else set()
         is_kept = destination.is_like or not new_stacks
         if first and of_stack and not is_kept:
