@@ -69,6 +69,7 @@ def test_a_stack_with_a_name_and_a_rotation_of_its_own_is_listed(cli):
         ('"name": "a"', '"name": "z"', "does not tell which tables"),
         ('"tables"', '"rotation": "2", "tables"', "whole number"),
         ('"tables"', '"tabels"', "not a tables file"),
+        ('{"tables"', '// Ours.\n{"tables"', "not valid JSON"),
         ('"tables"', '"table_stacking": ["b", "a"], "tables"', "does not tell which tables"),
     ],
 )

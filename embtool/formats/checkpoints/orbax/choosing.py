@@ -102,7 +102,7 @@ def find_specs(checkpoint: Checkpoint, location: Location | None) -> Specs:
 def _read_given(location: Location) -> Spec | TablesFile:
     with open_input(location / SPEC_FILE if location.is_folder() else location) as stream:
         text = whole_text(stream)
-    if text.lstrip().startswith(("{", "[")):
+    if location.name.endswith(".json") or text.lstrip().startswith(("{", "[")):
         return TablesFile.of(parse_json(text, stream.name), stream.name)
     return parse_spec(text, stream.name)
 
