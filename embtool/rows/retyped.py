@@ -13,6 +13,7 @@ class RetypedRows(RowReader):
 
     def __init__(self, inner: RowReader, row_type: RowType) -> None:
         super().__init__(inner.rows * inner.row_type.nbytes // row_type.nbytes, row_type)
+        self.costs = inner.costs
         self._inner = inner
 
     def read(self, start: int, out: np.ndarray) -> None:

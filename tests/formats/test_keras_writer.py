@@ -143,6 +143,29 @@ def test_a_resharded_model_records_its_slice(cli, stacked, name):
     assert_same_bits(held(cli, name), stacked)
 
 
+@pytest.mark.parametrize(("topology", "shards"), [("v6e-4", 8), ("v6e-16", 32)])
+def test_a_table_of_many_blocks_is_sharded_by_id(cli, topology, shards):
+    """From 4 shards, 8 are read in place, and 32 are regrouped in scratch."""
+    stack = random_rows(80_128, 16)
+    save_layers("m.weights.h5", {"tables": ("e", stack, np.float32(3))})
+    table = {"name": "a", "vocabulary_size": 80_101, "embedding_dim": 16}
+    Path("spec.json").write_text(json.dumps({"tables": [table]}))
+    flags = f"--spec spec.json --source-layout mod:4 --topology {topology} --memory 16M"
+    cli(f"reshard m.weights.h5 new.weights.h5 {flags}")
+    ids = np.arange(80_101)
+    with h5py.File("new.weights.h5") as file:
+        found = file["tables/vars/0"][...].reshape(shards, -1, 16)[ids % shards, ids // shards]
+    assert_same_bits(found, stack.reshape(4, -1, 16)[ids % 4, ids // 4])
+
+
+@pytest.mark.oracle
+def test_each_form_goes_to_a_bucket_and_back(cli, stacked, gs):
+    for name in ("new.keras", "new.weights.h5", "new.weights.json", "folder/"):
+        flags = "--format keras --source-layout v6e-4 --topology v5p-16"
+        cli(f"store listed.keras {gs.url}/{name} {flags}")
+        assert_same_bits(held(cli, f"{gs.url}/{name}"), stacked)
+
+
 def test_the_config_follows_the_stacks_and_the_batch_size(cli, stacked):
     flags = "--source-layout v6e-4 --topology v5p-8 --stack auto --batch-size 64"
     cli(f"reshard listed.keras new.keras {flags}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Literal, cast
 
 from embtool.containers import hdf5, zips
-from embtool.containers.arrays import StoredArray, lazy_array
+from embtool.containers.arrays import StoredArray
 from embtool.containers.detect import Container
 from embtool.containers.hdf5_arrays import stored_arrays
 from embtool.containers.kinds import Kind
@@ -141,11 +141,18 @@ def _archive(path: Location) -> Model:
 def _checked(array: StoredArray, members: zips.ZipMembers, member: zipfile.ZipInfo) -> StoredArray:
     """The archive's CRC covers all the weights, so it is checked only once rows are wanted."""
 
-    def check() -> StoredArray:
-        members.locate(member)
-        return array
+    def rows(lead: int) -> RowReader:
+        unchecked = array.rows(lead)
 
-    return lazy_array(array.shape, array.dtype, check)
+        def check() -> RowReader:
+            members.locate(member)
+            return unchecked
+
+        reader = LazyRows(unchecked.rows, unchecked.row_type, check)
+        reader.stored_like(unchecked)
+        return reader
+
+    return replace(array, rows=rows)
 
 
 def _member_bytes(members: zips.ZipMembers, member: zipfile.ZipInfo) -> RowReader:

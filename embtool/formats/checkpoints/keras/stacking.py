@@ -1,26 +1,32 @@
 """Stacking tables as a keras-rs layer will, when it is built on another slice."""
 
 import copy
+import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from embtool.engine.plan import Reading
 from embtool.errors import BadInput, listed
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.keras.origin import Origin
 from embtool.formats.checkpoints.keras.sparsecore import stack_of
-from embtool.formats.checkpoints.stacked_rows import widened
 from embtool.formats.checkpoints.tables_file import stacks_of
 from embtool.layout.layout import SPARSECORE, Layout, Stack
+from embtool.layout.placement import Placement
 from embtool.layout.stacking import pad_stack
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import FileRows, RowReader, slowest
 from embtool.rows.sharded import OneShard
+from embtool.storage.unpacking import scratch_for
+from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import RowType, Table
 
 # Padded columns are trained too, and Adagrad divides by the root of this slot.
 _PADDING = {"accumulators": 0.1}
+_MOST_PASSES = 3  # Regrouping reads the rows twice and writes them once.
 
 
 @dataclass(frozen=True)
@@ -87,23 +93,61 @@ class _StackRows(RowReader):
     ) -> None:
         padded = pad_stack(stack, tables, layout.shards)
         super().__init__(padded.rows, RowType(readers[0].row_type.dtype, (padded.width,)))
+        self.costs = slowest(readers)
         self._shard_rows, self._fill = padded.shard_rows, fill
         self._members = [
-            (
-                padded.row_offsets[name],
-                layout.placement(tables[name]),
-                widened(rows, self.row_type, fill),
-            )
-            for name, rows in zip(stack.tables, readers, strict=True)
+            (padded.row_offsets[name], _ByShard(reader, layout.placement(tables[name])))
+            for name, reader in zip(stack.tables, readers, strict=True)
         ]
 
     def read(self, start: int, out: np.ndarray) -> None:
         out[...] = self._fill
         stop = start + len(out)
         for shard in range(start // self._shard_rows, (stop - 1) // self._shard_rows + 1):
-            for offset, placement, reader in self._members:
+            for offset, member in self._members:
                 first = shard * self._shard_rows + offset
-                low, high = max(start, first), min(stop, first + placement.shard_rows(shard))
+                low, high = max(start, first), min(stop, first + member.placement.shard_rows(shard))
                 if low < high:
-                    rows = OneShard(reader, placement, shard)
-                    rows.read(low - first, out[low - start : high - start])
+                    rows = member.rows(shard, low - first, high - first)
+                    out[low - start : high - start, : rows.shape[1]] = rows
+
+
+class _ByShard:
+    """A table's rows, to be read once, shard after shard.
+
+    A new shard takes every few rows of the old ones. Where that would read the source many times
+    over, the table is first regrouped in scratch, which is freed after its last row.
+    """
+
+    def __init__(self, reader: RowReader, placement: Placement) -> None:
+        self.placement = placement
+        self._reader = reader
+        passes = placement.shards // math.gcd(placement.shards, Reading.shards_of(reader))
+        self._regroups = passes > _MOST_PASSES
+        self._copy: RowReader | None = None
+        self._unread = reader.rows
+        self._lock = threading.Lock()
+
+    def rows(self, shard: int, start: int, stop: int) -> np.ndarray:
+        if not self._regroups:
+            return OneShard(self._reader, self.placement, shard).slice(start, stop)
+        with self._lock:
+            regrouped = self._copy or self._regrouped()
+            self._unread -= stop - start
+            self._copy = regrouped if self._unread else None
+        first = int(self.placement.rows_before(shard))
+        return regrouped.slice(first + start, first + stop)
+
+    def _regrouped(self) -> RowReader:
+        reader, placement = self._reader, self.placement
+        row_bytes = reader.row_type.nbytes
+        scratch = scratch_for(reader.rows * row_bytes)
+        origin = scratch.reserve(reader.rows * row_bytes, "a table for its new shards")
+        firsts = placement.rows_before(np.arange(placement.shards)).tolist()
+        start = 0
+        for chunk in reader.chunks():
+            for shard, row, which in placement.slabs(start, start + len(chunk)):
+                slab = np.ascontiguousarray(chunk[which])
+                scratch.write(origin + (firsts[shard] + row) * row_bytes, raw_bytes(slab))
+            start += len(chunk)
+        return FileRows(scratch, origin, reader.rows, reader.row_type)
