@@ -47,10 +47,19 @@ def test_keras_rs_moves_to_another_slice_in_each_form(cli, keras):
     assert_same_bits(keras("load_stacked", "back.keras", "mixed", 2), saved)
 
 
-@pytest.mark.parametrize("kind", ["crowded", "scheduled"])
-def test_keras_rs_finds_the_stacks_that_it_makes_on_the_new_slice(cli, keras, kind):
+@pytest.mark.parametrize(
+    ("kind", "before", "after"), [("crowded", ["a_b"], []), ("scheduled", ["a_c"], ["a_c"])]
+)
+def test_keras_rs_finds_the_stacks_that_it_makes_on_the_new_slice(cli, keras, kind, before, after):
     saved = keras("save_stacked", ["old.keras"], kind, 4)
     cli("reshard old.keras new.weights.json --source-layout v5p-8 --topology v6e-4")
+    for source, names in {
+        "old.keras --source-layout v5p-8": before,
+        "new.weights.json": after,
+    }.items():
+        assert [
+            stack["name"] for stack in cli.json(f"inspect {source}")["layout"]["stacks"]
+        ] == names
     assert_same_bits(keras("load_stacked", "new.weights.json", kind, 2), saved)
 
 

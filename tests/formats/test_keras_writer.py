@@ -162,8 +162,8 @@ def test_a_table_of_many_blocks_is_sharded_by_id(cli, topology, shards):
 def test_each_form_goes_to_a_bucket_and_back(cli, stacked, gs):
     for name in ("new.keras", "new.weights.h5", "new.weights.json", "folder/"):
         flags = "--format keras --source-layout v6e-4 --topology v5p-16"
-        cli(f"store listed.keras {gs.url}/{name} {flags}")
-        assert_same_bits(held(cli, f"{gs.url}/{name}"), stacked)
+        cli(f"store listed.keras {gs}/{name} {flags}")
+        assert_same_bits(held(cli, f"{gs}/{name}"), stacked)
 
 
 def test_the_config_follows_the_stacks_and_the_batch_size(cli, stacked):
@@ -199,6 +199,14 @@ def test_sharded_weights_are_read_by_their_index_or_its_folder(cli):
     cli.fails("inspect model", "lacks s_00001.weights.h5")
     Path("model/s.weights.json").write_text('{"weight_map": {"/vars": "../m.weights.h5"}}')
     cli.fails("inspect model", "cannot name a file")
+
+
+def test_a_whole_file_may_be_numbered_like_a_shard(cli):
+    optimizer = ("adagrad", np.int32(7), np.float32(0.5), -STACK)
+    layers = {"": ("model",), "embedding": ("user", STACK), "optimizer": optimizer}
+    save_layers("epoch_00012.weights.h5", layers)
+    found = arrays_of("epoch_00012.weights.h5")
+    assert_same_bits(found, {"parameters": STACK, "accumulators": -STACK})
 
 
 @pytest.mark.parametrize("has_index", [True, False])

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from embtool.formats.checkpoints.keras.files import objects_in
 from embtool.formats.checkpoints.keras.origin import Place
+from embtool.formats.checkpoints.tables_file import objects_in
 from embtool.layout.layout import Layout
 from embtool.tables.table import Table
 

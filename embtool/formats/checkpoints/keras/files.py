@@ -3,7 +3,7 @@
 import functools
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Literal, cast
 
@@ -25,7 +25,7 @@ CONFIG = "config.json"
 INDEX_SUFFIX = ".weights.json"
 LEGACY_ATTRIBUTES = ("layer_names", "layer_names0", "keras_version", "model_config")
 _BESIDE_WEIGHTS = ("metadata.json", CONFIG, "assets")
-_SHARD = re.compile(r"(.*)_[0-9]{5}\.weights\.h5", re.DOTALL)
+_SHARD = re.compile(r"(.*)_([0-9]{5})\.weights\.h5", re.DOTALL)
 _VARIABLE = re.compile(r"((?:.*/)?vars)/([0-9]{1,9})", re.DOTALL)
 
 Form = Literal["archive", "folder", "weights", "sharded"]
@@ -84,7 +84,9 @@ def open_model(container: Container) -> Model:
     model = _archive(path) if container.kind is Kind.ZIP else _weights(path, path.open())
     model = replace(model, paths=(container.location,))
     if container.kind is Kind.HDF5 and (shard := _SHARD.fullmatch(container.location.name)):
-        return _lone_shard(model, container.location.with_name(shard[1] + INDEX_SUFFIX))
+        return _lone_shard(
+            model, container.location.with_name(shard[1] + INDEX_SUFFIX), int(shard[2])
+        )
     return model
 
 
@@ -202,23 +204,13 @@ def _sharded(index: Location) -> Model:
     return Model(index, (index, *paths), form, arrays, attributes, shards=shards)
 
 
-def _lone_shard(model: Model, index: Location) -> Model:
+def _lone_shard(model: Model, index: Location, number: int) -> Model:
     """A file that is named like a shard. Without its index, any of its layers may be split."""
+    if number and "vars" in model.attributes:
+        return model  # Only a first shard has the model's own group, so the number is an epoch.
     if index.is_file():
         groups = _weight_map(index)
         if any(model.path.name in names for names in groups.values()):
             split = frozenset(group for group, names in groups.items() if names[1:])
             return replace(model, form=None, split=split)
     return replace(model, form=None, split=frozenset(model.layers))
-
-
-def objects_in(config: object) -> Iterator[dict[str, object]]:
-    """Every JSON object in a config, at any depth."""
-    waiting = [config]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, dict):
-            yield item
-            waiting += item.values()
-        elif isinstance(item, list):
-            waiting += item

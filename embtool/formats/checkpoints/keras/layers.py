@@ -10,7 +10,7 @@ from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.tables import is_matrix
 from embtool.formats.checkpoints.keras import sparsecore
-from embtool.formats.checkpoints.keras.files import Model, group_of, objects_in
+from embtool.formats.checkpoints.keras.files import Model, group_of
 from embtool.formats.checkpoints.keras.origin import (
     FORMAT_NAME,
     Origin,
@@ -20,13 +20,15 @@ from embtool.formats.checkpoints.keras.origin import (
     table_origin,
 )
 from embtool.formats.checkpoints.keras.slots import Optimizers, Training, step_in, with_named_slots
+from embtool.formats.checkpoints.tables_file import objects_in
 from embtool.formats.interface import Hints
 from embtool.tables.table import PARAMETERS
 
 _LEGACY_TABLE = re.compile(r"(?!optimizer_weights/).+/embeddings(?::[0-9]+)?", re.DOTALL)
 # Keras names a layer's group after its class, or after the attribute that holds it.
 _DENSE_GROUP = re.compile(r"(?:einsum_)?dense(?:_[0-9]+)?|optimizer")
-_PLAIN_EMBEDDING = re.compile(r"(?:.*/)?layers/(?:embedding|embed_reduce)(?:_[0-9]+)?/vars", re.S)
+_PLAIN_EMBEDDING = re.compile(r".*layers/(?:embedding|embed_reduce)(?:_[0-9]+)?/vars", re.S)
+_DISTRIBUTED = re.compile(r".*layers/distributed_embedding(?:_[0-9]+)?/vars", re.S)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def _find_tables(
     if not (hints.tables and {item.name for item in found}.issuperset(hints.tables)):
         if cut:
             raise BadInput(
-                f"{model.path} is one shard of a model's weights, and its {listed(cut)} may be a "
+                f"{model.path} looks like one shard of a model, and its {listed(cut)} may be a "
                 "part of keras-rs SparseCore weights, whose rows are not in id order. Give the "
                 "model's .weights.json instead."
             )
@@ -151,7 +153,7 @@ def _is_cut(model: Model, group: str) -> bool:
         return False
     if keys[0] != f"{group}/0":
         return True
-    return bool(arrays[-1].shape) and (group in model.split or "distributed_embedding" in holder)
+    return bool(arrays[-1].shape and (group in model.split or _DISTRIBUTED.fullmatch(group)))
 
 
 def _matrices(model: Model) -> Iterator[_Matrix]:

@@ -46,11 +46,11 @@ def _named_form(path: Location) -> Form | None:
 
 
 def is_keras_output(source: Source, path: Location) -> bool:
-    """Whether the name is one of Keras's, or can be that of a directory like the source's."""
+    """Whether the name is one of Keras's, or can name a directory for a model of several files."""
     extras = source.extras_of(FORMAT_NAME)
     if extras is None:
         return False
-    is_folder = source.paths[0].is_folder() if source.paths else False
+    is_folder = extras.about["form"] in ("folder", "sharded")
     return _named_form(path) is not None or (is_folder and path.key.suffix != ".emb")
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from embtool.containers.arrays import StoredArray
 from embtool.errors import BadInput, listed, unknown
-from embtool.formats.checkpoints.keras.files import Model, objects_in
+from embtool.formats.checkpoints.keras.files import Model
 from embtool.formats.checkpoints.keras_optimizers import Match, Variable, match_optimizer
+from embtool.formats.checkpoints.tables_file import objects_in
 from embtool.tables.table import Optimizer
 
 _COMPILED = ("optimizer/vars", "optimizer/inner_optimizer/vars")

@@ -13,11 +13,11 @@ from typing import Any
 from embtool.containers.text import read_json
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.checkpoints.keras.files import Model, objects_in
+from embtool.formats.checkpoints.keras.files import Model
 from embtool.formats.checkpoints.keras.origin import Place
 from embtool.formats.checkpoints.keras.slots import step_in
 from embtool.formats.checkpoints.stacked_rows import unstacked
-from embtool.formats.checkpoints.tables_file import slots_of, stacks_of
+from embtool.formats.checkpoints.tables_file import objects_in, slots_of, stacks_of
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing
 from embtool.layout.layout import DIV, SPARSECORE, Layout, Stack, layout_from_json, layout_to_json

@@ -50,11 +50,10 @@ def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
 def write(source: Source, destination: Destination) -> Sink:
     model = _Model(source, destination.layout, destination.target)
     origin = model.origin
-    arrays = {
-        key: Array(tuple(saved.shape), saved.row_type.dtype, values, saved.shard)
-        for key, values in array_bytes(model.extras).items()
-        if (saved := origin.arrays[key])
-    }
+    arrays: dict[str, Array] = {}
+    for key, values in array_bytes(model.extras).items():
+        saved = origin.arrays[key]
+        arrays[key] = Array(tuple(saved.shape), saved.row_type.dtype, values, saved.shard)
     if not destination.is_like:
         _check_no_stack_is_mirrored(origin, arrays)
     with reading_back(destination.path):
@@ -177,15 +176,13 @@ def _counters(model: _Model, step: int | None) -> dict[str, Array]:
 
 def _check_no_stack_is_mirrored(origin: Origin, carried: Mapping[str, Array]) -> None:
     """With `gradient_accumulation_steps`, the model's optimizer has an array like each stack."""
-    optimizers = set(map(group_of, origin.counters)) - origin.configs.keys()
-    stacks = {
-        tuple(item.shape) for key, item in origin.arrays.items() if group_of(key) in origin.configs
-    }
-    stacks -= {
-        (),
-        *(array.shape for key, array in carried.items() if group_of(key) not in optimizers),
-    }
-    if mirrors := [key for key, array in carried.items() if array.shape in stacks]:
+    stacks, weights = set(), set()
+    for key, saved in origin.arrays.items():
+        if group_of(key) in origin.configs and saved.shape:
+            stacks.add(tuple(saved.shape))
+        elif f"{group_of(key)}/0" not in origin.counters:
+            weights.add(tuple(saved.shape))
+    if mirrors := [key for key, array in carried.items() if array.shape in stacks - weights]:
         raise BadInput(
             f"{origin.name}: {listed(mirrors)} follow the rows of SparseCore stacks, and embtool "
             "cannot move them along. Save the model without gradient_accumulation_steps."
