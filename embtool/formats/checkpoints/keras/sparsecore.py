@@ -171,15 +171,19 @@ def _readings(config: Config) -> Iterator[Config]:
 
     Equal schedules may be one object, or one for each optimizer, or one for each table.
     """
-    yield config
-    for owner in ("optimizer", "table"):
+    previous = None
+    for owner in ("model", "optimizer", "table"):
         reading = copy.deepcopy(config)
         for table in reading["tables"]:
-            for options in objects_in(table.get("optimizer")):
+            for options in list(objects_in(table.get("optimizer"))):
+                # Keras marks a shared schedule in all places but the first, which would differ.
+                options.pop("shared_object_id", None)
                 if isinstance(schedule := options.get("learning_rate"), dict):
-                    schedule[owner] = (table if owner == "table" else options).get("name")
-        if reading != config:
+                    names = {"optimizer": options.get("name"), "table": table.get("name")}
+                    schedule["owner"] = names.get(owner)
+        if reading != previous:
             yield reading
+        previous = reading
 
 
 def _layer(config: Config, layout: Layout, held: list[list[int]], where: str) -> _Layer:
