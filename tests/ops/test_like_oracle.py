@@ -1,6 +1,7 @@
 """Warm starts between the real trainers, which save every input and restore every output."""
 
 import json
+import os
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,10 +32,13 @@ def run(peer, **jobs):
     return {name: dict(np.load(f"{name}.npz")) for name in jobs}
 
 
-def assert_holds(held, expected, where):
-    assert sorted(held) == sorted(expected), where
-    for key, values in expected.items():
-        np.testing.assert_array_equal(held[key], values, f"{where}: {key}", strict=True)
+def differing(held, expected):
+    assert sorted(held) == sorted(expected)
+    return [
+        key
+        for key, own in expected.items()
+        if held[key].dtype != own.dtype or not np.array_equal(held[key], own)
+    ]
 
 
 def test_rmsprop_warm_starts_a_linen_trainer_and_goes_back(cli):
@@ -71,14 +75,14 @@ def test_rmsprop_warm_starts_a_linen_trainer_and_goes_back(cli):
         for slot, own, lr in RMSPROP_IN_LIBRARY:
             given[f"{ours}/{own}"] = old[f"{theirs}/{slot}"] / lr
             returned[f"{theirs}/{slot}"] = warm[f"{ours}/{own}"] * lr
-    assert_holds(warm, filled(fresh, given), "warm")
+    assert differing(warm, filled(fresh, given)) == []
 
     cli(
         "store resumed back/ --like wider --like-layout div --table viewer --table video "
         "--rename viewer=user --rename video=item --step 200"
     )
     back = run("tensorflow", back=legacy("back", 333, 7, "div", save=False))["back"]
-    assert_holds(back, filled(saved["wider"], returned), "back")
+    assert differing(back, filled(saved["wider"], returned)) == []
     np.testing.assert_array_equal(back["user/mom"][:101], old["user/mom"])
 
 
@@ -125,11 +129,41 @@ def sparsecore(random, path, shapes, liked):
     }
     jobs = (["run_sparsecore", {**job, "save": save}] for save in (True, False))
     spec = None if job["spec_inside"] else f"{path}.pbtxt"
-    return Trainer("sparsecore", tables, *jobs, spec=spec, counts_steps=True)
+    trainer = Trainer("sparsecore", tables, *jobs, spec=spec, counts_steps=True)
+    devices, cores, _ = job["slice_"]
+    is_simple = {table[2] for table in tables.values()} <= {*kinds[:4]}
+    if spec and is_simple and devices > 1:  # The user has only a tables file.
+        fields = ("name", "vocabulary_size", "embedding_dim", "optimizer")
+        said = {"tables": [dict(zip(fields, (n, *t), strict=True)) for n, t in tables.items()]}
+        if job["stacks"] == [by_hand]:
+            said |= {"table_stacking": {"mine": by_hand["tables"]}, "rotation": by_hand["rotation"]}
+        trainer.spec, trainer.layout = f"{path}.json", slice_of(devices, cores)
+        Path(trainer.spec).write_text(json.dumps(said))
+    return trainer
+
+
+def slice_of(devices, cores):
+    return f"v6e-{devices}" if cores == 2 else f"v5p-{2 * devices}"
+
+
+def keras(random, path, shapes, liked):
+    tables = {name: [*shape, liked] for name, shape in shapes.items()}
+    jobs = (["run_keras", {"tables": tables, "save": save}] for save in (True, False))
+    # Bare weights do not say which optimizer their state is for.
+    return Trainer("sparsecore", tables, *jobs, counts_steps=True, suffix=".keras")
+
+
+def keras_rs(random, path, shapes, liked):
+    tables = tables_for(random, shapes, liked, "sgd", "adagrad", "adam", "ftrl")
+    job = {"tables": tables, "stacking": pick(random, "auto", []), "cores": pick(random, 2, 4)}
+    jobs = (["run_keras_rs", {**job, "save": save}] for save in (True, False))
+    suffix = pick(random, ".keras", ".weights.h5")
+    spec = None if suffix == ".keras" else f"{path}{suffix}.config"
+    return Trainer("sparsecore", tables, *jobs, slice_of(16, job["cores"]), spec, True, {}, suffix)
 
 
 def optax(random, path, shapes, liked):
-    kinds = ("sgd", "momentum", "adagrad", "adam")
+    kinds = ("sgd", "momentum", "adagrad", "adam", "rmsprop")
     kind = liked if liked in kinds else pick(random, *kinds)
     tables = {name: [*shape, kind] for name, shape in shapes.items()}
     job = {"tables": tables, "devices": pick(random, 1, 4)}
@@ -158,8 +192,11 @@ def tensorflow_v3(random, path, shapes, liked):
     return Trainer("tensorflow", tables, ["save_v3", job], ["restore_v3", job], suffix="")
 
 
-TRAINERS = [sparsecore, tensorflow_v1, sparsecore, tensorflow_v2, optax, tensorflow_v3]
-DRAWS = 12
+TRAINERS = [
+    *(sparsecore, tensorflow_v1, keras, optax),
+    *(sparsecore, tensorflow_v2, keras_rs, tensorflow_v3),
+]
+DRAWS = int(os.environ.get("EMBTOOL_DRAWS", 16))
 
 
 def draw(seed):
@@ -232,10 +269,13 @@ def test_each_drawn_warm_start_is_right_or_refused():
             restores[f"out{seed}"] = (template, template.restore)
         except embtool.BadInput as error:
             refusals.append(f"{seed}: {error}")
+    wrong = []
     for path, held in run_all(restores).items():
         seed = int(path.removeprefix("out"))
         source, template, step = draws[seed]
         given = expected_rows(saved[f"old{seed}"], source, template)
         given |= {"other/step": step} if step else {}
-        assert_holds(held, filled(saved[f"new{seed}"], given), draws[seed])
-    assert len(refusals) <= DRAWS // 12, refusals
+        if keys := differing(held, filled(saved[f"new{seed}"], given)):
+            wrong.append(f"{seed}: {keys} from {source.save} into {template.save}")
+    assert not wrong, "\n".join(wrong)
+    assert len(refusals) <= DRAWS // 12, "\n".join(refusals)

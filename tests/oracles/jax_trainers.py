@@ -19,6 +19,7 @@ import orbax.checkpoint as ocp
 from jax_tpu_embedding.sparsecore.lib.flax.linen import embed, embed_optimizer
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, table_stacking
 from jax_tpu_embedding.sparsecore.utils import utils
+from keras_rs_layers import DistributedEmbedding, Model, feature, keras, sparsecores, tables_in
 from orbax_models import SLOTS, table
 
 random = np.random.default_rng(1)
@@ -148,6 +149,63 @@ def run_optax(path, tables, devices, save):
         held |= {f"{name}/{array}": sign * np.asarray(tree[name]["embedding"]) for name in tables}
         held[f"other/{array}"] = tree["top"]["kernel"]
     return held
+
+
+# Each optimizer, with embtool's name for each of its lists of slots.
+KERAS = {
+    "sgd": (keras.optimizers.SGD, {}),
+    "adagrad": (keras.optimizers.Adagrad, {"_accumulators": "accumulators"}),
+    "adam": (keras.optimizers.Adam, {"_momentums": "momenta", "_velocities": "velocities"}),
+    "ftrl": (keras.optimizers.Ftrl, {"_accumulators": "accumulators", "_linears": "linears"}),
+    "rmsprop": (
+        lambda: keras.optimizers.RMSprop(0.5, momentum=0.25),
+        {"_velocities": "ms", "_momentums": "mom"},
+    ),
+}
+
+
+def saved_or_loaded(model, variables, path, save):
+    if save:
+        for variable in variables:
+            variable.assign(random.uniform(0.1, 1, variable.shape) if variable.shape else 7)
+        (model.save if path.endswith(".keras") else model.save_weights)(path)
+    elif path.endswith(".keras"):
+        return keras.saving.load_model(path, custom_objects={"Model": Model})
+    else:
+        model.load_weights(path)
+    return model
+
+
+def run_keras(path, tables, save):
+    ids = keras.Input((1,), dtype="int32")
+    layers = [keras.layers.Embedding(*item[:2], "zeros", name=n) for n, item in tables.items()]
+    joined = keras.layers.concatenate([layer(ids) for layer in layers])
+    model = keras.Model(ids, keras.layers.Dense(2, kernel_initializer="zeros", name="top")(joined))
+    make, slots = KERAS[next(iter(tables.values()))[2]]
+    model.compile(make(), "mse")
+    model.optimizer.build(model.trainable_variables)
+    state = [*model.weights, model.optimizer.iterations, *model.optimizer.variables[2:]]
+    model = saved_or_loaded(model, state, path, save)
+    held = {"other/step": model.optimizer.iterations}
+    for name in (*tables, "top"):
+        weight, prefix = model.get_layer(name).weights[0], name if name in tables else "other"
+        held[f"{prefix}/parameters"], index = weight, model.optimizer._get_variable_index(weight)
+        held |= {f"{prefix}/{s}": getattr(model.optimizer, own)[index] for own, s in slots.items()}
+    return {key: variable.numpy() for key, variable in held.items()}
+
+
+def run_keras_rs(path, tables, stacking, cores, save):
+    optimizers = {kind: make() for kind, (make, _) in KERAS.items()}
+    features = {
+        name: feature(name, rows, dim, optimizers[kind], batch=64)
+        for name, (rows, dim, kind) in tables.items()
+    }
+    with sparsecores(cores):
+        model = Model(DistributedEmbedding(features, table_stacking=stacking, name="tables"))
+        if save:
+            Path(f"{path}.config").write_text(json.dumps(model.get_config()))
+        model = saved_or_loaded(model, model.embedding.weights, path, save)
+        return tables_in(model) | {"other/step": model.embedding._iterations.numpy()}
 
 
 if __name__ == "__main__":
