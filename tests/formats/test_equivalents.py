@@ -99,7 +99,7 @@ def test_a_table_that_replaces_another_keeps_to_its_checkpoints_rule(cli):
     cli("load warm.emb fresh")
     old = f"{FIXTURES}/tensorflow/ckpt_v1 --table user --source-layout div"
     cli(f"load warm.emb {old} --replace {both}")
-    for flags in ("",):
+    for flags in ("", "--stack auto"):
         cli(f"store warm.emb warm --format orbax --force {flags}")
         assert [item.tables for item in embtool.inspect("warm").layout.stacks] == [("user", "geo")]
     cli(f"load back.emb {old}")

@@ -22,6 +22,7 @@ from tests.support import (
 )
 from tests.support.orbax import MIXED, spec_text, stored_arrays, unpack
 from tests.support.warm_starts import filled
+from tests.system.test_cluster import Job
 
 MODEL = FIXTURE_MODELS["mixed"]
 FRESH = {spec["name"]: expected_arrays(MODEL, spec) for spec in MODEL["tables"]}
@@ -142,6 +143,12 @@ def test_another_optimizers_slots_stay_the_templates(cli):
     assert_same_bits(arrays_of("out", "user"), expected)
 
 
+def test_slots_that_only_their_names_match_get_a_warning(cli):
+    given = save("old.npz", "tag", 9, 4, "0", "1")
+    assert "by their names alone" in cli("store old.npz out --like fresh").err
+    assert_same_bits(arrays_of("out", "tag"), filled(FRESH["tag"], given))
+
+
 def test_rmsprop_goes_to_the_librarys_rule_and_back(cli):
     library = "--optimizer adagrad_momentum --set beta2=0.75 --set momentum=0.5 --set lr=0.125"
     fresh = checkpoint(cli, "jax", "ads:40:8", f"{library} --set initial_momenta=3")
@@ -240,6 +247,16 @@ def test_rows_whose_keys_differ_are_refused(cli, monkeypatch):
         Path(f"{name}.vec").write_text("3 3\n" + "".join(f"{key} 1 2 3\n" for key in keys))
     cli("store same.vec out --like fresh --table geo")
     cli.fails("store other.vec out2 --like fresh --table geo", "row 2", "'x'", "'c'", "remap")
+
+
+@pytest.mark.slow
+def test_a_cluster_writes_the_same(cli):
+    given = save("old.npz", "user", 211, 12, "accumulators")
+    assert (
+        Job("store old.npz out --like fresh --step 9", 2).result()["matched"][0]["rows_kept"] == 89
+    )
+    for name, fresh in FRESH.items():
+        assert_same_bits(arrays_of("out", name), filled(fresh, given if name == "user" else {}))
 
 
 @pytest.mark.slow

@@ -59,7 +59,8 @@ def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
     fixed = {} if is_own else _fixed(spec, optimizer, flavour)
     if lost := differing(settings, fixed):
         log.warning(f"{what}: TensorFlow's {optimizer.name} will train without {lost}")
-    if unsaved := differing(settings, {key: off for key, off in _OFF.items() if key not in fixed}):
+    known = {"lazy"} if is_own else fixed  # An optimizer object has no such option.
+    if unsaved := differing(settings, {key: off for key, off in _OFF.items() if key not in known}):
         log.warning(f"{what}: a checkpoint does not record {unsaved}: set the same in the trainer")
     if settings.get("momentum") and (way := equivalence_to(table, Optimizer(optimizer.name))):
         # Left as it is, the buffer would move the weights 1/lr times too far.

@@ -84,6 +84,11 @@ def slots_for(table: SourceTable, target: Table) -> tuple[dict[str, RowReader], 
         for slot in table.spec.slots
         if slot in target.slots and _fits(table.spec.arrays[slot], target.arrays[slot])
     }
+    if slots and _name(wanted) not in optimizers.all_rules():
+        log.warning(
+            f"{what}: {listed(slots)} are copied by their names alone, as neither side says which "
+            "optimizer they are for. If the two differ, pass --no-slots"
+        )
     if kept := [slot for slot in target.slots if slot not in slots]:
         log.warning(f"{what}: the source has nothing for {listed(kept)}, so the template's stay")
     if lost := [slot for slot in table.spec.slots if slot not in slots]:
