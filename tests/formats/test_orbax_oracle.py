@@ -69,7 +69,7 @@ FRESH = {
         for name, rows in (("user", 200), ("item", 33))
     ],
     "stacks": "auto",
-    "target": [8, 2, 64],  # The converter needs a SparseCore for each of the oracle's 16 devices.
+    "target": [4, 2, 64],
     "tree": "nnx",
     "dense": False,
     "step": 0,
@@ -115,7 +115,7 @@ def store_rmsprop_tables(folder, cli):
         "--set rho=0.75 --set epsilon=0.001"
     )
     cli(
-        f"store t.emb {folder}/fresh.out --format orbax --topology v6e-8 "
+        f"store t.emb {folder}/fresh.out --format orbax --topology v6e-4 "
         "--stack auto --batch-size 64"
     )
 

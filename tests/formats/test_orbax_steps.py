@@ -74,3 +74,10 @@ def test_an_unchanged_slice_keeps_its_shardings_and_another_names_no_device(cli)
 def test_a_mesh_of_two_axes_adapts_the_one_that_cuts_the_stacks(devices, mesh, spec):
     old = Sharding({"data": 2, "model": 2}, (("model",), ("data",)))
     assert old.stretched(("model",), devices).fitting((12, 6), devices) == Sharding(mesh, spec)
+
+
+@pytest.mark.parametrize(("topology", "spec"), [("v6e-8", []), ("v6e-16", ["sparsecore_sharding"])])
+def test_the_stacks_of_a_new_checkpoint_are_cut_only_for_several_hosts(cli, topology, spec):
+    cli("create t.emb t:100:8")
+    cli(f"store t.emb new --format orbax --topology {topology}")
+    assert shardings("new/0/model")[f"{NNX}.t.table"]["partition_spec"] == spec
