@@ -10,7 +10,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 from embtool.cli.main import run
 from tests.support import not_json
-from tests.support.buckets import bucket, bucket_service, gs, s3  # noqa: F401
+from tests.support.buckets import bucket, bucket_service, gs, impatient, s3  # noqa: F401
 
 settings.register_profile(
     "seeded",

@@ -41,6 +41,16 @@ def noting_writes(note: Callable[[Path, int, Bytes], None]) -> Iterator[None]:
         del _listener.note
 
 
+class _Descriptor:
+    """Closes when dropped. A file's own `__del__` would run while weak references still find it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.number)
+
+
 class LocalFile(Blob, Upload):
     """A file that opens when it is used, and closes when idle too long or forgotten."""
 
@@ -52,20 +62,16 @@ class LocalFile(Blob, Upload):
         self.path, self.name, self.size = path, str(path), size
         self._tag = tag
         self._flags = os.O_RDWR if writable else os.O_RDONLY
-        self._descriptor: int | None = None
+        self._descriptor: _Descriptor | None = None
         self._users = 0
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self._descriptor is not None:
-            close(self._descriptor)
 
     def __enter__(self) -> int:
         with _pool_lock:
             if self._descriptor is None:
-                self._descriptor = self._open()
+                self._descriptor = _Descriptor(self._open())
             _idle.pop(id(self), None)
             self._users += 1
-            return self._descriptor
+            return self._descriptor.number
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with _pool_lock:
@@ -74,9 +80,8 @@ class LocalFile(Blob, Upload):
                 _idle[id(self)] = weakref.ref(self)
             while len(_idle) > MOST_OPEN_FILES:
                 oldest = _idle.popitem(last=False)[1]()
-                if oldest is not None and oldest._descriptor is not None:
-                    descriptor, oldest._descriptor = oldest._descriptor, None
-                    os.close(descriptor)
+                if oldest is not None:
+                    oldest._descriptor = None
         if isinstance(error, OSError):
             raise fs.naming(error, self.path) from None
 

@@ -1,6 +1,5 @@
 """What a bucket's store sends, and what it makes of each failure."""
 
-import datetime
 import random
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 
 from embtool.errors import BadInput, Conflict, SourceChanged
-from embtool.storage import client, lease, uploads
+from embtool.storage import lease, uploads
 from embtool.storage.inputs import check_unchanged, locate
 from embtool.units import KIB, MIB
 from tests.support import bucket_proxy, buckets, child_environment
@@ -200,13 +199,6 @@ def test_a_lease_lasts_while_it_is_renewed_and_lapses_after_its_holders_death(bu
     with store.lock(key, 30):
         (bucket.root / "set" / lease.SUFFIX).put(b"of one who took over")
     assert (bucket.root / "set" / lease.SUFFIX).get() == b"of one who took over"
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    pause = datetime.timedelta(milliseconds=1)
-    retry = {"max_retries": 1, "backoff": {"init_backoff": pause, "max_backoff": pause}}
-    monkeypatch.setattr(client, "RETRY", client.RETRY | retry)
 
 
 def one_plain_line(cli, line, *words, code):

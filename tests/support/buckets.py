@@ -5,6 +5,7 @@ is a new, empty `Bucket`. The environment points at it, for this process and for
 """
 
 import contextlib
+import datetime
 import hashlib
 import hmac
 import http.client
@@ -20,6 +21,7 @@ from pathlib import Path
 
 import pytest
 
+from embtool.storage import client
 from embtool.storage.inputs import locate
 from tests.support import ROOT, bucket_proxy
 
@@ -185,7 +187,7 @@ class Bucket:
 
 @pytest.fixture(scope="session")
 def bucket_service():
-    with serving() as service:
+    with serving("/dev/shm" if os.path.isdir("/dev/shm") else None) as service:  # No fsync.
         yield service
 
 
@@ -196,6 +198,14 @@ def _new_bucket(service, scheme, monkeypatch):
     for name, value in service.environment.items():
         monkeypatch.setenv(name, value)
     return service.new_bucket(scheme)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A request is tried again only once, and at once."""
+    pause = datetime.timedelta(milliseconds=1)
+    retry = {"max_retries": 1, "backoff": {"init_backoff": pause, "max_backoff": pause}}
+    monkeypatch.setattr(client, "RETRY", client.RETRY | retry)
 
 
 @pytest.fixture(params=["s3", "gs"])
