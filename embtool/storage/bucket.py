@@ -155,7 +155,6 @@ class BucketStore(Store):
         client.put(key, data, "create" if if_absent else "overwrite")
 
     def copy(self, source: Key, key: Key) -> None:
-        self._uploads.abandon(key)
         client.copy(source, key)
 
     def delete(self, key: Key) -> None:

@@ -118,7 +118,8 @@ class InPlace:
                     self._open_uploads.abandon(key)
 
     def _unmark(self) -> None:
-        for mark in () if self._is_one_object else reversed(self._marks):
+        """A file with a folder's own name goes too, since it would hide the folder."""
+        for mark in () if self._is_one_object else (*reversed(self._marks), self._first):
             if self._before.pop(mark, None):
                 client.delete(mark)
 

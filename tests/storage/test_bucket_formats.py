@@ -72,7 +72,7 @@ def test_every_other_file_of_a_command_may_be_a_url(cli, gs, tableset):
     scan = "fdo scan t.emb '{}' --feature id=embedding --json"
     limits = cli(scan.format(f"{gs}/logs/*.csv") + " --save")
     gs.download("logs", "logs")
-    assert limits.json["stacks"] == cli(scan.format("logs/*.csv") + " --save").json["stacks"]
+    assert limits.json["limits"] == cli(scan.format("logs/*.csv") + " --save").json["limits"]
     (gs.root / "limits.json").put(limits.out.encode())
     assert "FDO" not in cli(f"store t.emb {gs}/ckpt --format orbax --limits {gs}/limits.json").err
     assert cli.json(f"fdo export t.emb {gs}/fdo")["path"] == f"{gs}/fdo"

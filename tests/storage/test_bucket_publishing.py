@@ -85,6 +85,22 @@ def test_an_unmarked_folder_of_someone_elses_needs_force(bucket):
     assert bucket.objects() == {"out/a": b"a trainer is saving this"}
 
 
+def test_with_force_a_folder_replaces_a_file_of_its_name(s3):
+    (s3.root / "out").put(b"a file")
+    with pytest.raises(BadInput, match="already exists"):
+        write(s3.root / "out", {})
+    write(s3.root / "out", {}, force=True)
+    assert (s3.root / "out").is_folder()
+
+
+def test_a_command_that_cannot_be_planned_leaves_the_old_output_marked(cli, s3):
+    np.save("w.npy", np.zeros((4, 60_000), np.float32))
+    cli(f"store w.npy {s3}/out/ --format tf")
+    old = s3.objects()
+    cli.fails(f"store w.npy {s3}/out/ --format tf --force --memory 1KiB", "--memory")
+    assert s3.objects() == old
+
+
 @pytest.mark.parametrize("force", [False, True])
 def test_what_appeared_meanwhile_is_not_replaced(bucket, force):
     def lose_a_race(output):
@@ -179,7 +195,7 @@ def kill_at(bucket, line, **where):
 
 def put_into_emulator(port, name, data):
     """Its plain upload fails on an empty object."""
-    path = f"/upload/storage/v1/b/b/o?uploadType=multipart&name={name}"
+    path = f"/upload/storage/v1/b/steps/o?uploadType=multipart&name={name}"
     start = b"--x\n\n{}\n--x\nContent-Transfer-Encoding: base64\n\n"
     body = b"\n" + start + base64.b64encode(data) + b"\n--x--\n"
     headers = {"content-type": "multipart/related; boundary=x"}
@@ -206,8 +222,8 @@ def test_orbax_restores_a_finished_step_and_does_not_list_a_killed_one(cli, gs, 
 
     port, python = free_port(), Path(peer_python("gcs"))
     command = [python.with_name("gcp-storage-emulator"), "start", "-H", "127.0.0.1", "-M", "-q"]
-    with running([*command, "--port", str(port), "--default-bucket", "b"]) as emulator:
-        wait_until_up(port, "/storage/v1/b/b", emulator)
+    with running([*command, "--port", str(port), "--default-bucket", "steps"]) as emulator:
+        wait_until_up(port, "/storage/v1/b/steps", emulator)
         for name, data in gs.objects().items():
             put_into_emulator(port, name, data)
         script = ROOT / "tests/oracles/orbax_in_bucket.py"
