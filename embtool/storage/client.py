@@ -224,7 +224,7 @@ def list_folder(key: Key) -> dict[str, Info]:
 
 def list_under(key: Key, after: Key | None = None) -> Iterator[tuple[Key, Info]]:
     """Every object under a folder, a page at a time."""
-    offset = after and "/".join(after.parts[2:])
+    offset = "/".join(after.parts[2:]) if after else None
     with _request(key) as (bucket, name):
         for page in bucket.list(name or None, offset=offset, chunk_size=1000):
             for meta in page:

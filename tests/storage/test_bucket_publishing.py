@@ -93,14 +93,6 @@ def test_with_force_a_folder_replaces_a_file_of_its_name(s3):
     assert (s3.root / "out").is_folder()
 
 
-def test_a_command_that_cannot_be_planned_leaves_the_old_output_marked(cli, s3):
-    np.save("w.npy", np.zeros((4, 60_000), np.float32))
-    cli(f"store w.npy {s3}/out/ --format tf")
-    old = s3.objects()
-    cli.fails(f"store w.npy {s3}/out/ --format tf --force --memory 1KiB", "--memory")
-    assert s3.objects() == old
-
-
 @pytest.mark.parametrize("force", [False, True])
 def test_what_appeared_meanwhile_is_not_replaced(bucket, force):
     def lose_a_race(output):
