@@ -48,9 +48,9 @@ class SetSource(Source):
 
 
 class Snapshot:
-    def __init__(self, root: Location, manifest: Manifest, *, is_newest: bool = False) -> None:
+    def __init__(self, root: Location, manifest: Manifest, newest: int = 0) -> None:
         self.root = root
-        self._is_newest = is_newest
+        self._newest = newest  # The set's newest version when this was opened, if that is known.
         self.manifest = manifest
         self.files = SetFiles(root, manifest)
 
@@ -103,7 +103,9 @@ class Snapshot:
     def disk_use(self) -> DiskUse:
         manifest = self.manifest
         deltas = [delta for table in manifest.tables.values() for delta in table.deltas]
-        oldest = manifest.history.oldest if self._is_newest else versions.oldest_kept(self.root)
+        oldest = manifest.history.oldest
+        if manifest.version != self._newest:
+            oldest = versions.oldest_kept(self.root, self._newest)
         sizes = file_sizes(self.root, oldest)
         own = sizes.get(versions.manifest_path(self.root, manifest.version), 0)
         return DiskUse(

@@ -59,8 +59,9 @@ class TableSet:
 
         Raises `Damaged` for what is left of a set that has lost its manifests.
         """
-        if versions.has_version(self.root):
-            return True
+        return versions.has_version(self.root) or self._is_begun()
+
+    def _is_begun(self) -> bool:
         check_manifests_remain(self.root)
         return versions.is_set(self.root)
 
@@ -76,8 +77,16 @@ class TableSet:
 
     def snapshot(self, version: int | None = None) -> Snapshot:
         """The given version, or the newest."""
-        manifest = versions.read_manifest(self.root, version)
-        return Snapshot(self.root, manifest, is_newest=version is None)
+        return self._open(version, versions.newest_version(self.root))
+
+    def find(self, version: int | None = None) -> Snapshot | None:
+        """The `snapshot` if the set `exists`, in fewer requests than those two calls."""
+        if (newest := versions.newest_version(self.root)) or self._is_begun():
+            return self._open(version, newest)
+        return None
+
+    def _open(self, version: int | None, newest: int) -> Snapshot:
+        return Snapshot(self.root, versions.read_manifest(self.root, version, newest), newest)
 
     def commit(
         self,

@@ -83,14 +83,14 @@ def _note(version: int) -> bytes:
     return b"%d %s\n" % (version, xxhash.xxh3_64_hexdigest(b"%d" % version).encode())
 
 
-def read_manifest(root: Location, version: int | None = None) -> Manifest:
-    """The given version, or the newest."""
-    newest = newest_version(root)
+def read_manifest(root: Location, version: int | None = None, newest: int = 0) -> Manifest:
+    """The given version, or the newest. A caller that has just found `newest` may pass it."""
+    newest = newest or newest_version(root)
     if not newest:
         raise BadInput(f"{root} is not a table set: it has no version. Make one with load.")
     if version is not None and not 1 <= version <= newest:
         raise BadInput(f"{root} has no version {version}: its newest is {newest}.")
-    if version is not None and version < newest and version < (oldest := oldest_kept(root)):
+    if version and version < newest and version < (oldest := oldest_kept(root, newest)):
         raise BadInput(f"version {version} of {root} was pruned. The oldest one kept is {oldest}.")
     wanted = version or newest
     try:
@@ -118,10 +118,10 @@ def manifest_from(root: Location, version: int, data: bytes | None) -> Manifest:
     return manifest
 
 
-def oldest_kept(root: Location) -> int:
+def oldest_kept(root: Location, newest: int = 0) -> int:
     """If the newest manifest is damaged, so that nobody knows, every version counts as kept."""
     try:
-        return read_manifest(root).history.oldest
+        return read_manifest(root, newest=newest).history.oldest
     except Damaged:
         return 1
 
