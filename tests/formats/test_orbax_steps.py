@@ -80,4 +80,6 @@ def test_a_mesh_of_two_axes_adapts_the_one_that_cuts_the_stacks(devices, mesh, s
 def test_the_stacks_of_a_new_checkpoint_are_cut_only_for_several_hosts(cli, topology, spec):
     cli("create t.emb t:100:8")
     cli(f"store t.emb new --format orbax --topology {topology}")
-    assert shardings("new/0/model")[f"{NNX}.t.table"]["partition_spec"] == spec
+    cli("store new again --format orbax")
+    for folder in ("new", "again"):
+        assert shardings(f"{folder}/0/model")[f"{NNX}.t.table"]["partition_spec"] == spec

@@ -73,12 +73,15 @@ class Sharding:
         return replace(self, spec=spec)
 
 
+def by_row(text: str | None) -> Sharding | None:
+    """The record, if it cuts an array by row."""
+    found = Sharding.parse(text)
+    return found if found and found.row_axes else None
+
+
 def for_stack(text: str | None) -> Sharding:
     """How a stack was sharded. Failing that, how the library shards one."""
-    found = Sharding.parse(text)
-    if found and found.row_axes:
-        return found
-    return Sharding({_LIBRARY_AXIS: _ALL_OTHERS}, ((_LIBRARY_AXIS,),))
+    return by_row(text) or Sharding({_LIBRARY_AXIS: _ALL_OTHERS}, ((_LIBRARY_AXIS,),))
 
 
 def fitted(text: str, shape: Shape) -> str:

@@ -192,7 +192,7 @@ class NewStep:
             self._old_shardings(first.item).get(shardings.key_of(first.name)) if first else None
         )
         stack, devices = shardings.for_stack(of_stack), _devices(layout)
-        if of_stack is None and layout.hosts == 1:
+        if not shardings.by_row(of_stack) and layout.hosts == 1:
             # No trainer has said how to cut them, and the library's converter fails on cut stacks.
             stack = replace(stack, spec=())
         new_stacks = self._added.keys() - self.plain if layout.strategy == SPARSECORE else set()
