@@ -17,12 +17,20 @@ def shown(sample: Sample | None) -> str:
     if sample is None:
         return ""
     time = f"{sample.seconds:.2f} s" if sample.seconds >= 1 else f"{sample.seconds * 1000:.1f} ms"
-    return time + (f", {sample.peak_bytes / MIB:,.0f} MiB" if sample.peak_bytes else "")
+    figures = _figures(sample.peak_bytes, sample.requests, sample.read)
+    return ", ".join([time, *figures])
+
+
+def _figures(peak_bytes: int | None, requests: float | None, read: float | None) -> list[str]:
+    figures = [f"{peak_bytes / MIB:,.0f} MiB"] if peak_bytes else []
+    figures += [f"{requests:,} requests"] if requests else []
+    return figures + ([f"{read:.2f} times read"] if read else [])
 
 
 def cells(result: Result) -> tuple[str, ...]:
     goals = [f"≤ {result.most_ratio:.3g}"] if result.most_ratio else []
-    goals += [f"≤ {result.most_bytes / MIB:,.0f} MiB"] if result.most_bytes else []
+    limits = _figures(result.most_bytes, result.most_requests, result.most_read)
+    goals += [f"≤ {limit}" for limit in limits]
     ratio = f"{result.ratio:.2f}" if result.ratio else ""
     met = {True: "yes", False: "**no**", None: ""}[result.met]
     return (
@@ -41,6 +49,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(known))
     parser.add_argument("--scratch", help="a directory on the disk to measure (default: TMPDIR)")
+    parser.add_argument(
+        "--bucket-mb", type=int, default=1000, help="the size of the bucket workload's model"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(known):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
@@ -51,7 +62,8 @@ def main() -> None:
     for name in arguments.workloads or known:
         workload = importlib.import_module(f"benchmarks.workloads.{name}")
         with tempfile.TemporaryDirectory(prefix="embtool-", dir=arguments.scratch) as scratch:
-            for result in workload.run(Path(scratch)):
+            options = {"size": arguments.bucket_mb * 10**6} if name == "bucket" else {}
+            for result in workload.run(Path(scratch), **options):
                 print("|", " | ".join(cells(result)), "|", flush=True)
 
 

@@ -25,13 +25,17 @@ print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrs
 
 @dataclass(frozen=True)
 class Sample:
+    """`read` is what was read from a bucket, as a multiple of the source's size."""
+
     seconds: float
     peak_bytes: int | None = None
+    requests: int | None = None
+    read: float | None = None
 
 
 @dataclass(frozen=True)
 class Result:
-    """embtool against a rival. `most_ratio` and `most_bytes` are the goals, where there are any."""
+    """embtool against a rival. The fields `most_...` are the goals, where there are any."""
 
     work: str
     ours: Sample
@@ -39,6 +43,8 @@ class Result:
     theirs: Sample | None = None
     most_ratio: float | None = None
     most_bytes: int | None = None
+    most_requests: float | None = None
+    most_read: float | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -47,7 +53,12 @@ class Result:
 
     @property
     def met(self) -> bool | None:
-        goals = ((self.ratio, self.most_ratio), (self.ours.peak_bytes, self.most_bytes))
+        goals = (
+            (self.ratio, self.most_ratio),
+            (self.ours.peak_bytes, self.most_bytes),
+            (self.ours.requests, self.most_requests),
+            (self.ours.read, self.most_read),
+        )
         checks = [value <= most for value, most in goals if value and most]
         return all(checks) if checks else None
 
@@ -73,7 +84,7 @@ def call(function: Callable[[], object]) -> Sample:
 
 
 def in_turns(rivals: Mapping[str, Callable[[], Sample]], rounds: int) -> dict[str, Sample]:
-    """Each rival's median time and highest peak, over `rounds` turns each."""
+    """Each rival's median time and highest other figures, over `rounds` turns each."""
     samples: dict[str, list[Sample]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, measure in rivals.items():
@@ -82,6 +93,8 @@ def in_turns(rivals: Mapping[str, Callable[[], Sample]], rounds: int) -> dict[st
         name: Sample(
             statistics.median(sample.seconds for sample in taken),
             max(sample.peak_bytes or 0 for sample in taken) or None,
+            max(sample.requests or 0 for sample in taken) or None,
+            max(sample.read or 0 for sample in taken) or None,
         )
         for name, taken in samples.items()
     }

@@ -101,6 +101,7 @@ def _dequantized(group: Mapping[str, StoredArray], where: str) -> dict[str, Stor
 class _ScaledRows(RowReader):
     def __init__(self, levels: RowReader, scales: RowReader) -> None:
         super().__init__(levels.rows, RowType(np.dtype(np.float32), levels.row_type.shape))
+        self.costs = levels.costs
         self._levels = levels
         self._scales = scales
 

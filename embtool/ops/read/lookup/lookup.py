@@ -16,7 +16,7 @@ from embtool.layout.layout import Layout
 from embtool.ops.read.lookup.id_bags import bag_batches, has_offsets, pooled
 from embtool.ops.read.lookup.id_lists import OpenedIds, Wanted, id_batches, opened_ids
 from embtool.ops.sources import ALL, Pick, only_table, open_whole, pick_tables
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import RowReader, take_each
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, Table
 
@@ -157,7 +157,8 @@ def _pooled_batches(
 def _rows_in_order(readers: Mapping[str, RowReader], ids: np.ndarray) -> dict[str, np.ndarray]:
     """Read rows for ids in any order, repeats included. Each distinct row is read once."""
     wanted, places = distinct_with_places(ids)
-    return {name: reader.take(wanted).take(places, axis=0) for name, reader in readers.items()}
+    taken = take_each(readers, wanted)
+    return {name: taken.pop(name).take(places, axis=0) for name in readers}
 
 
 def _shard_ids(layout: Layout, table: Table, shard: int, most: int) -> Iterator[np.ndarray]:
