@@ -78,7 +78,7 @@ def _reshards(bucket: Bucket, scratch: Path, rows: int) -> Iterator[Result]:
     (bucket.root / "ids").delete()
 
     embtool("reshard", f"{bucket}/{first}", f"{bucket}/16.emb", *to_v6e.split())
-    yield result("16 shards to 32,768", "16.emb", "--shards 32768 --hosts 2048", 5)
+    yield result("16 shards to 32,768", "16.emb", "--shards 32768 --hosts 2048 --strategy mod", 5)
     (bucket.root / "16.emb").delete()
 
 

@@ -8,7 +8,7 @@ are first regrouped through temporary objects.
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -152,6 +152,7 @@ class Route:
     stack: _Stack
     transfer: Transfer
     reader: RowReader
+    reading: Reading
     first_pass: Tiling | None
     plan: Plan
 
@@ -205,7 +206,7 @@ class FileOrder:
                     is_direct = blocks <= 2 or self._is_cheap(reader, reading, blocks, regrouped)
                 first_pass, plan = (None, direct) if is_direct else (tiling, regrouped)
                 moving = Plan(blocks=blocks) if reader is transfer.readers[0] else Plan()
-                yield Route(files, stack, transfer, reader, first_pass, plan + moving)
+                yield Route(files, stack, transfer, reader, reading, first_pass, plan + moving)
 
     def _is_cheap(self, reader: RowReader, reading: Reading, blocks: int, regrouped: Plan) -> bool:
         """Whether reading for each block costs no more than two passes, counted in bytes."""
@@ -224,8 +225,8 @@ class FileOrder:
         size, objects = reader.rows * reader.row_type.nbytes, tiling.count(tiling.all_shards)
         first = Reading.of(reader, next(tiling.blocks(tiling.all_shards)))
         # A block reads a range of each object that holds some of its shards of the source.
-        ranges = max(ceil_div(reading.shards, tiling.shards), ceil_div(objects, blocks))
-        ranges = min(objects, ranges * ceil_div(reading.times * objects, ranges * blocks))
+        spread = ceil_div(reading.shards, tiling.shards)
+        ranges = min(objects, max(spread, ceil_div(reading.times * objects, blocks)))
         parts = ceil_div(size, objects * self._costs.part_bytes)
         return first.plan(reader, reader.rows, objects) + Plan(
             blocks=objects,
@@ -246,20 +247,13 @@ class FileOrder:
         """The chunks that a block uses, and those that are decoded ahead for the next blocks."""
         if self._unpacks_little:
             return unpacked_bytes(route.reader for route in self.routes)
-        in_use = {}
+        in_use: defaultdict[SharedFiles, dict[Packing, int]] = defaultdict(dict)
         for route in self.routes:
             if packing := route.reader.unpacks:
-                shards = next(route.files.all_columns(route.stack))
-                reading = Reading.of(
-                    route.reader, Block(route.transfer.placement, shards, range(1))
-                )
-                count = 1 if route.first_pass else reading.shards
-                count = min(packing.chunks, 2 * count)
-                in_use[packing] = route.files, count * packing.chunk_bytes
-        by_files: Counter[SharedFiles] = Counter()
-        for files, size in in_use.values():
-            by_files[files] += size
-        return max(by_files.values())
+                count = min(packing.chunks, 2 * (1 if route.first_pass else route.reading.shards))
+                in_use[route.files][packing] = count * packing.chunk_bytes
+        ahead = 2 * MOST_WORKERS * block_memory(self._memory)  # Where chunks are small.
+        return ahead + max(sum(sizes.values()) for sizes in in_use.values())
 
 
 def _files_of(transfer: Transfer) -> object:
@@ -287,6 +281,6 @@ def _source_tiling(reader: RowReader, memory: int) -> Tiling:
         placement = Placement(reader.rows)
     rows = max(1, 2 * block_memory(memory) // Transfer.cost_of_row(reader.row_type.nbytes))
     shards = max(1, rows // placement.longest_shard)
-    if isinstance(reader.unpacks, Packing):
+    if reader.unpacks:
         shards = min(shards, ceil_div(placement.shards, reader.unpacks.chunks))
     return Tiling(placement, shards, min(rows, placement.longest_shard))

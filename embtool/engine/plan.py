@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embtool.layout.placement import Block, Placement
-from embtool.rows.readers import Packing, RowReader, slowest
+from embtool.rows.readers import RowReader, slowest
 from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.units import KIB, MIB, ceil_div
 
@@ -88,7 +88,7 @@ class Plan:
     """What a piece of work takes: blocks to stream, files and bytes to write, bytes of buffers.
 
     requests, bytes_read: estimates of what moving the rows asks of buckets.
-    scratch_bytes: the most local disk that compressed chunks take once decoded.
+    scratch_bytes: the local disk for decoded chunks, and for checksums that wait for their turn.
     temporary_bytes: what a first pass writes beside the output, until the work is done.
     """
 
@@ -234,7 +234,7 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
 
 def unpacked_bytes(readers: Iterable[RowReader]) -> int:
     """The size of all their compressed chunks once decoded."""
-    packings = {reader.unpacks for reader in readers if isinstance(reader.unpacks, Packing)}
+    packings = {reader.unpacks for reader in readers if reader.unpacks}
     return sum(packing.chunks * packing.chunk_bytes for packing in packings)
 
 

@@ -55,7 +55,7 @@ class ShardedRows(RowReader):
             return shard, shard - shard  # Each starts at row 0 of its own part.
 
         unpacks = shards[0].unpacks
-        if isinstance(unpacks, Packing):
+        if unpacks:
             unpacks = Packing(unpacks.chunks * len(shards), unpacks.chunk_bytes)
         row_type, costs = shards[0].row_type, slowest(shards)
         return cls(placement, row_type, where, shards.__getitem__, unpacks=unpacks, costs=costs)

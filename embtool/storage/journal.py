@@ -182,7 +182,10 @@ class FinishedFiles:
     def _adopt(self, path: Location) -> bool:
         for file, tag in self._earlier[self._name(path)]:
             if (info := file.stat()) and info.tag == tag:
-                return file == path
+                with contextlib.suppress(OSError):  # S3 copies at most 5 GB.
+                    if file != path:  # A set's attempts never share a name.
+                        file.copy_to(path)
+                    return True
         return False
 
     def keep(self, paths: Sequence[Location]) -> bool:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from embtool.engine.group import Group
-from embtool.engine.plan import Transfer
+from embtool.engine.plan import Plan, Transfer
+from embtool.engine.run import Run
 from embtool.engine.sink import Sink
 from embtool.engine.source import Recipe
 from embtool.layout.layout import Layout
@@ -108,14 +109,22 @@ class HostFiles(Sink):
     def temporary(self) -> Location:
         return self._set_files.root / f"{self._tables[0].base}-regrouped"
 
+    def plan(self, run: Run) -> Plan:
+        plan = super().plan(run)
+        held = sum(map(self._checksum_bytes, self._tables)) if self._costs.part_bytes else 0
+        return replace(plan, scratch_bytes=plan.scratch_bytes + held)
+
     def _path(self, host: int) -> Location:
         return self._set_files.path_for(self._tables[0].base, host)
 
-    def _size(self, table: StoredTable) -> int:
+    def _checksum_bytes(self, table: StoredTable) -> int:
         spec = table.spec
         blocks = spec.rows // table.block_rows + min(spec.rows, self._layout.shards)
-        overhead = blocks * CHECKSUM.nbytes + self._layout.hosts * _DATASET_OVERHEAD
-        return spec.nbytes + len(spec.arrays) * overhead
+        return len(spec.arrays) * blocks * CHECKSUM.nbytes
+
+    def _size(self, table: StoredTable) -> int:
+        metadata = len(table.spec.arrays) * self._layout.hosts * _DATASET_OVERHEAD
+        return table.spec.nbytes + self._checksum_bytes(table) + metadata
 
     def _transfers(self, table: StoredTable, recipes: Sequence[Recipe]) -> list[Transfer]:
         if not self._costs.part_bytes:

@@ -287,5 +287,5 @@ def test_scratch_holds_only_the_compressed_chunks_in_use(cli, request, monkeypat
     cli(f"{line} --memory 2MiB")
     model = 90001 * 16 * 4
     assert model <= sum(size for size, _ in sizes) < 1.1 * model  # Each was decoded once.
-    assert max(held for _, held in sizes) <= planned["scratch_bytes"] <= model / 4
+    assert max(held for _, held in sizes) <= planned["scratch_bytes"] <= model / 2
     cli(f"diff t.emb {next(word for word in line.split() if 'out' in word)}")

@@ -105,7 +105,7 @@ def _dry_run_reply(data: Mapping[str, object], line: str, plan: Plan) -> Reply:
             "objects. More --memory makes fewer requests."
         )
     if plan.requests or plan.scratch_bytes:
-        lines.append(f"Compressed chunks take up to {format_size(plan.scratch_bytes)} of scratch.")
+        lines.append(f"It needs up to {format_size(plan.scratch_bytes)} of local scratch.")
     return Reply({**data, "dry_run": True, "plan": vars(plan)}, lines)
 
 
