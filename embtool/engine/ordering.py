@@ -19,7 +19,7 @@ from embtool.engine.group import Group
 from embtool.engine.plan import MOST_WORKERS, Plan, Reading, Tiling, Transfer, unpacked_bytes
 from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import Packing, RowReader
-from embtool.storage.interface import Costs
+from embtool.storage.interface import CHUNK_BYTES, Costs
 from embtool.tables.ids import spans
 from embtool.units import KIB, MIB, ceil_div
 
@@ -223,7 +223,8 @@ class FileOrder:
 
     def _regrouping(self, reader: RowReader, tiling: Tiling, reading: Reading, blocks: int) -> Plan:
         size, objects = reader.rows * reader.row_type.nbytes, tiling.count(tiling.all_shards)
-        first = Reading.of(reader, next(tiling.blocks(tiling.all_shards)))
+        pieces = max(reader.parts, ceil_div(size, CHUNK_BYTES))
+        first = Reading(tiling.shards, 1, ceil_div(pieces, objects))
         # A block reads a range of each object that holds some of its shards of the source.
         spread = ceil_div(reading.shards, tiling.shards)
         ranges = min(objects, max(spread, ceil_div(reading.times * objects, blocks)))

@@ -30,11 +30,13 @@ class RowReader(ABC):
     """An array of `rows` rows. Calls may come from several threads and in any order.
 
     `placement` tells the planner how the rows lie in storage, if they are sharded, `unpacks`
-    how they are compressed, if they are, and `costs` what requests to that storage cost.
+    how they are compressed, if they are, `parts` over how many files they spread, and `costs` what
+    requests to those cost.
     """
 
     placement: Placement | None = None
     unpacks: Packing | None = None
+    parts = 1
     costs = Costs()
 
     def __init__(self, rows: int, row_type: RowType) -> None:
@@ -43,7 +45,8 @@ class RowReader(ABC):
 
     def stored_like(self, inner: "RowReader") -> None:
         """Declare that each row comes from the same row of `inner`."""
-        self.placement, self.unpacks, self.costs = inner.placement, inner.unpacks, inner.costs
+        self.placement, self.unpacks = inner.placement, inner.unpacks
+        self.parts, self.costs = inner.parts, inner.costs
 
     @abstractmethod
     def read(self, start: int, out: np.ndarray) -> None:

@@ -44,6 +44,7 @@ class ShardedRows(RowReader):
     ) -> None:
         super().__init__(placement.rows, row_type)
         self.placement, self.unpacks, self.costs = placement, unpacks, costs
+        self.parts = int(where(placement.shards - 1)[0]) + 1
         self._where = where
         self._part = part
 
@@ -139,13 +140,15 @@ def write_slabs(
     block: Block, values: np.ndarray, write: Callable[[int, int, memoryview], None], align: int = 1
 ) -> None:
     """Call `write(shard, first row, bytes)` for a block, in order, at multiples of `align`."""
-    row_type = RowType(values.dtype, values.shape[1:])
-    step = max(1, _CACHED_BYTES // (row_type.nbytes * align)) * align
-    buffer = row_type.empty(min(step, len(block.rows)))
-    for shard, slab in sorted(block.slabs(values), key=lambda item: item[0]):
+    items = as_items(values)
+    step = max(1, _CACHED_BYTES // (items.itemsize * align)) * align
+    buffer = np.empty(min(step, len(block.rows)), items.dtype)
+    staged = raw_bytes(buffer)
+    for shard, slab in sorted(block.slabs(items), key=lambda item: item[0]):
         for done in range(0, len(slab), step):
             some = slab[done : done + step]
-            if not some.flags.c_contiguous:
-                copy_rows(buffer[: len(some)], some)
-                some = buffer[: len(some)]
-            write(shard, block.rows.start + done, raw_bytes(some))
+            if some.flags.c_contiguous:
+                data = raw_bytes(some)
+            else:
+                buffer[: len(some)], data = some, staged[: some.nbytes]
+            write(shard, block.rows.start + done, data)

@@ -52,7 +52,7 @@ class Dataset:
 
     def start_of(self, segment: int) -> tuple[int, int]:
         """A segment's first row and first block."""
-        return int(self._edges[0][segment]), int(self._edges[1][segment])
+        return self._edges[0].item(segment), self._edges[1].item(segment)
 
     def block_of(self, rows: np.ndarray) -> np.ndarray:
         first_rows, first_blocks = self._edges
@@ -76,7 +76,7 @@ class Placed:
     checksums_offset: int
     seed: int
 
-    def checksum(self, segment: int, row: int, data: memoryview) -> tuple[int, int, memoryview]:
+    def checksum(self, segment: int, row: int, data: memoryview) -> tuple[int, int, bytes]:
         """For whole blocks from `row` of a segment: their offset, their checksums', and those.
 
         Only a segment's last block may be short.
@@ -88,7 +88,7 @@ class Placed:
         seeds = range(self.seed + block, self.seed + block + len(pieces))
         checksums = np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, seeds), CHECKSUM.dtype)
         rows_offset = self.rows_offset + (first_row + row) * row_bytes
-        return rows_offset, self.checksums_offset + block * CHECKSUM.nbytes, raw_bytes(checksums)
+        return rows_offset, self.checksums_offset + block * CHECKSUM.nbytes, checksums.tobytes()
 
 
 def first_seed(batch_seed: str, file_number: int, dataset_name: str) -> int:

@@ -17,7 +17,7 @@ import xxhash
 from embtool.containers import hdf5
 from embtool.errors import BrokenSource, Damaged, Problem, damaged
 from embtool.storage import unpacking
-from embtool.storage.caching import SMALL_FILE_BYTES, CachedBlob
+from embtool.storage.caching import SMALL_FILE_BYTES, cached
 from embtool.storage.interface import CHUNK_BYTES, Blob, Location, Upload
 from embtool.tables.dtypes import raw_bytes
 from embtool.tableset import versions
@@ -27,6 +27,7 @@ from embtool.tableset.manifest import Batch, FileRecord, Manifest, file_name
 if TYPE_CHECKING:
     import h5py
 
+_RUN_BYTES = 16 << 10
 _INDEX_DTYPE = np.dtype("<i8")
 _INDEX_COLUMNS = 3  # The offset of a dataset's rows, their size, and the offset of its checksums.
 _ENTRY_BYTES = _INDEX_COLUMNS * _INDEX_DTYPE.itemsize
@@ -40,6 +41,7 @@ class Blank:
     checksums: where each dataset's are, and their size.
     """
 
+    datasets: Sequence[Dataset]
     size: int
     pieces: list[tuple[int, bytes]]
     checksums: list[tuple[int, int]]
@@ -71,7 +73,7 @@ class Blank:
         checksums = list(zip(index[:, 2].tolist(), sizes, strict=True))
         reserved = [(index_offset, index.nbytes), *checksums, *map(tuple, index[:, :2].tolist())]
         pieces = [*skeleton.around(reserved), (index_offset, index.tobytes())]
-        return cls(skeleton.size, pieces, checksums, index, index_offset)
+        return cls(datasets, skeleton.size, pieces, checksums, index, index_offset)
 
 
 class _HeldChecksums:
@@ -87,18 +89,28 @@ class _HeldChecksums:
         self._scratch = unpacking.scratch_for(0)
         self._starts = {at: self._scratch.allocate(size) for at, size in blank.checksums if size}
         self._sizes = dict(blank.checksums)
+        self._run_start, self._run = 0, bytearray()  # Consecutive ones, not yet in scratch.
         self._lock = threading.Lock()
 
     def _chunks(self, first: int) -> Iterator[bytearray]:
         return self._scratch.chunks(self._starts[first], self._sizes[first])
 
-    def add(self, first: int, offset: int, data: memoryview) -> None:
+    def _end_run(self, next_start: int) -> None:
+        if self._run:
+            self._scratch.write(self._run_start, self._run)
+        self._run_start, self._run = next_start, bytearray()
+
+    def add(self, first: int, offset: int, data: bytes) -> None:
         """Take the checksums at `offset`, of the dataset whose checksums start at `first`."""
-        self._scratch.write(self._starts[first] + offset - first, data)
+        place = self._starts[first] + offset - first
         with self._lock:
+            if place != self._run_start + len(self._run) or len(self._run) > _RUN_BYTES:
+                self._end_run(place)
+            self._run += data
             self._missing[first] -= len(data)
             if self._missing[first]:
                 return
+            self._end_run(0)
         for number, chunk in enumerate(self._chunks(first)):
             self._upload.write(first + number * CHUNK_BYTES, chunk)
 
@@ -124,7 +136,8 @@ class NewFile:
         self._upload = path.create(blank.size, blank.pieces)
         self._held = _HeldChecksums(blank, self._upload) if path.store.costs.part_bytes else None
 
-    def place(self, position: int, dataset: Dataset) -> Placed:
+    def place(self, position: int) -> Placed:
+        dataset = self._blank.datasets[position]
         rows_offset, _, checksums_offset = self._blank.index[position].tolist()
         seed = first_seed(self._seed, self._number, dataset.name)
         return Placed(dataset, rows_offset, checksums_offset, seed)
@@ -150,7 +163,7 @@ class Filler:
 
     def __init__(self, file: NewFile, position: int, dataset: Dataset) -> None:
         self._file = file
-        self._placed = file.place(position, dataset)
+        self._placed = file.place(position)
         self._written = 0
         self._left_over = dataset.row_type.empty(0)
 
@@ -197,7 +210,7 @@ class StoredFile(Blob):
     @property
     def _frame(self) -> Blob:
         """The file, for reading its index and its checksums."""
-        return CachedBlob(self) if self._is_remote else self
+        return cached(self) if self._is_remote else self
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
         with self._as_damage():
@@ -226,7 +239,8 @@ class StoredFile(Blob):
     ) -> CheckedRows:
         """A dataset's reader. `ids_between` names the first and last id of some of its rows."""
         try:
-            rows_offset, size, checksums_offset = self._index(position, 1)[0].tolist()
+            frame = self._frame
+            rows_offset, size, checksums_offset = self._index(frame, position, 1)[0].tolist()
         except Damaged as error:
             ids = ids_between(0, dataset.rows) if dataset.rows else None
             raise _of_table(error.problem, table, ids) from None
@@ -243,16 +257,16 @@ class StoredFile(Blob):
 
         seed = first_seed(self._batch.seed, self._number, dataset.name)
         placed = Placed(dataset, rows_offset, checksums_offset, seed)
-        file = self._frame if self.size <= SMALL_FILE_BYTES else self
-        return CheckedRows(file, self._frame, placed, damage)
+        return CheckedRows(frame if self.size <= SMALL_FILE_BYTES else self, frame, placed, damage)
 
     def check_frame(self) -> None:
         """Check every byte that is not a row: HDF5's metadata, the index and the checksums."""
         if self._is_remote:
             with self._as_damage():
                 self._open_measured()
-        index = self._index(0, self._batch.datasets)
-        if _frame_hash(self._frame, self._record.size, index) != self._record.hash:
+        frame = self._frame
+        index = self._index(frame, 0, self._batch.datasets)
+        if _frame_hash(frame, self._record.size, index) != self._record.hash:
             raise damaged(self.path, "it does not match its hash in the manifest.")
 
     def verified(self) -> bytearray:
@@ -262,8 +276,8 @@ class StoredFile(Blob):
             raise damaged(self.path, "it does not match its hash in the manifest.")
         return data
 
-    def _index(self, first: int, count: int) -> np.ndarray:
-        data = self._frame.read(self._record.index + first * _ENTRY_BYTES, count * _ENTRY_BYTES)
+    def _index(self, frame: Blob, first: int, count: int) -> np.ndarray:
+        data = frame.read(self._record.index + first * _ENTRY_BYTES, count * _ENTRY_BYTES)
         index = np.frombuffer(data, _INDEX_DTYPE).reshape(count, _INDEX_COLUMNS)
         size = self._record.size
         if ((index < 0) | (index > size)).any() or (index[:, 0] + index[:, 1] > size).any():

@@ -147,7 +147,7 @@ class HostFiles(Sink):
 
         @functools.cache
         def placed(host: int) -> Placed:
-            return self._new[host].place(position, host_dataset(table, array, self._layout, host))
+            return self._new[host].place(position)
 
         def write(shard: int, row: int, data: memoryview) -> None:
             host, segment = divmod(shard, self._layout.shards_per_host)

@@ -114,7 +114,8 @@ def test_a_cluster_needs_no_shared_directory(cli, s3, values):
         Path(f"machine-{rank}").mkdir()
     program = ["sh", "-c", 'cd "machine-$RANK" && TMPDIR=$PWD exec "$@"', "sh", *EMBTOOL]
     line = f"reshard {s3}/t.npy {s3}/new.emb --topology v6e-16 --memory 64MiB"
-    Job(line, size=2, program=program).result()
+    job = Job(line, size=2, program=program)
+    assert job.wait() == [0, 0], job.outputs
     assert total(s3.requests(), "down") < 2.05 * SIZE  # They shared the first pass.
     assert not list(Path().glob("machine-*/*"))
     assert_holds(f"{s3}/new.emb", values)

@@ -171,7 +171,7 @@ def test_a_temporary_object_that_changes_is_noticed():
 def plan_between(source_shards, shards, files, size=1 << 36):
     row_type = RowType(np.dtype("f4"), (64,))
     source = Placement(size // 256, source_shards, interleaved=source_shards > 1)
-    reader = ShardedRows(source, row_type, None, None, costs=BUCKET)
+    reader = ShardedRows(source, row_type, lambda shard: (0, 0), None, costs=BUCKET)
     transfer = Transfer([reader], None, Placement(source.rows, shards, interleaved=True), 16, files)
     return FileOrder([transfer], 512 * MIB, BUCKET, ALONE, sequential=False).plan()
 
