@@ -55,9 +55,9 @@ class ShardedRows(RowReader):
         def where(shard: Index) -> tuple[Index, Index]:
             return shard, shard - shard  # Each starts at row 0 of its own part.
 
-        unpacks = shards[0].unpacks
-        if unpacks:
-            unpacks = Packing(unpacks.chunks * len(shards), unpacks.chunk_bytes)
+        packings = {shard.unpacks for shard in shards if shard.unpacks}
+        largest = max((item.chunk_bytes for item in packings), default=0)
+        unpacks = Packing(sum(item.chunks for item in packings), largest) if packings else None
         row_type, costs = shards[0].row_type, slowest(shards)
         return cls(placement, row_type, where, shards.__getitem__, unpacks=unpacks, costs=costs)
 

@@ -19,7 +19,7 @@ from embtool.storage.interface import Location
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed
 from embtool.tableset.datafile import Blank, NewFile
 from embtool.tableset.files import SetFiles
-from embtool.tableset.manifest import Batch, FileRecord, StoredTable
+from embtool.tableset.manifest import Batch, FileRecord, StoredTable, file_name
 
 _FILE_OVERHEAD, _DATASET_OVERHEAD = 4096, 1024  # HDF5's metadata, roughly.
 
@@ -115,7 +115,7 @@ class HostFiles(Sink):
         return replace(plan, scratch_bytes=plan.scratch_bytes + held)
 
     def _path(self, host: int) -> Location:
-        return self._set_files.path_for(self._tables[0].base, host)
+        return self._set_files.root / file_name(self._tables[0].base, host)
 
     def _checksum_bytes(self, table: StoredTable) -> int:
         spec = table.spec
@@ -165,7 +165,7 @@ class HostFiles(Sink):
             ]
             if blank is None or datasets != shapes:
                 blank, shapes = Blank.of(datasets, self._order), datasets
-            path = self._path(host)
+            path = self._set_files.path_for(self._tables[0].base, host)
             self._new[host] = NewFile(path, self._seed, host, blank)
             paths.append(path)
         self.written_here = paths

@@ -45,7 +45,7 @@ def total(requests, direction):
         ("t.emb", "--topology v6e-8", 1, 50),
         ("t.emb", "--topology v5p-32", 1, 60),
         ("t.npy", "--topology v6e-8 --memory 128MiB", 2, 100),
-        ("t.emb", "--shards 1024 --hosts 64 --strategy mod --memory 64MiB", 2, 200),
+        ("t.emb", "--shards 2048 --hosts 64 --strategy mod --memory 32MiB", 2, 300),
     ],
 )
 def test_a_reshard_asks_for_about_what_its_plan_says(cli, s3, values, source, layout, passes, most):

@@ -163,8 +163,8 @@ def test_a_temporary_object_that_changes_is_noticed():
         def put(self, key, data, *, if_absent):
             super().put(key, data[::-1], if_absent=if_absent)
 
+    source, shape = stored(Placement(500), 1), Placement(500, 16, interleaved=True)
     with pytest.raises(SystemFailure, match=r"temporary object .* has changed"):
-        source, shape = stored(Placement(500), 1), Placement(500, 16, interleaved=True)
         write_files([source], shape, 1, False, 100_000, 1, Flipping())
 
 

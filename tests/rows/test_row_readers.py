@@ -13,9 +13,10 @@ from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.layout.placement import Placement
 from embtool.ops.move.dtypes import Conversion
 from embtool.ops.sources import ALL, open_source
-from embtool.rows.readers import ConstantRows, ConvertedRows, MemoryRows, OffsetRows
+from embtool.rows.readers import ConstantRows, ConvertedRows, MemoryRows, OffsetRows, Packing
 from embtool.rows.sharded import OneShard, ShardedRows
 from embtool.rows.sorting.reorder import ExtendedRows, MovedRows
+from embtool.storage.interface import Costs
 from embtool.tables.table import RowType
 from tests.support import assert_same_bits, random_rows
 
@@ -118,12 +119,14 @@ def test_ranges_and_ids_give_the_same_rows(name):
     assert_same_bits(reader.take(ids), expected[ids])
 
 
-@pytest.mark.parametrize("unpacks", [False, True])
+@pytest.mark.parametrize("unpacks", [None, Packing(2, 100)])
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_wrappers_keep_the_hints_that_still_hold(name, unpacks):
     inner = MemoryRows(VALUES)
     inner.placement, inner.unpacks = Placement(60, 5, interleaved=True), unpacks
+    inner.costs = Costs(concurrency=2)
     reader, _ = WRAPPERS[name](inner)
-    assert reader.unpacks == unpacks
+    assert bool(reader.unpacks) == bool(unpacks)
+    assert reader.costs == inner.costs
     keeps_ids = name in ("converted", "narrowed", "widened")
     assert (reader.placement == inner.placement) == keeps_ids

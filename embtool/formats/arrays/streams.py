@@ -11,7 +11,7 @@ import numpy as np
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
-from embtool.layout.placement import Block
+from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import RowReader
 from embtool.storage.publishing import Output
 from embtool.tables.dtypes import raw_bytes
@@ -23,6 +23,7 @@ class StreamSink(Sink):
     """Writes `prologue`, then each array's bytes to the stream that `start_array` returns."""
 
     sequential = True
+    ends_with_rows = True  # So a bucket can complete the file at once, and free its buffer.
     stream: BinaryIO
 
     def __init__(
@@ -33,8 +34,11 @@ class StreamSink(Sink):
         self._prologue = prologue
         self._waiting = iter(readers)
         self._current: tuple[str, BinaryIO] | None = None
+        path = (lambda _: output.staging) if self.ends_with_rows else None
         self.transfers = [
-            Transfer.in_id_order([reader], functools.partial(self._write, key))
+            Transfer(
+                [reader], functools.partial(self._write, key), Placement(reader.rows), path=path
+            )
             for key, reader in readers.items()
         ]
         self.nbytes = sum(item.nbytes + _HEADER_BYTES for item in self.transfers)
@@ -60,6 +64,7 @@ class StreamSink(Sink):
 class ZipSink(StreamSink):
     """Writes a zip archive. Its `start_array` returns `member`, after any `start_member`."""
 
+    ends_with_rows = False
     member: BinaryIO
 
     def __init__(self, output: Output, readers: Mapping[str, RowReader]) -> None:
