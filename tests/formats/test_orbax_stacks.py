@@ -258,6 +258,8 @@ def test_stacks_are_carried_if_only_a_dense_table_is_picked(cli):
 def test_a_learning_rate_schedule_keeps_its_tag_and_its_own_stack(cli):
     def table(name, rate):
         schedule = {"class_name": "ExponentialDecay", "config": {"decay_rate": rate}}
+        if name == "b":
+            schedule["shared_object_id"] = 7
         optimizer = {"class_name": "Adagrad", "config": {"learning_rate": schedule}}
         return {"name": name, "vocabulary_size": 90, "embedding_dim": 8, "optimizer": optimizer}
 

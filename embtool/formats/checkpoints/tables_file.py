@@ -261,9 +261,15 @@ def _optimizer(item: Any, where: str) -> Optimizer:
         if isinstance(options.get(theirs), int | float) and math.isfinite(options[theirs])
     }
     if isinstance(schedule := options.get("learning_rate"), dict):
-        text = json.dumps(schedule, sort_keys=True)
+        unmarked = json.loads(json.dumps(schedule), object_hook=_unmarked)
+        text = json.dumps(unmarked, sort_keys=True)
         settings[SCHEDULE] = hashlib.sha256(text.encode()).hexdigest()[:12]
     return Optimizer(name.lower(), {**kind.defaults, **settings})
+
+
+def _unmarked(item: Mapping[str, object]) -> dict[str, object]:
+    """Keras marks a shared object in every place but the first, so the marks would mislead."""
+    return {key: value for key, value in item.items() if key != "shared_object_id"}
 
 
 def _groups(

@@ -77,7 +77,6 @@ class CheckpointWriter(Sink):
         # A table that is new to a keras-rs model is named as the others are.
         self._keras_prefix = next(filter(None, (it.keras_prefix for it in origins.values())), None)
         self._root = self.outputs[0].staging
-        self.outputs[0].marks = [self._root / COMMIT_MARK]
         if self._root.scheme == "s3":
             log.warning(
                 "on s3://, Orbax takes a step for finished as soon as it appears: do not start a "
@@ -102,6 +101,9 @@ class CheckpointWriter(Sink):
             self.outputs.append(destination.folder(destination.path / MANAGER_FOLDER))
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._small_files = self._step.files(destination) | own
+        # An item may be restored by its own path. The step's mark comes first, since it decides.
+        marks = [name for name in self._small_files if name.endswith(f"/{COMMIT_MARK}")]
+        self.outputs[0].marks = [self._root / name for name in (COMMIT_MARK, *marks)]
         self.files += len(self._small_files)
         self.nbytes += sum(reader.rows for reader in self._small_files.values())
 
