@@ -109,8 +109,8 @@ def open_inputs(
     others = []
     for name in names:
         path, version = split_version(name)
-        if (table_set := TableSet(path)).exists():
-            sources.append(table_set.snapshot(version).source(str(name)))
+        if snapshot := TableSet(path).find(version):
+            sources.append(snapshot.source(str(name)))
         else:
             others.append((path.pinned(), version))
     if others:
