@@ -196,7 +196,7 @@ TRAINERS = [
     *(sparsecore, tensorflow_v1, keras, optax),
     *(sparsecore, tensorflow_v2, keras_rs, tensorflow_v3),
 ]
-DRAWS = int(os.environ.get("EMBTOOL_DRAWS", 16))
+DRAWS = int(os.environ.get("EMBTOOL_DRAWS", 32))  # Each takes about a second.
 
 
 def draw(seed):

@@ -73,7 +73,9 @@ def slots_for(table: SourceTable, target: Table) -> tuple[dict[str, RowReader], 
     if own and wanted and (converted := _converted(table.with_spec(optimizer=own), wanted)):
         table, outcome = converted, "converted"
     elif _name(own) != _name(wanted):
-        if spec.slots or target.slots:
+        if target.slots and not (own or spec.slots):
+            log.warning(f"{what}: the source has no slots, so the template's stay")
+        elif spec.slots or target.slots:
             log.warning(
                 f"{what}: the source's {_described(spec, own)} is not equivalent to the template's "
                 f"{_described(target, wanted)}, so only the parameters are copied"
@@ -111,8 +113,8 @@ def _name(optimizer: Optimizer | None) -> str | None:
 
 
 def _described(table: Table, optimizer: Optimizer | None) -> str:
-    slots = f"({listed(table.slots) or 'no slots'})"
-    return f"{optimizer.name} {slots}" if optimizer else f"unknown optimizer {slots}"
+    name = optimizer.name if optimizer else "optimizer"
+    return f"{name} ({listed(table.slots) or 'no slots'})"
 
 
 def _fits(given: RowType, own: RowType) -> bool:
