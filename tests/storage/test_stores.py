@@ -130,3 +130,17 @@ def test_a_name_that_is_taken_is_kept_where_renames_cannot_refuse(monkeypatch, h
         "theirs": "theirs",
         "free": "mine",
     }
+
+
+@pytest.mark.parametrize("can_refuse_to_replace", [True, False])
+def test_put_if_absent_has_one_winner_without_hard_links(monkeypatch, can_refuse_to_replace):
+    def no_link(*_):
+        raise OSError(fs.NO_LINKS[0], "no links")
+
+    monkeypatch.setattr(os, "link", no_link)
+    if not can_refuse_to_replace:
+        monkeypatch.setattr(fs, "_renameat2", lambda *_: False)
+    locate("x").put(b"first", if_absent=True)
+    with pytest.raises(FileExistsError):
+        locate("x").put(b"second", if_absent=True)
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"x": "first"}
