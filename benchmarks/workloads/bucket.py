@@ -85,7 +85,7 @@ def _reshards(bucket: Bucket, scratch: Path, rows: int) -> Iterator[Result]:
 def _scattered(bucket: Bucket, scratch: Path, rows: int) -> Iterator[Result]:
     name, gradients = f"{bucket}/v5p-16.emb", scratch / "gradients.npz"
     ids = np.random.default_rng(0).choice(rows, 10_000, replace=False)
-    np.savez(gradients, ids=ids, gradients=np.ones((len(ids), DIM), np.float32))
+    np.savez(gradients, ids=ids, grads=np.ones((len(ids), DIM), np.float32))
     for work, arguments, most in (
         ("`update` of 10,000 scattered ids", ("update", name, gradients, "--lr", 0.1), 1500),
         ("`inspect`", ("inspect", name), 10),

@@ -1,9 +1,11 @@
 """The one way out: check, plan, write aside and publish anything but a commit to a set."""
 
 import contextlib
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
@@ -17,6 +19,7 @@ from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal, hidden_beside
 from embtool.storage.publishing import Output, check_places, is_unfinished, new_token, publishing
+from embtool.storage.threads import concurrently
 from embtool.tableset import TableSet
 
 Details = TypeVar("Details", bound=Mapping[str, object], covariant=True)
@@ -64,9 +67,12 @@ def check_outputs(outputs: Sequence[Output], inputs: Sequence[Location], run: Ru
     def check() -> None:
         check_places(outputs, inputs)
         force = run.force or is_unfinished(outputs)
-        for output in outputs:
-            _check_harms_no_set(output)
-            output.check_free(force)
+        checks = [
+            call
+            for output in outputs
+            for call in (partial(_check_harms_no_set, output), partial(output.check_free, force))
+        ]
+        concurrently(outputs[0].location.store.costs, operator.call, checks)
 
     run.group.from_chief(check)
 

@@ -88,13 +88,17 @@ class ShardedRows(RowReader):
         # NumPy radix-sorts 16-bit keys.
         keys = shards.astype(np.uint16) if self.placement.shards <= 1 << 16 else shards
         order = np.argsort(keys, kind="stable")
-        parts, firsts = self._where(shards[order])
+        shards = shards[order]
+        starts = np.flatnonzero(starts_of_runs(shards))
+        counts = np.diff(starts, append=len(shards))
+        parts, firsts = (np.repeat(item, counts) for item in self._where(shards[starts]))
         rows = rows[order] + firsts
 
         def read_piece(some: slice) -> None:
             reader = self._part(int(parts[some.start]))
             # A run of compressed rows would have the next chunks decoded before they are needed.
-            out[order[some]] = (reader.take if self.unpacks else reader.fetch)(rows[some])
+            values = (reader.take if self.unpacks else reader.fetch)(rows[some])
+            as_items(out)[order[some]] = as_items(values.astype(out.dtype, copy=False))
 
         pieces = (
             slice(done, min(done + self.chunk_rows, stop))

@@ -48,16 +48,16 @@ class Output:
 
     def check_free(self, force: bool) -> None:
         """Refuse to write over anything without `force`, and ever to put a file over a folder."""
-        if self.is_stdout:
-            return
         location = self.location
-        if location.is_folder() and not self.is_folder:
+        if self.is_stdout or (info := location.stat()) is None:
+            return
+        if info.kind == "folder" and not self.is_folder:
             raise BadInput(
                 f"{location} is a directory, but this output is one file. Name a file in it."
             )
         if location.store.is_remote and len(location.key.parts) == 2 and location.names():
             raise BadInput(f"{location} is a whole bucket, and not empty. Name a folder in it.")
-        if not force and (location.is_file() or location.names()):
+        if not force and (info.kind == "file" or location.names()):
             raise already_exists(location)
 
     def stream(self) -> BinaryIO:

@@ -16,8 +16,7 @@ import xxhash
 
 from embtool.containers import hdf5
 from embtool.errors import BrokenSource, Damaged, Problem, damaged
-from embtool.storage import unpacking
-from embtool.storage.caching import SMALL_FILE_BYTES, cached
+from embtool.storage import caching, unpacking
 from embtool.storage.interface import CHUNK_BYTES, Blob, Location, Upload
 from embtool.tables.dtypes import raw_bytes
 from embtool.tableset import versions
@@ -210,7 +209,7 @@ class StoredFile(Blob):
     @property
     def _frame(self) -> Blob:
         """The file, for reading its index and its checksums."""
-        return cached(self) if self._is_remote else self
+        return caching.cached(self) if self._is_remote else self
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
         with self._as_damage():
@@ -236,8 +235,13 @@ class StoredFile(Blob):
         dataset: Dataset,
         table: str | None = None,
         ids_between: Callable[[int, int], tuple[int, int] | None] = lambda start, stop: None,
+        *,
+        cached: bool = False,
     ) -> CheckedRows:
-        """A dataset's reader. `ids_between` names the first and last id of some of its rows."""
+        """A dataset's reader. `ids_between` names the first and last id of some of its rows.
+
+        cached: it is searched often, so from a bucket it is read in pages that are kept.
+        """
         try:
             frame = self._frame
             rows_offset, size, checksums_offset = self._index(frame, position, 1)[0].tolist()
@@ -257,7 +261,8 @@ class StoredFile(Blob):
 
         seed = first_seed(self._batch.seed, self._number, dataset.name)
         placed = Placed(dataset, rows_offset, checksums_offset, seed)
-        return CheckedRows(frame if self.size <= SMALL_FILE_BYTES else self, frame, placed, damage)
+        file = frame if cached or self.size <= caching.SMALL_FILE_BYTES else self
+        return CheckedRows(file, frame, placed, damage)
 
     def check_frame(self) -> None:
         """Check every byte that is not a row: HDF5's metadata, the index and the checksums."""
