@@ -13,6 +13,8 @@ from embtool.tables.bounds import MAX_BATCH_SIZE
 from embtool.tables.table import Table
 
 STACK_MODES = ("keep", "auto", "none")
+# In the `origin` of a table that no trainer has stacked yet, and that each slice stacks anew.
+AUTO_STACKED = "auto_stacked"
 _USUAL_SPARSECORES_PER_DEVICE = 4
 
 
@@ -127,6 +129,10 @@ def _resolve_stacks(
 ) -> tuple[Stack, ...]:
     if mode in (None, "keep"):
         stacks = current.stacks
+        waiting = {table.name: table for table in tables if AUTO_STACKED in table.origin}
+        if waiting and layout.strategy == SPARSECORE:
+            stacks = tuple(stack for stack in stacks if stack.tables[0] not in waiting)
+            stacks += tuple(_auto_stacks(layout, current, list(waiting.values())))
         if mode:  # Chosen by the user, so no longer what auto stacking would do.
             stacks = tuple(replace(stack, auto_budget=None) for stack in stacks)
         if _same_cores(layout, current):

@@ -111,7 +111,7 @@ def plan(
 
 def _open(name: PathLike, pick: Pick, dtype: str) -> Source:
     if not _is_shape(name):
-        return open_whole([name], pick)[0]
+        return open_whole([name], pick, needs_rows=False)[0]
     spec = parse_shape(str(name), dtype)
     table = SourceTable(spec, {PARAMETERS: initial_rows(spec, "zeros", 0)})
     return Source(str(name), "shape", (), {spec.name: table})

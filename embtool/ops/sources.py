@@ -81,11 +81,20 @@ def open_source(name: PathLike, pick: Pick = ALL, everything: bool = False) -> S
     return pick_tables(open_whole([name], pick), pick, everything)[0]
 
 
+def open_shapes(name: PathLike, pick: Pick = ALL) -> Source:
+    """Like `open_source`, for a command that reads no rows. It may be a tables file."""
+    return pick_tables(open_whole([name], pick, needs_rows=False), pick, everything=True)[0]
+
+
 def open_whole(
-    names: Sequence[PathLike | Location], pick: Pick, shard: int | None = None
+    names: Sequence[PathLike | Location],
+    pick: Pick,
+    shard: int | None = None,
+    *,
+    needs_rows: bool = True,
 ) -> list[Source]:
     """Open sources with all of their tables. Files that make one source together become one."""
-    sources, increments = open_inputs(names, pick, shard)
+    sources, increments = open_inputs(names, pick, shard, needs_rows=needs_rows)
     if increments:
         raise BadInput(
             f"{increments[0].name} holds only the rows that changed between two versions, not "
@@ -99,6 +108,8 @@ def open_inputs(
     pick: Pick,
     shard: int | None = None,
     slots: Mapping[str, str] | None = None,
+    *,
+    needs_rows: bool = True,
 ) -> tuple[list[Source], list["Increment"]]:
     """Like `open_whole`, but files from `store --since` are opened too, in their order.
 
@@ -114,9 +125,8 @@ def open_inputs(
         else:
             others.append((path.pinned(), version))
     if others:
-        outside, increments = _open_outside(
-            others, pick, replace(hints_of(pick), shard=shard, slots=slots or {})
-        )
+        hints = replace(hints_of(pick), shard=shard, slots=slots or {})
+        outside, increments = _open_outside(others, pick, hints, needs_rows=needs_rows)
         sources += outside
     for source in sources:
         if len(source.tables) > MAX_TABLES:
@@ -134,12 +144,13 @@ def hints_of(pick: Pick) -> "Hints":
 
 
 def _open_outside(
-    named: Sequence[tuple[Location, int | None]], pick: Pick, hints: "Hints"
+    named: Sequence[tuple[Location, int | None]], pick: Pick, hints: "Hints", *, needs_rows: bool
 ) -> tuple[list[Source], list["Increment"]]:
     from embtool.containers.detect import open_container
     from embtool.containers.part_names import glob_for
     from embtool.formats.arrays.increment import find_increment
     from embtool.formats.catalog import all_formats, recognise
+    from embtool.formats.checkpoints.tables_source import is_tables_file, read_tables_file
 
     sources, increments = [], []
     families: dict[tuple[str, str], list[tuple[Location, Location]]] = {}
@@ -149,6 +160,15 @@ def _open_outside(
             if increment := find_increment(container):
                 _check_has_no_version(path, "an increment", version)
                 increments.append(increment)
+                continue
+            if is_tables_file(container):
+                if needs_rows:
+                    raise BadInput(
+                        f"{container.name} is a tables file, which has shapes but no rows. It "
+                        "serves plan and fdo scan, and describes a checkpoint as --spec."
+                    )
+                _check_has_no_version(path, "a tables file", version)
+                sources.append(_as_read_from([path], read_tables_file(container)))
                 continue
             found = recognise(container)
             if not found.has_versions:
