@@ -16,6 +16,7 @@ from embtool.layout.placement import Block, Index
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows, write_slabs
 from embtool.storage.interface import Location
+from embtool.storage.threads import concurrently
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed
 from embtool.tableset.datafile import Blank, NewFile
 from embtool.tableset.files import SetFiles
@@ -171,7 +172,7 @@ class HostFiles(Sink):
         self.written_here = paths
 
     def finish(self, group: Group) -> None:
-        mine = [vars(file.finish()) for file in self._new.values()]
+        mine = list(map(vars, concurrently(self._costs, NewFile.finish, self._new.values())))
         records = tuple(FileRecord(**record) for theirs in group.collect(mine) for record in theirs)
         datasets = sum(len(table.spec.arrays) for table in self._tables)
         self.batch = Batch(self._seed, datasets, records)
