@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 import pkgutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import embtool.kernels.rules
 from embtool.errors import BadInput, unknown
@@ -27,11 +27,30 @@ def rule_named(name: str) -> Rule:
     return all_rules()[name.lower()]
 
 
-def rule_for_slots(slots: Collection[str]) -> Rule | None:
-    """The optimizer that has exactly these slots, of those that may be inferred."""
-    rules = (rule for rule in all_rules().values() if rule.inferred)
-    fitting = [rule for rule in rules if slots and set(rule.slots) == set(slots)]
-    return fitting[0] if len(fitting) == 1 else None
+def has_slots_of(table: Table, rule: Rule) -> bool:
+    """Whether the table has each of the rule's slots, in a shape that the rule can step."""
+    return all(
+        slot in table.arrays and rule.takes(slot, table.arrays[slot].shape, table.dim)
+        for slot in rule.slots
+    )
+
+
+def rules_fitting(table: Table) -> list[Rule]:
+    """The optimizers that have exactly the table's slots, in their shapes."""
+    rules = (rule for rule in all_rules().values() if rule.slots.keys() == {*table.slots})
+    return [rule for rule in rules if has_slots_of(table, rule)]
+
+
+def rule_for_slots(table: Table) -> Rule | None:
+    """The optimizer that the table's slots name, of those that may be inferred."""
+    fitting = [rule for rule in rules_fitting(table) if rule.inferred and rule.slots]
+    # In a table of one column, a per-row rule is the same as its full one.
+    return min(fitting, key=lambda rule: len(rule.per_row), default=None)
+
+
+def wanted_shape(rule: Rule, slot: str) -> str:
+    """The shape that a slot must have, in words."""
+    return "with one number a row" if slot in rule.per_row else "of the table's shape"
 
 
 def knobs_of(rule: Rule) -> dict[str, Knob]:
@@ -85,10 +104,10 @@ def settings_for_step(
         )
     for slot in rule.slots:
         row = table.arrays.get(slot)
-        if row is None or row.shape != (table.dim,) or not is_float(row.dtype):
+        if row is None or not rule.takes(slot, row.shape, table.dim) or not is_float(row.dtype):
             raise BadInput(
-                f"table {table.name!r} has no slot {slot!r} of floats in its own shape, "
-                f"which {rule.name} needs."
+                f"table {table.name!r} has no slot {slot!r} of floats "
+                f"{wanted_shape(rule, slot)}, which {rule.name} needs."
             )
     for slot in rule.slots:
         if f"initial_{slot}" in overrides:

@@ -90,9 +90,11 @@ class Rule:
     `apply(parameters, slots, gradient, settings, step)` returns the new parameters and slots of
     some rows. `step` counts the steps taken before this one.
 
-    `nonnegative` names the slots that no step can make negative. `extras` are settings that are
-    recorded only when given. Giving a key of `implies` also gives its settings, unless they are
-    given too. A rule that is not `inferred` is never chosen from its slots alone.
+    `nonnegative` names the slots that no step can make negative. A slot in `per_row` has one value
+    a row, or one for each of several equal blocks of columns; `apply` gets it as `[rows, blocks]`.
+    `extras` are settings that are recorded only when given. Giving a key of `implies` also gives
+    its settings, unless they are given too. A rule that is not `inferred` is never chosen from its
+    slots alone.
     """
 
     name: str
@@ -103,6 +105,17 @@ class Rule:
     extras: Mapping[str, Knob] = field(default_factory=dict)
     implies: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
     inferred: bool = True
+    per_row: tuple[str, ...] = ()
+
+    def slot_shape(self, slot: str, dim: int) -> tuple[int, ...]:
+        """The shape of a row of a new slot."""
+        return () if slot in self.per_row else (dim,)
+
+    def takes(self, slot: str, shape: tuple[int, ...], dim: int) -> bool:
+        """Whether the rule can step a slot whose rows have this shape."""
+        if slot in self.per_row and len(shape) == 1:
+            return shape == (1,) or (0 < shape[0] < dim and dim % shape[0] == 0)
+        return shape == self.slot_shape(slot, dim)
 
 
 def math_of(values: Array) -> ModuleType:
@@ -131,6 +144,16 @@ def root_with_epsilon(values: Array, settings: Settings) -> Array:
 def average(old: Array, new: Array, decay: Array) -> Array:
     """An exponential moving average, one step on."""
     return decay * old + (1 - decay) * new
+
+
+def block_means(values: Array, slot: Array) -> Array:
+    """The mean of each block of columns that shares a value of a per-row slot."""
+    return values.reshape(*slot.shape, -1).mean(axis=2)
+
+
+def spread(slot: Array, like: Array) -> Array:
+    """Each value of a per-row slot, repeated over its block of columns."""
+    return slot.repeat(like.shape[1] // slot.shape[1], axis=1)
 
 
 def shrunk(values: Array, by: Array) -> Array:

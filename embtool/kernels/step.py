@@ -31,12 +31,17 @@ class Program:
 
     variants: the settings that are not traced.
     dtypes: the name and stored dtype of each array in `state`.
+    ends: the column at which each of them ends.
     """
 
     rule: Rule
     variants: tuple[tuple[str, Setting], ...]
     dtypes: tuple[tuple[str, str], ...]
-    dim: int
+    ends: tuple[int, ...]
+
+    @property
+    def dim(self) -> int:
+        return self.ends[0]
 
 
 @functools.partial(_jit, donate_argnames="sums")
@@ -87,7 +92,7 @@ def _stepped(
     rows: jax.Array, gradient: jax.Array, settings: Settings, step: jax.Array, program: Program
 ) -> jax.Array:
     dtypes = dict(program.dtypes)
-    parts = jnp.split(rows[:, : len(dtypes) * program.dim], len(dtypes), axis=1)
+    parts = jnp.split(rows, program.ends, axis=1)[:-1]
     arrays = dict(zip(dtypes, parts, strict=True))
     parameters, slots = full_step(
         program.rule, arrays.pop(PARAMETERS), arrays, gradient, settings, step

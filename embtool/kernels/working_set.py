@@ -1,5 +1,8 @@
 """Rows with their slots on one device, and feeding steps to them."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -38,16 +41,18 @@ class Kernel:
         self.dim = table.dim
         self.chunk = chunk_rows(table.dim)
         self.arrays = (PARAMETERS, *rule.slots)
+        self._shapes = [table.arrays[name].shape for name in self.arrays]
+        ends = tuple(itertools.accumulate(map(math.prod, self._shapes)))
         multiple = _WIDTH_MULTIPLES.get(device.platform, 1)
         self.sums_width = round_up(table.dim, multiple)
-        self.state_width = round_up(len(self.arrays) * table.dim, multiple)
+        self.state_width = round_up(ends[-1], multiple)
         traced = {name for name in settings if is_traced(rule, name)}
         self.numbers = {name: dtype.type(settings[name]) for name in traced}
         self.program = Program(
             rule,
             tuple(sorted(item for item in settings.items() if item[0] not in traced)),
             tuple((name, table.arrays[name].dtype.name) for name in self.arrays),
-            table.dim,
+            ends,
         )
 
     def precision(self) -> AbstractContextManager[object]:
@@ -62,8 +67,12 @@ class Kernel:
         return memory[start : start + size].view(self.dtype).reshape(-1, width)
 
     def split(self, state: np.ndarray) -> dict[str, np.ndarray]:
-        dim = self.dim
-        return {name: state[:, at * dim : (at + 1) * dim] for at, name in enumerate(self.arrays)}
+        """A view of each array's columns, in the array's own shape."""
+        parts = np.split(state, self.program.ends, axis=1)[:-1]
+        return {
+            name: part if shape else part[:, 0]
+            for name, shape, part in zip(self.arrays, self._shapes, parts, strict=True)
+        }
 
 
 class WorkingSet:
@@ -158,7 +167,8 @@ class WorkingSet:
             return None
         row = int(rows.argmax())
         column = int(np.isfinite(state[row]).argmin())
-        return int(self._ids[row]), self._kernel.arrays[column // self._kernel.dim]
+        array = bisect.bisect_right(self._kernel.program.ends, column)
+        return int(self._ids[row]), self._kernel.arrays[array]
 
     def _finite_rows(self, state: np.ndarray) -> np.ndarray:
         rows, finite = state[: len(self._ids)], np.ones(len(self._ids), bool)

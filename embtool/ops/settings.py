@@ -52,18 +52,14 @@ def _choose_rule(spec: Table, name: str | None) -> tuple[Rule | None, Mapping[st
         return rule, own.settings if own and own.name == rule.name else optimizers.defaults_of(rule)
     if own is not None:
         return rule_of(spec), own.settings
-    if (fitting := optimizers.rule_for_slots(spec.slots)) is None:
+    if (fitting := optimizers.rule_for_slots(spec)) is None:
         return None, {}
     defaults = optimizers.defaults_of(fitting)
     return fitting, {key: value for key, value in defaults.items() if key != "lr"}
 
 
 def _warn_of_inference(spec: Table, rule: Rule, chosen: Optimizer) -> None:
-    alike = [
-        other.name
-        for other in optimizers.all_rules().values()
-        if other is not rule and other.slots.keys() == rule.slots.keys()
-    ]
+    alike = [other.name for other in optimizers.rules_fitting(spec) if other is not rule]
     message = (
         f"table {spec.name!r} records no optimizer, so it gets {rule.name} from its slots, "
         "with defaults for the settings not given"
@@ -107,9 +103,11 @@ def _with_slots(table: SourceTable, rule: Rule, *, fill: bool) -> SourceTable:
             f"table {spec.name!r} has only some of {rule.name}'s slots: {listed(missing)} missing. "
             "Give all of them, or none to start from their initial values."
         )
-    row_type = RowType(arithmetic_dtype(spec.dtype), (spec.dim,))
-    values = initial_slots(spec)
-    initial = {slot: ConstantRows(spec.rows, row_type, values[slot]) for slot in missing}
+    dtype, values = arithmetic_dtype(spec.dtype), initial_slots(spec)
+    initial = {
+        slot: ConstantRows(spec.rows, RowType(dtype, rule.slot_shape(slot, spec.dim)), values[slot])
+        for slot in missing
+    }
     readers = {**table.readers, **initial}
     in_order = [PARAMETERS, *rule.slots, *readers]
     return table.with_readers({name: readers[name] for name in in_order})

@@ -34,16 +34,20 @@ VARIANTS = [
     ),
     Optimizer("adagrad", {"lr": 0.3}),
     Optimizer("proximal_adagrad", {"lr": 0.3}),
+    Optimizer("adagrad", {"lr": 0.3, "epsilon": 0.1, "epsilon_inside_sqrt": True}),
+    Optimizer("adagrad", {"lr": 0.3, "epsilon": 0.1}),
+    Optimizer("adagrad_momentum", {"lr": 0.3, "epsilon": 0.1}),
+    *(Optimizer(name, {"lr": 0.3}) for name in ("rowwise_adagrad", "adam", "partial_rowwise_adam")),
 ]
 
 
 def trained(table):
     rule, settings = settings_for_step(table.spec, {})
-    slots = {name: jnp.asarray(reader.slice(0, 4)) for name, reader in table.readers.items()}
+    slots = {name: jnp.asarray(it.slice(0, 4)).reshape(4, -1) for name, it in table.readers.items()}
     parameters = slots.pop("parameters")
     for step in range(3):
         parameters, slots = rule.apply(
-            parameters, slots, jnp.asarray(random_rows(4, 3, 10 + step)), settings, step
+            parameters, slots, jnp.asarray(random_rows(4, 6, 10 + step)), settings, step
         )
     return np.asarray(parameters)
 
@@ -55,8 +59,11 @@ def test_training_goes_on_alike_just_where_it_is_said_to(way):
     optimizers = [item for item in VARIANTS if way.source.covers(item)]
     assert optimizers
     for optimizer in optimizers:
-        names = ("parameters", *all_rules()[optimizer.name].slots)
-        readers = {name: MemoryRows(abs(random_rows(4, 3, n))) for n, name in enumerate(names)}
+        rule = all_rules()[optimizer.name]
+        readers = {
+            name: MemoryRows(abs(random_rows(4, 2 if name in rule.per_row else 6, seed)))
+            for seed, name in enumerate(("parameters", *rule.slots))
+        }
         table = SourceTable.of("t", readers, optimizer=optimizer)
         converted = way.applied(table)
         assert way.target.covers(converted.spec.optimizer)

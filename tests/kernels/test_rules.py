@@ -5,6 +5,7 @@ import pytest
 
 import embtool
 from embtool.kernels.optimizers import all_rules, defaults_of, rule_for_slots
+from embtool.tables.table import RowType, Table
 from tests.support import ROOT, arrays_of, assert_same_bits, files_under
 from tests.support.update_model import random_steps, stepped
 
@@ -113,9 +114,16 @@ def test_slots_that_the_rule_does_not_know_move_unchanged(cli):
 
 
 def test_slots_name_a_rule_only_where_that_is_no_guess():
-    assert rule_for_slots(["mom", "ms"]).name == "rmsprop"
-    assert rule_for_slots(["accumulators"]).name == "adagrad"
-    assert rule_for_slots([]) is None
+    def named(dim=4, **shapes):
+        arrays = {"parameters": (dim,), **shapes}
+        table = Table("t", 1, {key: RowType(np.dtype("f4"), it) for key, it in arrays.items()})
+        return getattr(rule_for_slots(table), "name", None)
+
+    assert named(mom=(4,), ms=(4,)) == "rmsprop"
+    assert named(accumulators=(4,)) == named(1, accumulators=(1,)) == "adagrad"
+    assert named(accumulators=()) == named(accumulators=(2,)) == "rowwise_adagrad"
+    assert named(momenta=(4,), velocities=()) == "partial_rowwise_adam"
+    assert named() is named(accumulators=(3,)) is None
 
 
 def test_a_step_may_not_spoil_a_row_but_may_touch_a_spoiled_one(cli):

@@ -33,7 +33,8 @@ def kernels(device):
     cases = [(name, "float32", {}) for name in all_rules()]
     for name, dtype, given in [*cases, ("adam", "bfloat16", COMMON), ("sgd", "float16", {})]:
         arrays = {"parameters": RowType(dtype_named(dtype), (DIM,))}
-        arrays |= dict.fromkeys(all_rules()[name].slots, RowType(FLOAT, (DIM,)))
+        rule = all_rules()[name]
+        arrays |= {slot: RowType(FLOAT, rule.slot_shape(slot, DIM)) for slot in rule.slots}
         table = Table("t", ROWS, arrays, Optimizer(name, {"lr": 0.1, **given}))
         kernel = Kernel(table, *settings_for_step(table, {}), FLOAT, device)
         state, sums = shaped((ROWS, kernel.state_width)), shaped((TOUCHED, kernel.sums_width))

@@ -85,6 +85,26 @@ def f2a(w, g, h, step, a, n):
     return w - h.lr * (f * g / a**0.5 + h.l1 * np.sign(w) + h.l2 * w), a, n
 
 
+def _block_means(g, state):
+    return np.reshape([block.mean() for block in np.split(g, np.size(state))], np.shape(state))
+
+
+def _by_column(state, w):
+    return np.ravel(state)[np.arange(len(w)) * np.size(state) // len(w)]
+
+
+def rowwise_adagrad(w, g, h, step, a):
+    g = g + getattr(h, "l2", 0) * w
+    a = a + _block_means(g**2, a)
+    return w - h.lr * g / (_by_column(a, w) ** 0.5 + h.epsilon), a
+
+
+def partial_rowwise_adam(w, g, h, step, m, v):
+    m, v = h.beta1 * m + (1 - h.beta1) * g, h.beta2 * v + (1 - h.beta2) * _block_means(g**2, v)
+    first, second = 1 - h.beta1 ** (step + 1), 1 - h.beta2 ** (step + 1)
+    return w - h.lr * (m / first) / ((_by_column(v, w) / second) ** 0.5 + h.epsilon), m, v
+
+
 def stepped(name, settings, arrays, ids, grads):
     """The arrays after the steps `ids` `[steps, n]` with `grads`, rounded after each."""
     h, arrays = SimpleNamespace(**settings), {key: value.copy() for key, value in arrays.items()}

@@ -1,21 +1,25 @@
 """Optimizer rules that take the same steps, and how one's slots become the other's."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from embtool.engine.source import SourceTable
-from embtool.errors import BadInput
-from embtool.kernels.optimizers import all_rules, knobs_of
+from embtool.errors import BadInput, log
+from embtool.kernels.common import COMMON_SETTINGS
+from embtool.kernels.optimizers import all_rules, has_slots_of, knobs_of
+from embtool.kernels.rule import Rule
 from embtool.rows.readers import ConstantRows, ConvertedRows, RowReader
-from embtool.tables.table import PARAMETERS, SCHEDULE, Optimizer, Setting
+from embtool.tables.table import PARAMETERS, SCHEDULE, Optimizer, RowType, Setting, Table
 
 Settings = Mapping[str, Setting]
 Slots = dict[str, RowReader]
+Arrays = Mapping[str, RowType]
 
-# These are no trainer's options but part of its rule, so a format records where they are false.
-_UNLESS_RECORDED: Settings = {"lr_inside_momentum": True, "epsilon_inside_sqrt": True}
+# These are no trainer's options but part of its rule, so a format records any but the default.
+_PARTS_OF_RULE = ("lr_inside_momentum", "epsilon_inside_sqrt")
 
 
 @dataclass(frozen=True)
@@ -49,28 +53,78 @@ class Equivalence:
     def is_exact(self) -> bool:
         return not self.difference
 
-    def applied(self, table: SourceTable) -> SourceTable:
-        """The table under the target's rule."""
+    def applied(self, table: SourceTable, like: Arrays | None = None) -> SourceTable:
+        """The table under the target's rule. Per-row slots get as many blocks as in `like`."""
         optimizer = Optimizer(self.target.rule, self.settings(_recorded(table)))
         readers = {PARAMETERS: table.readers[PARAMETERS], **self.slots(table)}
+        for slot, shape in self.new_shapes(table.spec, like or {}).items():
+            readers[slot] = _regrouped(readers[slot], shape)
         return table.with_readers(readers).with_spec(optimizer=optimizer)
 
+    def new_shapes(self, table: Table, like: Arrays) -> dict[str, tuple[int, ...]]:
+        """The slots whose values will be shared by other columns than now."""
+        source, target = all_rules()[self.source.rule], all_rules()[self.target.rule]
+        shapes = {
+            slot: _shape_like(target, slot, table.dim, like)
+            for slot in (*source.per_row, *target.per_row)
+        }
+        return {slot: shape for slot, shape in shapes.items() if shape != table.arrays[slot].shape}
 
-def equivalence_to(table: SourceTable, target: Optimizer) -> Equivalence | None:
+
+def equivalence_to(
+    table: SourceTable, target: Optimizer, like: Arrays | None = None
+) -> Equivalence | None:
     """The way to `target`. None if there is no way, or if the slots mean the same to it already.
 
-    A setting that `target` does not record is taken to be the table's.
+    A setting that `target` does not record is taken to be the table's. `like` has the arrays of
+    the table that will take its place.
     """
     optimizer = table.spec.optimizer
     for item in EQUIVALENCES:
-        has_slots = all_rules()[item.source.rule].slots.keys() <= table.readers.keys()
-        if optimizer and has_slots and item.source.covers(optimizer):
-            own = optimizer.settings
-            implied = own if optimizer.name == target.name else item.settings(own)
-            settings = {**implied, **_UNLESS_RECORDED, **target.settings}
-            if item.target.covers(Optimizer(target.name, settings)):
-                return item
+        if not (optimizer and item.target.rule == target.name and item.source.covers(optimizer)):
+            continue
+        if not has_slots_of(table.spec, all_rules()[optimizer.name]):
+            continue
+        if item.source is item.target and not item.new_shapes(table.spec, like or {}):
+            continue
+        own = optimizer.settings
+        implied = own if optimizer.name == target.name else item.settings(own)
+        usual = _only(_with_defaults(Optimizer(target.name)), *_PARTS_OF_RULE)
+        if item.target.covers(Optimizer(target.name, {**implied, **usual, **target.settings})):
+            return item
     return None
+
+
+def with_full_slots(table: SourceTable, trainer: str) -> SourceTable:
+    """The table under the rule that has a value for each column where its own has one a row."""
+    name = table.spec.optimizer.name if table.spec.optimizer else ""
+    if name not in _FULL_RULES or not (way := equivalence_to(table, Optimizer(_FULL_RULES[name]))):
+        return table
+    log.warning(
+        f"table {table.spec.name!r}: {trainer} has no {name}, so it is written as "
+        f"{way.target.rule}, which will train otherwise, as {way.difference}"
+    )
+    return way.applied(table)
+
+
+def _shape_like(rule: Rule, slot: str, dim: int, like: Arrays) -> tuple[int, ...]:
+    if slot in like and rule.takes(slot, like[slot].shape, dim):
+        return like[slot].shape
+    return rule.slot_shape(slot, dim)
+
+
+def _regrouped(slot: RowReader, shape: tuple[int, ...]) -> RowReader:
+    """Give each new block of columns the mean of its columns' values, which undoes a repeat."""
+    old, new = math.prod(slot.row_type.shape), math.prod(shape)
+    pieces = math.lcm(old, new)
+
+    def regroup(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        values = rows.reshape(-1, old).repeat(pieces // old, axis=1)
+        if pieces > new:
+            values = values.reshape(len(rows), new, -1).mean(axis=2, dtype=np.float64)
+        return values.reshape(-1, *shape)
+
+    return ConvertedRows(slot, RowType(slot.row_type.dtype, shape), regroup)
 
 
 def _recorded(table: SourceTable) -> Settings:
@@ -143,6 +197,48 @@ def _adagrad_settings(settings: Settings) -> Settings:
     return _only(settings, "lr", SCHEDULE, "initial_accumulators")
 
 
+def _sum_settings(settings: Settings) -> Settings:
+    """From a rule whose sums of squares start at zero, unlike Adagrad's."""
+    shared = _only(settings, "epsilon", *COMMON_SETTINGS)
+    return {"initial_accumulators": 0.0, **_adagrad_settings(settings), **shared}
+
+
+def _sum_settings_to_library(settings: Settings) -> Settings:
+    epsilon = float(settings.get("epsilon", 0)) or _USUAL_EPSILON
+    inside = epsilon if settings.get("epsilon_inside_sqrt") else epsilon**2
+    return {**_sum_settings(settings), "momentum": 0.0, "beta2": 1.0, "epsilon": inside}
+
+
+def _adagrad_settings_to_library(settings: Settings) -> Settings:
+    return _sum_settings_to_library({"initial_accumulators": 0.1, **settings})
+
+
+def _library_settings_to_sum(settings: Settings) -> Settings:
+    return {**_sum_settings(settings), "epsilon": float(settings.get("epsilon", 1e-10)) ** 0.5}
+
+
+def _with_zero_momenta(table: SourceTable) -> Slots:
+    row_type = RowType(table.spec.arrays["accumulators"].dtype, (table.spec.dim,))
+    return {**_slots(table), "momenta": ConstantRows(table.spec.rows, row_type, 0)}
+
+
+def _without_momenta(table: SourceTable) -> Slots:
+    return {slot: reader for slot, reader in _slots(table).items() if slot != "momenta"}
+
+
+def _adam_settings(settings: Settings) -> Settings:
+    shared = _only(settings, "lr", SCHEDULE, "beta1", "beta2", "epsilon")
+    return {**shared, **_only(settings, *COMMON_SETTINGS)}
+
+
+def _is_library_adagrad(settings: Settings) -> bool:
+    return settings["beta2"] == 1 and settings["exponent"] == 2 and not settings["momentum"]
+
+
+def _adagrad(holds: Callable[[Settings], object]) -> Variant:
+    return Variant("adagrad", lambda own: bool(own["update_slots"] and holds(own)))
+
+
 def _rmsprop(**switches: bool) -> Variant:
     return Variant("rmsprop", lambda own: float(own["rho"]) < 1 and switches.items() <= own.items())
 
@@ -180,9 +276,21 @@ def _linears_switched(*, multiplied: bool) -> Equivalence:
 
 
 _LIBRARY_RMSPROP = Variant("adagrad_momentum", _is_library_rmsprop)
-_ADAGRAD = Variant("adagrad", lambda own: not own["epsilon"] and bool(own["update_slots"]))
+_LIBRARY_ADAGRAD = Variant("adagrad_momentum", _is_library_adagrad)
+_ADAGRAD = _adagrad(lambda own: not own["epsilon"])
+_ANY_ADAGRAD = _adagrad(lambda own: True)
+_EPSILON_INSIDE = _adagrad(lambda own: own["epsilon_inside_sqrt"])
+_EPSILON_OUTSIDE = _adagrad(lambda own: own["epsilon"] and not own["epsilon_inside_sqrt"])
+_ROWWISE_ADAGRAD = Variant("rowwise_adagrad", lambda own: True)
+_ADAM = Variant("adam", lambda own: True)
+_ROWWISE_ADAM = Variant("partial_rowwise_adam", lambda own: True)
+_FULL_RULES = {"rowwise_adagrad": "adagrad", "partial_rowwise_adam": "adam"}
+_USUAL_EPSILON = 1e-8  # FBGEMM's, which a checkpoint does not record.
 _UNREGULARIZED = Variant("proximal_adagrad", lambda own: not own["l1"] and not own["l2"])
 _EPSILON_MOVES = "epsilon moves to the other side of the square root"
+_SPREAD = "each column gets its own copy of a value that the row shared"
+_AVERAGED = "columns will share the mean of the values that each had"
+_REGROUPED = "other columns will share a value"
 
 EQUIVALENCES = (
     Equivalence(
@@ -207,7 +315,7 @@ EQUIVALENCES = (
     Equivalence(
         _LIBRARY_RMSPROP,
         _rmsprop(epsilon_inside_sqrt=False, lr_inside_momentum=False),
-        lambda own: {**_library_settings_to_rmsprop(own), **dict.fromkeys(_UNLESS_RECORDED, False)},
+        lambda own: {**_library_settings_to_rmsprop(own), **dict.fromkeys(_PARTS_OF_RULE, False)},
         lambda table: _slots(table, accumulators="ms", momenta="mom"),
         _EPSILON_MOVES,
     ),
@@ -219,4 +327,53 @@ EQUIVALENCES = (
     _linears_switched(multiplied=False),
     Equivalence(_ADAGRAD, _UNREGULARIZED, _adagrad_settings, _slots),
     Equivalence(_UNREGULARIZED, _ADAGRAD, _adagrad_settings, _slots),
+    Equivalence(
+        _adagrad(lambda own: own["epsilon"]),
+        _ADAGRAD,
+        _adagrad_settings,
+        _slots,
+        "it adds no epsilon to its divisor",
+    ),
+    Equivalence(_ADAGRAD, _LIBRARY_ADAGRAD, _adagrad_settings_to_library, _with_zero_momenta),
+    Equivalence(
+        _EPSILON_INSIDE, _LIBRARY_ADAGRAD, _adagrad_settings_to_library, _with_zero_momenta
+    ),
+    Equivalence(
+        _EPSILON_OUTSIDE,
+        _LIBRARY_ADAGRAD,
+        _adagrad_settings_to_library,
+        _with_zero_momenta,
+        _EPSILON_MOVES,
+    ),
+    Equivalence(
+        _LIBRARY_ADAGRAD,
+        _EPSILON_INSIDE,
+        lambda own: {"epsilon": 1e-10, **_sum_settings(own), "epsilon_inside_sqrt": True},
+        _without_momenta,
+    ),
+    Equivalence(
+        _LIBRARY_ADAGRAD,
+        _ANY_ADAGRAD,
+        _library_settings_to_sum,
+        _without_momenta,
+        _EPSILON_MOVES,
+    ),
+    Equivalence(_ROWWISE_ADAGRAD, _ANY_ADAGRAD, _sum_settings, _slots, _SPREAD),
+    Equivalence(_ANY_ADAGRAD, _ROWWISE_ADAGRAD, _adagrad_settings, _slots, _AVERAGED),
+    Equivalence(
+        _ROWWISE_ADAGRAD, _LIBRARY_ADAGRAD, _sum_settings_to_library, _with_zero_momenta, _SPREAD
+    ),
+    Equivalence(
+        _LIBRARY_ADAGRAD, _ROWWISE_ADAGRAD, _library_settings_to_sum, _without_momenta, _AVERAGED
+    ),
+    Equivalence(_ROWWISE_ADAGRAD, _ROWWISE_ADAGRAD, dict, _slots, _REGROUPED),
+    Equivalence(
+        _ROWWISE_ADAM,
+        _ADAM,
+        lambda own: {**_adam_settings(own), "bias_correction": "moments"},
+        _slots,
+        _SPREAD,
+    ),
+    Equivalence(_ADAM, _ROWWISE_ADAM, _adam_settings, _slots, _AVERAGED),
+    Equivalence(_ROWWISE_ADAM, _ROWWISE_ADAM, dict, _slots, _REGROUPED),
 )

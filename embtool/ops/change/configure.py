@@ -7,7 +7,9 @@ from typing import NotRequired, TypedDict
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.equivalents import equivalence_to
 from embtool.kernels import optimizers
+from embtool.kernels.rule import Rule
 from embtool.ops.settings import check_table_ids, configured, rule_of, with_config_read
 from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
@@ -96,16 +98,30 @@ def _changed(
     if optimizer is None:
         return configured(table, None, settings)
     old, rule = rule_of(spec), optimizers.rule_named(optimizer)
-    for slot in rule.slots:
-        if slot in spec.slots and spec.arrays[slot].shape != (spec.dim,) and old is not rule:
-            raise BadInput(
-                f"table {spec.name!r} has a slot {slot!r} with one number a row, "
-                f"but {rule.name} needs one of the table's shape."
-            )
+    if old is not rule:
+        table = _with_shapes_of(rule, table)
     # Only a known optimizer's own slots go: any other array may be all that its owner has.
     dropped = set(old.slots if old else ()).difference(rule.slots)
     readers = {name: reader for name, reader in table.readers.items() if name not in dropped}
     return configured(table.with_readers(readers), optimizer, settings, fill=True)
+
+
+def _with_shapes_of(rule: Rule, table: SourceTable) -> SourceTable:
+    """Repeat or average a slot that is per row to only one of two equivalent rules."""
+    spec, readers = table.spec, dict(table.readers)
+    for slot in rule.slots:
+        if slot not in readers or rule.takes(slot, spec.arrays[slot].shape, spec.dim):
+            continue
+        way = equivalence_to(table, Optimizer(rule.name))
+        if way is None or slot not in way.new_shapes(spec, {}):
+            has = "of the table's shape" if slot in rule.per_row else "with one number a row"
+            raise BadInput(
+                f"table {spec.name!r} has a slot {slot!r} {has}, "
+                f"but {rule.name} needs one {optimizers.wanted_shape(rule, slot)}."
+            )
+        log.warning(f"table {spec.name!r}: its {slot} are converted, so {way.difference}")
+        readers[slot] = way.applied(table).readers[slot]
+    return table.with_readers(readers)
 
 
 def _change(old: Table, new: Table) -> TableChange:

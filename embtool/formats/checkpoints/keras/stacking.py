@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from embtool.engine.plan import Reading
+from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.keras.origin import Origin
 from embtool.formats.checkpoints.keras.sparsecore import stack_of
 from embtool.formats.checkpoints.tables_file import stacks_of
+from embtool.formats.checkpoints.tpu_slots import padding_for, without_zero_accumulators
 from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import pad_stack
@@ -24,8 +26,6 @@ from embtool.storage.unpacking import scratch_for
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import RowType, Table
 
-# Padded columns are trained too, and Adagrad divides by the root of this slot.
-_PADDING = {"accumulators": 0.1}
 _MOST_PASSES = 3  # Regrouping reads the rows twice and writes them once.
 
 
@@ -75,9 +75,10 @@ def stack_arrays(
             "Give them one --dtype, or pass --stack none."
         )
     layout = replace(layout, strategy=SPARSECORE, stacks=(stack,))
+    safe = [without_zero_accumulators(SourceTable(tables[it], readers[it])) for it in stack.tables]
     for array, _ in kinds.pop():
-        members = [readers[name][array] for name in stack.tables]
-        yield _StackRows(stack, tables, members, layout, _PADDING.get(array, 0))
+        members = [table.readers[array] for table in safe]
+        yield _StackRows(stack, tables, members, layout, padding_for(array))
 
 
 class _StackRows(RowReader):

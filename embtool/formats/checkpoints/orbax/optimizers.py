@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.checkpoints.equivalents import equivalence_to
+from embtool.formats.checkpoints.equivalents import equivalence_to, with_full_slots
 from embtool.formats.checkpoints.orbax.checkpoint import DICT_KEY, TUPLE_KEY, Key
 from embtool.formats.checkpoints.orbax.origin import Origin
 from embtool.formats.checkpoints.orbax.spec import OptimizerSpec
@@ -197,6 +197,7 @@ def _slot_names(table: SourceTable) -> list[str]:
 
 def _for_library(table: SourceTable) -> SourceTable:
     """The table under the library's nearest optimizer. Warns of whatever would train otherwise."""
+    table = with_full_slots(table, "jax-tpu-embedding")
     optimizer, what = table.spec.optimizer, f"table {table.spec.name!r}"
     if optimizer is None:
         return table

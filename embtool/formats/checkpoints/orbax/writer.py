@@ -39,6 +39,11 @@ from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
 from embtool.formats.checkpoints.stack_transfers import stack_transfer
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
+from embtool.formats.checkpoints.tpu_slots import (
+    check_stackable,
+    padding_for,
+    without_zero_accumulators,
+)
 from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
 from embtool.formats.interface import Destination
 from embtool.formats.metadata import reading_back
@@ -55,7 +60,6 @@ from embtool.tables.table import PARAMETERS, RowType
 from embtool.units import MIB, ceil_div
 
 _PLAIN_CHUNK_BYTES = 256 * MIB
-_ACCUMULATOR_PADDING = 0.1
 _NOTED = ("shards", "hosts", "topology", "sparsecores_per_device", "batch_size")
 
 
@@ -157,14 +161,15 @@ class CheckpointWriter(Sink):
                 own = next(
                     (name for name, its in item.slot_keys.items() if its == keys), PARAMETERS
                 )
-                # Padded columns are trained too, and Adagrad divides by the root of this slot.
-                fill = _ACCUMULATOR_PADDING if own == "accumulators" else 0
+                check_stackable(item.spec)
+                readers, fill = without_zero_accumulators(item.table).readers, padding_for(own)
                 self._add_rows(
-                    widened(item.table.readers[own], wide, fill),
+                    widened(readers[own], wide, fill),
                     layout.placement(item.spec),
                     grid,
                     range(grid.file_count),
                     (padded, item.spec.name),
+                    fill,
                 )
         return node
 
@@ -192,6 +197,7 @@ class CheckpointWriter(Sink):
         grid: Grid,
         files: range,
         member: tuple[PaddedStack, str] | None = None,
+        fill: float = 0,
     ) -> None:
         def write(number: int, offset: int, data: memoryview) -> None:
             self._uploads[grid.key, files[number]].write(offset, data)
@@ -201,7 +207,7 @@ class CheckpointWriter(Sink):
 
         count = len(files)
         self.transfers.append(
-            stack_transfer(reader, placement, *member, write, count, count, path)
+            stack_transfer(reader, placement, *member, write, count, count, path, fill)
             if member
             else Transfer([reader], into_slices(write), placement, files=count, path=path)
         )
@@ -277,8 +283,8 @@ def _plain_readers(table: SourceTable) -> dict[Leaf, RowReader]:
         if slot in table.readers:
             readers[place.leaf] = place.signed(table.readers[slot])
             continue
-        value = _ACCUMULATOR_PADDING if slot == "accumulators" else 0
-        log.warning(f"table {spec.name!r} has no {slot}, so {place.leaf.path} is set to {value}")
+        value = padding_for(slot)
+        log.warning(f"table {spec.name!r} has no {slot}, so {place.leaf.path} is set to {value:g}")
         row = RowType(dtype_named(place.dtype), (spec.dim,) if place.is_wide else ())
         readers[place.leaf] = ConstantRows(spec.rows, row, value)
     lost = [slot for slot in spec.slots if slot not in origin.slot_leaves]

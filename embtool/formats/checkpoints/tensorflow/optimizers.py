@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from embtool.engine.source import SourceTable
 from embtool.errors import listed, log
-from embtool.formats.checkpoints.equivalents import equivalence_to
+from embtool.formats.checkpoints.equivalents import equivalence_to, with_full_slots
 from embtool.formats.checkpoints.tensorflow import flavours
 from embtool.formats.checkpoints.tensorflow.names import SLOT_NAMINGS, V1, V3
 from embtool.formats.checkpoints.tensorflow.origin import Origin
@@ -37,6 +37,7 @@ _OFF: Mapping[str, Setting] = {
 
 def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
     """The table with slots as TensorFlow means them. Warns of whatever would train otherwise."""
+    table = with_full_slots(table, "TensorFlow")
     spec, optimizer, origin = table.spec, table.spec.optimizer, Origin.of(table.spec)
     if optimizer is None:
         return table

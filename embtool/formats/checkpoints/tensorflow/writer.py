@@ -43,6 +43,11 @@ from embtool.formats.checkpoints.tensorflow.prefixes import (
     newest_in_state,
     split_number,
 )
+from embtool.formats.checkpoints.tpu_slots import (
+    check_stackable,
+    padding_for,
+    without_zero_accumulators,
+)
 from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
 from embtool.formats.interface import Destination
 from embtool.formats.metadata import reading_back
@@ -152,6 +157,8 @@ class Writer(Sink):
 
     def _add_table(self, table: SourceTable, placement: Placement) -> None:
         spec = table.spec
+        if not Origin.of(spec).under_optimizer:  # An optimizer object has its own epsilon.
+            table = without_zero_accumulators(table)
         counts = [placement.shard_rows(shard) for shard in range(placement.shards)]
         # Even one shard is a slice, unless it came whole: that marks the matrix as a table.
         sliced = placement.shards > 1 or Origin.of(spec).sliced
@@ -163,7 +170,8 @@ class Writer(Sink):
             self.transfers.append(Transfer(readers, write, placement, files=files, path=self._path))
 
     def _add_stack(self, stack: Stack, is_like: bool) -> list[protos.TableLayout]:
-        layout, members = self._layout, [self._source.tables[name] for name in stack.tables]
+        layout = self._layout
+        members = [without_zero_accumulators(self._source.tables[name]) for name in stack.tables]
         first, per_chip = members[0].spec, stacks.cores_per_chip(layout)
         _check_alike(stack, members)
         if stack.tables == (stack.name,):
@@ -179,10 +187,11 @@ class Writer(Sink):
             put = self._add_variable(key, row_type, [padded.rows // chips] * chips, sliced=True)
             for table in members:
                 placement, files = layout.placement(table.spec), self._files_for(chips)
-                reader = widened(table.readers[array], row_type, 0)
+                name, fill = table.spec.name, padding_for(array)
+                reader = widened(table.readers[array], row_type, fill)
                 self.transfers.append(
                     stack_transfer(
-                        reader, placement, padded, table.spec.name, put, chips, files, self._path
+                        reader, placement, padded, name, put, chips, files, self._path, fill
                     )
                 )
         return [
@@ -310,6 +319,7 @@ def _check_alike(stack: Stack, members: Sequence[SourceTable]) -> None:
         return flavours.owner_of(table.spec), arrays
 
     for table in members:
+        check_stackable(table.spec)
         if kind(table) != kind(members[0]):
             raise BadInput(
                 f"stack {stack.name!r}: {members[0].spec.name!r} and {table.spec.name!r} differ in "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
@@ -14,7 +15,7 @@ from embtool.rows.readers import ConstantRows, RowReader
 from embtool.tables.dtypes import arithmetic_dtype, is_float
 from embtool.tables.table import Optimizer, RowType, Setting, Table
 
-_STEP_DEPENDENT = ("adam", "laprop", "f2a")
+_STEP_DEPENDENT = ("adam", "partial_rowwise_adam", "laprop", "f2a")
 _BORROWED = ("lr", "momentum", "multiply_linear_by_lr")  # All that conversions read.
 
 
@@ -32,7 +33,7 @@ def described(source: Source, optimizer: str | None, settings: Mapping[str, obje
 
 
 def _rule_by_slots(table: Table) -> Rule | None:
-    return None if table.optimizer else optimizers.rule_for_slots(table.slots)
+    return None if table.optimizer else optimizers.rule_for_slots(table)
 
 
 def _with_optimizer(table: SourceTable, name: str | None) -> SourceTable:
@@ -70,7 +71,8 @@ def slots_for(table: SourceTable, target: Table) -> tuple[dict[str, RowReader], 
     spec, what = table.spec, f"table {target.name!r}"
     own, wanted = _optimizer_of(spec, target), _optimizer_of(target, spec)
     outcome = "copied"
-    if own and wanted and (converted := _converted(table.with_spec(optimizer=own), wanted)):
+    goal = replace(target, optimizer=wanted)
+    if converted := _converted(table.with_spec(optimizer=own), goal):
         table, outcome = converted, "converted"
     elif _name(own) != _name(wanted):
         if target.slots and not (own or spec.slots):
@@ -102,10 +104,14 @@ def _optimizer_of(table: Table, other: Table) -> Optimizer | None:
     """A table that records none has the other's if their slots are alike, or its slots' own."""
     if table.optimizer:
         return table.optimizer
-    if other.optimizer and {*table.slots} == {*other.slots}:
+    if other.optimizer and _slot_shapes(table) == _slot_shapes(other):
         return Optimizer(other.optimizer.name)
     rule = _rule_by_slots(table)
     return Optimizer(rule.name) if rule else None
+
+
+def _slot_shapes(table: Table) -> dict[str, tuple[int, ...]]:
+    return {slot: table.arrays[slot].shape for slot in table.slots}
 
 
 def _name(optimizer: Optimizer | None) -> str | None:
@@ -122,10 +128,11 @@ def _fits(given: RowType, own: RowType) -> bool:
     return alike and given.shape == own.shape
 
 
-def _converted(table: SourceTable, wanted: Optimizer) -> SourceTable | None:
-    """The table under an equivalent form of `wanted`, if its slots need converting and can be."""
-    own, what = table.spec.optimizer, f"table {table.spec.name!r}"
-    assert own is not None
+def _converted(table: SourceTable, target: Table) -> SourceTable | None:
+    """The table under a form of `target`'s optimizer, if its slots need converting and can be."""
+    own, wanted, what = table.spec.optimizer, target.optimizer, f"table {table.spec.name!r}"
+    if own is None or wanted is None:
+        return None
     # A TensorFlow checkpoint records no settings, and its successor's are the best evidence.
     borrowed = {
         name: value
@@ -136,9 +143,9 @@ def _converted(table: SourceTable, wanted: Optimizer) -> SourceTable | None:
         zeros = ConstantRows(table.spec.rows, table.readers["ms"].row_type, 0)
         table = table.with_readers({**table.readers, "mom": zeros})
     table = table.with_spec(optimizer=Optimizer(own.name, {**own.settings, **borrowed}))
-    if (way := equivalence_to(table, wanted)) is None:
+    if (way := equivalence_to(table, wanted, target.arrays)) is None:
         return None
-    if borrowed:
+    if borrowed and not {"mom", "linears"}.isdisjoint({*table.readers, *target.slots}):
         log.warning(
             f"{what}: its slots are converted as if it had been trained with the template's "
             f"{_spelled(borrowed, borrowed)}. Say otherwise with --set"
@@ -152,7 +159,8 @@ def _converted(table: SourceTable, wanted: Optimizer) -> SourceTable | None:
         )
     if not way.is_exact:
         log.warning(f"{what}: {wanted.name} will train otherwise, as {way.difference}")
-    return way.applied(table.with_readers({name: _widened(table, name) for name in table.readers}))
+    widened = table.with_readers({name: _widened(table, name) for name in table.readers})
+    return way.applied(widened, target.arrays)
 
 
 def _widened(table: SourceTable, array: str) -> RowReader:

@@ -14,6 +14,11 @@ from embtool.engine.plan import block_bytes
 from embtool.engine.run import Run
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput
+from embtool.formats.checkpoints.tpu_slots import (
+    check_stackable,
+    padding_for,
+    without_zero_accumulators,
+)
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.placement import Block
 from embtool.layout.stacking import PaddedStack, pad_stack
@@ -31,7 +36,9 @@ def place_stack(
     stack: Stack, source: Source, layout: Layout, mesh: Mesh, run: Run
 ) -> dict[str, jax.Array]:
     padded = pad_stack(stack, source.specs, layout.shards)
-    tables = [source.tables[name] for name in stack.tables]
+    tables = [without_zero_accumulators(source.tables[name]) for name in stack.tables]
+    for table in tables:
+        check_stackable(table.spec)
     if padded.rows // mesh.size > INT32_MAX:
         raise BadInput(f"stack {stack.name!r} has more rows a device than JAX can index.")
     placed = {}
@@ -73,7 +80,7 @@ class _StackArray:
             if start < stop:
                 part = out[:, start - rows.start : stop - rows.start]
                 # Padding is stepped with the rest of a row, and a zero accumulator would give 0/0.
-                part[...] = initial_slots(spec).get(self.array, 0)
+                part[...] = initial_slots(spec).get(self.array) or padding_for(self.array)
                 self._read(table, shards, range(start - offset, stop - offset), part)
         return out
 

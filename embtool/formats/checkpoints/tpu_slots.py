@@ -1,0 +1,69 @@
+"""Slots as a TPU needs them: in the table's own shape, and with no accumulator at zero."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from embtool.engine.source import SourceTable
+from embtool.errors import BadInput, log
+from embtool.rows.readers import ConvertedRows
+from embtool.tables.dtypes import is_float
+from embtool.tables.table import Table
+
+_ACCUMULATORS = "accumulators"
+_LEAST = 1e-16  # The square of FBGEMM's epsilon, so that the next step is nearly FBGEMM's.
+# These divide by the root of an accumulator, to which a TPU adds no epsilon.
+_DIVIDING = ("adagrad", "rowwise_adagrad", "proximal_adagrad", "ftrl", "f2a")
+
+
+def padding_for(array: str) -> float:
+    """What pads an array of a stack. Padded columns are stepped too, with a gradient of zero."""
+    return 0.1 if array == _ACCUMULATORS else 0.0
+
+
+def check_stackable(table: Table) -> None:
+    for slot, row in table.arrays.items():
+        if row.shape not in ((), (table.dim,)):
+            raise BadInput(
+                f"table {table.name!r}: its slot {slot!r} has a value for each of {row.shape[0]} "
+                "blocks of columns, which a SparseCore stack cannot hold. Give the table adagrad "
+                "or adam with configure --optimizer, or leave its slots out."
+            )
+
+
+def without_zero_accumulators(table: SourceTable) -> SourceTable:
+    """Raise them, with a warning at the first, since a gradient of zero would step them to NaN."""
+    spec, reader = table.spec, table.readers.get(_ACCUMULATORS)
+    if reader is None or not is_float(reader.row_type.dtype) or not _divides(spec):
+        return table
+    dtype = reader.row_type.dtype
+    least = np.finfo(dtype).smallest_subnormal if dtype == np.float16 else _LEAST
+    # A TPU computes in float32, and takes its subnormal numbers for zero.
+    zero = np.finfo(np.float32).smallest_normal
+
+    @functools.cache
+    def warn() -> None:
+        log.warning(
+            f"table {spec.name!r}: its accumulators of zero are raised to {least:.0e}, since a TPU "
+            "would step them to NaN"
+        )
+
+    def raised(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):  # A signalling NaN.
+            is_zero = (rows < zero) & (rows >= 0)
+        if not is_zero.any():
+            return rows
+        warn()
+        return np.where(is_zero, np.array(least, dtype), rows)
+
+    safe = ConvertedRows(reader, reader.row_type, raised)
+    return replace(table, readers={**table.readers, _ACCUMULATORS: safe})
+
+
+def _divides(table: Table) -> bool:
+    if table.optimizer is None:
+        return True
+    if table.optimizer.name == "adagrad_momentum":
+        return table.optimizer.settings.get("epsilon") == 0
+    return table.optimizer.name in _DIVIDING
