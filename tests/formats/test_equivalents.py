@@ -47,7 +47,11 @@ def trained(table):
     parameters = slots.pop("parameters")
     for step in range(3):
         parameters, slots = rule.apply(
-            parameters, slots, jnp.asarray(random_rows(4, 6, 10 + step)), settings, step
+            parameters,
+            slots,
+            jnp.asarray(random_rows(4, 6, 10 + step)),
+            settings,
+            jnp.float32(step),
         )
     return np.asarray(parameters)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.formats.checkpoints.stacked_rows import into_slices
 from embtool.layout.placement import Placement
@@ -42,3 +43,11 @@ def stack_transfer(
     rows = into_slices(write, per_slice, padded.shard_rows, start)
     is_stacked = start > min(padded.row_offsets.values())
     return Transfer([reader], rows, placement, files=files, path=path, stacked=is_stacked, pad=pad)
+
+
+def pad_on_disk(transfer: Transfer, group: Group) -> None:
+    """Write the padded rows of this process's files, which a disk would leave at zero."""
+    assert transfer.pad and transfer.path
+    if not transfer.path(0).store.costs.part_bytes:  # Elsewhere, they are written in their turn.
+        mine, per_file = group.share(transfer.files), transfer.placement.shards // transfer.files
+        transfer.pad(range(mine.start * per_file, mine.stop * per_file))

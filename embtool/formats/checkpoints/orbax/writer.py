@@ -37,7 +37,7 @@ from embtool.formats.checkpoints.orbax.steps import (
 from embtool.formats.checkpoints.orbax.textproto import string
 from embtool.formats.checkpoints.orbax.trees import NewStep
 from embtool.formats.checkpoints.orbax.zarr import Grid, Shape
-from embtool.formats.checkpoints.stack_transfers import stack_transfer
+from embtool.formats.checkpoints.stack_transfers import pad_on_disk, stack_transfer
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
 from embtool.formats.checkpoints.tpu_slots import (
     check_stackable,
@@ -87,6 +87,7 @@ class CheckpointWriter(Sink):
                 f"trainer on {self._root.parent} until this command ends"
             )
         self.transfers: list[Transfer] = []
+        self._filled: list[Transfer] = []  # Those whose padding is not zero.
         self._parts: list[tuple[Grid, range, int]] = []  # Each transfer's files, and their size.
         # A process knows only the files that it made, as a pod has millions.
         self._uploads: dict[tuple[str, int], Upload] = {}
@@ -211,6 +212,8 @@ class CheckpointWriter(Sink):
             if member
             else Transfer([reader], into_slices(write), placement, files=count, path=path)
         )
+        if fill:
+            self._filled.append(self.transfers[-1])
         size = math.prod(grid.file_shape) * reader.row_type.dtype.itemsize
         self._parts.append((grid, files, size))
 
@@ -222,6 +225,8 @@ class CheckpointWriter(Sink):
                     path = self._root / grid.nth_path(files[index])
                     self._uploads[grid.key, files[index]] = path.create(size)
                     self.written_here.append(path)
+        for transfer in self._filled:
+            pad_on_disk(transfer, group)
         if group.is_chief:
             for name, reader in self._small_files.items():
                 stream = (self._root / name).create().writer()

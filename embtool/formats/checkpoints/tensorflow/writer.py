@@ -14,7 +14,7 @@ from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Extras, Source, SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.checkpoints.stack_transfers import stack_transfer
+from embtool.formats.checkpoints.stack_transfers import pad_on_disk, stack_transfer
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
 from embtool.formats.checkpoints.tensorflow import flavours, graph, names, protos, stacks
 from embtool.formats.checkpoints.tensorflow.bundle import (
@@ -111,6 +111,7 @@ class Writer(Sink):
         self._variables: dict[str, Variable] = {}
         self._slices: dict[str, list[_SliceWriter]] = {}
         self.transfers: list[Transfer] = []
+        self._filled: list[Transfer] = []  # Those whose padding is not zero.
         records = self._add_tables(destination)
         self._table_keys = list(self._slices)
         with reading_back(destination.path):
@@ -194,6 +195,8 @@ class Writer(Sink):
                         reader, placement, padded, name, put, chips, files, self._path, fill
                     )
                 )
+                if fill:
+                    self._filled.append(self.transfers[-1])
         return [
             stacks.describe(table.spec, flavours.member_name(table.spec), stack, padded, chips)
             for table in members
@@ -288,6 +291,8 @@ class Writer(Sink):
         for number in mine:
             self._files[number] = self._staging.data[number].create(self._sizes[number])
         self.written_here = [self._staging.data[number] for number in mine]
+        for transfer in self._filled:
+            pad_on_disk(transfer, group)
 
     def finish(self, group: Group) -> None:
         slices = [item for some in self._slices.values() for item in some]
