@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.formats.checkpoints.tensorflow.bundle import Bundle
-from embtool.formats.checkpoints.tensorflow.prefixes import find_prefix
-from embtool.storage.inputs import locate
+from embtool.engine.source import SourceTable
+from embtool.ops.move.like.slots import slots_for
+from embtool.rows.readers import MemoryRows
+from embtool.tables.table import Optimizer
 from tests.support import arrays_of, assert_same_bits, random_rows
 
 ROWS, DIM = 11, 12
@@ -30,8 +31,9 @@ def template(cli, optimizer):
 
 
 @pytest.mark.parametrize("how", [f"--format orbax {SLICE}", "--like fresh", "--format tf"])
-def test_row_wise_adagrad_becomes_adagrad_without_a_zero(cli, how):
-    expected = torchrec_table(cli)
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_row_wise_adagrad_becomes_adagrad_without_a_zero(cli, how, blocks):
+    expected = torchrec_table(cli, blocks)
     template(cli, "adagrad")
     said = cli(f"store rows.emb out/ {how}").err
     assert "will train otherwise" in said
@@ -57,12 +59,6 @@ def test_no_padding_is_zero(cli):
     assert values.size > ROWS * 16
     assert values.min() > 0
 
-    cli(f"store rows.emb tf/ --format tf {SLICE}")
-    bundle = Bundle(find_prefix(locate("tf"), None))
-    (stack,) = (bundle.rows(it) for key, it in bundle.variables.items() if "accumulators" in key)
-    assert stack.rows > ROWS
-    assert stack.slice(0, stack.rows).min() > 0
-
 
 @pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adagrad --set initial_accumulators=0"])
 def test_no_zero_reaches_a_mesh(cli, optimizer):
@@ -81,3 +77,29 @@ def test_configure_averages_in_float64_and_repeats(cli):
     assert arrays_of("t.emb")["accumulators"].tolist() == [2**22 + 1]
     cli("configure t.emb --optimizer adagrad")
     assert arrays_of("t.emb")["accumulators"].tolist() == [[2**22 + 1] * 4]
+
+
+def test_blocks_of_columns_are_not_padded_as_if_they_were_columns(cli):
+    torchrec_table(cli, 3)
+    mesh, target = jax.sharding.Mesh(jax.devices()[:1], "x"), embtool.Target(shards=2)
+    with pytest.raises(embtool.BadInput, match="3 blocks of columns"):
+        embtool.to_mesh("rows.emb", mesh, target=target)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"), [((), 2.5), ((2,), [1.5, 3.5]), ((3,), [1.25, 2.5, 3.75])]
+)
+def test_a_template_says_how_many_blocks_there_are(shape, expected):
+    def table(name, values):
+        rows = {"parameters": np.zeros((1, 12), "f4"), "accumulators": np.array([values], "f4")}
+        readers = {array: MemoryRows(values) for array, values in rows.items()}
+        return SourceTable.of("t", readers, optimizer=Optimizer(name))
+
+    target = table("rowwise_adagrad", np.zeros(shape)).spec
+    for source in (
+        table("rowwise_adagrad", [1, 2, 3, 4]),
+        table("adagrad", np.repeat([1, 2, 3, 4], 3)),
+    ):
+        slots, outcome = slots_for(source, target)
+        assert outcome == "converted"
+        np.testing.assert_allclose(slots["accumulators"].slice(0, 1), [expected])

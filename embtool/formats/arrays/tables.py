@@ -9,6 +9,7 @@ from embtool.containers.arrays import StoredArray, is_pickled
 from embtool.containers.detect import Container
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
+from embtool.kernels.optimizers import all_rules
 from embtool.rows.readers import RowReader
 from embtool.tables.bounds import MAX_DIM
 from embtool.tables.dtypes import is_float, is_number
@@ -82,7 +83,7 @@ def _table(name: str, group: Mapping[str, StoredArray], where: str) -> SourceTab
             log.warning(f"{where}: table {name!r}: left out {slot!r}, {array}, which is no slot")
         elif slot != PARAMETERS:
             check_slot_shape(
-                array.shape, parameters.shape, f"{where}: table {name!r}: slot {slot!r}"
+                array.shape, parameters.shape, f"{where}: table {name!r}: slot {slot!r}", slot
             )
             readers[slot] = array.rows(1)
     return SourceTable.of(name, readers)
@@ -110,8 +111,15 @@ class _ScaledRows(RowReader):
         out *= self._scales.slice(start, start + len(out)).astype(np.float32)[:, None]
 
 
-def check_slot_shape(shape: tuple[int, ...], table_shape: tuple[int, ...], what: str) -> None:
-    if shape not in (table_shape, table_shape[:1]):
+def check_slot_shape(
+    shape: tuple[int, ...], table_shape: tuple[int, ...], what: str, slot: str = ""
+) -> None:
+    """Given its name, a slot that some optimizer keeps per row may have blocks of columns."""
+    in_blocks = shape[:1] == table_shape[:1] and any(
+        slot in rule.per_row and rule.takes(slot, shape[1:], table_shape[1])
+        for rule in all_rules().values()
+    )
+    if shape not in (table_shape, table_shape[:1]) and not in_blocks:
         raise BadInput(
             f"{what} has shape {list(shape)}, but must be {list(table_shape)} or "
             f"[{table_shape[0]}] to move with the rows."

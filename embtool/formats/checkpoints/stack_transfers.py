@@ -47,7 +47,8 @@ def stack_transfer(
 
 def pad_on_disk(transfer: Transfer, group: Group) -> None:
     """Write the padded rows of this process's files, which a disk would leave at zero."""
-    assert transfer.pad and transfer.path
+    assert transfer.pad
+    assert transfer.path
     if not transfer.path(0).store.costs.part_bytes:  # Elsewhere, they are written in their turn.
         mine, per_file = group.share(transfer.files), transfer.placement.shards // transfer.files
         transfer.pad(range(mine.start * per_file, mine.stop * per_file))

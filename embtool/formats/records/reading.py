@@ -282,7 +282,7 @@ class _Contents:
             exact = batch.matrix(values.positions, what)
         shape, (dim,) = (len(batch), *self._shape(name)), self._shape(PARAMETERS)
         check_dim(dim, self._records.name)
-        check_slot_shape(shape, (len(batch), dim), f"{self._records.name}: column {name!r}")
+        check_slot_shape(shape, (len(batch), dim), f"{self._records.name}: column {name!r}", name)
         return self._narrowed(exact.reshape(shape), batch, name)
 
     def _narrowed(self, exact: np.ndarray, batch: Batch, name: str) -> np.ndarray:

@@ -215,7 +215,7 @@ def _table(
                     f"{what} has {reader.rows} rows, but this shard holds {expected}."
                 )
             check_slot_shape(
-                (reader.rows, *reader.row_type.shape), (reader.rows, table.spec.dim), what
+                (reader.rows, *reader.row_type.shape), (reader.rows, table.spec.dim), what, array
             )
 
     def joined(array: str) -> RowReader:

@@ -263,7 +263,7 @@ def _slot_reader(given: Location | np.ndarray, slot: str, table: Table, pick: Pi
             f"{path} needs one array of numbers, or one named {slot!r}: {listed(arrays)}."
         )
     what = f"{path}: table {table.name!r}: slot {slot!r}"
-    check_slot_shape(arrays[keys[0]].shape, (table.rows, table.dim), what)
+    check_slot_shape(arrays[keys[0]].shape, (table.rows, table.dim), what, slot)
     return arrays[keys[0]].rows(1)
 
 
