@@ -20,6 +20,7 @@ from embtool.engine.plan import MOST_WORKERS, Plan, Reading, Tiling, Transfer, u
 from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import Packing, RowReader
 from embtool.storage.interface import CHUNK_BYTES, Costs
+from embtool.storage.uploads import MOST_PARTS
 from embtool.tables.ids import spans
 from embtool.units import KIB, MIB, ceil_div
 
@@ -43,7 +44,7 @@ class SharedFiles:
         self._first = self.transfers[0]
         self._count = self._first.files or 1
         self._memory = memory
-        self._part_bytes = costs.part_bytes
+        self._part_bytes = max(costs.part_bytes, self.file_bytes // MOST_PARTS)
         self.waves = [list(self._waves(group, rank)) for rank in range(group.size)]
         self._widest = max(map(len, itertools.chain(*self.waves)))
 

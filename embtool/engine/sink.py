@@ -90,7 +90,7 @@ def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> 
     try:
         if order:
             sink.begin(group)
-            move_in_order(order, run, sink.temporary, journal and FinishedFiles(journal))
+            move_in_order(order, run, sink.temporary, FinishedFiles(journal) if journal else None)
         else:
             with journal.creating(lambda: sink.written_here) if journal else nullcontext():
                 sink.begin(group)
