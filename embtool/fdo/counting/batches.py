@@ -11,15 +11,17 @@ import numpy as np
 
 from embtool.engine.group import ALONE, Group
 from embtool.errors import BadInput
-from embtool.fdo.counting.partitions import Lookup, Router
+from embtool.fdo.counting.hot import summary_of
+from embtool.fdo.counting.partitions import Lookup, Router, Sorted
 from embtool.fdo.counting.splits import FLAVORS, Flavor
-from embtool.fdo.counting.tally import Part, Tally, sample_weight
-from embtool.fdo.counting.trials import Outcome, try_limits
+from embtool.fdo.counting.tally import Part, Tally
+from embtool.fdo.counting.trials import Outcome, dropped_under, exceeding, try_limits
 from embtool.fdo.logs.batches import Samples
 from embtool.fdo.statistics.scans import Scan, Setup, Trial
-from embtool.layout.layout import Layout, Stack
+from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.slices import Slice
-from embtool.layout.stacking import pad_stack
+from embtool.layout.stacking import PaddedStack, pad_stack
+from embtool.tables.ids import starts_of_runs
 from embtool.tables.table import Table
 
 _PART_IDS = 1 << 17  # Sorted at once: few enough for the cache, enough to hide Python's share.
@@ -27,7 +29,7 @@ _MOST_THREADS = 8
 
 
 class Subject:
-    """A stack on a slice, to be counted under the limits of `trial`.
+    """A stack on a slice, to be counted under the limits of `trial` and its own.
 
     `features` names the table of each feature of the batches.
     """
@@ -42,6 +44,7 @@ class Subject:
     ) -> None:
         assert layout.batch_size
         self.setup, self.trial = Setup.of(layout, stack), trial or Trial()
+        self.recorded: Limits | None = stack.limits
         self.padded = pad_stack(stack, tables, layout.shards)
         rotations = dict(zip(stack.tables, self.setup.rotations, strict=True))
         lookups = [
@@ -61,9 +64,9 @@ class Subject:
         return sum(len(batch[lookup.feature].ids) for lookup in self.router.lookups)
 
     def under(self, trial: Trial) -> "Subject":
-        """Return the same stack and slice, with other limits to try."""
+        """Return the same stack and slice, with only these limits to try."""
         other = copy.copy(self)
-        other.trial = trial
+        other.trial, other.recorded = trial, None
         return other
 
     def sender_groups(self, batch: Samples) -> list[range]:
@@ -77,15 +80,29 @@ class Subject:
 
 
 def _count_part(
-    subject: Subject, batch: Samples, flavor: Flavor, weight: int, senders: range
+    subject: Subject, batch: Samples, flavor: Flavor, ids_before: int, senders: range
 ) -> Part:
-    router, trial = subject.router, subject.trial
+    router, trial, recorded = subject.router, subject.trial, Trial.of(subject.recorded)
     ids = router.sort(batch, senders) if trial else router.count(batch, senders)
+    dropped = 0
+    if exceeding(ids, recorded).any():
+        dropped = dropped_under(router.sort(batch, senders) if ids.is_merged else ids, recorded)
     return Part(
         np.array([ids.senders, ids.shards, ids.ids, ids.uniques]),
         try_limits(ids, trial, flavor) if trial else Outcome(),
-        np.array([ids.columns(ids.column_starts), ids.column_ids * weight]) if weight else None,
+        dropped,
+        summary_of(ids, ids_before),
+        _by_table(ids, subject.padded) if len(subject.setup.tables) > 1 else None,
     )
+
+
+def _by_table(ids: Sorted, padded: PaddedStack) -> np.ndarray:
+    """Rows of shards, table numbers and entries. In a partition, each table's columns adjoin."""
+    starts = np.array(list(padded.row_offsets.values())) * padded.shards
+    tables = np.searchsorted(starts, ids.places(ids.column_starts), side="right") - 1
+    shards = np.repeat(ids.shards, ids.uniques)
+    firsts = np.flatnonzero(starts_of_runs(shards * len(starts) + tables))
+    return np.array([shards[firsts], tables[firsts], np.add.reduceat(ids.column_ids, firsts)])
 
 
 def count_batches(
@@ -102,7 +119,6 @@ def count_batches(
     samples = ids = 0
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
         for number, (real, batch) in enumerate(batches):
-            weight = sample_weight(number, ids)
             size = sum(len(bags.ids) for bags in batch)
             samples, ids = samples + real, ids + size
             if number % group.size != group.rank:
@@ -111,19 +127,19 @@ def count_batches(
             # The pool is given every subject's work before any result is awaited.
             parts = {
                 subject: map_parts(
-                    functools.partial(_count_part, subject, batch, rule, weight),
+                    functools.partial(_count_part, subject, batch, rule, ids - size),
                     subject.sender_groups(batch),
                 )
                 for subject in tallies
             }
             for subject, tally in tallies.items():
                 tally.add(number, subject.ids_in(batch), list(parts[subject]))
-                if weight != 1:
-                    tally.hot.exact = False
     if len({tuple(seen) for seen in group.collect((samples, ids))}) > 1:
         raise BadInput("the processes read different logs. Give each the same files, in one order.")
     scans = {
-        subject: tally.of_group(group).scan(subject.trial, flavor, program_key, samples)
+        subject: tally.of_group(group).scan(
+            subject.trial, subject.recorded, flavor, program_key, samples
+        )
         for subject, tally in tallies.items()
     }
     return _with_minibatches(scans)

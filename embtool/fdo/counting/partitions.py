@@ -139,7 +139,7 @@ class Sorted:
         self.shards = (first >> router.shard_shift).astype(np.int64)
         senders = (first >> router.sender_shift) & (router.most_senders - 1)
         self.senders = senders.astype(np.int64) + first_sender
-        self._merged = merged
+        self.is_merged = merged
         self.ids = self._entries_between(self.starts)
         self.uniques = _count_between(self.starts_column, self.starts)
 
@@ -153,7 +153,7 @@ class Sorted:
         return self._entries_between(self.column_starts)
 
     def _entries_between(self, starts: np.ndarray) -> np.ndarray:
-        if self._merged:
+        if self.is_merged:
             return np.diff(starts, append=len(self.keys))
         return _count_between(self.starts_entry, starts)
 

@@ -43,10 +43,9 @@ class Replay:
         """Count again, under the limits, the batches that exceed them."""
         if not limits.batches_over:
             return limits
-        most = limits.limits
-        over = (scan.max_ids > most.max_ids) | (scan.max_uniques > most.max_uniques)
-        own = np.flatnonzero(over[self._group.rank :: self._group.size]).tolist()
-        limited = subject.under(Trial(most.max_ids, most.max_uniques))
+        trial = Trial.of(limits.limits)
+        own = np.flatnonzero(scan.over(trial)[self._group.rank :: self._group.size]).tolist()
+        limited = subject.under(trial)
         tried = count_batches(map(self._batch, own), [limited], flavor=scan.flavor)[limited]
         lost = [int(tried.dropped.sum()), int(tried.dropped_with_minibatching.sum())]
         plain, split = np.sum(self._group.collect(lost), axis=0) / scan.ids.sum()

@@ -8,95 +8,30 @@ from typing import NamedTuple
 import numpy as np
 
 from embtool.engine.group import Group
+from embtool.fdo.counting.hot import HotColumns, Summary
 from embtool.fdo.counting.splits import BUCKETS
 from embtool.fdo.counting.trials import Outcome, aligned
 from embtool.fdo.statistics.scans import Scan, Setup, Trial, grid_step
+from embtool.layout.layout import Limits
 from embtool.layout.stacking import ALIGNMENT, PaddedStack
 from embtool.tables.bounds import MAX_SHARDS
-from embtool.tables.ids import sorted_with_order, starts_of_runs
 from embtool.units import ceil_div
 
-SHOWN = 3  # For each shard.
-_MOST_KEPT = 1 << 16
-_MOST_WAITING = 1 << 18
-_COUNTED_IN_FULL = 1 << 21  # Ids at the start of the log.
-_STRIDE = 31  # A prime, so that the sampled batches fall to every process of a group.
-_BATCH_FIGURES = 9
-
-
-def sample_weight(batch: int, ids_before: int) -> int:
-    """Return how many batches this one stands for among the hot ids, or 0 to skip it.
-
-    Finding hot ids costs as much as all the other counting, so a long log is sampled.
-    """
-    if ids_before < _COUNTED_IN_FULL:
-        return 1
-    return 0 if batch % _STRIDE else _STRIDE
-
-
-class HotColumns:
-    """Counts by column. When there are too many, each shard's rarest are forgotten."""
-
-    def __init__(self, shards: int) -> None:
-        self.exact = True
-        self._shards = shards
-        self._parts = [np.zeros((2, 0), np.int64)]
-        self._waiting = 0
-
-    def add(self, counted: np.ndarray) -> None:
-        """`counted` is a row of columns, which may repeat, and a row of counts."""
-        self._parts.append(counted)
-        self._waiting += counted.shape[1]
-        if self._waiting > _MOST_WAITING:
-            self.summed()
-
-    def summed(self) -> np.ndarray:
-        """Return a row of distinct columns and a row of their counts."""
-        columns, counts = np.concatenate(self._parts, axis=1)
-        columns, order = sorted_with_order(columns)
-        firsts = np.flatnonzero(starts_of_runs(columns))
-        summed = np.stack([columns[firsts], np.add.reduceat(counts[order], firsts)])
-        if len(firsts) > _MOST_KEPT:
-            self.exact = False
-            # Most columns have the lowest count. Keeping one in 16 of those shortens the sort.
-            kept = summed[1] > summed[1].min()
-            kept[::16] = True
-            summed = summed[:, kept]
-            summed = self._hottest(summed, max(4 * SHOWN, _MOST_KEPT // 4 // self._shards))
-        self._parts, self._waiting = [summed], 0
-        return summed
-
-    def _hottest(self, summed: np.ndarray, each: int) -> np.ndarray:
-        """Keep the `each` hottest columns of every shard, by shard and then hottest first."""
-        columns, counts = summed
-        shards = columns % self._shards
-        _, order = sorted_with_order((shards + 1) * (counts.max(initial=0) + 1) - counts)
-        sizes = np.bincount(shards)
-        ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
-        return summed[:, order[ranks < each]]
-
-    def rows(self, setup: Setup, padded: PaddedStack) -> np.ndarray:
-        """Rows of shard, table number, id and count."""
-        columns, counts = self._hottest(self.summed(), SHOWN)
-        rows, shards = np.divmod(columns, self._shards)
-        offsets = np.array([padded.row_offsets[name] for name in setup.tables])
-        tables = np.searchsorted(offsets, rows, side="right") - 1
-        unrotated = (shards - np.array(setup.rotations)[tables]) % self._shards
-        return np.stack(
-            [shards, tables, (rows - offsets[tables]) * self._shards + unrotated, counts], 1
-        )
+_BATCH_FIGURES = 10
 
 
 class Part(NamedTuple):
     """What one group of senders adds to a batch's counts.
 
     partitions: rows of their senders, shards, ids and uniques.
-    hot: a row of columns and a row of their counts, if this batch is sampled for hot ids.
+    by_table: for a stack of several tables, rows of shards, table numbers and their ids.
     """
 
     partitions: np.ndarray
     outcome: Outcome
-    hot: np.ndarray | None
+    dropped_by_recorded: int
+    hot: Summary
+    by_table: np.ndarray | None
 
 
 def most_places(ids: np.ndarray, uniques: np.ndarray) -> np.ndarray:
@@ -117,13 +52,15 @@ class Tally:
         side = ceil_div(shards, self._step)
         self.loads, self.peak_ids, self.peak_uniques = np.zeros((3, side, side), np.int64)
         self.partitions_by_ids, self.partitions_by_uniques = np.zeros((2, 0), np.int64)
+        self.by_table = np.zeros((shards, len(setup.tables)), np.int64)
         self.hot = HotColumns(shards)
 
     def add(self, number: int, total: int, parts: Sequence[Part]) -> None:
         """Add batch `number`, which has `total` ids."""
         for part in parts:
-            if part.hot is not None:
-                self.hot.add(part.hot)
+            self.hot.add(part.hot)
+            if part.by_table is not None:
+                np.add.at(self.by_table, (part.by_table[0], part.by_table[1]), part.by_table[2])
         senders, shards, ids, uniques = np.concatenate([part.partitions for part in parts], axis=1)
         buffers, split_buffers = (
             np.bincount(senders, places, self._setup.shards).astype(np.int64)
@@ -131,7 +68,8 @@ class Tally:
         )
         peaks = (values.max(initial=0) for values in (ids, uniques, buffers, split_buffers))
         outcome = functools.reduce(Outcome.joined, (part.outcome for part in parts))
-        self._batches.extend((number, total, *peaks, *outcome))
+        by_recorded = sum(part.dropped_by_recorded for part in parts)
+        self._batches.extend((number, total, *peaks, *outcome, by_recorded))
         self._add_histograms(np.bincount(ids), np.bincount(uniques))
         cells = senders // self._step * len(self.loads) + shards // self._step
         np.add.at(self.shard_totals, shards, ids)
@@ -150,7 +88,7 @@ class Tally:
         """List the arrays of fixed size, each with the function that joins two tallies' values."""
         peaks = self._ids_and_senders, self.shard_uniques, self.sender_buffers
         return [
-            *((np.add, sums) for sums in (self.shard_totals, self.loads)),
+            *((np.add, sums) for sums in (self.shard_totals, self.loads, self.by_table)),
             *((np.maximum, each) for each in (*peaks, self.peak_ids, self.peak_uniques)),
         ]
 
@@ -158,28 +96,32 @@ class Tally:
         """Join the tallies of all processes. Each process gets the same result."""
         if group.size == 1:
             return self
-        arrays = [self.partitions_by_ids, self.partitions_by_uniques, self.hot.summed()]
+        arrays = [self.partitions_by_ids, self.partitions_by_uniques, *self.hot.summed()]
         arrays += [values for _, values in self._combined_by()]
         lists = [self._batches.tolist(), *(values.tolist() for values in arrays)]
         whole = Tally(self._setup, self._padded)
-        for exact, theirs in group.collect((self.hot.exact, lists)):
-            batches, by_ids, by_uniques, hot, *rest = (np.array(each, np.int64) for each in theirs)
+        for theirs in group.collect(lists):
+            batches, by_ids, by_uniques, hot, floors, *rest = (
+                np.array(each, np.int64) for each in theirs
+            )
             whole._batches.extend(batches)
             whole._add_histograms(by_ids, by_uniques)
-            whole.hot.add(hot)
-            whole.hot.exact &= exact
+            whole.hot.add(Summary(hot, floors))
             for (combine, ours), values in zip(whole._combined_by(), rest, strict=True):
                 combine(ours, values, out=ours)
         return whole
 
-    def scan(self, trial: Trial, flavor: str, program_key: str, samples: int) -> Scan:
+    def scan(
+        self, trial: Trial, recorded: Limits | None, flavor: str, program_key: str, samples: int
+    ) -> Scan:
         """The totals as they are stored, with the batches in the log's order."""
         batches = np.array(self._batches, np.int64).reshape(-1, _BATCH_FIGURES)
-        _, ids, max_ids, max_uniques, buffers, split_buffers, dropped, still_dropped, splits = (
-            np.ascontiguousarray(batches[np.argsort(batches[:, 0])].T)
-        )
+        figures = np.ascontiguousarray(batches[np.argsort(batches[:, 0])].T)
+        ids, max_ids, max_uniques, buffers, split_buffers = figures[1:6]
+        dropped, still_dropped, splits, dropped_by_recorded = figures[6:]
         negated_ids, senders = np.divmod(-self._ids_and_senders, MAX_SHARDS)
-        hottest = self.hot.rows(self._setup, self._padded)  # This settles `hot.exact`.
+        hottest, errors, largest_error = self.hot.hottest(self._setup, self._padded)
+        by_table = self.by_table if len(self._setup.tables) > 1 else self.shard_totals[:, None]
         return Scan(
             setup=self._setup,
             program_key=program_key,
@@ -187,7 +129,12 @@ class Tally:
             trial=trial,
             samples=samples,
             hottest=hottest,
-            hottest_is_exact=self.hot.exact,
+            hottest_is_exact=not largest_error,
+            hottest_errors=errors,
+            largest_hot_error=largest_error,
+            hottest_shard_by_table=by_table[self.shard_totals.argmax()].copy(),
+            recorded=recorded,
+            dropped_by_recorded=dropped_by_recorded,
             ids=ids,
             max_ids=max_ids,
             max_uniques=max_uniques,

@@ -36,14 +36,33 @@ def aligned(counts: np.ndarray) -> np.ndarray:
     return (counts + (ALIGNMENT - 1)) & -ALIGNMENT
 
 
+def _limits(trial: Trial) -> np.ndarray:
+    return np.array([trial.max_ids or _NO_LIMIT, trial.max_uniques or _NO_LIMIT])
+
+
+def exceeding(ids: Sorted, trial: Trial) -> np.ndarray:
+    """Mark the partitions that are over a limit."""
+    max_ids, max_uniques = _limits(trial)
+    return (ids.ids > max_ids) | (ids.uniques > max_uniques)
+
+
+def _columns_of(ids: Sorted, marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The columns of the marked partitions, and which of those partitions each is in."""
+    columns = np.flatnonzero(np.repeat(marked, ids.uniques))
+    return columns, np.repeat(np.arange(marked.sum()), ids.uniques[marked])
+
+
+def dropped_under(ids: Sorted, trial: Trial) -> int:
+    """The ids that the two limits drop without minibatching."""
+    return _drop(ids, *_columns_of(ids, exceeding(ids, trial)), _limits(trial))[0]
+
+
 def try_limits(ids: Sorted, trial: Trial, flavor: Flavor) -> Outcome:
     """`ids` must hold whole devices, since TensorFlow's rule looks at a chip at a time."""
-    limits = np.array([trial.max_ids or _NO_LIMIT, trial.max_uniques or _NO_LIMIT])
-    over = (ids.ids > limits[0]) | (ids.uniques > limits[1])
+    limits, over = _limits(trial), exceeding(ids, trial)
     kept, outcome = ids.ids.copy(), Outcome()
     if over.any():
-        columns = np.flatnonzero(np.repeat(over, ids.uniques))
-        partitions = np.repeat(np.arange(over.sum()), ids.uniques[over])
+        columns, partitions = _columns_of(ids, over)
         dropped, kept[over] = _drop(ids, columns, partitions, limits)
         buckets = flavor.buckets(ids.columns(ids.column_starts[columns]), ids.router.rows)
         cells = partitions * BUCKETS + buckets

@@ -98,7 +98,7 @@ class Logs:
             if not columns:
                 columns = [self._column(source, keys, *item) for item in _present(usual, first)]
 
-            def samples() -> Iterator[Samples]:
+            def samples() -> Generator[Samples, None, None]:
                 names, count = [], 0
                 for item in itertools.chain([first], logs):
                     if not count:
@@ -110,10 +110,11 @@ class Logs:
                         _warn_of_latecomers(usual, item, columns)
                 if not count:
                     raise BadInput(f"there are no samples in {listed(names)}.")
-                for column in columns:
-                    column.warn_of_missing()
 
-            yield columns, samples()
+            with contextlib.closing(samples()) as chunks:  # The caller may stop early.
+                yield columns, chunks
+            for column in columns:
+                column.warn_of_missing()
 
     def _each(self, wanted: Sequence[str]) -> Generator[_Log, None, None]:
         """Open each log in turn. A caller's batches are taken one at a time."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from embtool.errors import BadInput, BrokenSource
-from embtool.layout.layout import Layout, Stack
+from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.slices import Slice
 from embtool.tables.bounds import INT32_MAX
 from embtool.tables.statistics import Sheet
@@ -38,6 +38,11 @@ class Trial:
             if value is not None and not 1 <= value <= INT32_MAX:
                 flag = "--" + name.replace("_", "-")
                 raise BadInput(f"{flag} must be from 1 to {INT32_MAX}, not {value}.")
+
+    @classmethod
+    def of(cls, limits: Limits | None) -> "Trial":
+        """A checkpoint has 0 for a limit that it does not record."""
+        return cls(limits.max_ids or None, limits.max_uniques or None) if limits else cls()
 
     def __bool__(self) -> bool:
         return self != Trial()
@@ -97,6 +102,7 @@ class Scan:
       split_buffer_size: the most that it can fill, however the batch is split.
       ids: the ids in the batch, repeats included.
       dropped, dropped_with_minibatching, minibatches: the outcome under `trial`.
+      dropped_by_recorded: the ids dropped under `recorded`, the limits that the source had.
       splits: the cuts that this stack asks for, as TensorFlow's bit mask.
     By SparseCore:
       shard_ids, shard_uniques, shard_senders: a shard's largest partition, and who sent it.
@@ -107,6 +113,9 @@ class Scan:
     Histograms:
       partitions_by_ids, partitions_by_uniques: how many partitions had each size.
     hottest: rows of shard, index into `setup.tables`, id and count; each shard's hottest first.
+    hottest_errors: how far each of those counts may fall short. None is too high.
+    largest_hot_error: how far the count of any id, listed or not, may have fallen short.
+    hottest_shard_by_table: each table's part of the largest of `shard_totals`.
     """
 
     setup: Setup
@@ -116,6 +125,8 @@ class Scan:
     trial: Trial = field(default_factory=Trial)
     samples: int | None = None
     hottest_is_exact: bool = True
+    largest_hot_error: int | None = None
+    recorded: Limits | None = None
 
     max_ids: np.ndarray
     max_uniques: np.ndarray
@@ -124,6 +135,7 @@ class Scan:
     ids: np.ndarray = field(default_factory=_unknown)
     dropped: np.ndarray = field(default_factory=_unknown)
     dropped_with_minibatching: np.ndarray = field(default_factory=_unknown)
+    dropped_by_recorded: np.ndarray = field(default_factory=_unknown)
     minibatches: np.ndarray = field(default_factory=_unknown)
     splits: np.ndarray = field(default_factory=_unknown)
 
@@ -140,10 +152,17 @@ class Scan:
     partitions_by_ids: np.ndarray = field(default_factory=_unknown)
     partitions_by_uniques: np.ndarray = field(default_factory=_unknown)
     hottest: np.ndarray = field(default_factory=_unknown)
+    hottest_errors: np.ndarray = field(default_factory=_unknown)
+    hottest_shard_by_table: np.ndarray = field(default_factory=_unknown)
 
     @property
     def batches(self) -> int:
         return len(self.max_ids)
+
+    def over(self, limits: Trial) -> np.ndarray:
+        """Mark the batches in which a partition exceeds a limit."""
+        too_many = self.max_ids > (limits.max_ids or INT32_MAX)
+        return too_many | (self.max_uniques > (limits.max_uniques or INT32_MAX))
 
 
 def to_sheet(scan: Scan) -> Sheet:
@@ -152,6 +171,7 @@ def to_sheet(scan: Scan) -> Sheet:
     setup = scan.setup
     about["setup"] = asdict(setup) | {"tables": [*setup.tables], "rotations": [*setup.rotations]}
     about["trial"] = asdict(scan.trial)
+    about["recorded"] = scan.recorded and asdict(scan.recorded)
     return Sheet(KIND, about, {name: value for name, value in columns.items() if value.size})
 
 
@@ -167,6 +187,8 @@ def _from_sheet(sheet: Sheet) -> Scan:
             key: tuple(about["setup"][key]) for key in ("tables", "rotations")
         }
         about |= {"setup": Setup(**setup), "trial": Trial(**about["trial"])}
+        if recorded := about.get("recorded"):
+            about["recorded"] = Limits(**recorded)
         return Scan(**{**about, **sheet.columns})
     except (KeyError, TypeError) as error:
         raise BrokenSource(f"a stored FDO scan is incomplete or too new: {error}.") from None

@@ -1,5 +1,7 @@
 """`fdo scan`: what slices would see of a log of ids, from one pass over it."""
 
+import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypedDict
@@ -13,6 +15,7 @@ from embtool.fdo.counting.splits import FLAVORS
 from embtool.fdo.limits.advice import FdoLimits, Margin, recommend
 from embtool.fdo.logs.batches import Samples, in_batches
 from embtool.fdo.logs.columns import Column, IdOptions
+from embtool.fdo.logs.features import read_features
 from embtool.fdo.logs.opening import LogInput, Logs
 from embtool.fdo.statistics import scans
 from embtool.fdo.statistics.scans import Scan, Trial
@@ -21,6 +24,7 @@ from embtool.layout.target import Target
 from embtool.ops.fdo.selection import slice_layout
 from embtool.ops.sources import ALL, Pick, open_source, set_to_change
 from embtool.storage.inputs import PathLike
+from embtool.tables.bounds import INT32_MAX
 from embtool.tables.table import check_name
 from embtool.tableset import Commit, Draft, SetSource, TableSet
 from embtool.units import round_up
@@ -54,11 +58,14 @@ class _Options:
     check: bool
     flavor: str
     program_key: str
+    max_batches: int | None
 
     def __post_init__(self) -> None:
         if self.flavor not in FLAVORS:
             raise unknown("--flavor", self.flavor, FLAVORS)
         check_name(self.program_key, "program")
+        if self.max_batches is not None and not 1 <= self.max_batches <= INT32_MAX:
+            raise BadInput(f"--max-batches must be from 1 to {INT32_MAX}, not {self.max_batches}.")
 
     def trial_for(self, stack: Stack) -> Trial:
         return _recorded(stack) if self.check and not self.trial else self.trial
@@ -68,9 +75,10 @@ def fdo_scan(
     source: PathLike,
     logs: LogInput,
     *,
-    features: Mapping[str, str] | Sequence[tuple[str, str]] = (),
+    features: Mapping[str, str] | Sequence[tuple[str, str]] | PathLike = (),
     topologies: Sequence[str] = (),
     batch_size: int | None = None,
+    max_batches: int | None = None,
     stack: str | None = None,
     id_format: str = "int",
     list_separator: str | None = None,
@@ -90,12 +98,18 @@ def fdo_scan(
     """Count the logs' ids as each topology would: by default, the source's own.
 
     logs: paths, or batches that each map a feature to its ids, with an entry for each sample.
-    features: columns with their tables. By default, those named like features or tables.
+    features: columns with their tables, or a file with one COLUMN=TABLE a line. By default, the
+        columns named like features or tables.
+    max_batches: stop reading after this many batches.
     max_ids, max_uniques, buffer_size: limits under which to count drops and minibatches.
     check: without such limits, use the ones that the source records.
+
+    Whatever is tried, each scan also has the ids that the source's limits drop.
     """
     margin, trial = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
-    options = _Options(margin, trial, check, flavor, program_key)
+    options = _Options(margin, trial, check, flavor, program_key, max_batches)
+    if isinstance(features, str | os.PathLike):
+        features = read_features(features)
     pairs = list(features.items() if isinstance(features, Mapping) else features)
     ids = IdOptions(id_format, list_separator, None if padding is None else str(padding))
     inputs = Logs(logs, pairs, ids, pick.records)
@@ -118,7 +132,8 @@ def _scan(
         subjects = [
             item for layout in layouts for item in _subjects(source, layout, columns, options)
         ]
-        batches = _reported(in_batches(samples, layouts[0].batch_size or 0), run)
+        every_batch = in_batches(samples, layouts[0].batch_size or 0)
+        batches = _reported(itertools.islice(every_batch, options.max_batches), run)
         found = count_batches(
             batches if options.margin.covers_all else replay.keeping(batches),
             subjects,
@@ -192,7 +207,7 @@ def _recorded(stack: Stack) -> Trial:
             f"stack {stack.name!r}: the limits that are checked, "
             f"{limits.max_ids}/{limits.max_uniques}, are estimates"
         )
-    return Trial(limits.max_ids or None, limits.max_uniques or None)
+    return Trial.of(limits)
 
 
 def _reported(batches: Iterable[tuple[int, Samples]], run: Run) -> Iterator[tuple[int, Samples]]:

@@ -4,12 +4,14 @@ from embtool.cli.declarations import Declaration, source_if_set, together, usage
 from embtool.cli.flags import Committing, PickFromSource, SourceArgument
 from embtool.cli.output import fdo as shared
 from embtool.cli.output.replies import Reply, commit_reply
-from embtool.errors import BadInput
+from embtool.fdo.logs.features import parse_feature, read_features
 from embtool.ops.fdo.scan import fdo_scan
 from embtool.units import counted
 
 DECLARATION = Declaration(
-    sharing=lambda source, logs, spec: together([source, *logs], small_files=[spec]),
+    sharing=lambda source, logs, spec, features: together(
+        [source, *logs], small_files=[spec, features]
+    ),
     watched_set=source_if_set,
 )
 
@@ -30,6 +32,7 @@ def command(
         list[str] | None,
         usage("--feature COLUMN=TABLE", "By name, or by number from 0 without a header (repeats)."),
     ] = None,
+    features: Annotated[str | None, usage("--features FILE", "One COLUMN=TABLE a line.")] = None,
     id_format: Annotated[str, usage("--id-format F", "int, hex, hash or key.")] = "int",
     list_separator: Annotated[
         str | None, usage("--list-separator S", "Between a cell's ids.")
@@ -39,6 +42,7 @@ def command(
         list[str] | None, usage("--topology T", "A slice (repeats; default: the source's).")
     ] = None,
     batch_size: shared.BatchSizeOption = None,
+    max_batches: Annotated[int | None, usage("--max-batches N", "Stop after this many.")] = None,
     stack: shared.StackOption = None,
     quantile: shared.QuantileOption = 1.0,
     headroom: shared.HeadroomOption = 1.0,
@@ -58,12 +62,14 @@ def command(
       --topology v5p-16 --topology v6e-8 --batch-size 4096 --headroom 1.2
     embtool fdo scan ads.emb clicks.csv --max-ids 256 --max-uniques 64 --check
     """
+    pairs = [] if features is None else read_features(features)
     result = fdo_scan(
         source,
         logs,
-        features=[_pair(item) for item in feature or ()],
+        features=[*pairs, *map(parse_feature, feature or ())],
         topologies=topology or (),
         batch_size=batch_size,
+        max_batches=max_batches,
         stack=stack,
         id_format=id_format,
         list_separator=list_separator,
@@ -84,20 +90,12 @@ def command(
         "limits": shared.limits_json(result.limits),
         "results": [shared.result_json(scan, per_batch=per_batch) for scan in result.scans],
     }
-    lines = [
-        line for scan in result.scans for line in shared.result_lines(scan, per_batch=per_batch)
-    ]
+    lines = list(shared.verdict_lines(result.scans))
+    for scan in result.scans:
+        lines += shared.result_lines(scan, per_batch=per_batch)
     lines += shared.limits_lines(result.limits)
     if result.commit:
         summary = f"stored {counted(len(result.scans), 'FDO scan')}"
         saved = commit_reply(result.commit, source, run.dry_run, lambda: summary)
         data, lines = {**saved.data, **data}, [*lines, "", *saved.lines]
     return Reply(data, lines, exit_code=1 if check and result.dropped_ids else 0)
-
-
-def _pair(item: str) -> tuple[str, str]:
-    """Read one `--feature`. A column may be named again, to look up several tables."""
-    column, _, table = item.partition("=")
-    if not (column and table):
-        raise BadInput(f"--feature takes COLUMN=TABLE, not {item!r}.")
-    return column, table
