@@ -115,6 +115,32 @@ def test_recommended_limits_cost_what_they_say(cli):
     assert sum(any(item.values()) for item in dropped) > 30
 
 
+def test_the_printed_code_sets_the_limits_of_stacks(cli):
+    questions, expected = [], []
+    odd = "a'\"\\ {b} # 表\u2028\x85"
+    for seed in (1, 2, 4, 5, 7, 8):
+        case = random_case(seed)
+        names = dict(zip(case.tables, (odd, "b", "c"), strict=False))
+        case.tables = {names[name]: (rows, 8) for name, (rows, _) in case.tables.items()}
+        case.features = [(feature, names[table]) for feature, table in case.features]
+        case.write()
+        Path("f.txt").write_text("".join(f"{name}={table}:int\n" for name, table in case.features))
+        scan = f"fdo scan {case.name}.emb {case.name}.jsonl --features f.txt {case.layout_flags}"
+        for margin in ("", "--quantile 0.3"):
+            limits, text = cli.json(f"{scan} {margin}")["limits"], cli(f"{scan} {margin}").out
+            code = text[text.index("# Run this") :]
+            questions.append(question(case, code=code, minibatching="enable_minibatching" in code))
+            expected.append(limits)
+    stacked = next(item for item in questions if len(item["tables"]) > 1)
+    *answers, unstacked = ask([*questions, {**stacked, "stack": "none"}])
+    for answer, limits in zip(answers, expected, strict=True):
+        held = {name: [*stack["limits"], stack["buffer"]] for name, stack in answer.items()}
+        assert held == as_limits(limits)
+        assert bool(total_dropped(answer)) == bool(limits[0]["drop_rate_with_minibatching"])
+    assert sum(len(limits[0]["tables"]) > 1 for limits in expected) >= 4
+    assert unstacked["refused"].startswith(odd)
+
+
 def test_files_go_both_ways(cli):
     case = random_case(7, "v5p-16", batches=4)
     scan, questions = case.write(), []

@@ -1,5 +1,7 @@
 """`fdo scan`: its counts against a plain model, its limits, and groups of processes."""
 
+import itertools
+import json
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 
 import embtool
 from embtool.fdo.counting import batches as counting
-from embtool.fdo.counting import tally
+from embtool.fdo.counting import hot, tally
 from embtool.fdo.counting.splits import highway_hash
 from embtool.fdo.statistics import scans
 from embtool.ops.fdo.scan import fdo_scan
@@ -42,6 +44,11 @@ def assert_matches_model(result, batches, shards, per_device):
         assert (shard["ids"], -shard["sender"], shard["total_ids"]) == (*fullest, total.total())
         assert [top["count"] for top in shard["top"]] == [n for _, n in total.most_common(3)]
         assert all(total[top["table"], top["id"]] == top["count"] for top in shard["top"])
+    hottest = max(received, key=lambda parts: sum(ids.total() for ids, _ in parts))
+    by_table = dict.fromkeys(rotations, 0)
+    for (table, _), count in sum((ids for ids, _ in hottest), Counter()).items():
+        by_table[table] += count
+    assert result["hottest_shard"] == {"shard": received.index(hottest), "ids_by_table": by_table}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -131,10 +138,11 @@ def test_limits_follow_quantile_and_headroom(cli, rising, margin, limit, lost):
         assert limits["drop_rate"] == pytest.approx(lost / 560)
         assert (limits["basis"], limits["needs_minibatching"]) == ("measured", lost > 0)
     assert (scanned["drop_rate_is_exact"], stored["drop_rate_is_exact"]) == (True, not lost)
-    pasted = {}
-    exec(f"limits = dict(\n{cli(f'fdo limits t.emb {margin}').out})", pasted)
-    assert len(pasted["limits"]) == 3
-    assert pasted["limits"].items() <= scanned.items()
+    row = ("ads", limit, limit, scanned["suggested_coo_buffer_size_per_device"])
+    for command in (rising, "fdo limits t.emb"):
+        text = cli(f"{command} {margin}").out
+        assert f"    {row},  # measured" in text
+        assert ("enable_minibatching=True" in text) == (lost > 0)
 
 
 def test_check(cli, rising):
@@ -147,6 +155,78 @@ def test_check(cli, rising):
     Path("low.json").write_text(cli(f"{rising} --quantile 0.9 --json").out)
     cli("reshard t.emb --topology v6e-1 --limits low.json")
     assert cli.json(f"{rising} --check", code=1)["results"][0]["dropped_ids"] == 10
+
+
+def test_the_verdict_comes_first_and_covers_the_recorded_limits(cli, rising):
+    def verdict(flags=""):
+        return cli(f"{rising} {flags}").out.partition("\n\n")[0].splitlines()
+
+    assert verdict()[0] == (
+        "v6e-1, 10 batches of 2: no limits are recorded, "
+        "and the library's default of 256/256 is enough."
+    )
+    assert cli.json(rising)["results"][0]["recorded"] is None
+    Path("low.json").write_text(cli(f"{rising} --quantile 0.8 --json").out)
+    cli("reshard t.emb --topology v6e-1 --limits low.json")
+    recorded = "recorded limits drop 30 of 560 ids (5.36%) without minibatching."
+    assert verdict()[0].endswith(recorded)
+    assert verdict()[-1].split() == ["ads", "100/100", "80/80", "2", "30"]
+    given, own = verdict("--max-ids 100 --check")[:2]
+    assert given.endswith("the given limits drop no ids.")
+    assert own.endswith(recorded)
+    assert verdict("--batch-size 4")[1] == "  They were chosen for 2 SparseCores and batches of 2."
+    (result,) = cli.json(f"{rising} --save")["results"]
+    expected = {"max_ids": 80, "max_uniques": 80, "batches_over": 2, "dropped_ids": 30}
+    assert (result["recorded"], result["tried"], result["dropped_ids"]) == (expected, None, 0)
+    assert embtool.fdo_show("t.emb").scans[0].recorded.max_ids == 80
+
+
+def test_recorded_limits_drop_the_repeats_of_equally_long_samples(cli):
+    cli("create t.emb ads:1000:4 --topology v6e-1 --batch-size 2")
+    limits = {"max_ids_per_partition": 1, "max_unique_ids_per_partition": 1}
+    record = {"stack": "ads", "topology": "v6e-1", "batch_size": 2, **limits}
+    Path("low.json").write_text(json.dumps({"limits": [record]}))
+    cli("reshard t.emb --topology v6e-1 --limits low.json")
+    (scan,) = fdo_scan("t.emb", {"ads": np.array([[0, 2, 2, 2], [1, 1, 1, 1]])}).scans
+    assert scan.dropped_by_recorded.tolist() == [3]
+
+
+def test_max_batches_reads_no_further(cli, rising):
+    (result,) = cli.json(f"{rising} --max-batches 3")["results"]
+    assert (result["batches"], result["samples"], result["max_ids"]) == (3, 6, 30)
+    endless = ({"ads": [[number], []]} for number in itertools.count())
+    assert fdo_scan("t.emb", endless, max_batches=5).scans[0].batches == 5
+    assert next(endless)["ads"][0] == [5]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_features_from_a_file(cli, encoding):
+    cli("create t.emb a:100:4 b:100:4 --topology v6e-1 --batch-size 2")
+    Path("log.csv").write_text("x,y,z\n1,ff,3\n1,ff,5\n")
+    Path("f.txt").write_text("x = a\r\n\r\n# z=a\r\ny=b:hex\r\n", encoding)
+    scan = "fdo scan t.emb log.csv --feature z=b"
+    found = cli.json(f"{scan} --features f.txt")
+    assert found == cli.json(f"{scan} --feature x=a --feature y=b:hex")
+    assert [item["samples"] for item in found["limits"]] == [2, 4]
+    assert fdo_scan("t.emb", "log.csv", features="f.txt").scans[1].hottest[0, 2] == 55
+    for text, words in (("x=a\ny b\n", "f.txt, line 2"), ("\n", "no features")):
+        Path("f.txt").write_text(text, encoding)
+        cli.fails(f"{scan} --features f.txt", words)
+
+
+def test_a_tables_file_is_scanned_as_a_set_of_its_tables(cli):
+    shapes = {"a": 100, "b": 5000}
+    tables = [
+        {"name": n, "vocabulary_size": rows, "embedding_dim": 8} for n, rows in shapes.items()
+    ]
+    Path("tables.json").write_text(json.dumps({"tables": tables}))
+    cli("create t.emb a:100:8 b:5000:8")
+    rng = np.random.default_rng(0)
+    np.savez("log.npz", **{name: rng.integers(0, rows, (256, 3)) for name, rows in shapes.items()})
+    flags = "log.npz --topology v5p-8 --topology v6e-4 --batch-size 64"
+    found = cli.json(f"fdo scan tables.json {flags}")
+    assert found == cli.json(f"fdo scan t.emb {flags} --stack auto")
+    assert [item["stack"] for item in found["limits"]] == ["a_b", "a_b"]
 
 
 def test_text_has_a_bar_for_each_shard(cli, rising):
@@ -167,6 +247,8 @@ def test_text_has_a_bar_for_each_shard(cli, rising):
         ("--quantile nan", "--quantile"),
         ("--headroom inf", "--headroom"),
         ("--max-ids 0", "--max-ids"),
+        ("--max-batches 0", "--max-batches"),
+        ("--features missing.txt", "does not exist"),
         ("--flavor torch", "jax"),
         ("--id-format float", "hash"),
         ("--feature ads", "COLUMN=TABLE"),
@@ -192,17 +274,43 @@ def test_any_source_is_scanned_but_only_a_set_saves(cli, rising):
     assert cli.json("fdo show t.emb")["summaries"] == []
 
 
-def test_hot_ids_of_a_long_log_are_marked_as_estimates(cli, monkeypatch):
-    for name, value in (("_COUNTED_IN_FULL", 2000), ("_MOST_KEPT", 200), ("_MOST_WAITING", 100)):
-        monkeypatch.setattr(tally, name, value)
-    rng = np.random.default_rng(0)
-    ids = np.where(rng.random(40_000) < 0.2, 77, rng.integers(0, 100_000, 40_000))
+@pytest.mark.parametrize("processes", [1, 3])
+@pytest.mark.parametrize("seed", range(3))
+def test_hot_ids_of_a_long_log_are_within_their_stated_error(cli, monkeypatch, seed, processes):
+    sizes = {"_COUNTED_IN_FULL": 2000, "_MOST_KEPT": 200, "_MOST_WAITING": 500, "_RARE": 8 << seed}
+    for name, value in sizes.items():
+        monkeypatch.setattr(hot, name, value)
+    rng = np.random.default_rng(seed)
+    ids = rng.zipf(1.1, 16 * 2048) % 100_000
+    ids[-2048::3] = 77_777  # Hot in the last batch only.
+    true = np.bincount(ids)
+    cli("create t.emb ads:100000:1 --init zeros --topology v6e-4 --batch-size 2048")
+    found, *_ = on_threads(processes, lambda run: fdo_scan("t.emb", {"ads": ids}, run=run))
+    (scan,) = found.scans
+    shards, _, listed, counts = scan.hottest.T
+    assert not scan.hottest_is_exact
+    assert ((counts <= true[listed]) & (true[listed] <= counts + scan.hottest_errors)).all()
+    assert (counts < true[listed]).any() or seed
+    assert scan.hottest_errors.max() <= scan.largest_hot_error < true.max() / 3
+    assert {1, 2, 77_777} <= set(listed)
+    true[listed] = 0
+    for shard in range(8):
+        assert true[shard::8].max() <= counts[shards == shard].min() + scan.largest_hot_error
+
+
+def test_a_hot_id_in_millions_is_counted_exactly(cli):
+    ids = np.random.default_rng(0).integers(100, 1 << 20, (16 << 14, 12))
+    ids[::2, 0] = 77
     np.savez("log.npz", ads=ids)
-    cli("create t.emb ads:100000:1 --topology v6e-4 --batch-size 128")
+    cli(f"create t.emb ads:{1 << 20}:1 --init zeros --topology v6e-4 --batch-size {1 << 14}")
     (result,) = cli.json("fdo scan t.emb log.npz")["results"]
-    top = result["shards"][77 % 8]["top"][0]
-    assert (top["id"], result["top_is_exact"]) == (77, False)
-    assert top["count"] == pytest.approx(8000, rel=0.2)
+    assert result["shards"][5]["top"][0] == {
+        "table": "ads",
+        "id": 77,
+        "count": 8 << 14,
+        "count_error": 0,
+    }
+    assert 0 < result["top_error"] < 0.01 * result["shards"][5]["total_ids"]
 
 
 def on_threads(size, work):

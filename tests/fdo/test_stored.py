@@ -239,7 +239,7 @@ def test_export_and_import_keep_the_limits(cli, format):
     cli("create u.emb ads:1000:8 --topology v6e-16 --batch-size 128")
     assert not cli("fdo import u.emb out").err
     (imported,) = cli.json("fdo limits u.emb")["limits"]
-    for key in imported.keys() - {"batches", "suggested_coo_buffer_size_per_device"}:
+    for key in imported.keys() - {"batches", "samples", "suggested_coo_buffer_size_per_device"}:
         assert imported[key] == scanned["limits"][0][key]
 
 

@@ -3,7 +3,8 @@
 A case has `devices`, `per_device`, `tables` ({name: [rows, dim]}), `features` ([name, table]),
 `stack` and `batches` (for each, a list of samples for each feature). It may have `limits`
 ({stack: [max ids, max uniques, buffer or null]}), `minibatching`, `hosts`, `publish` (a directory
-for the hosts' files, with `format`), and `load` (a directory to take the limits from).
+for the hosts' files, with `format`), `load` (a directory to take the limits from), and `code` (Python
+that sets them in `feature_specs`).
 """
 
 import json
@@ -51,7 +52,10 @@ def feature_specs(case):
     if case["stack"] == "auto":
         embedding.auto_stack_tables(specs, devices, per_device)
     embedding.prepare_feature_specs_for_training(specs, devices, per_device)
-    embedding.update_preprocessing_parameters(specs, limits_of(case, specs), per_device)
+    if "code" in case:
+        exec(case["code"], {"feature_specs": specs})
+    else:
+        embedding.update_preprocessing_parameters(specs, limits_of(case, specs), per_device)
     return specs
 
 
@@ -84,7 +88,10 @@ def preprocess(case, specs, batch, host):
 
 
 def answer(case):
-    specs = feature_specs(case)
+    try:
+        specs = feature_specs(case)
+    except AssertionError as error:
+        return {"refused": str(error)}
     if "publish" in case:
         for host in range(case["hosts"]):
             client = CLIENTS[case["format"]](case["publish"])
@@ -97,6 +104,7 @@ def answer(case):
     for name, spec in embedding.get_stacked_table_specs(specs).items():
         limits = [spec.max_ids_per_partition, spec.max_unique_ids_per_partition]
         stacks[name] = {"limits": limits, "batches": []}
+        stacks[name]["buffer"] = spec.suggested_coo_buffer_size_per_device
     for batch in case["batches"]:
         prepared, stats = preprocess(case, specs, batch, 0)
         for name, found in stacks.items():

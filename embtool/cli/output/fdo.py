@@ -275,7 +275,8 @@ def result_lines(scan: Scan, *, per_batch: bool) -> Iterator[str]:
 
 def _hottest_lines(scan: Scan) -> Iterator[str]:
     totals = scan.shard_totals
-    line = f"  hottest shard: {totals.argmax()}, with {totals.max() / totals.mean():.3g} times the mean"
+    skew = totals.max() / totals.mean()
+    line = f"  hottest shard: {totals.argmax()}, with {skew:.3g} times the mean load"
     if len(scan.setup.tables) > 1:
         parts = sorted(_ids_by_table(scan).items(), key=lambda item: -item[1])
         line += ": " + ", ".join(f"{name} {_percent(ids / totals.max())}" for name, ids in parts)
@@ -346,7 +347,7 @@ def _code(on: Slice, limits: Sequence[FdoLimits]) -> Iterator[str]:
         row = (item.stack, *sizes, item.suggested_coo_buffer_size_per_device)
         yield f"    {row!r},  # {item.basis}{_cost(item)}"
     yield "]:"
-    yield '    assert stack in embedding.get_stacked_table_specs(feature_specs), f"no stack {stack}"'
+    yield "    assert stack in embedding.get_stacked_table_specs(feature_specs), stack"
     yield "    limits.max_ids_per_partition[stack] = max_ids"
     yield "    limits.max_unique_ids_per_partition[stack] = max_unique_ids"
     yield f"    limits.set_required_buffer_size_per_device(stack, buffer_size, {cores})"

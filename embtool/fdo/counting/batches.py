@@ -137,8 +137,10 @@ def count_batches(
     if len({tuple(seen) for seen in group.collect((samples, ids))}) > 1:
         raise BadInput("the processes read different logs. Give each the same files, in one order.")
     scans = {
-        subject: tally.of_group(group).scan(
-            subject.trial, subject.recorded, flavor, program_key, samples
+        subject: replace(
+            tally.of_group(group).scan(subject.trial, flavor, program_key, samples),
+            recorded=subject.recorded,
+            features=len(subject.router.lookups),
         )
         for subject, tally in tallies.items()
     }

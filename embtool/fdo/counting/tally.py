@@ -12,7 +12,6 @@ from embtool.fdo.counting.hot import HotColumns, Summary
 from embtool.fdo.counting.splits import BUCKETS
 from embtool.fdo.counting.trials import Outcome, aligned
 from embtool.fdo.statistics.scans import Scan, Setup, Trial, grid_step
-from embtool.layout.layout import Limits
 from embtool.layout.stacking import ALIGNMENT, PaddedStack
 from embtool.tables.bounds import MAX_SHARDS
 from embtool.units import ceil_div
@@ -111,9 +110,7 @@ class Tally:
                 combine(ours, values, out=ours)
         return whole
 
-    def scan(
-        self, trial: Trial, recorded: Limits | None, flavor: str, program_key: str, samples: int
-    ) -> Scan:
+    def scan(self, trial: Trial, flavor: str, program_key: str, samples: int) -> Scan:
         """The totals as they are stored, with the batches in the log's order."""
         batches = np.array(self._batches, np.int64).reshape(-1, _BATCH_FIGURES)
         figures = np.ascontiguousarray(batches[np.argsort(batches[:, 0])].T)
@@ -133,7 +130,6 @@ class Tally:
             hottest_errors=errors,
             largest_hot_error=largest_error,
             hottest_shard_by_table=by_table[self.shard_totals.argmax()].copy(),
-            recorded=recorded,
             dropped_by_recorded=dropped_by_recorded,
             ids=ids,
             max_ids=max_ids,

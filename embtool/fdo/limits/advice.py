@@ -63,6 +63,7 @@ class FdoLimits:
     batches_over, drop_rate: what the limits would have cost without minibatching, if known.
     drop_rate_is_exact: otherwise the rate is a lower bound.
     drop_rate_with_minibatching: what no split could have saved, if known.
+    samples: the batch size times the log's columns that look the stack up, if known.
     """
 
     topology: str | None
@@ -83,6 +84,7 @@ class FdoLimits:
     sparsecores_per_device: int
     tables: tuple[str, ...]
     rotations: tuple[int, ...]
+    samples: int | None = None
 
     @property
     def slice(self) -> Slice:
@@ -144,6 +146,7 @@ def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, *, split: boo
         drop_rate=_least_drop_rate(scans, max_ids, max_uniques) if over else 0.0,
         drop_rate_is_exact=not over,
         drop_rate_with_minibatching=None if over else 0.0,
+        samples=max(scan.features or 0 for scan in scans) * (setup.batch_size or 0) or None,
     )
 
 
@@ -184,4 +187,5 @@ def estimated_on(layout: Layout, limits: FdoLimits) -> FdoLimits:
         drop_rate=None,
         drop_rate_is_exact=False,
         drop_rate_with_minibatching=None,
+        samples=None,
     )

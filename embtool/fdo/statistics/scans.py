@@ -124,6 +124,7 @@ class Scan:
     flavor: str = "jax"
     trial: Trial = field(default_factory=Trial)
     samples: int | None = None
+    features: int | None = None  # The log's columns that looked the stack up.
     hottest_is_exact: bool = True
     largest_hot_error: int | None = None
     recorded: Limits | None = None

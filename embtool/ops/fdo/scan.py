@@ -22,7 +22,7 @@ from embtool.fdo.statistics.scans import Scan, Trial
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.target import Target
 from embtool.ops.fdo.selection import slice_layout
-from embtool.ops.sources import ALL, Pick, open_source, set_to_change
+from embtool.ops.sources import ALL, Pick, open_shapes, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.bounds import INT32_MAX
 from embtool.tables.table import check_name
@@ -115,7 +115,7 @@ def fdo_scan(
     inputs = Logs(logs, pairs, ids, pick.records)
     if not save:
         run.warn_of_guards("a scan that is not saved")
-    opened = open_source(source, pick, everything=True)
+    opened = open_shapes(source, pick)
     if save and not isinstance(opened, SetSource):
         raise BadInput(f"--save needs a table set, but {opened.name} is {opened.format}.")
     table_set = set_to_change(source) if save else None
