@@ -3,8 +3,8 @@
 A case has `devices`, `per_device`, `tables` ({name: [rows, dim]}), `features` ([name, table]),
 `stack` and `batches` (for each, a list of samples for each feature). It may have `limits`
 ({stack: [max ids, max uniques, buffer or null]}), `minibatching`, `hosts`, `publish` (a directory
-for the hosts' files, with `format`), `load` (a directory to take the limits from), and `code` (Python
-that sets them in `feature_specs`).
+for the hosts' files, with `format`), `load` (a directory to take the limits from), and `code`
+(Python that sets them in `feature_specs`).
 """
 
 import json
