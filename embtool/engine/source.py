@@ -16,6 +16,7 @@ from embtool.tables.statistics import Sheet
 from embtool.tables.table import Feature, Optimizer, RowType, Table
 
 Keys = Callable[[], Iterator[list[str]]]
+ANY_SHARD = -1  # As the only shard to read: that of a lone shard file, and otherwise all.
 
 
 class _Settings(TypedDict, total=False):
@@ -126,6 +127,7 @@ class Source:
     version: a set's version or a checkpoint's step.
     identity: equal for two sources only if they are the same rows, even in different processes.
     unnamed: it has one table, which is named after the file for lack of a name of its own.
+    only_shard: it is one shard's file, so no other shard's rows can be read.
     """
 
     name: str
@@ -138,6 +140,7 @@ class Source:
     unnamed: bool = False
     extras: tuple[Extras, ...] = ()
     sheets: Callable[[], Iterable[Sheet]] = field(default=tuple)
+    only_shard: int | None = None
 
     @property
     def specs(self) -> dict[str, Table]:

@@ -34,6 +34,9 @@ CASES = [
     ("reshard - new", ALONE, None),
     ("inspect s", ALONE, "s"),
     ("lookup s 1", ALONE, "s"),
+    ("keys s", ALONE, "s"),
+    ("find s --largest", TOGETHER, "s"),
+    ("find s --changed -", ALONE, "s"),
     ("report s out.html", ALONE, "s"),
     ("diff s s", TOGETHER, None),
     ("diff s -", ALONE, None),
@@ -46,6 +49,7 @@ CASES = [
     ("configure s", ALONE, "s"),
     ("resize s --rows 1", ALONE, "s"),
     ("remap s", ALONE, "s"),
+    ("reset s --ids -", ALONE, "s"),
     ("rename s a=b", ALONE, "s"),
     ("drop s", ALONE, "s"),
     ("log s", ALONE, "s"),
@@ -92,8 +96,8 @@ def test_the_help_lists_each_command_under_its_section(cli):
     sections = [part.splitlines() for part in cli("--help").out.split("\n\n")[-6:]]
     assert [(title, " ".join(row.split()[0] for row in rows)) for title, *rows in sections] == [
         ("Move tables:", "create load reshard shard store"),
-        ("Look at them:", "diff inspect lookup report verify"),
-        ("Change them:", "axpy configure drop remap rename resize update"),
+        ("Look at them:", "diff find inspect keys lookup report verify"),
+        ("Change them:", "axpy configure drop remap rename reset resize update"),
         ("History:", "compact log prune rollback"),
         ("Plan a slice:", "plan fdo"),
         ("Other:", "demo env"),

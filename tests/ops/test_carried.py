@@ -51,7 +51,10 @@ def test_verify_counts_them_or_checks_them(cli):
     conv = ARRAYS["conv"].copy()
     conv[6, 2, 1] = np.nan, np.inf
     save("bad", conv=conv)
-    assert "left out 4 carried arrays" in cli("verify bad").out
+    plain = cli("verify bad")
+    assert "left out 4 carried arrays" in plain.err
+    assert len(plain.out.splitlines()) == 1
+    assert cli.json("verify bad")["carried_left_out"] == 4
     found = cli.json("verify bad --carried", code=1)
     assert [problem["message"] for problem in found["problems"]] == [
         "carried array 'conv': NaN or infinity in 2 values."
@@ -67,10 +70,9 @@ def test_diff_counts_them_or_compares_them(cli):
     conv = ARRAYS["conv"].copy()
     conv[5, 2, 1, 1] += 2
     save("later", conv=conv, bias=None, mask=np.array([True, True]), step=np.array([40], "i4"))
-    assert cli("diff ckpt later").out.splitlines() == [
-        "left out 4 carried arrays, which --carried checks too",
-        "equal",
-    ]
+    plain = cli("diff ckpt later")
+    assert plain.out == "equal\n"
+    assert plain.err == "embtool: left out 4 carried arrays, which --carried checks too\n"
     found = {it["name"]: it for it in cli.json("diff ckpt later --carried", code=1)["carried"]}
     assert found["conv"]["first_ids"] == [5]
     assert found["conv"]["largest_difference"] == pytest.approx(2)

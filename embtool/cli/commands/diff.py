@@ -1,12 +1,14 @@
+import shlex
 from collections.abc import Iterator
 from typing import Annotated
 
 from embtool.cli.declarations import Declaration, Section, together, usage
 from embtool.cli.flags import CarriedOption, PickFromSource, Reading
-from embtool.cli.output.carried import left_out_lines
+from embtool.cli.output.carried import left_out_remarks
 from embtool.cli.output.replies import Reply
 from embtool.errors import listed
 from embtool.ops.read.diff import Difference, diff
+from embtool.tables.table import PARAMETERS
 from embtool.units import counted
 
 DECLARATION = Declaration(Section.READ, lambda a, b, spec: together([a, b], small_files=[spec]))
@@ -37,10 +39,14 @@ def command(
         "carried": [vars(array) for array in found.carried],
         "carried_left_out": found.carried_left_out,
     }
-    return Reply(data, _lines(found, carried), exit_code=0 if found.equal else 1)
+    remarks = left_out_remarks(found.carried_left_out, carried)
+    if any(PARAMETERS in table.arrays for table in found.tables):
+        words = shlex.join(["embtool", "find", a, "--changed", b, "--top", "10"])
+        remarks.append(f"to list the rows that moved furthest: {words}")
+    return Reply(data, _lines(found), exit_code=0 if found.equal else 1, remarks=remarks)
 
 
-def _lines(found: Difference, carried: bool) -> Iterator[str]:
+def _lines(found: Difference) -> Iterator[str]:
     for table in found.tables:
         yield from (f"{table.name}: {mismatch}" for mismatch in table.mismatches)
         if table.rows_changed:
@@ -53,5 +59,4 @@ def _lines(found: Difference, carried: bool) -> Iterator[str]:
         yield from (f"carried array {array.name}: {mismatch}" for mismatch in array.mismatches)
         if array.rows_changed:
             yield f"carried array {array.name}: changed by up to {array.largest_difference:.6g}"
-    yield from left_out_lines(found.carried_left_out, carried)
     yield "equal" if found.equal else "different"

@@ -6,6 +6,7 @@ from embtool.cli.declarations import Declaration, Section, source_if_set, usage
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.output.bars import bar
 from embtool.cli.output.replies import Reply, settings_text, table
+from embtool.errors import listed
 from embtool.layout.layout import layout_to_json
 from embtool.ops.read.inspect import Inspection, inspect
 from embtool.tables.table import Table
@@ -13,6 +14,8 @@ from embtool.units import counted, format_size
 
 DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 _MOST_CARRIED = 40
+_OF_VALUES = ("min", "max", "mean", "std", "zeros", "not_finite")
+_STATISTICS = (*_OF_VALUES, "zero_rows", "min_norm", "mean_norm", "max_norm")
 
 
 def command(
@@ -20,7 +23,7 @@ def command(
     pick: PickFromSource,
     run: Reading,
     per_shard: Annotated[bool, usage("--per-shard", "Rows and bytes of each shard.")] = False,
-    stats: Annotated[bool, usage("--stats", "Statistics of the values; reads them all.")] = False,
+    stats: Annotated[bool, usage("--stats", "Statistics of values and rows; reads all.")] = False,
 ) -> Reply:
     """Show tables, slots, layout and carried arrays.
 
@@ -39,6 +42,8 @@ def command(
     }
     if found.disk:
         data["disk"] = vars(found.disk)
+    if found.shard is not None:
+        data["shard"] = found.shard
     if per_shard:
         data["shards"] = shards
     return Reply(data, _lines(found, size, shards))
@@ -58,6 +63,8 @@ def _table_json(found: Inspection, spec: Table) -> dict[str, object]:
         "has_keys": spec.name in found.keyed,
         "bytes": spec.nbytes,
     }
+    if found.shard is not None:
+        data["shard_rows"] = found.shard_rows(spec.name)[found.shard]
     if found.statistics:
         data["stats"] = {array: vars(item) for array, item in found.statistics[spec.name].items()}
     return data
@@ -102,13 +109,12 @@ def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
         )
         yield from ("", *table(("shard", "host", "rows", "bytes", "load"), loads))
     if found.statistics:
-        columns = ("min", "max", "mean", "std", "zeros", "not_finite")
         rows = (
-            (name, array, *(getattr(item, key) for key in columns))
+            (name, array, *(getattr(item, key) for key in _STATISTICS))
             for name, arrays in found.statistics.items()
             for array, item in arrays.items()
         )
-        yield from ("", *table(("table", "array", *columns), rows))
+        yield from ("", *table(("table", "array", *_STATISTICS), rows))
 
 
 def _carried_lines(found: Inspection) -> Iterator[str]:
@@ -126,6 +132,9 @@ def _table_row(spec: Table) -> tuple[object, ...]:
 
 
 def _notes(found: Inspection) -> Iterator[str]:
+    if (shard := found.shard) is not None:
+        held = (f"{counted(found.shard_rows(it)[shard], 'row')} of {it}" for it in found.tables)
+        yield f"this file is shard {shard} of {found.layout.shards}, with {listed(held)}"
     for name, spec in found.tables.items():
         settings = dict(spec.optimizer.settings if spec.optimizer else {})
         if spec.table_id >= 0:

@@ -4,22 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, TextIO
+from typing import Annotated, TextIO, TypeVar
 
 import numpy as np
 
 from embtool.cli.declarations import Declaration, Section, source_if_set, usage
 from embtool.cli.flags import Flags, PickFromSource, SourceArgument
+from embtool.cli.output.listings import key_cell
 from embtool.cli.output.replies import Reply, to_json
 from embtool.containers.spelling import parse_integer
 from embtool.engine.run import Run
-from embtool.errors import BadInput
+from embtool.errors import BadInput, log
 from embtool.ops.read.lookup.lookup import Rows, lookup_batches
 from embtool.ops.sources import split_version
 from embtool.storage.scratch import Scratch
 from embtool.tables.table import PARAMETERS
 from embtool.units import counted
 
+T = TypeVar("T")
 CONTEXT = {"ignore_unknown_options": True}  # So that -1 is reported as an id, not as an option.
 _PIECE_VALUES = 1 << 16
 
@@ -38,6 +40,7 @@ def command(
     keys: Annotated[list[str] | None, usage("--key K", "A row by its key (repeats).")] = None,
     shard_id: Annotated[int | None, usage("--shard-id I", "All rows of this shard.")] = None,
     slots: Annotated[bool, usage("--slots", "The slots too.")] = False,
+    show_keys: Annotated[bool, usage("--show-keys", "Each row's key too, after its id.")] = False,
     where: Annotated[bool, usage("--where", "Each row's host, shard and offset too.")] = False,
     combiner: Annotated[
         str | None, usage("--combiner C", "Pool bags of ids: sum, mean or sqrtn.")
@@ -57,6 +60,8 @@ def command(
             raise BadInput(f"No such option: {word}. See: embtool lookup --help")
     if ids and ids_file is not None:
         raise BadInput("give ids as arguments or with --ids, but not both.")
+    if show_keys and output is not None:
+        raise BadInput("--output writes no keys: drop --show-keys.")
     wanted = [parse_integer(word, f"{source}: id") for word in ids] if ids else ids_file
     batches = lookup_batches(
         source,
@@ -66,6 +71,7 @@ def command(
         shard_id=shard_id,
         slots=slots,
         combiner=combiner,
+        show_keys=show_keys or (as_json and output is None),
         run=run,
     )
     if output is not None:
@@ -80,6 +86,8 @@ def command(
             {"path": output, "rows": rows, "written": True}, [line], stdout_is_taken=output == "-"
         )
     first = next(batches)  # So that a bad source or id is reported before anything is printed.
+    if show_keys and first.keys is None:
+        log.warning(f"{source}: table {first.table.name!r} has no keys to show")
     pieces = (piece for batch in itertools.chain([first], batches) for piece in _pieces(batch))
     return Reply({}, _lines(pieces, where), write_json=partial(_write_json, pieces, where))
 
@@ -92,19 +100,23 @@ def _pieces(rows: Rows) -> Iterator[Rows]:
             name: _printable(values[start : start + step]) for name, values in rows.arrays.items()
         }
         if rows.offsets is None:
-            yield replace(rows, ids=rows.ids[start : start + step], arrays=arrays)
+            part, offsets = slice(start, start + step), None
         else:
             edges = rows.offsets[start : start + step + 1]
-            ids = rows.ids[edges[0] : edges[-1]]
-            yield replace(rows, ids=ids, arrays=arrays, offsets=edges - edges[0])
+            part, offsets = slice(edges[0], edges[-1]), edges - edges[0]
+        keys = rows.keys and rows.keys[part]
+        yield replace(rows, ids=rows.ids[part], arrays=arrays, offsets=offsets, keys=keys)
 
 
-def _ids_by_row(rows: Rows) -> list[int] | list[list[int]]:
-    """List each row's id, or for pooled rows the ids in each bag."""
-    ids = rows.ids.tolist()
+def _by_row(rows: Rows, names: list[T]) -> list[T] | list[list[T]]:
+    """List each row's id or key, or for pooled rows those in each bag."""
     if rows.offsets is None:
-        return ids
-    return [ids[start:stop] for start, stop in itertools.pairwise(rows.offsets.tolist())]
+        return names
+    return [names[start:stop] for start, stop in itertools.pairwise(rows.offsets.tolist())]
+
+
+def _field(rows: Rows, names: list[str]) -> list[str]:
+    return [",".join(item) if isinstance(item, list) else item for item in _by_row(rows, names)]
 
 
 def _printable(values: np.ndarray) -> np.ndarray:
@@ -112,10 +124,11 @@ def _printable(values: np.ndarray) -> np.ndarray:
 
 
 def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
-    """Yield tab-separated fields: the id, its place, then each array's values between spaces."""
+    """Yield tab-separated fields: the id, its key and place, then each array's values."""
     for rows in pieces:
-        ids = _ids_by_row(rows)
-        fields = [[",".join(map(str, id)) if isinstance(id, list) else str(id) for id in ids]]
+        fields = [_field(rows, list(map(str, rows.ids.tolist())))]
+        if rows.keys is not None:
+            fields.append(_field(rows, list(map(key_cell, rows.keys))))
         if where:
             for name, values in rows.where().items():
                 fields.append([f"{name}={value}" for value in values.tolist()])
@@ -131,7 +144,9 @@ def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
 
 def _json_lists(rows: Rows, where: bool) -> dict[tuple[bool, str], str]:
     """Encode these rows' part of each JSON list. A key is (whether it is a slot, its name)."""
-    lists = {(False, "ids"): json.dumps(_ids_by_row(rows))}
+    lists = {(False, "ids"): json.dumps(_by_row(rows, rows.ids.tolist()))}
+    if rows.keys is not None:
+        lists[False, "keys"] = json.dumps(_by_row(rows, list(rows.keys)))
     if where:
         places = {name: values.tolist() for name, values in rows.where().items()}
         lists[False, "where"] = json.dumps(

@@ -1,9 +1,10 @@
+import shlex
 from dataclasses import replace
 from typing import Annotated
 
 from embtool.cli.declarations import Declaration, Section, Sharing, together, usage
 from embtool.cli.flags import CarriedOption, PickFromSource, Reading, SourceArgument
-from embtool.cli.output.carried import left_out_lines
+from embtool.cli.output.carried import left_out_remarks
 from embtool.cli.output.replies import Reply
 from embtool.ops.read.verify.verify import Verification, follow, verify
 from embtool.ops.sources import split_version
@@ -39,8 +40,10 @@ def command(
         for found in follow(source, pick=pick, quick=quick, carried=carried, run=run):
             one_line_reply(source, found).show(as_json)
     found = verify(source, pick=pick, quick=quick, carried=carried, run=run)
-    reply = verification_reply(source, found)
-    return replace(reply, lines=[*left_out_lines(found.carried_left_out, carried), *reply.lines])
+    remarks = left_out_remarks(found.carried_left_out, carried)
+    if any(problem.kind == "unhealthy" and problem.table for problem in found.problems):
+        remarks.append(f"to list the rows: embtool find {shlex.quote(source)} --unhealthy")
+    return replace(verification_reply(source, found), remarks=remarks)
 
 
 def one_line_reply(source: str, found: Verification) -> Reply:

@@ -1,5 +1,6 @@
 """What a command answers, as JSON and as text."""
 
+import contextlib
 import json
 import math
 import re
@@ -26,7 +27,7 @@ class Reply:
     """A command's answer. With `--json` its `data` is printed, and otherwise its `lines`.
 
     For more JSON than fits in memory, `write_json` writes it instead. It is given the list of
-    warnings, which may grow while it works.
+    warnings, which may grow while it works. `remarks` follow the lines, on stderr.
     """
 
     data: Mapping[str, object]
@@ -34,8 +35,16 @@ class Reply:
     exit_code: int = 0
     stdout_is_taken: bool = False
     write_json: Callable[[TextIO, Sequence[str]], None] | None = None
+    remarks: Sequence[str] = ()
 
     def show(self, as_json: bool, warnings: Sequence[str] = ()) -> None:
+        self.write(as_json, warnings)
+        sys.stdout.flush()
+        with contextlib.suppress(OSError):  # Nobody reading stderr is no reason to fail.
+            for remark in () if as_json else self.remarks:
+                print(escape_controls(f"embtool: {remark}"), file=sys.stderr)
+
+    def write(self, as_json: bool, warnings: Sequence[str]) -> None:
         if not as_json:
             out = sys.stderr if self.stdout_is_taken else sys.stdout
             for line in self.lines:
@@ -44,7 +53,6 @@ class Reply:
             self.write_json(sys.stdout, warnings)
         else:
             print(to_json({**self.data, "warnings": warnings} if warnings else self.data))
-        sys.stdout.flush()
 
 
 def escape_controls(text: str) -> str:

@@ -19,7 +19,7 @@ from embtool.containers.kinds import Kind
 from embtool.engine.group import Group
 from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
-from embtool.engine.source import Source, SourceTable, by_name
+from embtool.engine.source import ANY_SHARD, Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed
 from embtool.formats.arrays.details import details_text, with_details
 from embtool.formats.arrays.tables import check_slot_shape
@@ -89,11 +89,11 @@ def _table_groups(members: hdf5.Members) -> list[str]:
 def _read_files(paths: Sequence[Location], hints: Hints) -> Source:
     name = named_together(paths)
     files: dict[int, _ShardFile] = {}
-    first = None
+    first, only = None, None if hints.shard == ANY_SHARD else hints.shard
     for path in (one for item in paths for one in _files_in(item) or [item]):
         file = _open(path)
         first = first or file
-        _check_belongs(file, first, alone=hints.shard is not None)
+        _check_belongs(file, first, alone=only is not None)
         if file.shard in files:
             raise BrokenSource(
                 f"{path} repeats shard {file.shard}, as in {files[file.shard].path}."
@@ -101,14 +101,16 @@ def _read_files(paths: Sequence[Location], hints: Hints) -> Source:
         files[file.shard] = replace(file, headers={}, details={}, layout=None)
     assert first is not None
     layout = _layout(first)
-    wanted = range(layout.shards) if hints.shard is None else [hints.shard]
+    if hints.shard == ANY_SHARD and list(paths) == [first.path] and layout.shards > 1:
+        only = first.shard
+    wanted = range(layout.shards) if only is None else [only]
     if missing := [shard for shard in wanted if shard not in files]:
         raise BrokenSource(
             f"{name}: the shard files of {listed(map(repr, first.headers), 3)} are incomplete: "
             f"of {layout.shards} shards, these are missing: {listed(missing)}."
         )
     tables = [_table(table, first, files, layout) for table in first.headers]
-    return Source(name, "shards", tuple(paths), by_name(tables), layout)
+    return Source(name, "shards", tuple(paths), by_name(tables), layout, only_shard=only)
 
 
 def _open(path: Location) -> _ShardFile:

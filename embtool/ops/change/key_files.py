@@ -35,7 +35,9 @@ _NOT_TEXT = {
 class VocabularyFile:
     """A key file's lines. Blank ones at its end are ignored; another may be the empty key."""
 
-    def __init__(self, path: PathLike, options: RecordOptions) -> None:
+    def __init__(
+        self, path: PathLike, options: RecordOptions, *, may_be_empty: bool = False
+    ) -> None:
         self._options = options
         self._blanks = 0
         self._first_blank = 0
@@ -49,7 +51,7 @@ class VocabularyFile:
             self.name, self.inputs = container.name, container.inputs
             keys = itertools.chain.from_iterable(self._keys(container.text()))
             self._lines = KeyList(in_batches(keys))
-        if not len(self._lines):
+        if not (len(self._lines) or may_be_empty):
             raise BadInput(f"{self.name} holds no keys.")
 
     def _keys(self, blocks: Iterable[TextBlock]) -> Iterator[Iterable[str]]:
@@ -107,6 +109,15 @@ class VocabularyFile:
                 f"{self.name}, line 1: {quoted_key(first)} is taken as a new key, not as a header"
             )
         return self._without_repeats(self._lines, "lines")
+
+    def as_choice(self, known: KeyList) -> KeyList:
+        """Keys that choose rows, each once. A blank line is a key only if it is one in `known`."""
+        lines = self._lines
+        if self._blanks and "" not in known:
+            lines = KeyList(in_batches(filter(None, lines)))
+        if lines.first_repeat():
+            lines = KeyList(lines.take_in_batches(lines.first_occurrences()))
+        return lines
 
     def _without_repeats(self, keys: KeyList, unit: str) -> KeyList:
         if not (repeat := keys.first_repeat()):

@@ -16,7 +16,8 @@ from embtool.errors import BadInput, listed
 from embtool.layout.placement import Block, Placement
 from embtool.ops.carried import carried_arrays, readable_carried_arrays
 from embtool.ops.move.dtypes import without_slots
-from embtool.ops.sources import ALL, Pick, only_table, open_source
+from embtool.ops.read.matching import named_like
+from embtool.ops.sources import ALL, Pick, open_source
 from embtool.rows.readers import RowReader
 from embtool.storage.inputs import PathLike
 from embtool.tables.dtypes import bits, per_row
@@ -87,8 +88,7 @@ def diff(
     NaN equals NaN, and dtypes may differ. Steps and optimizer settings are not compared.
     With `carried`, the other arrays of checkpoints are compared too, by key.
     """
-    if not (atol >= 0 and rtol >= 0):
-        raise BadInput("--atol and --rtol must be 0 or more.")
+    tolerance = Tolerance(atol, rtol)
     run.warn_of_guards("comparing")
     left, right = (open_source(name, pick, everything=True) for name in (a, b))
     run.group.agree("sources", [left.identity, right.identity])
@@ -99,9 +99,7 @@ def diff(
         left, right = (
             side.with_tables(map(without_slots, side.tables.values())) for side in (left, right)
         )
-    if len(left.tables) == len(right.tables) == 1:
-        right = right.with_tables([only_table(right).with_spec(name=only_table(left).spec.name)])
-    tolerance = _Tolerance(atol, rtol)
+    right = named_like(left, right)
     comparisons = [
         _of_tables(table, right.tables[name], tolerance)
         for name, table in left.tables.items()
@@ -126,16 +124,30 @@ def _unpaired(source: Source, own: Iterable[str], others: Container[str]) -> lis
 
 
 @dataclass(frozen=True)
-class _Tolerance:
+class Tolerance:
+    """How far a value may lie from another and still count as the same."""
+
     absolute: float
     relative: float
+
+    def __post_init__(self) -> None:
+        if not (self.absolute >= 0 and self.relative >= 0):
+            raise BadInput("--atol and --rtol must be 0 or more.")
 
     @property
     def is_exact(self) -> bool:
         return not (self.absolute or self.relative)
 
+    def differences(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """Which values differ. Without a tolerance, those of one dtype are compared by bits."""
+        if left.dtype == right.dtype and self.is_exact:
+            return np.not_equal(bits(left), bits(right))
+        with np.errstate(invalid="ignore", over="ignore"):
+            one, other = left.astype(np.float64), right.astype(np.float64)
+            return ~np.isclose(one, other, self.relative, self.absolute, equal_nan=True)
 
-def _of_tables(left: SourceTable, right: SourceTable, tolerance: _Tolerance) -> "_Comparison":
+
+def _of_tables(left: SourceTable, right: SourceTable, tolerance: Tolerance) -> "_Comparison":
     one, other = left.spec, right.spec
     pairs = {
         name: (left.readers[name], right.readers[name])
@@ -147,7 +159,7 @@ def _of_tables(left: SourceTable, right: SourceTable, tolerance: _Tolerance) -> 
 
 
 def _of_carried(
-    key: str, left: CarriedArray, right: CarriedArray, tolerance: _Tolerance
+    key: str, left: CarriedArray, right: CarriedArray, tolerance: Tolerance
 ) -> "_Comparison":
     pairs, mismatches = {}, []
     is_alike = left.values and right.values and _is_complex(left) == _is_complex(right)
@@ -181,7 +193,7 @@ class _Comparison:
         name: str,
         pairs: Mapping[str, tuple[RowReader, RowReader]],
         mismatches: list[str],
-        tolerance: _Tolerance,
+        tolerance: Tolerance,
     ) -> None:
         self.found, self.mismatches = TableDifference(name), mismatches
         self._arrays, self._tolerance = list(pairs), tolerance
@@ -202,18 +214,16 @@ class _Comparison:
 
     def _compare(self, first_id: int, values: list[np.ndarray]) -> TableDifference:
         found, changed = TableDifference(self.found.name), np.zeros(len(values[0]), bool)
-        atol, rtol = self._tolerance.absolute, self._tolerance.relative
         for name, left, right in zip(self._arrays, values[::2], values[1::2], strict=True):
-            same_dtype = left.dtype == right.dtype
-            if same_dtype and np.array_equal(bits(left), bits(right)):
+            if left.dtype == right.dtype and np.array_equal(bits(left), bits(right)):
                 continue
             with np.errstate(invalid="ignore", over="ignore"):
                 one, other = left.astype(np.float64), right.astype(np.float64)
                 gaps = np.abs(one - other)
-                differs = ~np.isclose(one, other, rtol, atol, equal_nan=True)
-            gaps = np.where(np.isnan(gaps), np.where(differs, math.inf, 0), gaps)
-            if same_dtype and self._tolerance.is_exact:
-                differs = bits(left) != bits(right)
+            # A gap is NaN between equal infinities, and where either side is NaN.
+            one_is_nan = np.isnan(one) != np.isnan(other)
+            gaps = np.where(np.isnan(gaps), np.where(one_is_nan, math.inf, 0), gaps)
+            differs = self._tolerance.differences(left, right)
             found.largest_difference = max(found.largest_difference, float(gaps.max()))
             if differs.any():
                 found.arrays.append(name)

@@ -12,11 +12,14 @@ from embtool.engine.group import ALONE
 from embtool.engine.move import move
 from embtool.engine.plan import Transfer
 from embtool.engine.run import DEFAULT_RUN, Run
-from embtool.engine.source import Source
+from embtool.engine.source import ANY_SHARD, Source
 from embtool.layout.layout import Layout
 from embtool.layout.placement import Block
 from embtool.ops.carried import readable_carried_arrays
-from embtool.ops.sources import ALL, Pick, open_source
+from embtool.ops.read.norms import row_norms
+from embtool.ops.sources import ALL, Pick, open_whole, pick_tables
+from embtool.rows.readers import RowReader
+from embtool.rows.sharded import OneShard
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
 from embtool.tableset import DiskUse, SetSource
@@ -26,7 +29,11 @@ _PIECE_VALUES = 1 << 16
 
 @dataclass
 class Statistics:
-    """Figures of one array. All but `not_finite` describe its finite values, if it has any."""
+    """Figures of one array. All but `not_finite` describe its finite values, if it has any.
+
+    zero_rows: how many rows hold nothing but zeros.
+    min_norm, max_norm, mean_norm: of the `finite_rows`, whose values are all finite.
+    """
 
     count: int = 0
     not_finite: int = 0
@@ -35,6 +42,21 @@ class Statistics:
     max: float = math.nan
     mean: float = math.nan
     std: float = math.nan
+    zero_rows: int = 0
+    min_norm: float = math.nan
+    max_norm: float = math.nan
+    mean_norm: float = math.nan
+    finite_rows: int = 0
+
+    def _add_norms(self, norms: np.ndarray) -> None:
+        if not len(norms := norms[np.isfinite(norms)]):
+            return
+        before = self.mean_norm if self.finite_rows else 0.0
+        self.finite_rows += len(norms)
+        self.mean_norm = before + float(((norms - before) / self.finite_rows).sum())
+        self.zero_rows += len(norms) - int(np.count_nonzero(norms))
+        self.min_norm = float(np.fmin(self.min_norm, norms.min()))
+        self.max_norm = float(np.fmax(self.max_norm, norms.max()))
 
     def _add(self, values: np.ndarray) -> None:
         with np.errstate(invalid="ignore", over="ignore"):
@@ -64,6 +86,7 @@ class Inspection:
     """A source's tables and layout. `statistics` is by table and array, if it was asked for.
 
     carried: the other arrays of the checkpoint that it is, or that it was loaded from.
+    shard: for one shard's file, which shard it holds. `statistics` are then of its rows alone.
     """
 
     name: str
@@ -75,6 +98,7 @@ class Inspection:
     statistics: Mapping[str, Mapping[str, Statistics]] = field(default_factory=dict)
     disk: DiskUse | None = None
     carried: Sequence[CarriedSummary] = ()
+    shard: int | None = None
 
     def shard_rows(self, table: str) -> list[int]:
         """Count a table's rows in each shard."""
@@ -87,7 +111,7 @@ def inspect(
 ) -> Inspection:
     """Describe a source. With `stats`, stream all of its values too."""
     run.warn_of_guards("inspecting")
-    opened = open_source(source, pick, everything=True)
+    (opened,) = pick_tables(open_whole([source], pick, ANY_SHARD), pick, everything=True)
     return Inspection(
         opened.name,
         opened.format,
@@ -101,20 +125,28 @@ def inspect(
             CarriedSummary(key=key, shape=array.shape, dtype=array.dtype)
             for key, array in readable_carried_arrays(opened).items()
         ],
+        opened.only_shard,
     )
 
 
 def _statistics(source: Source, run: Run) -> dict[str, dict[str, Statistics]]:
     def add(statistics: Statistics, block: Block, values: list[np.ndarray]) -> None:
-        flat = values[0].reshape(-1)
-        for start in range(0, len(flat), _PIECE_VALUES):
-            statistics._add(flat[start : start + _PIECE_VALUES])
+        step = max(1, _PIECE_VALUES // values[0][:1].size)
+        for start in range(0, len(block), step):
+            rows = values[0][start : start + step]
+            statistics._add(rows)
+            statistics._add_norms(row_norms(rows))
+
+    def held(reader: RowReader, table: Table) -> RowReader:
+        if source.layout is None or source.only_shard is None:
+            return reader
+        return OneShard(reader, source.layout.placement(table), source.only_shard)
 
     found = {
         name: {array: Statistics() for array in spec.arrays} for name, spec in source.specs.items()
     }
     transfers = [
-        Transfer.in_id_order([reader], functools.partial(add, found[name][array]))
+        Transfer.in_id_order([held(reader, table.spec)], functools.partial(add, found[name][array]))
         for name, table in source.tables.items()
         for array, reader in table.readers.items()
     ]

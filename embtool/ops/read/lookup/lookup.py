@@ -13,6 +13,7 @@ from embtool.errors import BadInput
 from embtool.gradients.bags import Bags, combiner_for
 from embtool.kernels.indices import distinct_with_places
 from embtool.layout.layout import Layout
+from embtool.ops.read.keys import KeyFinder
 from embtool.ops.read.lookup.id_bags import bag_batches, has_offsets, pooled
 from embtool.ops.read.lookup.id_lists import OpenedIds, Wanted, id_batches, opened_ids
 from embtool.ops.sources import ALL, Pick, only_table, open_whole, pick_tables
@@ -30,6 +31,7 @@ class Rows:
     """Some rows of a table. `arrays` has `parameters`, and the slots if they were asked for.
 
     With `offsets`, row k is pooled from the bag `ids[offsets[k] : offsets[k + 1]]`.
+    `keys` has the key of each id, if they were asked for and the table has keys.
     """
 
     table: Table
@@ -37,6 +39,7 @@ class Rows:
     ids: np.ndarray
     arrays: Mapping[str, np.ndarray]
     offsets: np.ndarray | None = None
+    keys: Sequence[str] | None = None
 
     @property
     def parameters(self) -> np.ndarray:
@@ -59,12 +62,14 @@ def lookup(
     shard_id: int | None = None,
     slots: bool = False,
     combiner: str | None = None,
+    show_keys: bool = False,
     run: Run = DEFAULT_RUN,
 ) -> Rows:
     """Read the rows `ids` of one table, or all rows of one shard. `ids` may be the path of a file.
 
     Bags of ids are pooled into a row each, by `combiner`: `sum`, `mean` or `sqrtn`. They are a
     mapping or a file with `ids`, `offsets` and perhaps `weights`; or, given a combiner, lists.
+    With `show_keys`, the result has the rows' keys too.
     """
     batches = list(
         lookup_batches(
@@ -75,6 +80,7 @@ def lookup(
             shard_id=shard_id,
             slots=slots,
             combiner=combiner,
+            show_keys=show_keys,
             run=run,
         )
     )
@@ -87,7 +93,8 @@ def lookup(
     sizes = [np.diff(rows.offsets) for rows in batches if rows.offsets is not None]
     offsets = np.concatenate([[0], *sizes]).cumsum() if sizes else None
     all_ids = np.concatenate([rows.ids for rows in batches])
-    return replace(first, ids=all_ids, arrays=arrays, offsets=offsets)
+    all_keys = None if first.keys is None else [key for rows in batches for key in rows.keys or ()]
+    return replace(first, ids=all_ids, arrays=arrays, offsets=offsets, keys=all_keys)
 
 
 def lookup_batches(
@@ -99,6 +106,7 @@ def lookup_batches(
     shard_id: int | None = None,
     slots: bool = False,
     combiner: str | None = None,
+    show_keys: bool = False,
     run: Run = DEFAULT_RUN,
 ) -> Iterator[Rows]:
     """Like `lookup`, in batches that fit `run.memory`. There is at least one, perhaps empty."""
@@ -111,11 +119,14 @@ def lookup_batches(
     with nullcontext() if ids is None else opened_ids(ids, table.spec, pick.records) as wanted:
         if combiner is None and (wanted is None or not has_offsets(wanted)):
             readers = table.readers if slots else {PARAMETERS: table.readers[PARAMETERS]}
-            yield from _plain_batches(table.spec, readers, layout, wanted, shard_id, run.memory)
+            batches = _plain_batches(table.spec, readers, layout, wanted, shard_id, run.memory)
         elif slots or wanted is None:
             raise BadInput("bags are pooled into parameters alone: drop --slots and --shard-id.")
         else:
-            yield from _pooled_batches(table, layout, wanted, combiner, run.memory)
+            batches = _pooled_batches(table, layout, wanted, combiner, run.memory)
+        finder = KeyFinder(table.keys) if show_keys and table.keys else None
+        for rows in batches:
+            yield replace(rows, keys=finder.take(rows.ids)) if finder else rows
 
 
 def _plain_batches(

@@ -37,6 +37,14 @@ class Health:
                 if len(ids := np.flatnonzero(per_row(mask)) + first_id + start):
                     self._count(fault, len(ids), int(ids[0]), int(ids[-1]))
 
+    def faulty_rows(self, values: np.ndarray) -> np.ndarray:
+        """Which of these rows `add` would count."""
+        faulty = np.zeros(len(values), bool)
+        if is_float(values.dtype):
+            for _, mask in self._faults(values):
+                faulty |= per_row(mask)
+        return faulty
+
     def _count(self, fault: str, rows: int, first: int, last: int) -> None:
         with self._lock:
             before, lowest, highest = self._found.get(fault, (0, first, last))

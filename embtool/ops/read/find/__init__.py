@@ -1,0 +1,1 @@
+"""`find`: which rows are unhealthy, untrained, changed, large or near another."""

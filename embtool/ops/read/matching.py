@@ -1,0 +1,55 @@
+"""Which tables, and which of their rows, are the same ones in two sources."""
+
+from dataclasses import dataclass
+
+from embtool.engine.source import Keys, Source, SourceTable
+from embtool.errors import BadInput
+from embtool.ops.sources import only_table
+from embtool.rows.readers import RowReader
+from embtool.rows.sorting.key_lists import KeyList
+
+
+def named_like(source: Source, other: Source) -> Source:
+    """If each has one table, give that of `other` the name of that of `source`."""
+    if len(source.tables) == len(other.tables) == 1:
+        return other.with_tables([only_table(other).with_spec(name=only_table(source).spec.name)])
+    return other
+
+
+@dataclass(frozen=True)
+class Counterparts:
+    """Where a table's rows are in another table.
+
+    count: how many of them are there.
+    origins: each row's id there, or `NO_ROW`. None if the first `count` rows have the same ids.
+    """
+
+    count: int
+    origins: RowReader | None = None
+
+
+def counterparts(table: SourceTable, other: SourceTable, other_name: str) -> Counterparts:
+    """Match rows by key if both tables have keys, and otherwise by id."""
+    name = table.spec.name
+    if table.spec.dim != other.spec.dim:
+        raise BadInput(
+            f"table {name!r} has {table.spec.dim} values a row, but {other.spec.dim} in "
+            f"{other_name}. Is it the same table?"
+        )
+    if not (table.keys and other.keys):
+        return Counterparts(min(table.spec.rows, other.spec.rows))
+    ours = distinct_keys(table.keys, f"table {name!r}")
+    theirs = distinct_keys(other.keys, f"{other_name}: table {name!r}")
+    if ours.digest == theirs.digest:
+        return Counterparts(len(ours))
+    origins, count = ours.origins_in(theirs)
+    return Counterparts(count, origins)
+
+
+def distinct_keys(keys: Keys, where: str) -> KeyList:
+    """A table's keys, ready to be matched. A key that names two rows is refused."""
+    found = KeyList(keys())
+    if repeat := found.first_repeat():
+        key, first, second = repeat
+        raise BadInput(f"{where}: rows {first} and {second} both have the key {key!r}.")
+    return found
