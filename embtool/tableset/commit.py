@@ -100,7 +100,7 @@ def _base(root: Location, version: int, data: bytes | None, start: Start) -> Man
 
 
 def _check_place(root: Location, start: Start) -> None:
-    if versions.has_version(root):
+    if (start is Start.EMPTY and not root.exists()) or versions.has_version(root):
         return
     # A first commit would clear away data files that may be all that is left of a table.
     check_manifests_remain(root)

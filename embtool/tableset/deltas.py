@@ -63,9 +63,8 @@ class DeltaFile:
 
         if position not in self._opened:
             file, name = self._files.file(self._delta.stem), self._table.spec.name
-            self._opened[position] = file.rows(
-                position, self._datasets[position], name, ids_between
-            )
+            dataset, cached = self._datasets[position], position < _FIRST_ARRAY
+            self._opened[position] = file.rows(position, dataset, name, ids_between, cached=cached)
         return self._opened[position]
 
 

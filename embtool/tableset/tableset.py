@@ -49,9 +49,11 @@ class TableSet:
         place = output.resolved()
         inside = (place, place.parent)
         roots = [item.parent for item in inside if item.name in (versions.VERSIONS, *FOLDERS)]
-        folders = {file.parent for file, _ in place.walk()} if place.is_folder() else set()
-        roots += [item.parent for item in folders if item.name in (versions.VERSIONS, *FOLDERS)]
-        found = (cls(root) for root in dict.fromkeys([place, *roots]) if versions.is_set(root))
+        if place.is_folder():
+            folders = {file.parent for file, _ in place.walk()}
+            held = [item.parent for item in folders if item.name in (versions.VERSIONS, *FOLDERS)]
+            roots = [place, *roots, *held]
+        found = (cls(root) for root in dict.fromkeys(roots) if versions.is_set(root))
         return [item for item in found if versions.has_version(item.root) or item.has_writer()]
 
     def exists(self) -> bool:
@@ -62,6 +64,8 @@ class TableSet:
         return versions.has_version(self.root) or self._is_begun()
 
     def _is_begun(self) -> bool:
+        if {versions.VERSIONS, *FOLDERS}.isdisjoint(self.root.names()):
+            return False
         check_manifests_remain(self.root)
         return versions.is_set(self.root)
 

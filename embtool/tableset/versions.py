@@ -226,9 +226,9 @@ def remove_spare(root: Location) -> None:
 
 
 def stored_bytes(root: Location, version: int) -> bytes | None:
-    """What the version's manifest file holds, if there is one."""
+    """What the version's manifest file holds, if there is one. Version 0 has none."""
     try:
-        return manifest_path(root, version).get()
+        return manifest_path(root, version).get() if version else None
     except FileNotFoundError:
         return None
 
