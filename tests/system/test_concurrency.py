@@ -18,6 +18,16 @@ import errno, fcntl
 def refuse(*_): raise OSError(errno.ENOLCK, "No locks available")
 fcntl.flock = refuse
 """
+WITHOUT_LINKS = """
+import errno, os
+def refuse(*_): raise OSError(errno.EPERM, "Operation not permitted")
+os.link = refuse
+"""
+WITHOUT_A_LEASE = """
+import contextlib
+from embtool.storage.lease import Lease
+Lease.held = lambda *_: contextlib.nullcontext()
+"""
 # Twelve processes, forked once the slow imports are done. Each retries as a pipeline would.
 WRITERS = """
 import os, sys, jax
@@ -25,8 +35,8 @@ from embtool.cli.main import run
 children = []
 for row in range(12):
     if not (child := os.fork()):
-        for turn in range(3):
-            line = f"update t.emb {row}.npz --lr 1 --once {row}/{turn}"
+        for turn in range(int(sys.argv[2])):
+            line = f"update {sys.argv[1]} {row}.npz --lr 1 --once {row}/{turn}"
             while (code := run(line.split())) == 3:
                 pass
             if code:
@@ -81,18 +91,33 @@ def python(script, *arguments):
             process.kill()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("prelude", ["", WITHOUT_LOCKS], ids=["locks", "no locks"])
-def test_twelve_writers_at_once_lose_no_update(cli, prelude):
-    cli("create t.emb ads:13:2 --init zeros --optimizer sgd --shards 2 --hosts 2")
+def run_twelve_writers(cli, name, prelude, turns):
+    """Returns whether any of them lost a race."""
+    cli(f"create {name} ads:13:2 --init zeros --optimizer sgd --shards 2 --hosts 2")
     for row in range(12):
         np.savez(f"{row}.npz", ids=[row, 12], grads=-np.ones((2, 2), np.float32))
-    with python(prelude + WRITERS) as writers:
+    with python(prelude + WRITERS, name, turns) as writers:
         errors = writers.communicate()[1]
     assert writers.returncode == 0, errors
-    assert arrays_of("t.emb")["parameters"][:, 0].tolist() == [3] * 12 + [36]
-    assert cli.json("verify t.emb")["version"] == 37
-    assert ("another writer committed" in errors) == bool(prelude)
+    assert arrays_of(name)["parameters"][:, 0].tolist() == [turns] * 12 + [12 * turns]
+    assert cli.json(f"verify {name}")["version"] == 1 + 12 * turns
+    return "another writer committed" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "prelude",
+    ["", WITHOUT_LOCKS, WITHOUT_LOCKS + WITHOUT_LINKS],
+    ids=["locks", "no locks", "no locks or links"],
+)
+def test_twelve_writers_at_once_lose_no_update(cli, prelude):
+    assert run_twelve_writers(cli, "t.emb", prelude, turns=3) == bool(prelude)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("prelude", ["", WITHOUT_A_LEASE], ids=["lease", "no lease"])
+def test_twelve_writers_in_a_bucket_lose_no_update(cli, bucket, prelude):
+    assert run_twelve_writers(cli, f"{bucket}/t.emb", prelude, turns=1) == bool(prelude)
 
 
 @pytest.mark.slow

@@ -1,13 +1,15 @@
-"""Every writing command, with each of its file-system operations failing in turn.
+"""Every writing command, with each of its file-system operations or requests failing in turn.
 
 To add a command, add a `Case` to `CASES`.
 """
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import random
+import re
 import shlex
 import shutil
 from dataclasses import dataclass, replace
@@ -18,6 +20,7 @@ import pytest
 
 import embtool
 from embtool.cli import main
+from embtool.storage import client, lease
 from tests.support import random_rows
 from tests.support.faults import Fault, Recorder, intercepting, perform, read_tree, write_tree
 
@@ -95,6 +98,11 @@ CASES = {
         "store t.emb o.vec.gz --no-slots", "o.vec.gz", (CREATE, "remap t.emb --old-keys old.txt")
     ),
     "store orbax": Case("store t.emb ck --format orbax --topology v6e-1 --no-slots", "ck"),
+    "reshard orbax": Case(
+        "reshard ck ck2 --topology v6e-4",
+        "ck2",
+        (CREATE, "store t.emb ck --format orbax --topology v6e-1 --no-slots"),
+    ),
     "store tf": replacing("store t.emb m --format tf", "m", layout="mod"),
     "store tf in a directory": Case("store t.emb m/ --format tf", "m", layout="mod"),
     "store --since": Case("store t.emb d.h5 --since 1", "d.h5", is_source=False),
@@ -109,6 +117,7 @@ CASES = {
 }
 QUICK = ("update",)
 ABSENT = "absent"
+NOTHING_TO_READ = ("not exist", "no version", "no table set", "no file", "missing", "unfinished")
 
 
 def call(line):
@@ -140,21 +149,43 @@ def paths_in(tree):
     ]
 
 
+def write_inputs():
+    np.save("w.npy", random_rows(5, 2))
+    np.savez("g.npz", ids=[1, 4], grads=random_rows(2, 2))
+    np.savez("dense.npz", grads=random_rows(12, 2))
+    Path("log.csv").write_text("ads\n" + "3\n" * 16)
+    Path("old.txt").write_text("".join(f"k{row}\n" for row in range(12)))
+    Path("new.txt").write_text("k3\nfresh\nk0\n")
+
+
+def retryable(case):
+    """A retry must be safe whether or not the first attempt committed."""
+    return replace(case, line=f"{case.line} --once k") if case.commits else case
+
+
+def source_state(target, layout):
+    """All that a reader gets from a source."""
+    pick = embtool.Pick(source_layout=layout)
+    try:
+        found = embtool.inspect(target, pick=pick)
+    except embtool.BadInput as error:
+        if any(words in str(error) for words in NOTHING_TO_READ):
+            return ABSENT
+        raise
+    verified = embtool.verify(target, pick=pick)
+    assert verified.problems == []
+    return found.version, found.layout, found.tables, verified.fingerprint
+
+
 class Trial:
     """A case in a scratch directory, which can be put into any state."""
 
     def __init__(self, case, root):
-        # A retry must be safe whether or not the first attempt committed.
-        self.case = replace(case, line=f"{case.line} --once k") if case.commits else case
+        self.case = retryable(case)
         self.root = root
         self.seen = set()
         self.restore({})
-        np.save("w.npy", random_rows(5, 2))
-        np.savez("g.npz", ids=[1, 4], grads=random_rows(2, 2))
-        np.savez("dense.npz", grads=random_rows(12, 2))
-        Path("log.csv").write_text("ads\n" + "3\n" * 16)
-        Path("old.txt").write_text("".join(f"k{row}\n" for row in range(12)))
-        Path("new.txt").write_text("k3\nfresh\nk0\n")
+        write_inputs()
         for line in case.before:
             assert call(line) == (0, "")
         self.start, self.old = read_tree(root), self.state()
@@ -172,23 +203,10 @@ class Trial:
         os.chdir(self.root)
 
     def state(self):
-        """All that a reader gets from the target."""
-        target, pick = self.case.target, embtool.Pick(source_layout=self.case.layout)
-        if not self.case.is_source:
-            found = read_tree(self.root).get(target, ABSENT)
-            return sorted(found.values()) if isinstance(found, dict) else found
-        try:
-            found = embtool.inspect(target, pick=pick)
-        except embtool.BadInput as error:
-            if any(
-                words in str(error)
-                for words in ("not exist", "no version", "no table set", "no file", "missing")
-            ):
-                return ABSENT
-            raise
-        verified = embtool.verify(target, pick=pick)
-        assert verified.problems == []
-        return found.version, found.layout, found.tables, verified.fingerprint
+        if self.case.is_source:
+            return source_state(self.case.target, self.case.layout)
+        found = read_tree(self.root).get(self.case.target, ABSENT)
+        return sorted(found.values()) if isinstance(found, dict) else found
 
     def check(self, what):
         """Old or new, and the same command then succeeds and leaves nothing behind."""
@@ -272,3 +290,126 @@ def test_any_fault_leaves_the_old_version_or_the_new(name, tmp_path, monkeypatch
             trial.fail("interrupt", at)
         if operation in ("create", "pwrite", "mkdir", "link"):
             trial.fail("full", at)
+
+
+WRITES = ("PUT", "DELETE", "BEGIN", "PART", "COMPLETE")
+SCHEMES = ("s3", "gs")
+FOREVER = 10**6
+# The other cases skip the requests that they share with these: the opening and the tidying.
+SWEPT_WHOLE = ("create", "update", "prune", "store h5")
+# These make the same kinds of request as another case.
+NOT_IN_BUCKETS = (
+    *("update that merges deltas", "store npy", "store safetensors", "store parquet"),
+    *("store word2vec", "store tf in a directory", "store per shard", "shard without exchange"),
+)
+
+
+class BucketTrial:
+    """A case whose set and target lie in a bucket."""
+
+    def __init__(self, case, bucket):
+        self.bucket, self.case, self.checked = bucket, retryable(case), {}
+        self.line = self.in_bucket(self.case.line)
+        write_inputs()
+        for line in case.before:
+            assert call(self.in_bucket(line)) == (0, "")
+        self.start = {key: (tag, client.get(key)) for key, tag in self.tags().items()}
+        self.old = self.state()
+        bucket.requests()
+        assert call(self.line) == (0, "")
+        self.requests = bucket.requests()
+        self.new, self.files = self.state(), len(self.tags())
+        assert self.new not in (self.old, ABSENT)
+        self.restore(self.tags())
+
+    def in_bucket(self, line):
+        names, words = ("t.emb", "ck", self.case.target), shlex.split(line)
+        for index, word in enumerate(words[1:], 1):
+            factor, colon, name = word.rpartition(":")
+            if re.sub(r"(@1|/)$", "", name) in names and words[index - 1] not in (
+                "fdo",
+                "--format",
+            ):
+                words[index] = f"{factor}{colon}{self.bucket}/{name}"
+        return shlex.join(words)
+
+    def own_requests(self):
+        """From the first to a data file, or to an output's first write, up to the commit."""
+        kinds, names = ([request[key] for request in self.requests] for key in ("kind", "name"))
+        if not self.case.commits:
+            return range(kinds.index("PUT"), len(kinds))
+        puts = (at for at, kind in enumerate(kinds) if kind == "PUT")
+        commit = next(at for at in puts if names[at].endswith(".json"))
+        return range(next((at for at in range(commit) if ".h5" in names[at]), commit), commit + 1)
+
+    def tags(self):
+        """Of all objects, and so of the leases too."""
+        return {key: info.tag for key, info in client.list_under(self.bucket.root.key)}
+
+    def restore(self, tags):
+        for key in tags.keys() - self.start.keys():
+            client.delete(key)
+        for key, (tag, data) in self.start.items():
+            if tags.get(key) != tag:
+                client.put(key, data)
+
+    def state(self):
+        if self.case.is_source:
+            return source_state(f"{self.bucket}/{self.case.target}", self.case.layout)
+        return sorted(self.bucket.objects(self.case.target).values()) or ABSENT
+
+    def fail(self, how, at, times=2):
+        """Twice is once more than the client tries again."""
+        what = f"{how} from request {at}, {times} times: {self.requests[at]}"
+        self.bucket.fail(how, after=at, times=times)
+        code, message = call(self.line)
+        self.bucket.fail(None)
+        self.bucket.requests()  # Or the proxy's log grows, and slows every call.
+        assert code in (0, 4), (what, message)
+        assert "damaged" not in message, (what, message)
+        tags = self.tags()
+        # After a failure, buckets with the same objects changed in the same way are tried once.
+        outline = frozenset(
+            (re.sub("[0-9a-f]{16}", "", str(key)), tag == self.start.get(key, [None])[0])
+            for key, tag in tags.items()
+        )
+        if outline not in self.checked:
+            self.checked[outline] = state = self.state()
+            self.check(state, what)
+            tags = self.tags()
+        elif code == 0:
+            state = self.state()
+        assert code or state == self.new, what
+        self.restore(tags)
+
+    def check(self, state, what):
+        """Old or new, and the same command then succeeds and leaves nothing behind."""
+        # Several objects are replaced in place. In between, nothing may be readable.
+        has_gap = not self.case.target.endswith(".emb")
+        assert state in (self.old, self.new) or (has_gap and state == ABSENT), what
+        forced = "" if self.case.commits or "--force" in self.line else " --force"
+        if state == self.new and self.case.target == "c.emb":
+            return  # Replacing it again would make a further version.
+        assert call(self.line + forced * (state != ABSENT)) == (0, ""), what
+        assert self.state() == self.new, what
+        if not (self.case.commits and state == self.new):  # Else the next commit clears up.
+            assert len(tags := self.tags()) == self.files, (what, tags)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("name", "bucket"),
+    list(zip((name for name in CASES if name not in NOT_IN_BUCKETS), itertools.cycle(SCHEMES))),
+    indirect=["bucket"],
+)
+def test_any_failed_request_leaves_the_old_version_or_the_new(name, bucket, impatient, monkeypatch):
+    # Nobody waits for a dead writer's lease.
+    monkeypatch.setattr(lease.Lease, "_has_lapsed", lambda *_: True)
+    trial = BucketTrial(CASES[name], bucket)
+    for at in range(len(trial.requests)) if name in SWEPT_WHOLE else trial.own_requests():
+        trial.fail("503", at)
+        if trial.requests[at]["kind"] in WRITES:
+            trial.fail("lost", at)
+            trial.fail("503", at, FOREVER)  # This is all that a bucket sees of a process's death.
+        elif trial.requests[at]["down"]:
+            trial.fail("cut", at)

@@ -19,6 +19,7 @@ from hypothesis.stateful import (
 )
 
 import embtool
+from embtool.storage.inputs import locate
 from tests.support import arrays_of, assert_same_bits
 from tests.support.keys import keys_of, write_keys
 
@@ -84,11 +85,15 @@ class ModelVersion:
 
 
 class SetAgainstArrays(RuleBasedStateMachine):
-    """A rule runs a command, does the same to `tables`, and tells `record` of the commit."""
+    """A rule runs a command, does the same to `tables`, and tells `record` of the commit.
 
-    def __init__(self):
+    With a `bucket`, the sets and their copies lie there.
+    """
+
+    def __init__(self, bucket=None):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
+        self.home = f"{bucket}/{self.folder.name}" if bucket else self.folder
         self.tables, self.names_used = {}, 0
         self.begin_history()
 
@@ -99,12 +104,15 @@ class SetAgainstArrays(RuleBasedStateMachine):
         self.names_used += 1
         return self.folder / f"{self.names_used}{suffix}"
 
+    def new_output(self, suffix):
+        return f"{self.home}/{self.new_path(suffix).name}"
+
     def some_table(self, seed):
         name = sorted(self.tables)[seed % len(self.tables)]
         return name, self.tables[name]
 
     def begin_history(self):
-        self.path = self.new_path(".emb")
+        self.path = self.new_output(".emb")
         self.version, self.versions, self.row_versions, self.keep = 0, {}, [], 10
         self.to_check = set()
 
@@ -292,10 +300,11 @@ class SetAgainstArrays(RuleBasedStateMachine):
 
     @rule(target_layout=TARGETS, run=RUNS)
     def reshard(self, target_layout, run):
-        before = set(self.path.glob("data/*"))
+        data = locate(self.path) / "data"
+        before = set(data.names())
         commit = embtool.reshard(self.path, target=target_layout, run=run)
         if commit.committed:
-            self.record("reshard", commit, wrote_rows=not before >= set(self.path.glob("data/*")))
+            self.record("reshard", commit, wrote_rows=not before >= set(data.names()))
 
     @rule(seed=SEEDS, run=RUNS)
     def rollback(self, seed, run):
@@ -337,7 +346,7 @@ class SetAgainstArrays(RuleBasedStateMachine):
         suffix=st.sampled_from([".h5", ".safetensors", ".shards", ".emb"]), layout=TARGETS, run=RUNS
     )
     def reopen_from_a_copy(self, suffix, layout, run):
-        other = self.new_path(suffix)
+        other = self.new_output(suffix)
         if suffix == ".shards":
             embtool.shard(self.path, other, target=layout, run=run)
         elif suffix == ".emb":
@@ -381,4 +390,11 @@ def test_a_short_walk():
 def test_a_long_walk():
     run_state_machine_as_test(
         SetAgainstArrays, settings=settings(max_examples=15, stateful_step_count=30)
+    )
+
+
+@pytest.mark.oracle
+def test_a_walk_in_a_bucket(bucket):
+    run_state_machine_as_test(
+        lambda: SetAgainstArrays(bucket), settings=settings(max_examples=2, stateful_step_count=10)
     )
