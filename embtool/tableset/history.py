@@ -110,8 +110,9 @@ def clean_up(root: Location, head: Manifest) -> None:
     """
     files = batch_files(root)
     # A manifest that strayed in from another set would make all of this one's files look unused.
-    absent = head.batches.keys() - {file.stem for file in files}
-    if absent and not versions.is_pruned(root, head.version):
+    if absent := head.batches.keys() - {file.stem for file in files}:
+        if versions.is_pruned(root, head.version):
+            return  # Whoever pruned it clears up, and this may even be another set by now.
         raise damaged(root, f"{min(absent)}-* is missing.")
     # Files go first, since a full disk may have no room even for a marker.
     delete_all(root, _unused(root, head, files, head.version))

@@ -59,7 +59,8 @@ def _listed_after(root: Location, version: int) -> list[int]:
 
 def noted_version(root: Location) -> int | None:
     """A version known to have been published, so that losing the last manifest is noticed."""
-    with contextlib.suppress(OSError, ValueError):
+    # A disk's error is damage to a file that a set can do without. A bucket's is an outage.
+    with contextlib.suppress(FileNotFoundError if root.store.is_remote else OSError, ValueError):
         note = (root / VERSIONS / _NEWEST).get(_NOTE_BYTES).partition(b"\n")[0] + b"\n"
         if note == _note(version := int(note.partition(b" ")[0])):
             return version
@@ -186,7 +187,7 @@ def _put_until_settled(root: Location, version: int, data: bytes) -> None:
         try:
             return manifest_path(root, version).put(data, if_absent=True)
         except FAILURES as error:
-            cause = str(error)
+            cause = getattr(error, "strerror", None) or str(error)
         try:
             stored = stored_bytes(root, version)
         except FAILURES:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -192,6 +193,22 @@ def test_a_delta_of_many_batches_needs_no_scratch(cli, s3, monkeypatch):
     cli(f"load {s3}/t.emb shards --replace --shard-id 1 --memory 60000")
     assert_same_bits(arrays_of(f"{s3}/t.emb"), arrays_of("t.emb"))
     assert len(s3.objects("t.emb/deltas")) == 1
+
+
+def test_a_stalled_clean_up_spares_a_set_that_took_the_place_of_its_own(cli, monkeypatch):
+    for name in ("t.emb", "other.emb"):
+        create(cli, name)
+    for line in ["update other.emb g.npz --lr 1"] * 2 + ["prune other.emb --keep 1"]:
+        cli(line)
+
+    def swap(*_):
+        shutil.rmtree("t.emb")
+        os.rename("other.emb", "t.emb")
+        return True
+
+    monkeypatch.setattr(versions, "write_spare", swap)
+    cli("update t.emb g.npz --lr 100")
+    assert steps_taken("t.emb") == 2
 
 
 @pytest.mark.parametrize("can_rename", [True, False], ids=["SMB", "gcsfuse"])
