@@ -220,3 +220,47 @@ def test_a_lone_shard_of_sparsecore_weights_is_refused(cli, has_index):
     for flags in ("", "--table embedding/vars/0", "--spec spec.json --source-layout mod:2"):
         cli.fails(f"lookup s_00000.weights.h5 0 {flags}", ".weights.json")
         cli.fails(f"lookup s_00001.weights.h5 0 {flags}", ".weights.json")
+
+
+def save_trained(path, optimizer, kernels, seed):
+    """A table and square kernels, under an optimizer with two slots."""
+    weights = [USER, *(random_rows(4, 4, seed + number) for number in range(kernels))]
+    shapes = [weight.shape for weight in weights for _ in range(2)]
+    state = [random_rows(*shape, seed + 9 + number) for number, shape in enumerate(shapes)]
+    layers = {f"layers/dense_{n}": (f"d{n}", kernel) for n, kernel in enumerate(weights[1:])}
+    layers["layers/embedding"] = ("user", USER)
+    save_layers(path, layers | {"optimizer": (optimizer, np.int32(7), np.float32(0.5), *state)})
+    return datasets(path)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "kernels", "is_alike"),
+    [("adam", 1, True), ("ftrl", 1, False), ("adam", 2, False)],
+)
+def test_dense_source_takes_numbered_state_only_from_the_same_list(
+    cli, optimizer, kernels, is_alike
+):
+    old = save_trained("old.weights.h5", optimizer, kernels, seed=20)
+    fresh = save_trained("fresh.weights.h5", "adam", 1, seed=50)
+    said = cli("store old.weights.h5 new.weights.h5 --like fresh.weights.h5 --dense source").err
+    assert ("by number" in said) != is_alike
+    new = datasets("new.weights.h5")
+    assert new["layers/dense_0/vars/0"] == old["layers/dense_0/vars/0"]
+    for key in ("optimizer/vars/4", "optimizer/vars/5"):
+        assert new[key] == (old if is_alike else fresh)[key]
+
+
+def test_numbered_slots_go_only_among_equally_many(cli):
+    fresh = save_trained("fresh.weights.h5", "mine", 1, seed=50)
+    np.savez("user.npz", parameters=USER, slot_0=USER)
+    reply = cli.json("store user.npz new.weights.h5 --like fresh.weights.h5")
+    assert reply["matched"][0]["slots"] == "kept"
+    assert datasets("new.weights.h5") == fresh
+
+
+def test_state_that_was_not_matched_is_not_reported_as_copied(cli):
+    layers = {name: (name, USER) for name in ("user", "item")}
+    state = ("adagrad", np.int32(7), np.float32(0.5), USER, USER)
+    save_layers("m.weights.h5", layers | {"optimizer": state})
+    reply = cli.json("store m.weights.h5 new.weights.h5 --like m.weights.h5 --table user")
+    assert reply["matched"][0]["slots"] == "kept"

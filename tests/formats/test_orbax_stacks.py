@@ -90,15 +90,16 @@ def test_the_tables_of_a_stack_are_read_from_its_name():
         file.stacks_named(["user_id"], 8)
 
 
-def test_a_spec_that_contradicts_the_checkpoints_own_is_refused(cli):
+def test_the_checkpoints_own_spec_holds_over_one_that_contradicts_it(cli):
     cli("create t.emb a:1000:8 b:1000:8 --topology v5p-8 --stack auto")
     cli("store t.emb old --format orbax")
     cli("reshard old new --topology v6e-8")  # As many shards, with another rotation.
-    cli.fails("store new t.npz --spec old/0/embedding_spec", "contradicts", "'b'", "shard 2 of 16")
-    cli("diff t.emb new --spec new/0/embedding_spec")
+    said = cli("diff old new --spec old/0/embedding_spec").err
+    assert "new/0 has a spec, which holds over --spec: table 'b'" in said
+    assert not cli("diff t.emb new --spec new/0/embedding_spec").err
     assert "spec holds over" in cli("diff t.emb new --source-layout v5p-8").err
     Path("t.json").write_text(json.dumps(described([("a", 1000, 8), ("b", 999, 8)])))
-    cli.fails("inspect new --spec t.json", "contradicts", "'b' is 1000 x 8")
+    assert "holds over t.json" in cli("diff t.emb new --spec t.json").err
 
 
 def test_a_sharded_layout_that_cannot_be_applied_is_refused(cli):
@@ -267,3 +268,38 @@ def test_a_learning_rate_schedule_keeps_its_tag_and_its_own_stack(cli):
     cli("reshard ckpt new --spec t.json --source-layout v6e-4 --topology v5p-16")
     cli("reshard new newer --topology v6e-8 --stack auto --batch-size 64")
     assert [stack.name for stack in embtool.inspect("newer").layout.stacks] == ["a_b", "c"]
+
+
+def test_sm3s_momentum_is_not_taken_for_rmsprops_squares(cli):
+    optax_checkpoint("0.nu", **{"opt_state.0.mu.embed.w.0": np.ones(5, np.float32)})
+    table = embtool.inspect("run").tables["params.embed.w"]
+    assert (table.optimizer, list(table.slots)) == (None, ["nu"])
+
+
+def test_flattened_state_gets_a_warning(cli):
+    optax_checkpoint(**{"opt_state.0.trace": np.ones(30, np.float32)})
+    assert "inside opt_state.0.trace" in cli("load t.emb run --table params.embed.w").err
+
+
+@pytest.mark.parametrize(("root", "end"), [("", ""), ("state.", ""), ("optimizer.", ".value")])
+def test_a_step_reaches_the_trainers_counter_and_the_count_beside_the_slots(cli, root, end):
+    step, adam, schedule = (
+        f"{root}{name}{end}" for name in ("step", "opt_state.0.count", "opt_state.1.count")
+    )
+    names = ["params.w", *(f"{root}opt_state.0.{field}.w" for field in ("mu", "nu"))]
+    arrays = {name + end: random_rows(5, 3) for name in names}
+    arrays |= dict.fromkeys([step, adam, schedule, "data.step"], np.array(1, np.int32))
+    save_plain("run/1/state", arrays, [4, 4])
+    assert f"{schedule} at 1" in cli("store run out --like run --step 50 --dense source").err
+    wanted = arrays | dict.fromkeys([step, adam], np.array(50, np.int32))
+    assert_same_bits(stored_arrays("out/50/state"), wanted)
+
+
+def test_stacks_that_are_loaded_after_a_dense_table_are_no_longer_carried(cli):
+    unpack(AUTO)
+    carried = []
+    for name, picks in (("a", ["--table dense.0", ""]), ("b", ["", "--table dense.0"])):
+        for pick in picks:
+            cli(f"load {name}.emb ckpt {pick}")
+        carried.append(embtool.inspect(f"{name}.emb").carried)
+    assert carried[0] == carried[1]

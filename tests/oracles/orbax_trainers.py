@@ -257,6 +257,9 @@ def restore_keras():
         found = unstacked(tables, stacks, jax.device_count() * CORES)
         np.savez(ROOT / f"{name}.npz", step=layer._iterations.value, **found)
     plain.load_weights(str(ROOT / "keras.out"))
+    rebuilt = keras.saving.load_model(str(ROOT / "keras.out"))
+    for built, loaded in zip(plain.weights, rebuilt.weights, strict=True):
+        np.testing.assert_array_equal(loaded, built)
     np.savez(ROOT / "keras.npz", **by_path(plain.get_state_tree()))
 
 

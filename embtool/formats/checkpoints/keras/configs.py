@@ -12,6 +12,13 @@ from embtool.tables.table import Table
 _SIZES = (("input_dim", "output_dim"), ("vocabulary_size", "embedding_dim"))
 
 
+def places_named(config: object, name: str) -> list[Place]:
+    """The size of each layer or table of this name."""
+    named = (item for item in objects_in(config) if item.get("name") == name)
+    sizes = ((item.get(rows), item.get(dim)) for item in named for rows, dim in _SIZES)
+    return [Place(rows, dim) for rows, dim in sizes if type(rows) is int and type(dim) is int]
+
+
 def resize(config: object, name: str | None, old: Place, new: Table) -> bool:
     """Give the layer or table of this name its new shape. False if the config lacks it."""
     is_found = False

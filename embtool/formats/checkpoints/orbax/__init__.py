@@ -20,12 +20,12 @@ def _read(container: Container, hints: Hints) -> Source:
 
 
 def _write(source: Source, destination: Destination) -> Sink:
-    from embtool.formats.checkpoints.orbax.carried import at_step
+    from embtool.formats.checkpoints.orbax.carried import at_step, with_keras_sizes
     from embtool.formats.checkpoints.orbax.writer import CheckpointWriter
 
     if destination.step is not None:
         source = at_step(source, destination.step)
-    return CheckpointWriter(source, destination)
+    return CheckpointWriter(with_keras_sizes(source), destination)
 
 
 def _fit_layout(source: Source, layout: Layout, target: Target) -> Layout:

@@ -2,14 +2,16 @@
 
 import functools
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
 
 from embtool.engine.source import CarriedArray, Extras, Source
-from embtool.errors import BadInput
+from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.orbax import zarr
 from embtool.formats.checkpoints.orbax.checkpoint import (
     Leaf,
@@ -19,8 +21,12 @@ from embtool.formats.checkpoints.orbax.checkpoint import (
     outside,
     stores_array,
 )
-from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, Origin, pack, unpack
+from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, Origin, json_of, pack, unpack
+from embtool.formats.checkpoints.orbax.plain import KERAS_CONFIG
+from embtool.formats.checkpoints.orbax.stacks import array_leaf
 from embtool.formats.checkpoints.orbax.steps import TREE_METADATA, Files
+from embtool.formats.checkpoints.orbax.textproto import string
+from embtool.formats.metadata import parsing
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.storage.interface import Blob, MemoryBlob
 from embtool.tables.dtypes import raw_bytes
@@ -41,16 +47,25 @@ def carried(extras: Extras) -> dict[str, CarriedArray]:
 
 def with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
     """The step counter stays, as it must agree with the name of the step's directory."""
+    own = _arrays(extras)
+    counters = _step_counters(own.values())
     changes = [
         (array, values())
-        for key, (leaf, array) in _arrays(extras).items()
-        if key in arrays and (values := arrays[key].values) and not _counts_steps(leaf, array)
+        for key, (leaf, array) in own.items()
+        if key in arrays and (values := arrays[key].values) and leaf not in counters
     ]
     return _with_values(extras, changes)
 
 
 def keys_of(table: Table) -> list[str]:
-    return [key for leaf in Origin.of(table).leaves for key in (leaf.name, leaf.path)]
+    origin = Origin.of(table)
+    leaves = origin.leaves
+    if origin.home:
+        stack = origin.home.child(string(origin.stack_spec, "stack_name"))
+        leaves = [
+            array_leaf(stack, keys, origin.keras_prefix) for keys in (None, *origin.slots.values())
+        ]
+    return [key for leaf in leaves for key in (leaf.name, leaf.path)]
 
 
 def at_step(source: Source, step: int) -> Source:
@@ -58,21 +73,86 @@ def at_step(source: Source, step: int) -> Source:
     source = source.with_tables(table.with_spec(step=step) for table in source.tables.values())
     if (extras := source.extras_of(FORMAT_NAME)) is None:
         return source
-    changes = []
-    for leaf, array in _arrays(extras).values():
-        if array.dtype and _counts_steps(leaf, array):
+    arrays = dict(_arrays(extras).values())
+    counts = _optax_counts(arrays)
+    slots = [leaf for spec in source.specs.values() for leaf in Origin.of(spec).leaves[1:]]
+    # The count beside a table's slots corrects their bias. Other counts belong to dense state.
+    own = {leaf for leaf, state in counts.items() if any(_is_below(it, state) for it in slots)}
+    counters = _step_counters(arrays.items()) | own
+    changes, others = [], []
+    for leaf, array in arrays.items():
+        if array.dtype and leaf in counters:
             if array.dtype.kind in "iu" and step > np.iinfo(array.dtype).max:
                 raise BadInput(
                     f"step {step:,} does not fit the counter {leaf.name!r}, which is {array.dtype}."
                 )
             changes.append((array, MemoryRows(np.array([step], array.dtype))))
+        elif leaf in counts and (count := int(zarr.along_first_axis(array).slice(0, 1)[0])) != step:
+            others.append(f"{leaf.name} at {count:,}")
+    if others:
+        log.warning(
+            f"--step leaves optax's counts for schedules and dense weights: {listed(others)}"
+        )
     origin = replace(unpack(extras)[0], number=step, steps=step)
     return replace(source, extras=(replace(_with_values(extras, changes), about=asdict(origin)),))
 
 
-def _counts_steps(leaf: Leaf, array: zarr.Array) -> bool:
-    """Keras's optimizer and each SparseCore layer of keras-rs have a counter of their own."""
-    return is_counter(leaf, array) or (leaf.names[-1:] == ("iteration",) and not array.shape)
+def _step_counters(arrays: Collection[tuple[Leaf, zarr.Array]]) -> set[Leaf]:
+    """The top-level counter, that of a `TrainState` or an `nnx.Optimizer`, and those of Keras."""
+    states = {
+        Leaf(leaf.item, leaf.keys[: leaf.names.index("opt_state")])
+        for leaf, _ in arrays
+        if "opt_state" in leaf.names
+    }
+    return {
+        leaf
+        for leaf, array in arrays
+        if is_counter(leaf, array)
+        or _holder(leaf, array, "step") in states
+        or (leaf.names[-1:] == ("iteration",) and not array.shape)
+    }
+
+
+def _optax_counts(arrays: Mapping[Leaf, zarr.Array]) -> dict[Leaf, Leaf]:
+    """Each `count`, and the state that it is a field of."""
+    states = {leaf: _holder(leaf, array, "count") for leaf, array in arrays.items()}
+    return {leaf: state for leaf, state in states.items() if state and state.keys}
+
+
+def _holder(leaf: Leaf, array: zarr.Array, name: str) -> Leaf | None:
+    """The node that has this leaf as a whole number called `name`. NNX adds a `value` to that."""
+    own = leaf.parent if leaf.names[-1:] == ("value",) else leaf
+    is_whole = array.dtype is not None and array.dtype.kind in "iu" and not array.shape
+    return own.parent if is_whole and own.names[-1:] == (name,) else None
+
+
+def _is_below(leaf: Leaf, node: Leaf) -> bool:
+    return Leaf(leaf.item, leaf.keys[: len(node.keys)]) == node
+
+
+def with_keras_sizes(source: Source) -> Source:
+    """The source with its tables' sizes in the config that Keras builds the saved model from."""
+    extras = source.extras_of(FORMAT_NAME)
+    if extras is None or (file := unpack(extras)[1].get(KERAS_CONFIG)) is None:
+        return source
+    with parsing(KERAS_CONFIG):
+        strings = json_of(file)
+        saved, config = json.loads(strings["config"]), json.loads(strings["config"])
+    for spec in source.specs.values():
+        leaf = Origin.of(spec).leaf
+        layer = re.search(r"([^/]+)/embeddings$", "/".join(leaf.names)) if leaf else None
+        name = layer[1] if layer else spec.name
+        places = configs.places_named(config, name)
+        if len(places) == 1:
+            configs.resize(config, name, places[0], spec)
+        elif places and all((old.rows, old.dim) != (spec.rows, spec.dim) for old in places):
+            log.warning(f"table {spec.name!r} is now {spec.rows} x {spec.dim}: build its layer so")
+    if config == saved:
+        return source
+    text = json.dumps(strings | {"config": json.dumps(config)}).encode()
+    files = {**_files(extras), KERAS_CONFIG: MemoryBlob(text, KERAS_CONFIG)}
+    others = (item for item in source.extras if item is not extras)
+    return replace(source, extras=(_with_files(extras, files), *others))
 
 
 def _arrays(extras: Extras) -> dict[str, tuple[Leaf, zarr.Array]]:
@@ -107,6 +187,10 @@ def _with_values(extras: Extras, changes: Sequence[tuple[zarr.Array, RowReader]]
         text = zarr.metadata_text(grid, values.row_type.dtype)
         files[grid.metadata_path] = MemoryBlob(text, grid.metadata_path)
         files[grid.path((0,) * len(grid.shape))] = _Bytes(values, grid.key)
+    return _with_files(extras, files)
+
+
+def _with_files(extras: Extras, files: Files) -> Extras:
     return replace(extras, blobs={**extras.blobs, **pack(unpack(extras)[0], files).blobs})
 
 

@@ -53,15 +53,20 @@ class Specs:
         fitting = [spec for spec in self.own.values() if not mismatch(spec, shapes_of(found))]
         if isinstance(given, Spec):
             faults = [_contradiction(spec, given) for spec in fitting]
-            if faults and all(faults) and not mismatch(given, shapes_of(found)):
-                raise self._contradicted(str(faults[0]))
-            return given, None
+            if not (faults and all(faults)):
+                return given, None
+            if len(fitting) > 1:
+                raise BadInput(
+                    f"--spec is none of the specs that {checkpoint.where} has: {listed(self.own)}."
+                )
+            log.warning(f"{checkpoint.where} has a spec, which holds over --spec: {faults[0]}")
+            return fitting[0], None
         if len(self.own) > 1:
             raise BadInput(
                 f"{checkpoint.where} has several specs: {listed(self.own)}. Pick with --spec."
             )
         if given and fitting:
-            self._check_tables(fitting[0], given)
+            log.warning(f"{checkpoint.where} has a spec, which holds over {given.where}")
         if fitting or (self.own and not given):
             return next(iter(self.own.values())), None
         is_keras = any(variables.keras_prefix for variables in found.values())
@@ -71,19 +76,6 @@ class Specs:
             raise needs_spec(checkpoint, found)
         described = describe(checkpoint, found, given, said)
         return described.spec, described
-
-    def _check_tables(self, own: Spec, given: TablesFile) -> None:
-        for member in own.members:
-            table = given.tables.get(member.name)
-            if table is None or (table.rows, table.dim) != (member.rows, member.dim):
-                raise self._contradicted(f"table {member.name!r} is {member.rows} x {member.dim}")
-        log.warning(f"{self.checkpoint.where} has a spec, which holds over {given.where}")
-
-    def _contradicted(self, fault: str) -> BadInput:
-        return BadInput(
-            f"--spec contradicts the spec that {self.checkpoint.where} was saved with, where "
-            f"{fault}. Leave --spec out."
-        )
 
 
 def find_specs(checkpoint: Checkpoint, location: Location | None) -> Specs:

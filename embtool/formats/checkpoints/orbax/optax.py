@@ -65,7 +65,7 @@ def optax_slots(
             for depth in range(len(leaf.keys)):
                 by_ending.setdefault(leaf.names[depth:], []).append(leaf)
     mirrors: dict[Leaf, dict[str, Leaf]] = {}
-    counting = set()
+    counting, fields = set(), dict[Leaf, set[str]]()
     for leaf, array in others.items():
         path = _node(leaf)
         for depth in depths[leaf]:
@@ -76,8 +76,25 @@ def optax_slots(
                 own[path[depth] if path[depth] not in own else f"{path[depth]}_{len(own)}"] = leaf
                 if "count" in children[path[:depth]] and path[depth] not in _OF_WRAPPERS:
                     counting.add(owner)
+                fields.setdefault(owner, set()).update(children[path[:depth]] & _FIELDS)
                 break
-    return {owner: _named(own, owner in counting) for owner, own in mirrors.items()}
+    # A field that is no mirror shows another optimizer: SM3's `nu` is a momentum, beside its `mu`.
+    return {
+        owner: _named(own, owner in counting) if fields[owner] <= own.keys() else (None, own)
+        for owner, own in mirrors.items()
+    }
+
+
+def flattened(arrays: Mapping[Leaf, Array], size: int) -> list[Leaf]:
+    """The vectors in which `optax.flatten` may keep the state of a table of `size` numbers."""
+    return [
+        leaf
+        for leaf, array in arrays.items()
+        if len(array.shape) == 1
+        and array.shape[0] >= size
+        and _FIELDS.intersection(leaf.names[-1:])
+        and any(map(_STATE_NAME.search, _node(leaf)))
+    ]
 
 
 def _node(leaf: Leaf) -> _Node:

@@ -1,16 +1,17 @@
 """Ordinary arrays as tables in id order, with the state that an optimizer keeps for their rows."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from embtool.containers.text import parse_json
 from embtool.engine.source import SourceTable
-from embtool.errors import BadInput, listed, unknown
+from embtool.errors import BadInput, listed, log, unknown
 from embtool.formats.arrays.tables import check_slot_shape
 from embtool.formats.checkpoints.keras_optimizers import Variable, match_optimizer
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf
-from embtool.formats.checkpoints.orbax.optax import NEGATED, optax_slots
+from embtool.formats.checkpoints.orbax.optax import NEGATED, flattened, optax_slots
 from embtool.formats.checkpoints.orbax.origin import Origin, SlotLeaf
 from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
 from embtool.formats.interface import Hints
@@ -20,6 +21,7 @@ from embtool.tables.dtypes import is_float
 from embtool.tables.table import PARAMETERS, Optimizer
 
 _State = tuple[Optimizer | None, dict[str, Leaf]]
+KERAS_CONFIG = "model_config/_strings.json"
 _KERAS_WEIGHTS, _KERAS_STATE = "trainable_variables", "optimizer_variables"
 
 
@@ -56,6 +58,12 @@ def plain_tables(
         if slot in (PARAMETERS, *own):
             raise BadInput(f"{checkpoint.where}: table {names[owner]!r} already has {slot!r}.")
         own[slot] = leaf
+    for leaf in picked or implied:
+        if leaf not in states and (flat := flattened(free, math.prod(matrices[leaf].shape))):
+            log.warning(
+                f"table {names[leaf]!r} may have its optimizer's state inside "
+                f"{listed(item.name for item in flat)}, where it does not follow rows that move"
+            )
     return [
         replace(_table(checkpoint, names[leaf], leaf, states.get(leaf)), implied=leaf in implied)
         for leaf in tables
@@ -155,6 +163,6 @@ def _keras_optimizer(checkpoint: Checkpoint) -> tuple[str, Mapping[str, object] 
 
 def keras_config(checkpoint: Checkpoint) -> object:
     """The model's config, which Keras's `OrbaxCheckpoint` saves unless `save_weights_only`."""
-    if (file := checkpoint.files.get("model_config/_strings.json")) is None:
+    if (file := checkpoint.files.get(KERAS_CONFIG)) is None:
         return None
     return parse_json(json.loads(file.whole())["config"], f"{checkpoint.where}/model_config")

@@ -74,7 +74,9 @@ def slots_for(table: SourceTable, target: Table) -> tuple[dict[str, RowReader], 
     goal = replace(target, optimizer=wanted)
     if converted := _converted(table.with_spec(optimizer=own), goal):
         table, outcome = converted, "converted"
-    elif _name(own) != _name(wanted):
+    elif not (own or wanted or spec.slots or target.slots):
+        return {}, "kept"  # Any state that the two have is among their carried arrays.
+    elif _name(own) != _name(wanted) or _are_unlike_by_number(spec, target):
         if target.slots and not (own or spec.slots):
             log.warning(f"{what}: the source has no slots, so the template's stay")
         elif spec.slots or target.slots:
@@ -98,6 +100,11 @@ def slots_for(table: SourceTable, target: Table) -> tuple[dict[str, RowReader], 
     if lost := [slot for slot in table.spec.slots if slot not in slots]:
         log.warning(f"{what}: the template has no place for the source's {listed(lost)}")
     return slots, outcome if slots or not (kept or lost) else "kept"
+
+
+def _are_unlike_by_number(table: Table, other: Table) -> bool:
+    """A slot that has only a number means the same only among equally many."""
+    return "slot_0" in table.slots and {*table.slots} != {*other.slots}
 
 
 def _optimizer_of(table: Table, other: Table) -> Optimizer | None:
