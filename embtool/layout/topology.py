@@ -16,6 +16,7 @@ class Generation:
     """A TPU generation. `units_per_chip` is what the N in `type-N` counts for each chip.
 
     `device_kinds` are JAX's names for it. `most_chips` is the largest slice on offer.
+    `usable_gib` is what the TPU compiler says that a program may take of a device.
     """
 
     name: str
@@ -23,6 +24,7 @@ class Generation:
     sparsecores_per_device: int
     units_per_chip: int
     hbm_gib_per_chip: int
+    usable_gib: float
     most_chips: int
     device_kinds: tuple[str, ...]
     chip_counts: tuple[int, ...] = ()  # Empty: any whole number of hosts.
@@ -34,6 +36,10 @@ class Generation:
     def hbm_per_device(self) -> int:
         return self.hbm_gib_per_chip * GIB // self.devices_per_chip
 
+    @property
+    def usable_per_device(self) -> int:
+        return int((self.usable_gib - 0.005) * GIB)  # The compiler's figure is rounded.
+
     def usual_slices(self) -> list["Topology"]:
         """From small to large, those whose chips are a power of two, as SparseCore input needs."""
         doubling = (1 << power for power in range(self.most_chips.bit_length()))
@@ -44,14 +50,14 @@ class Generation:
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v2", 2, 0, 2, 16, 256, ("TPU v2",), not_offered=(8, 32)),
-        Generation("v3", 2, 0, 2, 32, 1024, ("TPU v3",), not_offered=(8,)),
+        Generation("v2", 2, 0, 2, 16, 7.48, 256, ("TPU v2",), not_offered=(8, 32)),
+        Generation("v3", 2, 0, 2, 32, 15.48, 1024, ("TPU v3",), not_offered=(8,)),
         # A v4 chip has SparseCores, but JAX cannot program them.
-        Generation("v4", 1, 0, 2, 32, 4096, ("TPU v4",)),
-        Generation("v5e", 1, 0, 1, 16, 256, ("TPU v5 lite", "TPU v5e"), _FLAT_SLICES, 8),
-        Generation("v5p", 1, 4, 2, 95, 6144, ("TPU v5", "TPU v5p")),
-        Generation("v6e", 1, 2, 1, 32, 256, ("TPU v6 lite", "TPU v6e"), _FLAT_SLICES, 8),
-        Generation("tpu7x", 2, 2, 2, 192, 9216, ("TPU7x",), has_lone_chip=True),
+        Generation("v4", 1, 0, 2, 32, 30.75, 4096, ("TPU v4",)),
+        Generation("v5e", 1, 0, 1, 16, 15.75, 256, ("TPU v5 lite", "TPU v5e"), _FLAT_SLICES, 8),
+        Generation("v5p", 1, 4, 2, 95, 95.73, 6144, ("TPU v5", "TPU v5p")),
+        Generation("v6e", 1, 2, 1, 32, 31.24, 256, ("TPU v6 lite", "TPU v6e"), _FLAT_SLICES, 8),
+        Generation("tpu7x", 2, 2, 2, 192, 94.74, 9216, ("TPU7x",), has_lone_chip=True),
     )
 }
 _ALIASES = {"v5litepod": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
@@ -81,6 +87,14 @@ class Topology:
     @property
     def sparsecores(self) -> int:
         return self.devices * self.generation.sparsecores_per_device
+
+    @property
+    def shape(self) -> list[int]:
+        """The usual arrangement of a power of two of chips: nearly a square or a cube."""
+        sides = [1] * (2 if self.generation.chip_counts else 3)
+        for doubling in range(self.chips.bit_length() - 1):
+            sides[doubling % len(sides)] *= 2
+        return sides if self.chips == CHIPS_PER_HOST else sorted(sides)
 
 
 def parse_topology(text: str) -> Topology:

@@ -1,3 +1,7 @@
+import json
+import sys
+from pathlib import Path
+
 import pytest
 
 GIB = 1 << 30
@@ -44,13 +48,118 @@ def test_the_mlperf_model(cli):
     }
 
 
+def on(cli, topology, line):
+    (found,) = cli.json(f"plan {line} --topology {topology}")["topologies"]
+    assert found["fits"] == (not found["reasons"])
+    return found
+
+
 def test_padding_and_reserve_decide_the_fit(cli):
-    exact = f"plan t:{GIB // 4}:32 --optimizer sgd"
-    assert smallest(cli.json(exact))["v6e"] == "v6e-1"
-    assert smallest(cli.json(f"{exact} --reserve 1"))["v6e"] == "v6e-4"
-    assert smallest(cli.json(f"plan t:{GIB // 4 + 1}:25 --optimizer sgd"))["v6e"] == "v6e-4"
-    assert "None of v2, v3" in cli(f"{exact} --reserve 40GiB").out
-    assert smallest(cli.json(f"plan t:{GIB // 2}:32 --dtype bfloat16"))["v6e"] == "v6e-1"
+    nearly = f"plan t:{GIB // 8 * 31 // 32}:25 --optimizer adagrad"  # 31 GiB with its padding.
+    assert smallest(cli.json(nearly))["v6e"] == "v6e-1"
+    assert smallest(cli.json(f"{nearly} --reserve 300MiB"))["v6e"] == "v6e-4"
+    assert "None of v2, v3" in cli(f"{nearly} --reserve 40GiB").out
+
+
+# What libtpu 0.0.53 said of one table of width 128 with Adagrad.
+@pytest.mark.parametrize(
+    ("topology", "rows", "reason"),
+    [
+        ("v5p-16", 400_000_000, "allows 16 GiB"),
+        ("v5p-8", 1 << 27, None),
+        ("v5p-8", (1 << 27) + 1, "16.01 GiB"),
+        ("v6e-4", 133_000_000, "31.2"),
+        ("v6e-4", 120_000_000, None),
+    ],
+)
+def test_the_bounds_are_the_compilers(cli, topology, rows, reason):
+    found = on(cli, topology, f"t:{rows}:128 --optimizer adagrad")
+    assert [reason in item for item in found["reasons"]] == ([True] if reason else [])
+
+
+def test_narrow_tables_are_trained_as_float32(cli):
+    line = "t:33000000:128 --optimizer adagrad --dtype bfloat16"
+    assert not on(cli, "v6e-1", line)["fits"]
+    assert on(cli, "v4-8", line)["estimated_bytes_per_device"]["total"] == 0
+
+
+def test_stacking_is_blamed_where_the_tables_compile_apart(cli):
+    line = "a:80000000:128 b:80000000:128 --optimizer sgd --batch-size 64"
+    assert on(cli, "v5p-8", line)["fits"]
+    (reason,) = on(cli, "v5p-8", f"{line} --stack auto")["reasons"]
+    assert "'a_b'" in reason
+    assert "--stack none" in reason
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["reshard s new", "store s new --format orbax", "load new s", "create new a:900:8 b:900:8"],
+)
+def test_writing_a_stack_that_cannot_compile_is_warned_of(cli, monkeypatch, line):
+    monkeypatch.setattr("embtool.layout.memory.MOST_ARRAY_BYTES", 10_000)
+    cli("create s a:900:8 b:900:8 --optimizer sgd")
+    flags = "--topology v5p-8 --batch-size 64 --dry-run --stack"
+    for stack, expected in (("auto", 1), ("none", 0)):
+        warnings = cli.json(f"{line} {flags} {stack}").get("warnings", [])
+        assert sum("will not compile for v5p-8" in item for item in warnings) == expected
+
+
+def write_limits(topology="v5p-8", batch_size=65536, ids=16384, uniques=8192, **more):
+    record = {
+        "topology": topology,
+        "batch_size": batch_size,
+        "stack": "t",
+        "max_ids_per_partition": ids,
+        "max_unique_ids_per_partition": uniques,
+    }
+    Path("l.json").write_text(json.dumps({"limits": [record | more]}))
+
+
+@pytest.mark.parametrize(
+    ("topology", "ids", "uniques", "compilers_mib"),
+    [("v5p-8", 1024, 512, 72), ("v5p-8", 16384, 8192, 1038), ("v5p-1024", 64, 64, 1030)],
+)
+def test_estimates_are_just_above_the_compilers_temporaries(
+    cli, topology, ids, uniques, compilers_mib
+):
+    write_limits(topology, ids=ids, uniques=uniques)
+    (found,) = cli.json("plan t:40000000:128 --optimizer adagrad --limits l.json")["topologies"]
+    assert (found["topology"], found["batch_size"]) == (topology, 65536)
+    assert 1 <= found["estimated_bytes_per_device"]["total"] / (compilers_mib << 20) < 1.2
+
+
+def test_limits_can_decide_the_fit(cli):
+    line = "t:128000000:128 --optimizer adagrad"
+    assert on(cli, "v6e-4", line)["limits"][0]["basis"] == "default"
+    assert on(cli, "v6e-4", line)["fits"]
+    write_limits("v6e-4", ids=30000, uniques=30000)
+    (reason,) = on(cli, "v6e-4", f"{line} --limits l.json")["reasons"]
+    assert "estimated" in reason
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "words"),
+    [
+        ({}, "--topology v6e-8", "not for the topology v6e-8"),
+        ({}, "--batch-size 64", "batch size 65536"),
+        ({"stack": "other"}, "", "another stacking"),
+        ({"topology": None, "shards": 16}, "", "names no slice"),
+        ({"samples": "many"}, "", "samples must be an integer"),
+    ],
+)
+def test_limits_that_do_not_match_are_refused(cli, change, flags, words):
+    write_limits(**change)
+    cli.fails(f"plan t:99:8 --limits l.json {flags}", words)
+
+
+def test_without_the_compiler_one_line_says_how_to_get_it(cli, monkeypatch):
+    Path("bare").write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')  # No packages.
+    Path("bare").chmod(0o755)
+    monkeypatch.setenv("EMBTOOL_TPU_PYTHON", "./bare")
+    cli.fails("plan t:99:8 --topology v6e-8 --compile", "pip install 'embtool[tpu]'")
+    cli.fails("plan t:99:8 --topology v5p-24 --compile", "power of two")
+    monkeypatch.setenv("EMBTOOL_TPU_PYTHON", "./absent")
+    cli.fails("plan t:99:8 --topology v6e-8 --compile", "cannot be run")
 
 
 def test_a_set_brings_its_topology_stacks_and_slots(cli):

@@ -25,6 +25,14 @@ class GivenLimits(NamedTuple):
     records: Sequence[object]
 
 
+class Sizes(NamedTuple):
+    """What a scan found of a stack besides its limits. A file written by hand may have none."""
+
+    buffer_size: int | None = None
+    samples: int | None = None
+    minibatching: bool = False
+
+
 def read_limits(path: PathLike) -> GivenLimits:
     with open_container(path) as file:
         if file.kind is Kind.NOTHING or file.kind in WAYS_OUT:
@@ -67,6 +75,22 @@ def limits_by_stack(
     return found
 
 
+def slices_in(given: GivenLimits) -> list[Slice]:
+    """The slices and batch sizes that the limits were measured for."""
+    return list(dict.fromkeys(on for on, _ in _entries(*given)))
+
+
+def sizes_for(given: GivenLimits, layout: Layout, stack: Stack) -> Sizes:
+    for record, (on, entry) in zip(given.records, _entries(*given), strict=True):
+        if isinstance(record, dict) and on.holds_for(layout) and _is_for(entry, stack, layout):
+            buffer_size, samples = (
+                None if record.get(key) is None else _count(record, key, given.name)
+                for key in ("suggested_coo_buffer_size_per_device", "samples")
+            )
+            return Sizes(buffer_size, samples, record.get("needs_minibatching") is True)
+    return Sizes()
+
+
 def _is_for(entry: Stack, stack: Stack, layout: Layout) -> bool:
     """An entry that lists no tables, as in a file written by hand, is matched by its name."""
     if not entry.tables:
@@ -76,8 +100,7 @@ def _is_for(entry: Stack, stack: Stack, layout: Layout) -> bool:
 
 def _entries_for(name: str, records: Sequence[object], layout: Layout) -> list[Stack]:
     """Return the file's stacks, with their limits, for the layout's slice and batch size."""
-    entries = [_entry(record, f"{name}, limit {n}") for n, record in enumerate(records, 1)]
-    size = layout.batch_size
+    entries, size = _entries(name, records), layout.batch_size
     sizes = list(dict.fromkeys(on.batch_size for on, _ in entries if on.is_on(layout)))
     if not sizes:
         slices = dict.fromkeys(on.name for on, _ in entries)
@@ -93,6 +116,10 @@ def _entries_for(name: str, records: Sequence[object], layout: Layout) -> list[S
             f"not {size}. Give both commands the same --batch-size."
         )
     return [stack for on, stack in entries if on.holds_for(layout)]
+
+
+def _entries(name: str, records: Sequence[object]) -> list[tuple[Slice, Stack]]:
+    return [_entry(record, f"{name}, limit {n}") for n, record in enumerate(records, 1)]
 
 
 def _entry(record: object, where: str) -> tuple[Slice, Stack]:

@@ -7,6 +7,7 @@ from typing import TypedDict, final
 from embtool.engine.source import Source, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.layout.layout import Layout
+from embtool.layout.memory import warn_of_oversized
 from embtool.layout.target import Target, adopt_stacks, resolve_layout, with_batch_size
 from embtool.ops.carried import add_left_behind, note_moved_rows
 from embtool.ops.settings import check_table_ids
@@ -49,6 +50,7 @@ def add_tables(
             log.warning(f"table {name!r} is replaced whole, and loses its {' and '.join(lost)}")
     current = _combined_layout(draft, sources)
     layout = resolve_layout(target, current, list(specs.values()))
+    warn_of_oversized(layout, specs)
     renewed = [
         extras.format
         for source in sources

@@ -8,6 +8,7 @@ from embtool.fdo.limits.choosing import limits_for_checkpoint, limits_for_set
 from embtool.fdo.limits.files import GivenLimits
 from embtool.formats.interface import Format
 from embtool.layout.layout import Layout
+from embtool.layout.memory import warn_of_oversized
 from embtool.layout.target import Target, resolve_layout, with_batch_size
 
 
@@ -27,6 +28,8 @@ def relayout(
         layout = limits_for_checkpoint(source, layout, limits)
     elif limits is not None:
         raise BadInput(f"{format.name} has no place for FDO limits, so leave out --limits.")
+    if format is None or format.has_layout:
+        warn_of_oversized(layout, source.specs)
     return at_batch_size(source, layout.batch_size), layout
 
 
