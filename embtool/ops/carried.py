@@ -19,6 +19,12 @@ _WAYS_OUT = (
 )
 
 
+class _OfDropped(LeftBehind):
+    """It counts only once another table has the name of the dropped one."""
+
+    dropped: bool
+
+
 def carried_arrays(source: Source) -> dict[str, CarriedArray]:
     """By key, without those that the source has as tables or slots."""
     found: dict[str, CarriedArray] = {}
@@ -68,10 +74,18 @@ def note_moved_rows(draft: Draft, moved: Sequence[Table], renewed: Collection[st
             )
 
 
+def note_dropped(draft: Draft, dropped: Sequence[Table]) -> None:
+    """Record what may have belonged to these tables, as others may yet take their places."""
+    for extras in draft.extras():
+        found = _tied_to(dropped, _arrays_of(extras, draft.specs.values()))
+        if marked := {key: _OfDropped(**item, dropped=True) for key, item in found.items()}:
+            draft.set_left_behind(extras.format, {**marked, **(extras.left_behind or {})})
+
+
 def add_left_behind(draft: Draft, extras: Extras, arrays: Mapping[str, LeftBehind]) -> None:
     """An array that has once had a moved table's shape stays recorded as such."""
     before = extras.left_behind or {}
-    same = {key: item for key, item in before.items() if item["same_shape"]}
+    same = {key: it for key, it in before.items() if it["same_shape"] and "dropped" not in it}
     draft.set_left_behind(extras.format, {**before, **arrays, **same})
 
 
@@ -112,6 +126,7 @@ def check_left_behind(source: Source, keys: Collection[str] | None, carry: Seque
             key: item
             for key, item in suspects.items()
             if key in arrays and key not in cleared and (keys is None or key in keys)
+            if "dropped" not in item or item["table"] in source.tables
         }
         same = {key: item for key, item in found.items() if item["same_shape"]}
         if same and recorded:

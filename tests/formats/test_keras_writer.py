@@ -264,3 +264,17 @@ def test_state_that_was_not_matched_is_not_reported_as_copied(cli):
     save_layers("m.weights.h5", layers | {"optimizer": state})
     reply = cli.json("store m.weights.h5 new.weights.h5 --like m.weights.h5 --table user")
     assert reply["matched"][0]["slots"] == "kept"
+
+
+def test_a_table_in_the_place_of_a_dropped_one_counts_as_moved_rows(cli):
+    layers = {name: (name, USER) for name in ("user", "item")}
+    state = ("adagrad", np.int32(7), np.float32(0.5), USER, USER)
+    save_layers("m.weights.h5", layers | {"optimizer": state})
+    cli("load t.emb m.weights.h5 --table user --table item")
+    cli("drop t.emb --table user")
+    store = "store t.emb new.weights.h5 --format keras"
+    assert "moved" not in cli.fails(store, "without its tables")
+    np.save("user.npy", USER[::-1])
+    cli("load t.emb user.npy")
+    cli.fails(store, "have moved", "optimizer/vars/2")
+    cli(f"{store} --carry 'optimizer/*'")

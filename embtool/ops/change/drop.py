@@ -4,6 +4,7 @@ from typing import TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput, listed
+from embtool.ops.carried import note_dropped
 from embtool.ops.change.rename import keep_tables
 from embtool.ops.sources import Pick, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
@@ -26,6 +27,7 @@ def drop(path: PathLike, *, pick: Pick, run: Run = DEFAULT_RUN) -> Commit[Droppe
                 f"dropping {listed(gone)} would leave {draft.root} without tables. "
                 "Add another first, or remove the directory."
             )
+        note_dropped(draft, [draft.specs[name] for name in gone])
         keep_tables(draft, {name: name for name in draft.specs if name in staying})
         return {"tables": gone}
 
