@@ -87,6 +87,7 @@ class MovedRows(RowReader):
     def __init__(self, old: RowReader, origins: RowReader, fresh: RowReader | None = None) -> None:
         super().__init__(origins.rows, old.row_type)
         self._old = old
+        self.costs = old.costs
         self._origins = origins
         self._fresh = fresh
 
@@ -111,7 +112,8 @@ class ExtendedRows(RowReader):
 
     def __init__(self, old: RowReader, fresh: RowReader) -> None:
         super().__init__(fresh.rows, old.row_type)
-        self.placement, self.unpacks = old.placement, old.unpacks or fresh.unpacks
+        self.stored_like(old)
+        self.unpacks = old.unpacks or fresh.unpacks
         self._old = old
         self._fresh = fresh
 
