@@ -31,6 +31,7 @@ from embtool.ops.change.configure import configure as configure
 from embtool.ops.change.drop import drop as drop
 from embtool.ops.change.remap import remap as remap
 from embtool.ops.change.rename import rename as rename
+from embtool.ops.change.reset import reset as reset
 from embtool.ops.change.resize import resize as resize
 from embtool.ops.change.update import update as update
 from embtool.ops.demo import prepare_demo as prepare_demo
@@ -63,9 +64,13 @@ from embtool.ops.plan import plan as plan
 from embtool.ops.read.diff import Difference as Difference
 from embtool.ops.read.diff import TableDifference as TableDifference
 from embtool.ops.read.diff import diff as diff
+from embtool.ops.read.find.find import Found as Found
+from embtool.ops.read.find.find import FoundRows as FoundRows
+from embtool.ops.read.find.find import find as find
 from embtool.ops.read.inspect import Inspection as Inspection
 from embtool.ops.read.inspect import Statistics as Statistics
 from embtool.ops.read.inspect import inspect as inspect
+from embtool.ops.read.keys import keys as keys
 from embtool.ops.read.lookup.lookup import Rows as Rows
 from embtool.ops.read.lookup.lookup import lookup as lookup
 from embtool.ops.read.lookup.lookup import lookup_batches as lookup_batches

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.ops.read.find.find import find
-from embtool.ops.read.keys import keys as list_keys
 from tests.support import arrays_of, assert_same_bits, in_group, random_rows
 from tests.support.keys import keys_of, write_keys, write_parquet
 
@@ -35,7 +33,7 @@ def load(path, arrays, **layout):
 
 
 def answer(source, **question):
-    (table,) = find(source, **question).tables
+    (table,) = embtool.find(source, **question).tables
     return table
 
 
@@ -144,7 +142,9 @@ def test_rows_are_matched_by_key_where_both_have_keys(cli):
     same = answer("now.parquet", unchanged="then.parquet", run=TINY)
     assert same.keys == [key for id, key in enumerate(keys) if id not in [*MOVED, 10, 11]]
     np.save("short.npy", before[:20])
-    assert answer("now.parquet", changed="short.npy").keys == ["k1", "k17"]
+    by_id = cli("find now.parquet --changed short.npy --print keys")
+    assert by_id.out == "k1\nk17\n"
+    assert "matched by id" in by_id.err
 
 
 def test_many_rows_of_several_tables_come_in_id_order_with_their_keys(cli):
@@ -255,7 +255,7 @@ def test_odd_keys_survive_the_way_through_a_key_file(cli, pipe):
     keys = ["\ufeffmarked", "a\tb", "", "\x1b[2J", " é\u2028\x85 ", "007"]
     write_parquet("t.parquet", key=keys, v=random_rows(6, 2))
     cli("load t.emb t.parquet")
-    assert list(list_keys("t.emb")) == cli.json("keys t.emb")["keys"] == keys
+    assert list(embtool.keys("t.emb")) == cli.json("keys t.emb")["keys"] == keys
     assert "nothing to change" in pipe("keys t.emb", "remap t.emb --new-keys -").out
     done = pipe("find t.emb --unchanged t.emb --print keys", "reset t.emb --keys - --init zeros")
     assert "reset 6 rows" in done.out

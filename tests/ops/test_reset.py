@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.ops.change.reset import reset
-from embtool.ops.read.find.find import find
 from tests.support import arrays_of, assert_same_bits, files_under, random_rows
 from tests.support.keys import keys_of, write_keys, write_parquet
 
@@ -40,7 +38,7 @@ def test_rows_get_what_create_gives_in_one_delta(cli, trained, rows):
     assert_same_bits(arrays_of("t.emb"), trained)
     found = embtool.inspect("t.emb")
     assert (found.disk.deltas, found.tables["t"].step, keys_of("t.emb")) == (1, 9, KEYS)
-    assert find("t.emb", untrained=True).tables[0].ids.tolist() == [0, 3, 255, 699]
+    assert embtool.find("t.emb", untrained=True).tables[0].ids.tolist() == [0, 3, 255, 699]
 
 
 def test_rows_come_by_key_from_another_vocabulary_and_dtype(cli, trained):
@@ -53,10 +51,10 @@ def test_rows_come_by_key_from_another_vocabulary_and_dtype(cli, trained):
 
 
 def test_slots_come_along_unless_they_are_another_optimizers(cli, trained):
-    reset("t.emb", range(ROWS), init="zeros")
-    reset("t.emb", keys=["k5", "k5", "k2"], source="t.npz")
+    embtool.reset("t.emb", range(ROWS), init="zeros")
+    embtool.reset("t.emb", keys=["k5", "k5", "k2"], source="t.npz")
     cli("load other.emb t.npz --optimizer proximal_adagrad")
-    reset("t.emb", [8], source="other.emb")
+    embtool.reset("t.emb", [8], source="other.emb")
     expected = {name: np.zeros_like(values) for name, values in trained.items()}
     expected["accumulators"] += 0.5
     expected["parameters"][[2, 5, 8]] = trained["parameters"][[2, 5, 8]]

@@ -124,6 +124,16 @@ def test_any_count_of_processes_compacts_checks_and_compares(table_set, cli):
     assert embtool.verify("one.h5").fingerprint == fingerprint
 
 
+def test_processes_share_a_search(table_set):
+    trained = [5, ROWS // 2, ROWS - 1]
+    embtool.update("t.emb", {"ids": trained, "grads": np.ones((3, DIM))})
+    result = Job("find t.emb --unchanged t.emb@1", 2).result()
+    ids = [row["id"] for row in result["tables"][0]["rows"]]
+    assert ids == np.delete(np.arange(ROWS), trained).tolist()
+    both_versions = 2 * ROWS * DIM * 4
+    assert max(item["bytes_read"] for item in result["processes"]) <= 0.7 * both_versions
+
+
 def test_a_scan_counts_what_one_process_counts(table_set, cli):
     np.savez("log.npz", ads=np.random.default_rng(0).zipf(1.3, (640, 5)) % ROWS)
     line = "fdo scan t.emb log.npz --batch-size 128"

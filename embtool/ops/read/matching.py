@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from embtool.engine.source import Keys, Source, SourceTable
-from embtool.errors import BadInput
+from embtool.errors import BadInput, log
 from embtool.ops.sources import only_table
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.key_lists import KeyList
@@ -37,6 +37,11 @@ def counterparts(table: SourceTable, other: SourceTable, other_name: str) -> Cou
             f"{other_name}. Is it the same table?"
         )
     if not (table.keys and other.keys):
+        if table.keys or other.keys:
+            log.warning(
+                f"table {name!r} has keys {'here but not' if table.keys else 'only'} in "
+                f"{other_name}, so rows are matched by id. That is wrong if a remap lies between"
+            )
         return Counterparts(min(table.spec.rows, other.spec.rows))
     ours = distinct_keys(table.keys, f"table {name!r}")
     theirs = distinct_keys(other.keys, f"{other_name}: table {name!r}")
