@@ -249,6 +249,7 @@ def test_text_has_a_bar_for_each_shard(cli, rising):
         ("--max-ids 0", "--max-ids"),
         ("--max-batches 0", "--max-batches"),
         ("--features missing.txt", "does not exist"),
+        ("- --features -", "only once"),
         ("--flavor torch", "jax"),
         ("--id-format float", "hash"),
         ("--feature ads", "COLUMN=TABLE"),

@@ -1,7 +1,9 @@
 import base64
 import math
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
+from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,6 +13,8 @@ import pytest
 import embtool
 from embtool.fdo.statistics import scans
 from embtool.ops.read.report.histograms import Histogram
+from embtool.ops.read.report.page import render
+from embtool.ops.sources import open_source
 from embtool.storage.inputs import locate
 from embtool.tableset import TableSet
 from tests.support import files_under, peak_memory, random_rows, run_process
@@ -20,12 +24,17 @@ class Page(HTMLParser):
     def __init__(self, path="r.html"):
         super().__init__()
         self.tags, self.text, self.pictures = set(), [], {}
+        self.links, self.ids, self.findings = [], set(), {}
         self.feed(Path(path).read_text("utf-8"))
+        assert set(self.links) <= {f"#{id}" for id in self.ids}
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
         attributes = dict(attrs)
-        assert not any(key.startswith("on") or key == "href" for key in attributes)
+        assert not any(key.startswith("on") for key in attributes)
+        self.ids.add(attributes.get("id"))
+        if "href" in attributes:
+            self.links.append(attributes["href"])
         if "src" in attributes:
             kind, _, data = attributes["src"].partition(",")
             assert kind == "data:image/svg+xml;base64"
@@ -34,6 +43,8 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text.append(data)
+        if len(self.findings) < len(self.links):
+            self.findings[data] = self.links[-1]
 
 
 @pytest.mark.parametrize(
@@ -65,10 +76,63 @@ def test_the_page_describes_the_values(cli):
     cli("load s t.npz --optimizer rmsprop --topology v5p-8")
     assert cli.json("report s r.html --memory 4KiB")["bytes"] == Path("r.html").stat().st_size
     page = Page()
-    assert set(page.pictures) == {"Bytes per shard", "Row norms", "mom", "seen", "extreme"}
-    assert re.search(r"5 to 485, median about 24[56]\. 2 rows at 0\.", " ".join(page.text))
-    assert {"NaN or infinity in 1 row.", "200 values at 1.", "128"} <= set(page.text)
+    assert set(page.pictures) == {"Bytes per shard", "t: extreme"}
+    assert re.search(r"\|row norms\|5\|24[56]\|485\|2\|1\|", "|".join(page.text))
+    assert "|ms|1|1|1|0|0|" in "|".join(page.text)
     assert "padding" in page.pictures["Bytes per shard"]
+
+
+def test_only_pictures_that_show_something_are_drawn(cli):
+    cli("create s a:6400:8 b:6400:8 --optimizer adagrad --topology v5p-8")
+    cli("report s r.html")
+    assert Page().pictures == {}
+    assert "All rows are healthy." in Page().findings
+    values = random_rows(6400, 8)
+    values[17] *= 50
+    np.save("t.npy", values)
+    cli("report t.npy t.html")
+    assert list(Page("t.html").pictures) == ["t: row norms"]
+
+
+def test_the_page_opens_with_its_findings(cli, monkeypatch):
+    monkeypatch.setattr(import_module("embtool.ops.read.report.report"), "_MOST_TABLES_PICTURED", 1)
+    big, small, slot = random_rows(900, 8), random_rows(50, 8), np.ones((50, 8), np.float32)
+    big[100:700:3, 2], small[41, 0], slot[[7, 41], 1] = math.inf, math.nan, -1
+    np.savez("big.npz", parameters=big)
+    np.savez("small.npz", parameters=small, accumulators=slot)
+    cli("load s big.npz small.npz --optimizer adagrad --topology v6e-1 --batch-size 2")
+    Path("log.csv").write_text("big\n0 2 4 6 8\n1\n0\n1\n")
+    Path("low.json").write_text(cli("fdo scan s log.csv --quantile 0.5 --json").out)
+    cli("reshard s --topology v6e-1 --limits low.json")
+    cli("fdo scan s log.csv --save")
+    cli("report s r.html --memory 4KiB")
+    assert list(Page().findings.items())[:4] == [
+        (
+            "big on v6e-1 needs 5/5, and exceeds the stored limits of 1/1 in 1 of 2 batches. "
+            "They drop 4 ids without minibatching.",
+            "#demand-0",
+        ),
+        (
+            f"big has unhealthy rows: {', '.join(map(str, range(100, 160, 3)))} and more.",
+            "#health-0",
+        ),
+        ("small has unhealthy rows: 7, 41.", "#health-1"),
+        ("The tables fit on their own slice, v6e-1.", "#fit"),
+    ]
+    problems = cli.json("verify s", code=1)["problems"]
+    assert {item["message"] for item in problems} <= set(Page().text)
+
+
+def test_a_slice_that_is_too_small_is_a_finding(cli):
+    cli("create s a:8:8 --topology v6e-1")
+    source = open_source("s")
+    (table,) = source.tables.values()
+    huge = replace(table, spec=replace(table.spec, rows=600_000_000))  # 17.9 GiB in one array.
+    Path("r.html").write_text(render(source.with_tables([huge]), {}))
+    first, *others = Page().findings
+    assert first == "The tables do not fit on their own slice, v6e-1."
+    assert "v6e-4" in others[-1]
+    assert any("16 GiB" in text for text in Page().text)
 
 
 def test_names_stay_text(cli):

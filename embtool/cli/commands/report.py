@@ -16,7 +16,7 @@ def command(
     run: Writing,
     as_json: bool,
 ) -> Reply:
-    """Draw layout, values and FDO statistics on one page.
+    """Write one page on limits, unhealthy rows, fit and values.
 
     embtool report ads.emb ads.html
     """

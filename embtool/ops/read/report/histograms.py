@@ -12,6 +12,7 @@ _SHIFT = 16  # What is left of a float32 is its sign, exponent and 7 bits: bins 
 _SIGN = 1 << (31 - _SHIFT)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LOGARITHMIC_SPAN = 100
+_OUTLYING = 4  # The whole range, against that of all but the lowest and highest 1%.
 
 
 class Histogram:
@@ -56,6 +57,12 @@ class Histogram:
     def is_logarithmic(self) -> bool:
         return 0 < self.low * _LOGARITHMIC_SPAN < self.high
 
+    @property
+    def has_outliers(self) -> bool:
+        if not self.varies:
+            return False
+        return self.high - self.low > _OUTLYING * (self._quantile(0.99) - self._quantile(0.01))
+
     def bars(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the heights and the edges of `count` bars from `low` to `high`."""
         spaced = np.geomspace if self.is_logarithmic else np.linspace
@@ -66,8 +73,11 @@ class Histogram:
 
     @property
     def median(self) -> float:
+        return self._quantile(0.5)
+
+    def _quantile(self, share: float) -> float:
         values, below = self._cumulative()
-        return float(np.interp(below[-1] / 2, below, values))
+        return float(np.interp(below[-1] * share, below, values))
 
     def _cumulative(self) -> tuple[np.ndarray, np.ndarray]:
         """List the used bins' ends in ascending order, and how many numbers lie below each."""

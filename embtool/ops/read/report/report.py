@@ -1,20 +1,18 @@
-"""`report`: one HTML page of pictures, which needs no other file and no network."""
+"""`report`: one HTML page of findings, which needs no other file and no network."""
 
 import os
 
 from embtool.engine.group import Group
-from embtool.engine.plan import Transfer
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput
 from embtool.formats.catalog import format_by_suffix
 from embtool.ops.outputs import Written, destination_for, write_output
-from embtool.ops.read.report.histograms import Histogram
+from embtool.ops.read.report.survey import Survey
 from embtool.ops.sources import ALL, Pick, open_source
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.publishing import Output
-from embtool.tables.table import PARAMETERS
 
 _MOST_TABLES_PICTURED = 40
 _PICTURE_BYTES = 16_000  # Roughly, for a dry run.
@@ -23,9 +21,9 @@ _PICTURE_BYTES = 16_000  # Roughly, for a dry run.
 def report(
     source: PathLike, dest: PathLike, *, pick: Pick = ALL, run: Run = DEFAULT_RUN
 ) -> Written:
-    """Write a page with a source's layout, histograms of its values, and its FDO statistics.
+    """Write a page on a source: limits exceeded, unhealthy rows, fit by slice, layout and values.
 
-    It reads every row of the 40 largest picked tables once. The others are only listed.
+    It reads every row of the picked tables once.
     """
     # A slip in the arguments must not put a page in place of someone's tables.
     if not dest or locate(dest).is_folder() or format_by_suffix(locate(dest)):
@@ -39,20 +37,19 @@ def report(
 
 class _Page(Sink):
     def __init__(self, source: Source, output: Output) -> None:
-        largest = sorted(source.tables.values(), key=lambda table: -table.spec.nbytes)
+        largest = sorted(source.tables, key=lambda name: -source.tables[name].spec.nbytes)
+        pictured = set(largest[:_MOST_TABLES_PICTURED])
         self._source = source
-        self._histograms: dict[str, dict[str, Histogram]] = {}
+        self._surveys = {
+            name: Survey(table, with_histograms=name in pictured)
+            for name, table in source.tables.items()
+        }
         self.outputs = [output]
-        self.transfers = []
-        for table in largest[:_MOST_TABLES_PICTURED]:
-            counts = {array: Histogram(of_norms=array == PARAMETERS) for array in table.readers}
-            self._histograms[table.spec.name] = counts
-            for array, reader in table.readers.items():
-                self.transfers.append(Transfer.in_id_order([reader], counts[array].add_block))
-        self.nbytes = _PICTURE_BYTES * (1 + len(self.transfers))
+        self.transfers = [item for survey in self._surveys.values() for item in survey.transfers]
+        self.nbytes = _PICTURE_BYTES * (1 + len(pictured))
 
     def finish(self, group: Group) -> None:
         from embtool.ops.read.report.page import render  # It imports matplotlib.
 
-        page = render(self._source, self._histograms).encode(errors="backslashreplace")
+        page = render(self._source, self._surveys).encode(errors="backslashreplace")
         self.nbytes = self.outputs[0].stream().write(page)
