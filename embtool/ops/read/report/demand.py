@@ -169,7 +169,9 @@ def _heat_map(scan: Scan, field: str) -> Element:
     if step > 1:
         note += f" A cell covers {step} senders and {step} shards."
     svg = figures.heat_map(grid, step) if grid.max() > _UNEVEN * grid.mean() else None
-    return figure(f"{_GRIDS[field]}, by sender and shard", svg, note if svg else f"Even. {note}")
+    if svg is None:
+        note += f" No cell has more than {_UNEVEN} times the mean."
+    return figure(f"{_GRIDS[field]}, by sender and shard", svg, note)
 
 
 def _over_time(field: str, values: np.ndarray, limits: Mapping[str, Trial], along: str) -> Element:

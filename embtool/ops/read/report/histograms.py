@@ -5,33 +5,21 @@ import threading
 
 import numpy as np
 
-from embtool.layout.placement import Block
-
-_PIECE_VALUES = 1 << 17
 _SHIFT = 16  # What is left of a float32 is its sign, exponent and 7 bits: bins under 1% wide.
 _SIGN = 1 << (31 - _SHIFT)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LOGARITHMIC_SPAN = 100
-_OUTLYING = 4  # The whole range, against that of all but the lowest and highest 1%.
+_OUTLYING = 8  # The whole range, against that of all but the lowest and highest 5%.
 
 
 class Histogram:
     """Counts numbers by their leading bits. `low` and `high` leave out zeros, NaN and infinity."""
 
-    def __init__(self, *, of_norms: bool = False) -> None:
-        self._of_norms = of_norms
+    def __init__(self) -> None:
         self.count = self.zeros = self.not_finite = 0
         self.low, self.high = math.inf, -math.inf
         self._bins = np.zeros(2 * _SIGN, np.int64)
         self._lock = threading.Lock()
-
-    def add_block(self, block: Block, values: list[np.ndarray]) -> None:
-        """Count the values of some rows, or with `of_norms` the norm of each row."""
-        step = max(1, _PIECE_VALUES // values[0][0].size)
-        with np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, len(values[0]), step):
-                rows = values[0][start : start + step]
-                self.add(_norms(rows) if self._of_norms else rows.reshape(-1))
 
     def add(self, values: np.ndarray) -> None:
         finite = np.isfinite(values)
@@ -61,7 +49,7 @@ class Histogram:
     def has_outliers(self) -> bool:
         if not self.varies:
             return False
-        return self.high - self.low > _OUTLYING * (self._quantile(0.99) - self._quantile(0.01))
+        return self.high - self.low > _OUTLYING * (self._quantile(0.95) - self._quantile(0.05))
 
     def bars(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the heights and the edges of `count` bars from `low` to `high`."""
@@ -88,8 +76,3 @@ class Histogram:
         counts = self._bins[keys[order]]
         below = np.stack([counts.cumsum() - counts, counts.cumsum()], axis=1)
         return ends[order].clip(self.low, self.high).reshape(-1), below.reshape(-1)
-
-
-def _norms(rows: np.ndarray) -> np.ndarray:
-    wide = rows.astype(np.float64)
-    return np.sqrt(np.einsum("ij,ij->i", wide, wide))

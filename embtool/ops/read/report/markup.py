@@ -24,7 +24,7 @@ figure p { margin: 0; font-size: 13px }
 figcaption { font-weight: 600 }
 li { margin: .35rem 0 }
 li a { color: inherit; text-underline-offset: 3px; text-decoration-color: #b6bcc6 }
-summary { cursor: pointer; margin: .4rem 0 }
+summary { cursor: pointer; margin: .8rem 0 .3rem; font-weight: 600 }
 .alert { color: #b02a1e; font-weight: 600 }
 """
 

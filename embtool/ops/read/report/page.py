@@ -8,7 +8,7 @@ import numpy as np
 from embtool.engine.source import Source
 from embtool.layout.layout import SPARSECORE, Layout
 from embtool.layout.stacking import pad_stack
-from embtool.ops.plan import padded_bytes, plan_source
+from embtool.ops.plan import SlicePlan, padded_bytes, plan_source
 from embtool.ops.read.report import figures
 from embtool.ops.read.report.demand import demand_section
 from embtool.ops.read.report.markup import (
@@ -71,31 +71,25 @@ def _fit(source: Source) -> Section:
     smallest = [item for item in planning.smallest.values() if item]
     findings = []
     for item in planning.slices:
-        text = f"The tables {'fit' if item.fits else 'do not fit'} on their own slice, {item.topology}."
+        verb = "fit" if item.fits else "do not fit"
+        text = f"The tables {verb} on their own slice, {item.topology}."
         findings.append(Finding(text, "fit", is_alert=not item.fits))
     if names := ", ".join(item.topology for item in smallest):
         findings.append(Finding(f"The smallest slices that they fit on are {names}.", "fit"))
     else:
         findings.append(Finding("The tables fit on no usual slice.", "fit", is_alert=True))
-    rows = (
-        (
-            item.topology,
-            role,
-            format_size(item.total),
-            format_size(item.usable),
-            "yes" if item.fits else "no",
-        )
-        for role, items in (
-            ("the source's own", planning.slices),
-            ("smallest of its generation", smallest),
-        )
-        for item in items
-    )
+    roles: dict[SlicePlan, list[str]] = {item: ["the source's own"] for item in planning.slices}
+    for item in smallest:
+        roles.setdefault(item, []).append("smallest of its generation")
+    rows = []
+    for item, role in roles.items():
+        sizes = format_size(item.needed), format_size(item.usable)
+        rows.append((item.topology, ", ".join(role), *sizes, "yes" if item.fits else "no"))
     body = [
         tag("h2", "Fit by slice", id="fit"),
         tag(
             "p",
-            "This is from shapes alone, without the dense model. plan --compile asks the compiler.",
+            "This is estimated from shapes, without the dense model. See also plan --compile.",
         ),
         *(tag("p", reason, class_="alert") for item in planning.slices for reason in item.reasons),
         table(("slice", "which", "per device", "usable HBM", "fits"), range(2, 4), rows),

@@ -8,11 +8,13 @@ import numpy as np
 from embtool.engine.plan import Transfer
 from embtool.engine.source import SourceTable
 from embtool.layout.placement import Block
+from embtool.ops.read.norms import row_norms
 from embtool.ops.read.report.histograms import Histogram
 from embtool.ops.read.verify.health import Health
 from embtool.tables.table import PARAMETERS
 
 _MOST_IDS = 20
+_PIECE_VALUES = 1 << 17
 
 
 class Survey:
@@ -20,11 +22,7 @@ class Survey:
 
     def __init__(self, table: SourceTable, *, with_histograms: bool) -> None:
         self.health = {array: Health(table.spec, array) for array in table.readers}
-        self.histograms = {
-            array: Histogram(of_norms=array == PARAMETERS)
-            for array in table.readers
-            if with_histograms
-        }
+        self.histograms = {array: Histogram() for array in table.readers if with_histograms}
         self.unhealthy_ids: list[int] = []
         self.has_more_ids = False
         self.transfers = [
@@ -34,11 +32,17 @@ class Survey:
         self._lock = threading.Lock()
 
     def _add(self, array: str, block: Block, values: list[np.ndarray]) -> None:
+        step = max(1, _PIECE_VALUES // values[0][0].size)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(values[0]), step):
+                self._add_rows(array, block.start + start, values[0][start : start + step])
+
+    def _add_rows(self, array: str, first_id: int, rows: np.ndarray) -> None:
         if array in self.histograms:
-            self.histograms[array].add_block(block, values)
-        ids = np.flatnonzero(self.health[array].faulty_rows(values[0])) + block.start
+            self.histograms[array].add(row_norms(rows) if array == PARAMETERS else rows.reshape(-1))
+        ids = np.flatnonzero(self.health[array].faulty_rows(rows)) + first_id
         if len(ids):
-            self.health[array].add(block.start, values[0])
+            self.health[array].add(first_id, rows)
             with self._lock:
                 lowest = sorted({*self.unhealthy_ids, *ids[: _MOST_IDS + 1].tolist()})
                 self.unhealthy_ids = lowest[:_MOST_IDS]

@@ -47,6 +47,11 @@ def values_section(surveys: Mapping[str, Survey]) -> Iterator[Element]:
         note += f" These are the {shown} largest tables; pick others with --table."
     yield tag("h2", "Values", id="values")
     yield tag("p", note)
+    yield side_by_side(
+        _histogram(f"{name}: {label}", counts, of_norms=of_norms)
+        for name, label, of_norms, counts in arrays
+        if counts.is_logarithmic or counts.has_outliers
+    )
     header = ("table", "array", "least", "median", "most", "zeros", "NaN or infinity")
     yield table(
         header,
@@ -55,11 +60,6 @@ def values_section(surveys: Mapping[str, Survey]) -> Iterator[Element]:
             (name, label, *_spread(counts), counts.zeros, counts.not_finite)
             for name, label, _, counts in arrays
         ),
-    )
-    yield side_by_side(
-        _histogram(f"{name}: {label}", counts, of_norms=of_norms)
-        for name, label, of_norms, counts in arrays
-        if counts.is_logarithmic or counts.has_outliers
     )
 
 
