@@ -21,6 +21,7 @@ from embtool.formats.checkpoints.tensorflow.prefixes import data_path, index_pat
 from embtool.formats.checkpoints.tensorflow.protos import Proto
 from embtool.formats.metadata import Malformed, parsing
 from embtool.rows.readers import FileRows, RowReader, slowest
+from embtool.rows.retyped import RetypedRows
 from embtool.storage.interface import CHUNK_BYTES, Blob, Location
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_SHARDS
 from embtool.tables.dtypes import dtype_named, raw_bytes
@@ -193,15 +194,6 @@ def read_string(stored: RowReader) -> bytes:
     return data[take_varints(data, 0, 1)[1] + 4 :]
 
 
-class _BytesAsRows(RowReader):
-    def __init__(self, stored: RowReader, row_type: RowType) -> None:
-        super().__init__(stored.rows // row_type.nbytes, row_type)
-        self._stored = stored
-
-    def read(self, start: int, out: np.ndarray) -> None:
-        self._stored.read(start * self.row_type.nbytes, np.frombuffer(raw_bytes(out), np.uint8))
-
-
 class VariableRows(RowReader):
     """The rows of an array of numbers, put together from the bytes of slices of any shape."""
 
@@ -227,7 +219,7 @@ class VariableRows(RowReader):
             if isinstance(stored, SliceBytes):
                 reader = stored.checked_rows(row_type)
             else:
-                reader = _BytesAsRows(stored, row_type)
+                reader = RetypedRows(stored, row_type)
             self._checked[number] = rows, tuple(slice(at.start, at.stop) for at in rest), reader
         return self._checked[number]
 

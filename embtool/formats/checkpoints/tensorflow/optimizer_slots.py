@@ -5,7 +5,7 @@ and later save one list, `_variables`, for all of their weights.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from embtool.formats.checkpoints import keras_optimizers
@@ -43,6 +43,15 @@ _NAMINGS: Sequence[tuple[str | None, Mapping[str, str], str]] = (
     ("adadelta", {"accum": "accumulators", "accum_update": "updates"}, ""),
     ("adadelta", {"accum_grad": "accumulators", "accum_var": "updates"}, ""),
 )
+SLOT_WORDS = sorted({slot for _, ours, _ in _NAMINGS for slot in ours})
+
+
+def naming_for(slots: Collection[str], path: str) -> tuple[str | None, Mapping[str, str]]:
+    """The rule that has just these slots, with embtool's names for them. `path` is a slot's."""
+    for rule, ours, pattern in _NAMINGS:
+        if ours.keys() == {*slots} and re.search(pattern, path):
+            return rule, ours
+    return None, {}
 
 
 def find_optimizers(nodes: Proto, variables: Mapping[str, Variable]) -> list[OptimizerSlots]:
@@ -73,15 +82,13 @@ def _with_slot_variables(
     slots, rules = {}, {}
     counter = saved.get(_children(node).get("iter", -1))
     for weight, own in by_weight.items():
-        path = next(iter(own.values())).path
-        for rule, ours, pattern in _NAMINGS:
-            if ours.keys() == own.keys() and re.search(pattern, path):
-                slots[weight] = {name: own[theirs].key for theirs, name in ours.items()}
-                if rule:
-                    # Keras's optimizers, which alone count steps, start this average at zero.
-                    is_zeroed = counter and "ms" in slots[weight]
-                    rules[weight] = Optimizer(rule, {"initial_ms": 0.0} if is_zeroed else {})
-                break
+        rule, ours = naming_for(own, next(iter(own.values())).path)
+        if ours:
+            slots[weight] = {name: own[theirs].key for theirs, name in ours.items()}
+        if rule:
+            # Keras's optimizers, which alone count steps, start this average at zero.
+            is_zeroed = counter and "ms" in slots[weight]
+            rules[weight] = Optimizer(rule, {"initial_ms": 0.0} if is_zeroed else {})
     return OptimizerSlots(slots, rules, counter.key if counter else None)
 
 

@@ -27,7 +27,7 @@ from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import Table
 
 Order = tuple[str, int]  # A strategy and a number of shards.
-_LEFT_OUT_IF_NONE = ("order", "member", "sparsecore", "under_optimizer")
+_LEFT_OUT_IF_NONE = ("order", "member", "sparsecore", "under_optimizer", "stems")
 GLOBAL_STEP = "global_step"
 # A count of saves, which numbers the files of an object checkpoint, is not among them.
 _OF_OPTIMIZER = ("optimizer/iter", "optimizer/inner_optimizer/_iterations", "optimizer/_iterations")
@@ -45,6 +45,7 @@ class Origin:
     order: that of this table's rows, for v1 and v2.
     member, sparsecore: the trainer's name for a v3 table, and its layout record in base64.
     under_optimizer: an optimizer object kept its slots, so the object graph ties its keys together.
+    stems: for a hash table, the keys of each array's partitions, without `-keys` or `-values`.
     """
 
     flavour: str = V1
@@ -57,6 +58,7 @@ class Origin:
     member: str | None = None
     sparsecore: str | None = None
     under_optimizer: bool | None = None
+    stems: Mapping[str, Sequence[str]] | None = None
 
     @classmethod
     def of(cls, table: Table) -> "Origin":

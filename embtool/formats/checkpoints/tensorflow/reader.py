@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.hashed.names import VALUES, HashTable
 from embtool.formats.checkpoints.tensorflow import graph, names, stacks
 from embtool.formats.checkpoints.tensorflow.bundle import Bundle
 from embtool.formats.checkpoints.tensorflow.candidates import (
@@ -15,6 +16,11 @@ from embtool.formats.checkpoints.tensorflow.candidates import (
     specified,
     with_optimizer_slots,
     with_told_slots,
+)
+from embtool.formats.checkpoints.tensorflow.hash_tables import (
+    find_hash_tables,
+    read_hash_table,
+    value_keys,
 )
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, V1, V3, VALUE
 from embtool.formats.checkpoints.tensorflow.optimizer_slots import OptimizerSlots, find_optimizers
@@ -44,10 +50,13 @@ def read(path: Location, hints: Hints) -> Source:
         nodes = graph.read_nodes(bundle.string(names.GRAPH_KEY) or b"")
         optimizers = find_optimizers(nodes, bundle.variables)
         found, records = _candidates(bundle, hints, nodes, optimizers)
-    if not found:
+    wanted = {*hints.tables}
+    hashed = _hash_tables(bundle, found, hints)
+    joined = {key for item in hashed for key in value_keys(item.stems)}
+    found = [item for item in found if item.key not in joined]
+    if not found and not hashed:
         held = listed(f"{key} {list(item.shape)}" for key, item in bundle.variables.items())
         raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {held}.")
-    wanted = {*hints.tables}
     chosen = [item for item in found if (item.name in wanted if wanted else item.implied)]
     for item in chosen:
         _warn_if_hash_table(item, bundle)
@@ -59,6 +68,12 @@ def read(path: Location, hints: Hints) -> Source:
     # A table that was not picked is left behind, but any other matrix travels.
     taken = [item for item in found if item.implied or item.name in wanted]
     used = {*records, *(variable.key for item in taken for variable in item.arrays.values())}
+    specs = [tables[item.name].spec for item in chosen]
+    for saved in hashed:
+        table = tables[saved.name] = read_hash_table(bundle, saved, step)
+        if saved.name in wanted or not wanted:
+            used |= value_keys(Origin.of(table.spec).stems)
+            specs.append(table.spec)
     rest = [variable for key, variable in bundle.variables.items() if key not in used]
     data = [data_path(bundle.prefix, number, bundle.file_count) for number in bundle.files]
     return Source(
@@ -68,8 +83,17 @@ def read(path: Location, hints: Hints) -> Source:
         tables,
         layout,
         version=split_number(bundle.prefix.name)[1],
-        extras=(pack(bundle, rest, counters, (tables[item.name].spec for item in chosen)),),
+        extras=(pack(bundle, rest, counters, specs),),
     )
+
+
+def _hash_tables(bundle: Bundle, found: Sequence[Candidate], hints: Hints) -> list[HashTable]:
+    """The hash tables to join. If the user asks for a variable of one, they all stay matrices."""
+    asked = {item.key for item in found if item.name in hints.tables}
+    if hints.spec or any(key.endswith(VALUES) for key in asked):
+        return []
+    taken = {item.name for item in found}
+    return [item for item in find_hash_tables(bundle) if item.name not in taken]
 
 
 def _warn_if_hash_table(item: Candidate, bundle: Bundle) -> None:
@@ -78,7 +102,7 @@ def _warn_if_hash_table(item: Candidate, bundle: Bundle) -> None:
     if found and (keys := f"{name}-keys{rest}") in bundle.variables:
         log.warning(
             f"{bundle.prefix}: {item.key!r} holds the values of a hash table, whose ids are in "
-            f"{keys!r}. embtool does not read those: it numbers the rows 0, 1, 2, ... as saved"
+            f"{keys!r}. Taken as a matrix, its rows are numbered 0, 1, 2, ... as saved"
         )
 
 

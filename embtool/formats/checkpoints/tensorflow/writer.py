@@ -26,6 +26,7 @@ from embtool.formats.checkpoints.tensorflow.bundle import (
     read_string,
 )
 from embtool.formats.checkpoints.tensorflow.crc import ScatteredChecksum
+from embtool.formats.checkpoints.tensorflow.hash_tables import with_hash_tables_apart
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, GRAPH_KEY, V3, VALUE
 from embtool.formats.checkpoints.tensorflow.optimizers import for_tensorflow
 from embtool.formats.checkpoints.tensorflow.origin import (
@@ -95,10 +96,11 @@ class Writer(Sink):
         given, source = source, flavours.with_inherited_origins(source)
         self._source = source.with_tables(
             for_tensorflow(table, flavours.flavour_of(table.spec, self._layout))
-            for table in source.tables.values()
+            for table in with_hash_tables_apart(source).tables.values()
         )
         for name, spec in self._source.specs.items():
-            flavours.warn_of_slots(spec, spec.origin != given.tables[name].spec.origin)
+            if name in given.tables:
+                flavours.warn_of_slots(spec, spec.origin != given.tables[name].spec.origin)
         flavours.warn_of_strangers(source)
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._extras = source.extras_of(FORMAT_NAME)
