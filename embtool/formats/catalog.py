@@ -18,6 +18,7 @@ from embtool.tables.table import PARAMETERS
 _MODULES = (
     "checkpoints.tensorflow",  # A data file is raw numbers, which may look like anything.
     "checkpoints.keras",
+    "checkpoints.hashed",
     "shards.per_shard",
     "checkpoints.orbax",
     "shards.shard_files",

@@ -38,10 +38,13 @@ class HashTable:
 
 @dataclass
 class _Variable:
-    """A table or a slot. `parts` has its stems by rank and partition, which count from 0."""
+    """A table or a slot. `parts` has its stems by rank and partition, which count from 0.
+
+    counts: of the ranks and of the partitions of each, where the names say.
+    """
 
     is_addons: bool
-    counts: tuple[int, int] | None
+    counts: tuple[int, int] | None = None
     parts: dict[tuple[int, int], str] = field(default_factory=dict)
 
 
@@ -69,13 +72,14 @@ def _variables(stems: Iterable[str], where: object) -> dict[str, _Variable]:
     for stem in stems:
         if match := ADDONS.fullmatch(stem):
             name, place = match["name"], (int(match["rank"] or 0), int(match["part"]) - 1)
-            new = _Variable(True, (int(match["ranks"] or 1), int(match["parts"])))
+            new = _Variable(is_addons=True, counts=(int(match["ranks"] or 1), int(match["parts"])))
         elif match := _ADDONS_OBJECT.fullmatch(stem):
-            name, place, new = names.unescape(match[1]), (0, int(match[2])), _Variable(True, None)
+            name, place = names.unescape(match[1]), (0, int(match[2]))
+            new = _Variable(is_addons=True)
         else:
             name = _DEEPREC_PART.sub("", stem, count=1).removesuffix("/.ATTRIBUTES/table")
             part = _DEEPREC_PART.search(stem)
-            place, new = (0, int(part[1]) if part else 0), _Variable(False, None)
+            place, new = (0, int(part[1]) if part else 0), _Variable(is_addons=False)
         variable = found.setdefault(name, new)
         if variable.counts != new.counts or place in variable.parts:
             other = next(iter(variable.parts.values()))

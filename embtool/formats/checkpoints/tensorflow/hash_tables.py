@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from embtool.engine.source import Source, SourceTable
-from embtool.errors import BadInput, listed, log
+from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.checkpoints.hashed.join import KeyedPart, key_list, keyed_table
 from embtool.formats.checkpoints.hashed.names import KEYS, VALUES, HashTable, hash_tables
 from embtool.formats.checkpoints.tensorflow.bundle import (
@@ -38,9 +38,14 @@ def find_hash_tables(bundle: Bundle) -> list[HashTable]:
         if key.endswith(VALUES)
         and _is_pair(variables.get((stem := key.removesuffix(VALUES)) + KEYS), values)
     ]
+    try:
+        found = hash_tables(stems, bundle.prefix)
+    except BrokenSource as error:  # The checkpoint's other tables may be whole.
+        log.warning(f"{error} No hash table of it is read with its keys")
+        return []
     return [
         item
-        for item in hash_tables(stems, bundle.prefix)
+        for item in found
         if any(variables[stem + KEYS].shape[0] for stem in item.stems[PARAMETERS])
     ]
 

@@ -89,7 +89,7 @@ def read(path: Location, hints: Hints) -> Source:
 
 def _hash_tables(bundle: Bundle, found: Sequence[Candidate], hints: Hints) -> list[HashTable]:
     """The hash tables to join. If the user asks for a variable of one, they all stay matrices."""
-    asked = {item.key for item in found if item.name in hints.tables}
+    asked = {item.key for item in found if item.name in hints.tables or len(item.arrays) > 1}
     if hints.spec or any(key.endswith(VALUES) for key in asked):
         return []
     taken = {item.name for item in found}
