@@ -1,4 +1,4 @@
-"""A stack's padding is never written, and a bucket must still hold it as zeros."""
+"""A disk needs no zeros written for a stack's padding, but a bucket must hold the same bytes."""
 
 import pytest
 
