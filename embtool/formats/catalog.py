@@ -19,6 +19,7 @@ _MODULES = (
     "checkpoints.tensorflow",  # A data file is raw numbers, which may look like anything.
     "checkpoints.keras",
     "checkpoints.hashed",
+    "checkpoints.torch.dcp",
     "shards.per_shard",
     "checkpoints.orbax",
     "shards.shard_files",
@@ -26,6 +27,7 @@ _MODULES = (
     "arrays.npy",
     "arrays.npz",
     "arrays.safetensors",
+    "checkpoints.torch",  # A folder of safetensors often has an `optimizer.pt` too.
 )
 
 

@@ -83,6 +83,7 @@ class Format:
     carried: the arrays among its extras, by the keys that users know them by.
     with_carried: its extras with other values, of the same shape and dtype, in some of those.
     keys_of: the keys, spelled as `carried` does, of the arrays that a table came from.
+    also_carries: other formats whose extras it writes, where a source has none of its own.
     has_parts: it also reads a folder or a glob of files of its kinds.
     has_layout: it stores rows by shard. Otherwise in id order.
     has_limits: it records the FDO limits of the layout's stacks.
@@ -104,12 +105,17 @@ class Format:
     carried: Callable[[Extras], Mapping[str, CarriedArray]] | None = None
     with_carried: Callable[[Extras, Mapping[str, CarriedArray]], Extras] | None = None
     keys_of: Callable[[Table], Collection[str]] = lambda table: ()
+    also_carries: tuple[str, ...] = ()
     has_parts: bool = False
     has_layout: bool = False
     has_limits: bool = False
     has_versions: bool = False
     has_keys: bool = False
     has_scales: bool = False
+
+    def extras_in(self, source: Source) -> Extras | None:
+        """The rest of a checkpoint that would be written along with the source's tables."""
+        return next(filter(None, map(source.extras_of, (self.name, *self.also_carries))), None)
 
 
 def named_together(paths: Sequence[Location]) -> str:

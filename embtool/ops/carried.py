@@ -104,7 +104,7 @@ def _tied_to(tables: Iterable[Table], arrays: Mapping[str, CarriedArray]) -> dic
 
 def check_carried(source: Source, format: "Format", carry: Sequence[str] = ()) -> None:
     """Check the arrays that would be carried into `format`."""
-    if extras := source.extras_of(format.name):
+    if extras := format.extras_in(source):
         check_left_behind(replace(source, extras=(extras,)), None, carry)
     elif carry:
         log.warning(f"no carried array goes to {format.name}, so --carry does not apply")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,26 +9,15 @@ import numpy as np
 import pytest
 
 import embtool
-from tests.support import ROOT, peer_python
-from tests.support.warm_starts import filled
+from tests.support.warm_starts import filled, run
 
 pytestmark = pytest.mark.oracle
-SCRIPTS = {"tensorflow": "tensorflow_checkpoints.py", "sparsecore": "jax_trainers.py"}
 LR = 0.5  # That of the library's `as_rmsprop`, whose momentum is 0.25.
 RMSPROP_IN_LIBRARY = [
     ("parameters", "parameters", 1),
     ("ms", "accumulators", 1),
     ("mom", "momenta", LR),
 ]
-
-
-def run(peer, **jobs):
-    """Run all of a trainer's jobs in one process. Returns what it holds after each."""
-    Path("jobs.json").write_text(json.dumps(jobs))
-    command = [peer_python(peer), ROOT / "tests" / "oracles" / SCRIPTS[peer], "jobs.json"]
-    done = subprocess.run(command, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()[-4000:]
-    return {name: dict(np.load(f"{name}.npz")) for name in jobs}
 
 
 def differing(held, expected):
@@ -231,7 +219,7 @@ def expected_rows(old, source, template):
 def run_all(jobs):
     """`jobs` has a trainer and its job for each path."""
     held = {}
-    for peer in SCRIPTS:
+    for peer in ("tensorflow", "sparsecore"):
         own = {
             path: [function, {**options, "path": path + trainer.suffix.strip("/")}]
             for path, (trainer, (function, options)) in jobs.items()

@@ -31,6 +31,8 @@ def rows_of(cli, source):
         "orbax --format orbax",
         "tf/ --format tf",
         "tf/ckpt --format tf",
+        "t.pt",
+        "dcp --format dcp",
         "p{shard}.npz",
         "shards --format shards",
     ],

@@ -150,6 +150,11 @@ def _check_rows_fit(table: SourceTable, own: SourceTable, source: Source, templa
         log.warning(
             f"table {new.name!r}: {template.name} has no keys, so rows are known by their ids only"
         )
+    elif own.keys:
+        log.warning(
+            f"table {new.name!r}: {source.name} has no keys, so each row takes the key that its id "
+            f"has in {template.name}"
+        )
 
 
 def _filled(table: SourceTable, arrays: Mapping[str, RowReader]) -> SourceTable:

@@ -1,0 +1,163 @@
+"""Putting tables back into the checkpoint that they came from."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from embtool.engine.source import Source, SourceTable
+from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.torch import collision, plain
+from embtool.formats.checkpoints.torch.origin import Origin, Place, saved_name, unpack
+from embtool.formats.checkpoints.torch.states import (
+    STEP,
+    States,
+    count_in,
+    row_shape,
+    state_tensor,
+    trainer_counters,
+)
+from embtool.formats.checkpoints.torch.tensors import Tensor, item_type
+from embtool.formats.checkpoints.torch.trees import Checkpoint, Node, nodes_of, tensors_of
+from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
+from embtool.formats.interface import Destination, Format
+from embtool.rows.readers import ConstantRows, MemoryRows
+from embtool.tables.table import PARAMETERS, RowType
+
+_OTHER_FORMS = {
+    "ranks": "a file of ShardedTensors for each rank, but the output has whole tensors",
+    "huggingface": "safetensors files, but the output is for dcp.load's usual reader",
+}
+
+
+def checkpoint_for(source: Source, into: Format, destination: Destination) -> Checkpoint:
+    """What is to be saved."""
+    extras, format = into.extras_in(source), into.name
+    if extras is None:
+        warn_of_foreign_extras(source, format)
+        _warn_of_keys([name for name, table in source.tables.items() if table.keys], format)
+        return plain.checkpoint_of(source)
+    origin = unpack(extras)
+    if form := _OTHER_FORMS.get(origin.checkpoint.form):
+        log.warning(f"the checkpoint was saved as {form}")
+    nodes = nodes_of(origin.checkpoint.tree)
+    tensors, tables = tensors_of(nodes), _by_saved_name(source, origin)
+    filled: set[Tensor] = set()
+    for name, table in tables.items():
+        place = origin.places[name]
+        _check_keys(table, place, tensors)
+        for key, new in _tensors_for(table, place, tensors).items():
+            old = tensors[key]  # Changed in place, so that the weights tied to it follow.
+            old.dtype, old.shape, old.cut = new.dtype, new.shape, new.cut
+            filled.add(old)
+    _check_whole(origin, tensors, filled)
+    _warn_of_keys(
+        [
+            it.spec.name
+            for name, it in tables.items()
+            if it.keys and not origin.places[name].collision
+        ],
+        format,
+    )
+    for key, step in _steps(tables, origin, nodes, destination.step).items():
+        _set_counter(nodes[key], key, step)
+    return origin.checkpoint
+
+
+def _warn_of_keys(names: list[str], format: str) -> None:
+    if names:
+        log.warning(f"{format} has no place for the keys of {listed(names)}")
+
+
+def _by_saved_name(source: Source, origin: Origin) -> dict[str, SourceTable]:
+    tables: dict[str, SourceTable] = {}
+    for name, table in source.tables.items():
+        saved = saved_name(table.spec)
+        if saved not in origin.places or saved in tables:
+            raise BadInput(
+                f"the PyTorch checkpoint of {source.name} has no place for table {name!r}. Pick "
+                f"its own tables with --table: {listed(origin.places)}."
+            )
+        tables[saved] = table
+    return tables
+
+
+def _check_whole(origin: Origin, tensors: Mapping[str, Tensor], filled: set[Tensor]) -> None:
+    missing = [
+        name
+        for name, place in origin.places.items()
+        if {tensors[key] for key in place.keys.values()} - filled - origin.blobs.keys()
+    ]
+    if missing:
+        raise BadInput(
+            f"the PyTorch checkpoint cannot be written without its tables {listed(missing)}. Take "
+            "them too, or put the others into the saved checkpoint with store --like CHECKPOINT."
+        )
+
+
+def _check_keys(table: SourceTable, place: Place, tensors: Mapping[str, Tensor]) -> None:
+    """The map from raw ids to rows is carried as it is, so the rows must not have moved."""
+    if not place.collision:
+        return
+    rows = tensors[place.keys[PARAMETERS]].shape[0]
+    saved = collision.keys_from(place.collision, tensors, rows)
+    both = (itertools.chain.from_iterable(keys()) for keys in (saved, table.keys or saved))
+    if rows != table.spec.rows or any(one != two for one, two in zip(*both, strict=True)):
+        raise BadInput(
+            f"table {table.spec.name!r} no longer has the rows that {place.collision[1]} gives "
+            "to its raw ids, and embtool does not write that map. Give it its old keys with remap."
+        )
+
+
+def _tensors_for(
+    table: SourceTable, place: Place, saved: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """By key. A slot that the table lacks starts afresh."""
+    spec, what = table.spec, f"table {table.spec.name!r}"
+    if spec.optimizer and place.optimizer not in (None, spec.optimizer.name):
+        log.warning(f"{what}: the checkpoint is for {place.optimizer}, not {spec.optimizer.name}")
+    if lost := [slot for slot in spec.slots if slot not in place.keys]:
+        log.warning(f"{what}: the checkpoint has no place for {listed(lost)}")
+    if new := [slot for slot in place.keys if slot not in spec.arrays]:
+        log.warning(f"{what}: the checkpoint needs {listed(new)}, so they get initial values")
+    weight, *slots = place.keys.items()
+    tensors = {weight[1]: Tensor.of(table.readers[PARAMETERS])}
+    for slot, key in slots:
+        old, shape = saved[key], saved[weight[1]].shape
+        wanted = (spec.dim,) if old.shape == shape else row_shape(old.shape, shape) or ()
+        initial = float(spec.optimizer.settings.get(f"initial_{slot}", 0)) if spec.optimizer else 0
+        fresh = ConstantRows(spec.rows, RowType(item_type(old.dtype), wanted), initial)
+        reader = table.readers.get(slot, fresh)
+        if reader.row_type.shape != wanted:
+            raise BadInput(
+                f"{what}: its slot {slot!r} is not shaped like {key}, which is {old}. To convert "
+                "it, use store --like CHECKPOINT."
+            )
+        tensors[key] = state_tensor(reader, old.shape)
+    return tensors
+
+
+def _steps(
+    tables: Mapping[str, SourceTable], origin: Origin, nodes: Mapping[str, Node], step: int | None
+) -> dict[str, int]:
+    """Every counter at `step`, or else each of the tables' at that of its furthest table."""
+    if step is not None:
+        of_states = [key for key in States(nodes).keys if key.endswith(f".{STEP}")]
+        return dict.fromkeys([*trainer_counters(nodes), *of_states], step)
+    steps: dict[str, int] = {}
+    for name, table in tables.items():
+        if counter := origin.places[name].counter:
+            steps[counter] = max(table.spec.step, steps.get(counter, 0))
+    return steps
+
+
+def _set_counter(node: Node, key: str, step: int) -> None:
+    if count_in(node) in (None, step):
+        return
+    if not isinstance(node.value, Tensor):
+        node.holder[node.place] = type(node.value)(step)
+        return
+    dtype = item_type(node.value.dtype)
+    if dtype.kind in "iu" and step > np.iinfo(dtype).max:
+        raise BadInput(f"step {step:,} does not fit the checkpoint's {dtype} counter, {key!r}.")
+    node.value.cut = Tensor.of(MemoryRows(np.array([step], dtype))).cut
