@@ -1,6 +1,5 @@
 """`keys`: a table's keys in id order, and the keys of some of its rows."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +10,7 @@ from embtool.kernels.indices import distinct_with_places
 from embtool.ops.sources import ALL, Pick, only_table, open_source
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.sorting.key_lists import KeyText
+from embtool.rows.sorting.stored_keys import StoredKeys
 from embtool.storage.inputs import PathLike
 
 
@@ -44,22 +44,21 @@ def keys_of_rows(table_keys: Keys, ids: RowReader) -> Iterator[list[str]]:
 class KeyFinder:
     """Finds the keys of ids in any order, repeats included.
 
-    The first call reads only as far as it must. A second one copies all keys to scratch, so that
-    no later call needs another pass.
+    Where keys can only be streamed, the first call reads as far as it must. A second one copies
+    them all to scratch, so that no later call needs another pass.
     """
 
     def __init__(self, table_keys: Keys) -> None:
         self._keys = table_keys
         self._was_used = False
 
-    @functools.cached_property
-    def _copy(self) -> KeyText:
-        return KeyText(self._keys())
-
     def take(self, ids: np.ndarray) -> list[str]:
         wanted, places = distinct_with_places(ids)
-        if self._was_used:
-            batches = self._copy.take_in_batches(MemoryRows(wanted))
+        if self._was_used and not isinstance(self._keys, StoredKeys):
+            copy = KeyText(self._keys())
+            self._keys = StoredKeys(lambda: [copy.readers()])
+        if isinstance(self._keys, StoredKeys):
+            batches = self._keys.take(wanted)
         else:
             batches, self._was_used = keys_of_rows(self._keys, MemoryRows(wanted)), True
         found = [key for batch in batches for key in batch]
