@@ -245,6 +245,28 @@ def test_an_update_reaches_tied_weights_the_state_and_the_counter(cli):
     assert embtool.inspect("out.pt").tables["model.embed.weight"].step == 5
 
 
+def test_rmsprop_needs_no_momentum_buffer(cli):
+    tree = trained({"emb.weight": (rows := random_rows(5, 4))}, alpha=0.75, momentum=0)
+    tree["optimizer"]["state"][0] = {"square_avg": rows * rows}
+    save("t.pt", tree)
+    np.savez("g.npz", ids=range(5), grads=np.ones((5, 4), np.float32))
+    cli("load t.emb t.pt")
+    cli("update t.emb g.npz")
+    assert cli("store t.emb out.pt").err == ""
+    expected = rows - 0.5 / np.sqrt(0.75 * rows * rows + 0.25)
+    np.testing.assert_allclose(arrays_of("out.pt")["parameters"], expected, 1e-5)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("model", ["adagrad", "rowwise_adagrad"])
+def test_a_checkpoint_goes_through_a_bucket(cli, monkeypatch, s3, model):
+    monkeypatch.setattr(saving, "CHUNK_BYTES", 500)
+    cli(f"store {sample(f'torchrec/{model}/checkpoint')} {s3}/ckpt --format dcp")
+    cli(f"store {s3}/ckpt {s3}/model.pt")
+    cli(f"store {s3}/model.pt back.pt")
+    assert_is_model("back.pt", model)
+
+
 def test_an_option_that_the_rule_lacks_keeps_update_from_running_unasked(cli):
     save("t.pt", trained({"emb.weight": random_rows(5, 4)}, weight_decay=0.1))
     assert "weight_decay" in cli("load t.emb t.pt").err

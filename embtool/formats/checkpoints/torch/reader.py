@@ -23,6 +23,7 @@ from embtool.formats.checkpoints.torch.tensors import Tensor, item_type
 from embtool.formats.checkpoints.torch.trees import Checkpoint, nodes_of, tensors_of
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing
+from embtool.rows.readers import ConstantRows
 from embtool.tables.bounds import MAX_DIM
 from embtool.tables.dtypes import is_number
 from embtool.tables.table import PARAMETERS, Optimizer
@@ -105,7 +106,7 @@ class _Model:
 
     def _rule_and_slots(self, matrix: _Matrix) -> tuple[str | None, dict[str, str]]:
         state = self._states.of(self.tensors[matrix.key])
-        keys = {name: key for name, key in state.keys.items() if name != STEP}
+        keys = {name: key for name, key in state.keys.items() if name not in (STEP, PARAMETERS)}
         keys = {name: key for name, key in keys.items() if self._fits(key, matrix, state.is_fused)}
         rule, slots = optimizers.slot_names(keys)
         return rule, {slot: keys[name] for name, slot in slots.items()}
@@ -150,6 +151,8 @@ class _Model:
     ) -> tuple[SourceTable, Place]:
         weight = self.tensors[matrix.key]
         readers = {slot: slot_rows(self.tensors[key], weight.shape) for slot, key in slots.items()}
+        if "ms" in readers:  # Without momentum, RMSprop has no buffer, and no step reads one.
+            readers.setdefault("mom", ConstantRows(weight.shape[0], readers["ms"].row_type, 0))
         table = SourceTable.of(matrix.name, {PARAMETERS: weight.rows(), **readers})
         keys = {PARAMETERS: matrix.key, **slots}
         optimizer = self._optimizer(matrix, table, is_picked)

@@ -32,10 +32,9 @@ _OTHER_FORMS = {
 
 def checkpoint_for(source: Source, into: Format, destination: Destination) -> Checkpoint:
     """What is to be saved."""
-    extras, format = into.extras_in(source), into.name
+    extras = into.extras_in(source)
     if extras is None:
-        warn_of_foreign_extras(source, format)
-        _warn_of_keys([name for name, table in source.tables.items() if table.keys], format)
+        warn_of_foreign_extras(source, into.name)
         return plain.checkpoint_of(source)
     origin = unpack(extras)
     if form := _OTHER_FORMS.get(origin.checkpoint.form):
@@ -51,22 +50,9 @@ def checkpoint_for(source: Source, into: Format, destination: Destination) -> Ch
             old.dtype, old.shape, old.cut = new.dtype, new.shape, new.cut
             filled.add(old)
     _check_whole(origin, tensors, filled)
-    _warn_of_keys(
-        [
-            it.spec.name
-            for name, it in tables.items()
-            if it.keys and not origin.places[name].collision
-        ],
-        format,
-    )
     for key, step in _steps(tables, origin, nodes, destination.step).items():
         _set_counter(nodes[key], key, step)
     return origin.checkpoint
-
-
-def _warn_of_keys(names: list[str], format: str) -> None:
-    if names:
-        log.warning(f"{format} has no place for the keys of {listed(names)}")
 
 
 def _by_saved_name(source: Source, origin: Origin) -> dict[str, SourceTable]:
@@ -116,7 +102,8 @@ def _tensors_for(
     spec, what = table.spec, f"table {table.spec.name!r}"
     if spec.optimizer and place.optimizer not in (None, spec.optimizer.name):
         log.warning(f"{what}: the checkpoint is for {place.optimizer}, not {spec.optimizer.name}")
-    if lost := [slot for slot in spec.slots if slot not in place.keys]:
+    unused = () if spec.optimizer and spec.optimizer.settings.get("momentum") else ("mom",)
+    if lost := [slot for slot in spec.slots if slot not in (*place.keys, *unused)]:
         log.warning(f"{what}: the checkpoint has no place for {listed(lost)}")
     if new := [slot for slot in place.keys if slot not in spec.arrays]:
         log.warning(f"{what}: the checkpoint needs {listed(new)}, so they get initial values")
