@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import embtool
-from tests.support import arrays_of, assert_same_bits, files_under, random_rows
+from tests.support import arrays_of, assert_same_bits, files_under, in_group, random_rows
 from tests.support.keys import keys_of, write_keys, write_parquet
 
 ROWS, DIM = 700, 4
@@ -60,6 +60,16 @@ def test_slots_come_along_unless_they_are_another_optimizers(cli, trained):
     expected["parameters"][[2, 5, 8]] = trained["parameters"][[2, 5, 8]]
     expected["accumulators"][[2, 5]] = trained["accumulators"][[2, 5]]
     assert_same_bits(arrays_of("t.emb"), expected)
+
+
+def test_a_group_resets_a_set_in_a_bucket_from_a_file_there(trained, s3):
+    root, source = s3.upload("t.emb", "t.emb"), s3.upload("t.npz", "t.npz")
+    in_group(2, lambda group: embtool.reset(root, CHOSEN, run=embtool.Run(group=group)))
+    assert len(s3.objects("t.emb/deltas")) == 1
+    (changed,) = embtool.find(root, changed=source).tables
+    assert changed.keys == ["k0", "k3", "k255", "k699"]
+    embtool.reset(root, keys=changed.keys, source=source)
+    assert_same_bits(arrays_of(root), trained)
 
 
 @pytest.mark.parametrize("rest", ["--ids empty", "--keys empty", "--ids ids --dry-run"])

@@ -40,6 +40,7 @@ COMMITS = {
     "configure": lambda run: embtool.configure("s", optimizer="adam", keep=1, run=run),
     "resize": lambda run: embtool.resize("s", 70, pick=ADS, run=run),
     "remap": lambda run: embtool.remap("s", old_keys="keys.txt", pick=ADS, run=run),
+    "reset": lambda run: embtool.reset("s", [1], pick=ADS, run=run),
     "rename": lambda run: embtool.rename("s", {"ads": "words"}, run=run),
     "drop": lambda run: embtool.drop("s", pick=ADS, run=run),
     "rollback": lambda run: embtool.rollback("s", 1, run=run),
@@ -64,6 +65,7 @@ WRITES = {
 COPIES = {"reshard to a copy": lambda run: embtool.reshard("s", "new/s", target=TWO, run=run)}
 READS = {
     "inspect": lambda run: embtool.inspect("s", stats=True, run=run),
+    "find": lambda run: embtool.find("s", largest=True, run=run),
     "diff": lambda run: embtool.diff("s", "s@1", run=run),
     "verify": lambda run: embtool.verify("s", run=run),
     "follow": lambda run: list(embtool.follow("s@1", interval=0, patience=0, run=run)),

@@ -79,7 +79,8 @@ def reset(
         if run.dry_run:
             for _ in changes:  # A value that the table's dtype cannot hold is refused here too.
                 pass
-        draft.put_batches(spec.name, chosen.rows, changes)
+        if run.group.is_chief:
+            draft.put_batches(spec.name, chosen.rows, changes)
         name = None if source is None else str(source)
         return ResetDetails(tables=[spec.name], rows_changed=chosen.rows, source=name)
 
