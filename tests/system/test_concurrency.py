@@ -115,7 +115,12 @@ def test_twelve_writers_at_once_lose_no_update(cli, prelude):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("prelude", ["", WITHOUT_A_LEASE], ids=["lease", "no lease"])
+@pytest.mark.parametrize(
+    ("bucket", "prelude"),
+    [("s3", WITHOUT_A_LEASE), ("gs", "")],
+    ids=["s3 without a lease", "gs"],
+    indirect=["bucket"],
+)
 def test_twelve_writers_in_a_bucket_lose_no_update(cli, bucket, prelude):
     assert run_twelve_writers(cli, f"{bucket}/t.emb", prelude, turns=1) == bool(prelude)
 

@@ -308,7 +308,8 @@ class BucketTrial:
     """A case whose set and target lie in a bucket."""
 
     def __init__(self, case, bucket):
-        self.bucket, self.case, self.checked = bucket, retryable(case), {}
+        self.bucket, self.case = bucket, retryable(case)
+        self.checked, self.rerun = set(), set()
         self.line = self.in_bucket(self.case.line)
         write_inputs()
         for line in case.before:
@@ -373,20 +374,24 @@ class BucketTrial:
             (re.sub("[0-9a-f]{16}", "", str(key)), tag == self.start.get(key, [None])[0])
             for key, tag in tags.items()
         )
-        if outline not in self.checked:
-            self.checked[outline] = state = self.state()
-            self.check(state, what)
-            tags = self.tags()
-        elif code == 0:
+        if code == 0 or outline not in self.checked:
+            self.checked.add(outline)
             state = self.state()
-        assert code or state == self.new, what
+            # Several objects are replaced in place. In between, nothing may be readable.
+            has_gap = not self.case.target.endswith(".emb")
+            assert state in (self.old, self.new) or (has_gap and state == ABSENT), what
+            assert code or state == self.new, what
+            # A rerun is costly, so there is one for each kind of remains.
+            has_lease = any(key.name.endswith(lease.SUFFIX) for key in tags)
+            remains = state == self.new, state == ABSENT, has_lease, len(tags) > len(self.start)
+            if remains not in self.rerun:
+                self.rerun.add(remains)
+                self.check_rerun(state, what)
+                tags = self.tags()
         self.restore(tags)
 
-    def check(self, state, what):
-        """Old or new, and the same command then succeeds and leaves nothing behind."""
-        # Several objects are replaced in place. In between, nothing may be readable.
-        has_gap = not self.case.target.endswith(".emb")
-        assert state in (self.old, self.new) or (has_gap and state == ABSENT), what
+    def check_rerun(self, state, what):
+        """The same command then succeeds, and leaves nothing behind."""
         forced = "" if self.case.commits or "--force" in self.line else " --force"
         if state == self.new and self.case.target == "c.emb":
             return  # Replacing it again would make a further version.
