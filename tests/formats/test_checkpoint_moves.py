@@ -47,7 +47,7 @@ def test_settings_that_are_switched_off_are_not_named(cli, format):
 def test_an_optimizer_that_tensorflow_lacks_is_named(cli):
     assert "no laprop" in store_new(cli, "laprop", "", "tf")
     cli(f"load v3.emb {FIXTURES}/tensorflow/ckpt_v3 --table wide")
-    assert cli("store v3.emb same/ --format tf").err == ""
+    assert "has no" not in cli("store v3.emb same/ --format tf").err
     cli("configure v3.emb --set clip_weight_max=1")
     assert "train without clip_weight_max" in cli("store v3.emb clipped/ --format tf").err
     cli("configure v3.emb --optimizer rmsprop")

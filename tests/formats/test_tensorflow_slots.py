@@ -56,17 +56,39 @@ def test_an_optimizers_slots_belong_to_their_tables(cli, folder, rule, step):
     assert_same_bits(arrays_of(folder, USER[folder]), expected(folder, "user"))
 
 
-@pytest.mark.parametrize("folder", ["keras", "slots"])
-def test_slots_go_back_to_their_keys_under_any_name(cli, folder):
+@pytest.mark.parametrize(("folder", "name"), [("keras", "people"), ("slots", USER["slots"])])
+def test_slots_go_back_to_their_keys(cli, folder, name):
     picked = " ".join(f"--table {name}" for name in matrices(folder))
-    cli(f"load t.emb {folder} {picked} --rename {USER[folder]}=people")
+    cli(f"load t.emb {folder} {picked} --rename {USER[folder]}={name}")
     Path("old").write_text("\n".join("abcdef"))
     Path("new").write_text("\n".join("fedcba"))
-    cli("remap t.emb --table people --old-keys old --new-keys new")
+    cli(f"remap t.emb --table {name} --old-keys old --new-keys new")
     cli("store t.emb out --format tf")
     assert keys("out") == keys(f"{folder}/ckpt-1")
     reversed_rows = {name: rows[::-1] for name, rows in expected(folder, "user").items()}
     assert_same_bits(arrays_of("out", USER[folder]), reversed_rows)
+
+
+def test_a_new_name_changes_a_key_that_keras_did_not_choose(cli):
+    said = cli("store slots out --format tf --rename user/embeddings=people").err
+    assert "will not find its slots" in said
+    assert f"user/people{VALUE}" in keys("out")
+
+
+def test_tables_that_were_not_picked_are_named_when_the_checkpoint_is_written(cli):
+    cli("create t.emb a/embeddings:6:2 b/embeddings:5:2")
+    cli("store t.emb m --format tf")
+    cli("load m.emb m --table a/embeddings")
+    assert "without b/embeddings" in cli("store m.emb out --format tf").err
+    cli("load m.emb m --table b/embeddings")
+    assert not cli("store m.emb whole --format tf").err
+
+
+def test_a_table_is_written_with_the_optimizer_that_it_was_configured_to(cli):
+    cli("load t.emb v1 --table user --source-layout div")
+    cli("configure t.emb --optimizer adagrad_momentum --set beta2=0.9 --set lr=0.1")
+    cli("store t.emb out --format tf")
+    assert "user/AdagradMomentum/Accumulator" in keys("out")
 
 
 def test_an_update_continues_from_the_saved_accumulator(cli):

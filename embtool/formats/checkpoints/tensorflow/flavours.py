@@ -1,12 +1,12 @@
 """The flavour, layout and keys under which each table is written."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.tensorflow import names
-from embtool.formats.checkpoints.tensorflow.candidates import says_little
 from embtool.formats.checkpoints.tensorflow.names import V1, V2, V3
 from embtool.formats.checkpoints.tensorflow.origin import Origin
 from embtool.formats.checkpoints.tensorflow.stacks import cores_per_chip
@@ -20,6 +20,9 @@ from embtool.units import GIB, round_up
 
 _CHIP_BYTES_LIMIT = 2 * GIB
 _WHOLE = (DIV, 1)
+_KERAS_OWN = re.compile(
+    r"(?:^|/)(?:_embeddings|_kernel|[0-9]+|layer_with_weights-[0-9]+/[^/]+)/\.ATTRIBUTES/"
+)
 
 
 def _saved_origins(source: Source) -> Mapping[str, Mapping[str, object]]:
@@ -153,7 +156,7 @@ def warn_of_slots(table: Table, is_inherited: bool) -> None:
             f"table {table.name!r} has the slots {listed(table.slots) or 'none'}, but its trainer "
             f"saved {listed(saved) or 'none'}, and will look for those"
         )
-    elif origin.under_optimizer and _gets_new_keys(table):
+    elif _gets_new_keys(table) and any(names.OPTIMIZER_SLOT in key for key in origin.keys.values()):
         log.warning(
             f"table {table.name!r} was {origin.name!r}, and its optimizer will not find its slots "
             "under the new name. To keep them, use store --like"
@@ -172,6 +175,17 @@ def warn_of_strangers(source: Source) -> None:
         log.warning(
             f"the checkpoint came with {listed(absent)}, and gets {listed(strangers)} under new "
             "keys. For a table to take another's place, give it that name with --rename"
+        )
+
+
+def warn_of_unpicked(source: Source) -> None:
+    extras = source.extras_of(names.FORMAT_NAME)
+    written = {*source.tables, *(Origin.of(spec).name for spec in source.specs.values())}
+    unpicked = extras.about.get("unpicked", ()) if extras else ()
+    if absent := [name for name in unpicked if name not in written]:
+        log.warning(
+            f"the checkpoint is written without {listed(absent)}, as they were not picked. To keep "
+            "them, pick them too, or use store --like"
         )
 
 
@@ -194,9 +208,9 @@ def object_keys(table: Table, name: str) -> dict[str, str]:
 
 
 def _gets_new_keys(table: Table) -> bool:
-    """A layer and its optimizer choose the keys of its weight, whatever the table is called."""
+    """A key that Keras chose stays, as no trainer could look for another."""
     origin = Origin.of(table)
-    is_layers = origin.under_optimizer and says_little(origin.keys[PARAMETERS])
+    is_layers = origin.under_optimizer and _KERAS_OWN.search(origin.keys[PARAMETERS])
     return origin.name != table.name and not is_layers
 
 

@@ -35,7 +35,7 @@ _OFF: Mapping[str, Setting] = {
 }
 
 
-def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
+def for_tensorflow(table: SourceTable, flavour: str, is_inherited: bool = False) -> SourceTable:
     """The table with slots as TensorFlow means them. Warns of whatever would train otherwise."""
     table = with_full_slots(table, "TensorFlow")
     spec, optimizer, origin = table.spec, table.spec.optimizer, Origin.of(table.spec)
@@ -43,9 +43,8 @@ def for_tensorflow(table: SourceTable, flavour: str) -> SourceTable:
         return table
     what, settings = f"table {spec.name!r}", in_force(optimizer)
     # A table that is back from a SparseCore trainer, in the place of one that had RMSProp.
-    if origin.optimizer == "rmsprop" != optimizer.name and (
-        way := equivalence_to(table, Optimizer("rmsprop"))
-    ):
+    is_back = is_inherited and origin.optimizer == "rmsprop" != optimizer.name
+    if is_back and (way := equivalence_to(table, Optimizer("rmsprop"))):
         log.warning(f"{what}: its {optimizer.name} is written as the checkpoint's own rmsprop")
         return for_tensorflow(way.applied(table), flavour)
     offered = _IN_V1 if flavour == V1 else _IN_TPU_EMBEDDING

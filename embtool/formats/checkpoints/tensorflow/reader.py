@@ -76,6 +76,8 @@ def read(path: Location, hints: Hints) -> Source:
             specs.append(table.spec)
     rest = [variable for key, variable in bundle.variables.items() if key not in used]
     data = [data_path(bundle.prefix, number, bundle.file_count) for number in bundle.files]
+    extras = pack(bundle, rest, counters, specs)
+    unpicked = [item.name for item in taken if wanted and item.name not in wanted]
     return Source(
         str(path),
         FORMAT_NAME,
@@ -83,7 +85,7 @@ def read(path: Location, hints: Hints) -> Source:
         tables,
         layout,
         version=split_number(bundle.prefix.name)[1],
-        extras=(pack(bundle, rest, counters, specs),),
+        extras=(replace(extras, about={**extras.about, "unpicked": unpicked}),),
     )
 
 

@@ -94,13 +94,16 @@ class Writer(Sink):
     def __init__(self, source: Source, destination: Destination) -> None:
         self._layout = destination.layout
         given, source = source, flavours.with_inherited_origins(source)
+        old = given.specs
+        heirs = {name for name, spec in source.specs.items() if spec.origin != old[name].origin}
         self._source = source.with_tables(
-            for_tensorflow(table, flavours.flavour_of(table.spec, self._layout))
-            for table in with_hash_tables_apart(source).tables.values()
+            for_tensorflow(table, flavours.flavour_of(table.spec, self._layout), name in heirs)
+            for name, table in with_hash_tables_apart(source).tables.items()
         )
         for name, spec in self._source.specs.items():
             if name in given.tables:
-                flavours.warn_of_slots(spec, spec.origin != given.tables[name].spec.origin)
+                flavours.warn_of_slots(spec, name in heirs)
+        flavours.warn_of_unpicked(source)
         flavours.warn_of_strangers(source)
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._extras = source.extras_of(FORMAT_NAME)
