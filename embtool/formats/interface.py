@@ -84,6 +84,7 @@ class Format:
     with_carried: its extras with other values, of the same shape and dtype, in some of those.
     keys_of: the keys, spelled as `carried` does, of the arrays that a table came from.
     also_carries: other formats whose extras it writes, where a source has none of its own.
+    carries_keys: whether a table's keys go back among its carried arrays.
     has_parts: it also reads a folder or a glob of files of its kinds.
     has_layout: it stores rows by shard. Otherwise in id order.
     has_limits: it records the FDO limits of the layout's stacks.
@@ -106,6 +107,7 @@ class Format:
     with_carried: Callable[[Extras, Mapping[str, CarriedArray]], Extras] | None = None
     keys_of: Callable[[Table], Collection[str]] = lambda table: ()
     also_carries: tuple[str, ...] = ()
+    carries_keys: Callable[[Table], bool] = lambda table: False
     has_parts: bool = False
     has_layout: bool = False
     has_limits: bool = False

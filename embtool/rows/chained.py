@@ -1,6 +1,8 @@
 """Several arrays as one."""
 
-from collections.abc import Sequence
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,18 +14,23 @@ class ChainedRows(RowReader):
 
     def __init__(self, parts: Sequence[RowReader]) -> None:
         self._parts = parts
-        self._edges = np.cumsum([0, *(part.rows for part in parts)])
-        super().__init__(int(self._edges[-1]), parts[0].row_type)
+        self._edges = list(itertools.accumulate((part.rows for part in parts), initial=0))
+        super().__init__(self._edges[-1], parts[0].row_type)
         self.costs = slowest(parts)
 
+    def _spanned(self, first: int, last: int) -> Iterator[tuple[RowReader, int, int]]:
+        """The parts with rows from `first` to `last`, each with where it starts and stops."""
+        low, high = (bisect.bisect_right(self._edges, row) for row in (first, last))
+        for number in range(low - 1, high):
+            if self._parts[number].rows:
+                yield self._parts[number], self._edges[number], self._edges[number + 1]
+
     def read(self, start: int, out: np.ndarray) -> None:
-        cuts = np.clip(self._edges - start, 0, len(out))
-        for number in np.flatnonzero(np.diff(cuts)):
-            low, high = cuts[number : number + 2]
-            self._parts[number].read(int(start + low - self._edges[number]), out[low:high])
+        for part, first, stop in self._spanned(start, start + len(out) - 1) if len(out) else ():
+            part.read(max(0, start - first), out[max(0, first - start) : stop - start])
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
-        cuts = np.searchsorted(ids, self._edges)
-        for number in np.flatnonzero(np.diff(cuts)):
-            low, high = cuts[number : number + 2]
-            self._parts[number].gather(ids[low:high] - self._edges[number], out[low:high])
+        for part, first, stop in self._spanned(int(ids[0]), int(ids[-1])) if len(ids) else ():
+            low, high = np.searchsorted(ids, [first, stop])
+            if low < high:
+                part.gather(ids[low:high] - first, out[low:high])

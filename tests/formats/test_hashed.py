@@ -118,7 +118,7 @@ def test_what_recommenders_addons_saved_loads_to_its_own_lookups(cli, form):
 @pytest.mark.parametrize("prefix", ["in_checkpoint/model", "objects/model"])
 def test_a_checkpoint_goes_back_with_every_variable_as_it_was(cli, prefix):
     cli(f"load t.emb {TFRA / prefix} --shards 3")
-    cli("store t.emb back --format tf")
+    assert "keys" not in cli("store t.emb back --format tf").err
     assert saved("back") == saved(TFRA / prefix)
 
 

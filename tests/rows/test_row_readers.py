@@ -13,7 +13,9 @@ from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.layout.placement import Placement
 from embtool.ops.move.dtypes import Conversion
 from embtool.ops.sources import ALL, open_source
+from embtool.rows.chained import ChainedRows
 from embtool.rows.readers import ConstantRows, ConvertedRows, MemoryRows, OffsetRows, Packing
+from embtool.rows.retyped import RetypedRows
 from embtool.rows.sharded import OneShard, ShardedRows
 from embtool.rows.sorting.reorder import ExtendedRows, MovedRows
 from embtool.storage.interface import Costs
@@ -95,6 +97,8 @@ READERS = {
         ExtendedRows(MemoryRows(VALUES[:25]), MemoryRows(-VALUES)),
         np.concatenate([VALUES[:25], -VALUES[25:]]),
     ),
+    "chained": lambda: (ChainedRows([*map(MemoryRows, np.split(VALUES, [0, 7, 7, 40]))]), VALUES),
+    "bytes": lambda: (RetypedRows(MemoryRows(VALUES.reshape(-1).view(np.uint8)), ROW), VALUES),
     "big-endian": lambda: saved(np.save, VALUES.astype(">f4")),
     "fortran": lambda: saved(np.save, np.asfortranarray(VALUES)),
     "chunked": chunked,

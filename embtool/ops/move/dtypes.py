@@ -86,7 +86,8 @@ class Conversion:
                 f"{format.name} has no place for the row scales of int8. "
                 "Write .safetensors, .npz or .h5."
             )
-        if not format.has_keys and any(table.keys for table in source.tables.values()):
+        keyed = [table.spec for table in source.tables.values() if table.keys]
+        if not format.has_keys and not all(map(format.carries_keys, keyed)):
             log.warning(f"{format.name} has no place for keys, so rows are known by their ids only")
         self._dtype = dtype
         self._errors = {name: _Error() for name in source.tables}

@@ -113,7 +113,8 @@ def _table(
     where: object,
 ) -> HashTable:
     """`slots` has the variable of each slot, with the name of the optimizer that made it."""
-    optimizer, ours = None, {}
+    optimizer = None
+    ours: Mapping[str, str] = {}
     if variables[name].is_addons and slots:
         rule, ours = naming_for(slots, "/" + next(iter(slots.values()))[1])
         optimizer = Optimizer(rule) if rule else None

@@ -50,6 +50,12 @@ def _keys_of(table: Table) -> list[str]:
     return [key.removesuffix(VALUE) for key in Origin.of(table).keys.values()]
 
 
+def _carries_keys(table: Table) -> bool:
+    from embtool.formats.checkpoints.tensorflow.origin import Origin
+
+    return Origin.of(table).stems is not None
+
+
 FORMAT = Format(
     FORMAT_NAME,
     set(Kind),
@@ -61,6 +67,7 @@ FORMAT = Format(
     carried=_carried,
     with_carried=_with_carried,
     keys_of=_keys_of,
+    carries_keys=_carries_keys,
     has_layout=True,
     has_versions=True,
 )

@@ -80,7 +80,7 @@ def read_hash_table(bundle: Bundle, item: HashTable, step: int) -> SourceTable:
 
 def with_hash_tables_apart(source: Source) -> Source:
     """Replace each hash table by the variables that it came from, each in its own keys' order."""
-    tables = []
+    tables: list[SourceTable] = []
     for table in source.tables.values():
         tables += _variables_of(table, source) if Origin.of(table.spec).stems else [table]
     return source.with_tables(tables)
