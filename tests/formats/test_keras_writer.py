@@ -264,6 +264,7 @@ def test_state_that_was_not_matched_is_not_reported_as_copied(cli):
     save_layers("m.weights.h5", layers | {"optimizer": state})
     reply = cli.json("store m.weights.h5 new.weights.h5 --like m.weights.h5 --table user")
     assert reply["matched"][0]["slots"] == "kept"
+    assert "optimizer/vars/2" in reply["warnings"][0]
 
 
 def test_a_table_in_the_place_of_a_dropped_one_counts_as_moved_rows(cli):

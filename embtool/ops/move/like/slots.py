@@ -9,6 +9,7 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.formats.checkpoints.equivalents import equivalence_to
 from embtool.kernels import optimizers
 from embtool.kernels.rule import Rule
+from embtool.ops.carried import readable_carried_arrays
 from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.settings import rule_of
 from embtool.rows.readers import ConstantRows, RowReader
@@ -21,6 +22,7 @@ _BORROWED = ("lr", "momentum", "multiply_linear_by_lr")  # All that conversions 
 
 def described(source: Source, optimizer: str | None, settings: Mapping[str, object]) -> Source:
     """Add what the user says of the tables' optimizers to what they record themselves."""
+    _warn_of_unmatched_state(source)
     tables = [_with_optimizer(table, optimizer) for table in source.tables.values()]
     rules = filter(None, (rule_of(table.spec) or _rule_by_slots(table.spec) for table in tables))
     known = {name for rule in rules for name in optimizers.knobs_of(rule)}
@@ -30,6 +32,18 @@ def described(source: Source, optimizer: str | None, settings: Mapping[str, obje
         if name not in known:
             raise unknown("setting", name, sorted(known), source.name)
     return source.with_tables(_with_settings(table, settings) for table in tables)
+
+
+def _warn_of_unmatched_state(source: Source) -> None:
+    bare = [spec for spec in source.specs.values() if not spec.slots]
+    arrays = readable_carried_arrays(source) if bare else {}
+    for spec in bare:
+        alike = (key for key, array in arrays.items() if array.shape == (spec.rows, spec.dim))
+        if state := [key for key in alike if "opt" in key.lower()]:
+            log.warning(
+                f"table {spec.name!r} has no slots, but its state may be among {listed(state)}. "
+                "To copy it, first load the checkpoint with --slot SLOT=KEY"
+            )
 
 
 def _rule_by_slots(table: Table) -> Rule | None:
