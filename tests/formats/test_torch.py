@@ -97,7 +97,7 @@ def test_torchrec_checkpoints_are_read_and_written_back(model):
 def test_all_else_is_carried_through_a_set(cli, model):
     source = sample(f"torchrec/{model}/checkpoint")
     cli(f"load t.emb {source} --shards 3")
-    cli("store t.emb out --format dcp --memory 1M")
+    assert cli("store t.emb out --format dcp --memory 1M").err == ""
     assert_is_model("out", model)
     assert Path("out/model/.metadata").exists() == (model == "adagrad")
 

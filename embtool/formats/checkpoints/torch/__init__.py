@@ -5,7 +5,7 @@ from embtool.containers.kinds import Kind
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import log
-from embtool.formats.checkpoints.torch import files, origin, reader, saving, writer
+from embtool.formats.checkpoints.torch import collision, files, origin, reader, saving, writer
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout
 from embtool.layout.target import Target
@@ -60,6 +60,7 @@ FORMAT = Format(
     carried=origin.carried,
     with_carried=origin.with_carried,
     keys_of=origin.keys_of,
+    carries_keys=collision.carries_keys,
     also_carries=origin.FORMAT_NAMES,
     has_layout=True,
 )

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from embtool.engine.source import Keys
 from embtool.formats.checkpoints.hashed.join import row_keys
+from embtool.formats.checkpoints.torch.origin import keys_of
 from embtool.formats.checkpoints.torch.tensors import Tensor
 from embtool.formats.metadata import Malformed
 from embtool.tables.bounds import INT64_MAX
+from embtool.tables.table import Table
 
 _TABLE = re.compile(r"((?:.*\.)?)_embedding_module\.(?:embeddings|embedding_bags)\.([^.]+)\.weight")
 _MODULES = "_managed_collision_collection._managed_collision_modules"
@@ -19,6 +21,10 @@ def maps_of(table: str, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
     match = _TABLE.fullmatch(table)
     keys = tuple(f"{match[1]}{_MODULES}.{match[2]}.{name}" for name in _MAPS) if match else ()
     return keys if all(key in tensors for key in keys) else ()
+
+
+def carries_keys(table: Table) -> bool:
+    return any(map(_TABLE.fullmatch, keys_of(table)))
 
 
 def keys_from(maps: Sequence[str], tensors: Mapping[str, Tensor], rows: int) -> Keys:
