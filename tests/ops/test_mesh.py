@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import embtool
+from embtool.ops.compiling.compiler import OFFLINE
 from embtool.ops.plan import plan
 from tests.support import (
     ROOT,
@@ -15,6 +17,7 @@ from tests.support import (
     child_environment,
     peer_python,
     random_rows,
+    without_network,
 )
 
 
@@ -53,6 +56,36 @@ def test_rows_do_not_go_back_under_other_keys(cli):
     cli("remap s --new-keys first")
     embtool.from_mesh("s", placed.arrays, like=placed)
     assert_same_bits(embtool.lookup("s", keys=["a", "bc"]).parameters, before)
+
+
+@pytest.mark.parametrize("memory", [1 << 17, 1 << 29])
+def test_arrays_get_the_trainers_device_layout(cli, monkeypatch, memory):
+    import jax
+    from jax.experimental.layout import Layout
+
+    from embtool.ops.move.mesh import device_rows
+
+    # A CPU has no tiles, so another layout than its default stands in for the trainers'.
+    monkeypatch.setattr(device_rows, "_KINDS", {"cpu"})
+    monkeypatch.setattr(device_rows, "_TRAINERS_LAYOUT", Layout(major_to_minor=(1, 0)))
+    cli("create s t:3001:20")
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",))
+    run = embtool.Run(memory=memory)
+    placed = embtool.to_mesh("s", mesh, target=embtool.Target(shards=2), run=run)
+    assert placed.arrays["t"]["parameters"].format.layout.major_to_minor == (1, 0)
+    embtool.from_mesh("back", placed.arrays, like=placed, run=run)
+    assert_same_bits(arrays_of("back"), arrays_of("s"))
+
+
+@pytest.mark.oracle
+def test_the_tpu_compiler_copies_no_table_in_that_layout():
+    script = ROOT / "tests" / "oracles" / "compile_table_layout.py"
+    command = [*without_network(), peer_python("tpu"), "-P", script]
+    printed = subprocess.check_output(command, env=child_environment(**OFFLINE), text=True)
+    copies = json.loads(printed.splitlines()[-1])
+    assert copies.pop("step in the default layout") >= 1
+    assert list(copies) == ["step", "put", "fetch"]
+    assert max(copies.values()) < 0.05
 
 
 PLACE = """

@@ -3,6 +3,7 @@
 import functools
 import os
 import queue
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,16 @@ def peak_memory(*arguments, open_files=1024, **options):
 def peer_python(name):
     """The Python of an oracle's own environment, which is installed on first use."""
     return subprocess.check_output([ROOT / ".ci" / "peer", name], text=True).strip()
+
+
+def without_network():
+    """What to put before a command so that it has no network, where that is allowed."""
+    prefix = ["unshare", "-n"]
+    allowed = (
+        shutil.which("unshare")
+        and not subprocess.run([*prefix, "true"], capture_output=True).returncode
+    )
+    return prefix if allowed else []
 
 
 class _Lost(SystemFailure):

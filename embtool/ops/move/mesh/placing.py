@@ -1,7 +1,7 @@
 """Filling device arrays a window at a time, so that the host never holds a device's share."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -22,6 +22,7 @@ from embtool.formats.checkpoints.tpu_slots import (
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.placement import Block
 from embtool.layout.stacking import PaddedStack, pad_stack
+from embtool.ops.move.mesh.device_rows import Form, putter, trainers_format
 from embtool.ops.move.mesh.layouts import stack_arrays
 from embtool.ops.settings import initial_slots
 from embtool.tables.bounds import INT32_MAX
@@ -52,7 +53,9 @@ def place_stack(
         sharding = NamedSharding(mesh, PartitionSpec(axes, *[None] * len(row.shape)))
         shape = (padded.rows, *row.shape)
         if run.dry_run:
-            stand_in = jax.ShapeDtypeStruct(shape, row.dtype, sharding=sharding)
+            stand_in = jax.ShapeDtypeStruct(
+                shape, row.dtype, sharding=trainers_format(sharding, row)
+            )
             placed[array] = cast(jax.Array, stand_in)
         else:
             parts = _fill(_StackArray(tables, array, row, padded, layout), sharding, run)
@@ -113,16 +116,20 @@ def _fill_neighbours(
     shards = range(first * per_device, (first + len(devices)) * per_device)
     most = max(1, block_bytes(run.memory) // (len(shards) * (row.nbytes + _INDEX_BYTES_PER_ROW)))
     shape = (per_device * shard_rows, *row.shape)
+    forms = [trainers_format(_on(device), row) for device in devices]
     if shard_rows <= most:
         whole = array.window(shards, range(shard_rows)).reshape(len(devices), *shape)
-        return [jax.device_put(part, device) for part, device in zip(whole, devices, strict=True)]
+        return [jax.device_put(part, form) for part, form in zip(whole, forms, strict=True)]
     # XLA may copy 16-bit floats by way of float32, which loses NaN payloads.
     carrier = np.dtype(np.uint16) if row.dtype.itemsize == 2 else row.dtype
-    parts = [jnp.zeros(shape, carrier, device=device) for device in devices]
+    parts = [_zeros(form)(shape, carrier) for form in forms]
     for rows in _equal_windows(shard_rows, most):
         windows = np.split(array.window(shards, rows).view(carrier), len(devices))
         jax.block_until_ready(parts)  # Or windows could pile up on the host, waiting their turn.
-        parts = [_put(part, new, rows.start) for part, new in zip(parts, windows, strict=True)]
+        parts = [
+            putter(form)(part, new, rows.start)
+            for form, part, new in zip(forms, parts, windows, strict=True)
+        ]
         run.report("placing", rows.stop * len(shards) * row.nbytes, len(parts) * parts[0].nbytes)
     return parts if carrier == row.dtype else [_viewed_as(part, row.dtype) for part in parts]
 
@@ -134,12 +141,13 @@ def _equal_windows(rows: int, most: int) -> Iterator[range]:
         yield range(min(start, rows - length), min(start + length, rows))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _put(part: jax.Array, window: jax.Array, start: int) -> jax.Array:
-    shard_rows = len(part) // len(window)
-    for index, slab in enumerate(window):
-        part = jax.lax.dynamic_update_slice_in_dim(part, slab, index * shard_rows + start, 0)
-    return part
+def _on(device: jax.Device) -> NamedSharding:
+    return NamedSharding(Mesh(np.array([device]), ("device",)), PartitionSpec())
+
+
+@functools.cache
+def _zeros(form: Form) -> Callable[..., jax.Array]:
+    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=form)
 
 
 @functools.partial(jax.jit, donate_argnums=0, static_argnums=1)

@@ -1,7 +1,6 @@
 """Reading a table's rows by id from the devices that this process can address."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -12,6 +11,7 @@ from embtool.errors import BadInput, listed
 from embtool.layout.layout import Layout
 from embtool.layout.placement import Index
 from embtool.layout.stacking import PaddedStack
+from embtool.ops.move.mesh.device_rows import rows_of
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows
 from embtool.tables.dtypes import bits
@@ -88,14 +88,8 @@ class _DeviceRows(RowReader):
             # Powers of two, so that few kernels are compiled.
             length = min(self.rows, max(_LEAST_FETCH, 1 << (len(piece) - 1).bit_length()))
             first = min(start + done, self.rows - length)
-            fetched = np.asarray(_fetch(self._part, first, length))[start + done - first :]
+            fetched = np.asarray(rows_of(self._part, first, length))[start + done - first :]
             bits(piece)[...] = fetched[tuple(map(slice, piece.shape))]
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _fetch(part: jax.Array, first: int, length: int) -> jax.Array:
-    unsigned = jax.lax.bitcast_convert_type(part, f"u{part.dtype.itemsize}")  # Keeps every bit.
-    return jax.lax.dynamic_slice_in_dim(unsigned, first, length)
 
 
 @contextlib.contextmanager
