@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from embtool.errors import log
 from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.stacking import ALIGNMENT, PaddedStack, pad_stack
+from embtool.tables.bounds import INT32_MAX
 from embtool.tables.table import Table
 from embtool.units import GIB, MIB, ceil_div, round_up
 
@@ -94,7 +95,13 @@ def estimate_step(
 
 
 def oversized(stack: Stack, tables: Mapping[str, Table], layout: Layout) -> str | None:
-    """Why the compiler would refuse an array of this stack for its size, if it would."""
+    """Why this stack would be refused for its size, if it would."""
+    start = pad_stack(stack, tables, layout.shards).row_offsets[stack.tables[-1]] * layout.shards
+    if start > INT32_MAX:
+        return (
+            f"table {stack.tables[-1]!r} starts at row {start:,} of stack {stack.name!r}, but "
+            "jax-tpu-embedding's ids have 32 bits. Unstack its tables with --stack none."
+        )
     size = _largest_array(stack, tables, layout)
     if size <= MOST_ARRAY_BYTES:
         return None

@@ -57,3 +57,9 @@ def test_the_optimizer_gives_the_slots(cli, optimizer, arrays):
 def test_commands_that_need_rows_refuse_it(cli, line):
     write_tables("a")
     cli.fails(line, "shapes but no rows")
+
+
+def test_a_comment_is_named_as_the_fault(cli):
+    write_tables("a")
+    Path("t.json").write_text("// The model.\n" + Path("t.json").read_text())
+    cli.fails("plan t.json", "line 1, column 1: not valid JSON")

@@ -91,6 +91,13 @@ def test_stacking_is_blamed_where_the_tables_compile_apart(cli):
     assert "--stack none" in reason
 
 
+def test_a_table_must_start_within_32_bits_of_its_stack(cli):
+    line = "b:1024:8 --optimizer sgd --stack auto --batch-size 64"
+    assert on(cli, "v5p-16", f"a:{2**31 - 1024}:8 {line}")["fits"]
+    (reason,) = on(cli, "v5p-16", f"a:{2**31}:8 {line}")["reasons"]
+    assert "32 bits" in reason
+
+
 @pytest.mark.parametrize(
     "line",
     ["reshard s new", "store s new --format orbax", "load new s", "create new a:900:8 b:900:8"],

@@ -41,6 +41,8 @@ def drawn(rng, topologies, optimizers, stacks):
     topology, optimizer = rng.choice(topologies), rng.choice(optimizers)
     members, uniques = rng.choice([1, 2]), rng.choice([64, 512, 2048])
     dims = rng.sample([8, 20, 64, 128, 256], stacks)
+    if min(dims) <= parse_topology(topology).devices:
+        members = 1  # Or ids would pass 32 bits before any other bound is met.
     batch_size = parse_topology(topology).sparsecores * rng.choice([8, 512])
     shapes = [[(f"t{dim}x{n}", dim) for n in range(members)] for dim in dims]
     common = {"topology": topology, "batch_size": batch_size, "max_ids_per_partition": 2 * uniques}
@@ -73,7 +75,7 @@ def test_the_largest_model_that_fits_compiles_and_a_little_more_does_not():
     for topologies, bound, optimizers, stacks in CASES:
         planned = drawn(rng, topologies, optimizers, stacks)
         sizes = range(1 << 20, 1 << 42, 1 << 12)
-        edge = bisect.bisect(sizes, False, key=lambda size: not planned(size).slices[0].fits)  # noqa: B023
+        edge = bisect.bisect(sizes, False, key=lambda size: not planned(size).slices[0].fits)
         too_large = sizes[edge] if bound == "for its size" else int(sizes[edge] * 1.05)
         models += [model_of(planned(sizes[edge - 1])), model_of(planned(too_large))]
         expected += [None, bound]

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from embtool.containers.detect import Container
-from embtool.containers.kinds import JSON_TEXT
+from embtool.containers.kinds import JSON_TEXT, PLAIN_TEXT
 from embtool.containers.text import parse_json, preview, whole_text
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput
@@ -16,11 +16,13 @@ from embtool.rows.readers import ConstantRows
 from embtool.tables.table import PARAMETERS, Table
 
 # In a config of keras-rs, the features come first and may fill the head.
-_EVIDENCE = re.compile(r'"tables"\s*:\s*\[\s*\{|"feature_configs"\s*:')
+_EVIDENCE = re.compile(r'"tables"\s*:\s*\[\s*\{|"feature_configs"\s*:\s*[\[{]')
 
 
 def is_tables_file(container: Container) -> bool:
-    return container.kind in JSON_TEXT and _EVIDENCE.search(preview(container.head)) is not None
+    """One that starts with a comment counts too, so that the JSON parser names the fault."""
+    is_text = container.kind in JSON_TEXT | PLAIN_TEXT
+    return is_text and _EVIDENCE.search(preview(container.head)) is not None
 
 
 def read_tables_file(container: Container) -> Source:

@@ -130,7 +130,6 @@ def _compile(job: Job) -> Answer:
         # The activations stand in for their gradients, which a dense model would give.
         return embedding.tpu_sparse_dense_matmul_grad(found, ids, variables, features, **options)
 
-    ids = embedding.eval_preprocess_sparse_dense_matmul_input_shape(features, count, **options)
     form, variables = utils.embedding_table_format(mesh, PartitionSpec("x", None)), {}
     for stack in embedding.get_stacked_table_specs(features).values():
         shape = (stack.stack_vocab_size, stack.stack_embedding_dim)
@@ -142,9 +141,10 @@ def _compile(job: Job) -> Answer:
     sharded = jax.shard_map(step, mesh=mesh, in_specs=by_rows, out_specs=by_rows, check_vma=False)
     jitted = jax.jit(sharded, donate_argnums=1, out_shardings=form)
     try:
+        ids = embedding.eval_preprocess_sparse_dense_matmul_input_shape(features, count, **options)
         lowered = jitted.lower(jax.tree.map(lambda x: shaped(x.shape, x.dtype), ids), variables)
         memory: Any = lowered.compile().memory_analysis()
-    except jax.errors.JaxRuntimeError as error:
+    except RuntimeError as error:  # The compiler's, or the library's.
         return {"refusal": " ".join(str(error).split())}
     return {"bytes": memory.argument_size_in_bytes + memory.temp_size_in_bytes}
 

@@ -153,6 +153,8 @@ def _reason(model: Model, answer: child.Answer) -> str:
     words = answer["refusal"]
     if "HBM per tensor" in words:
         return "the compiler refuses an array for its size."
+    if "Unable to cast" in words:
+        return "jax-tpu-embedding refuses a number beyond 32 bits."
     if hbm := _HBM.search(words):
         return (
             f"the compiler needs {hbm[1]} {hbm[2]}iB of a device's HBM, and has {hbm[3]} GiB. "
