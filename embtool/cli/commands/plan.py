@@ -38,8 +38,8 @@ def command(
 
     embtool plan ads.emb --topology v5p-16 --topology v6e-8
     embtool plan ads:40000000:128 user:900000:64 --optimizer adam
-    embtool fdo scan tables.json logs/ --topology v6e-8 --batch-size 4096 --json \\
-      | embtool plan tables.json --limits - --compile
+    embtool fdo scan tables.json logs/ --topology v6e-8 --batch-size 4096 \\
+      --json | embtool plan tables.json --limits - --compile
 
     Tables and slots are counted, and a step's id buffers, activations and
     temporaries are estimated. Leave room for the dense model with --reserve.

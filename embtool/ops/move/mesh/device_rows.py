@@ -24,9 +24,9 @@ _LANES = 128
 _GROUP = _LANES // ALIGNMENT  # So many padded rows always fill whole lines.
 
 
-def trainers_format(sharding: jax.sharding.Sharding, row: RowType) -> Form:
+def trainers_format(sharding: jax.sharding.NamedSharding, row: RowType) -> Form:
     """In any other layout than this, each training step would copy the whole table."""
-    has_sparsecores = next(iter(sharding.device_set)).device_kind in _KINDS
+    has_sparsecores = sharding.mesh.devices.flat[0].device_kind in _KINDS
     if has_sparsecores and row.shape and row.dtype == np.float32:
         return Format(_TRAINERS_LAYOUT, sharding)
     return sharding
