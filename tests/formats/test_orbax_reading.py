@@ -81,7 +81,9 @@ def test_a_spec_that_lies_elsewhere_is_asked_for(cli):
     assert_holds(step / "model", "mixed", spec="spec")
     cli("reshard ckpt new --spec spec --topology v6e-4")
     assert_holds("new", "mixed")
-    cli.fails(f"inspect {AUTO} --spec spec", "no stack 'a_sgd'")
+    assert "holds over --spec" in cli(f"inspect {AUTO} --spec spec").err
+    shutil.rmtree(unpack(AUTO, "auto") / "embedding_spec")
+    cli.fails("inspect auto --spec spec", "no stack 'a_sgd'")
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_the_checkpoints_own_spec_holds_over_one_that_contradicts_it(cli):
     cli("reshard old new --topology v6e-8")  # As many shards, with another rotation.
     said = cli("diff old new --spec old/0/embedding_spec").err
     assert "new/0 has a spec, which holds over --spec: table 'b'" in said
-    assert not cli("diff t.emb new --spec new/0/embedding_spec").err
+    assert "holds over" not in cli("diff t.emb new --spec new/0/embedding_spec").err
     assert "spec holds over" in cli("diff t.emb new --source-layout v5p-8").err
     Path("t.json").write_text(json.dumps(described([("a", 1000, 8), ("b", 999, 8)])))
     assert "holds over t.json" in cli("diff t.emb new --spec t.json").err

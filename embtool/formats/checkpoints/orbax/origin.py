@@ -3,7 +3,6 @@
 Each table keeps its place and its part of the spec. All other files are carried byte for byte.
 """
 
-import bisect
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from embtool.formats.checkpoints.orbax.checkpoint import Key, Leaf, LeafJson
 from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.checkpoints.orbax.textproto import Message
 from embtool.formats.metadata import check_path
+from embtool.rows.chained import ChainedRows
 from embtool.rows.readers import ConvertedRows, FileRows, MemoryRows, OffsetRows, RowReader
 from embtool.tables.table import BYTE, Table
 
@@ -132,7 +132,8 @@ class StepOrigin:
 def pack(origin: StepOrigin, files: Files) -> Extras:
     """There may be very many small files, so they travel as one blob and an index."""
     index = json.dumps({path: extent.size for path, extent in files.items()}).encode()
-    blobs = {"index": bytes_reader(index), "files": _Concatenated(files)}
+    parts = [FileRows(item, 0, item.size, BYTE) for item in files.values()]
+    blobs = {"index": bytes_reader(index), "files": ChainedRows(parts or [bytes_reader(b"")])}
     return Extras(FORMAT_NAME, asdict(origin), blobs)
 
 
@@ -156,17 +157,3 @@ def json_reader(value: object) -> RowReader:
 
 def json_of(reader: RowReader) -> Any:
     return json.loads(reader.slice(0, reader.rows).tobytes())
-
-
-class _Concatenated(RowReader):
-    def __init__(self, files: Files) -> None:
-        self._parts = [FileRows(item, 0, item.size, BYTE) for item in files.values()]
-        self._starts = list(itertools.accumulate((part.rows for part in self._parts), initial=0))
-        super().__init__(self._starts[-1], BYTE)
-
-    def read(self, start: int, out: np.ndarray) -> None:
-        while len(out):
-            index = bisect.bisect_right(self._starts, start) - 1
-            count = self._starts[index + 1] - start
-            self._parts[index].read(start - self._starts[index], out[:count])
-            start, out = start + count, out[count:]
