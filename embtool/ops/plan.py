@@ -315,7 +315,7 @@ class _Planner:
         """Add what a training step asks of each stack, and the memory that this takes."""
         given = self.given
         measured = limits_by_stack(*given, layout, stacks) if given else {}
-        sizes = [sizes_for(given, layout, stack) if given else Sizes() for stack in stacks]
+        sizes = sizes_for(given, layout, stacks) if given else [Sizes()] * len(stacks)
         if given and (lacking := [item.name for item in stacks if item.tables not in measured]):
             log.warning(f"--limits has none for {listed(lacking)} on {found.topology}")
         minibatching = any(item.minibatching for item in sizes)

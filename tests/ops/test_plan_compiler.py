@@ -21,9 +21,8 @@ CASES = [
     (["v5p-8", "v5p-32", "v5p-256"], "for its size", ["sgd", "adagrad", "adam"], 1),
     (["v6e-1", "v6e-8", "v6e-64"], "for its size", ["sgd"], 1),
     (["tpu7x-2", "tpu7x-8", "tpu7x-64"], "for its size", ["sgd", "adagrad", "ftrl"], 1),
-    (["v6e-4", "v6e-16", "v6e-256"], "HBM", ["adagrad"], 1),
-    (["v6e-1", "v6e-8", "v6e-32"], "HBM", ["adam", "ftrl", "adagrad_momentum", "f2a"], 1),
-    (["v5p-8", "v5p-16", "v5p-128"], "HBM", ["adam", "ftrl"], 2),
+    (["v6e-4", "v6e-16", "v6e-256"], "HBM", ["adagrad", "adam", "adagrad_momentum"], 1),
+    (["v5p-8", "v5p-16", "v5p-128"], "HBM", ["adam", "ftrl"], 3),
     (["tpu7x-8", "tpu7x-32"], "HBM", ["adam", "ftrl"], 2),
 ]
 
@@ -76,11 +75,16 @@ def test_the_largest_model_that_fits_compiles_and_a_little_more_does_not():
         planned = drawn(rng, topologies, optimizers, stacks)
         sizes = range(1 << 20, 1 << 42, 1 << 12)
         edge = bisect.bisect(sizes, False, key=lambda size: not planned(size).slices[0].fits)
-        too_large = sizes[edge] if bound == "for its size" else int(sizes[edge] * 1.05)
+        too_large = sizes[edge] if bound == "for its size" else int(sizes[edge] * 1.01)
         models += [model_of(planned(sizes[edge - 1])), model_of(planned(too_large))]
-        expected += [None, bound]
-    for model, verdict, bound in zip(models, compile_models(models), expected, strict=True):
-        assert verdict.reason is None if bound is None else bound in (verdict.reason or ""), model
+        expected += ["it compiles", bound]
+    said = [verdict.reason or "it compiles" for verdict in compile_models(models)]
+    wrong = [
+        (model, words)
+        for model, words, bound in zip(models, said, expected, strict=True)
+        if bound not in words
+    ]
+    assert wrong == []
 
 
 def test_from_shapes_and_a_log_to_a_decision():

@@ -80,15 +80,24 @@ def slices_in(given: GivenLimits) -> list[Slice]:
     return list(dict.fromkeys(on for on, _ in _entries(*given)))
 
 
-def sizes_for(given: GivenLimits, layout: Layout, stack: Stack) -> Sizes:
-    for record, (on, entry) in zip(given.records, _entries(*given), strict=True):
-        if isinstance(record, dict) and on.holds_for(layout) and _is_for(entry, stack, layout):
-            buffer_size, samples = (
-                None if record.get(key) is None else _count(record, key, given.name)
-                for key in ("suggested_coo_buffer_size_per_device", "samples")
-            )
-            return Sizes(buffer_size, samples, record.get("needs_minibatching") is True)
-    return Sizes()
+def sizes_for(given: GivenLimits, layout: Layout, stacks: Sequence[Stack]) -> list[Sizes]:
+    here = [
+        (entry, _sizes(record, given.name))
+        for record, (on, entry) in zip(given.records, _entries(*given), strict=True)
+        if isinstance(record, dict) and on.holds_for(layout)
+    ]
+    return [
+        next((sizes for entry, sizes in here if _is_for(entry, stack, layout)), Sizes())
+        for stack in stacks
+    ]
+
+
+def _sizes(record: Mapping[str, object], where: str) -> Sizes:
+    buffer_size, samples = (
+        None if record.get(key) is None else _count(record, key, where)
+        for key in ("suggested_coo_buffer_size_per_device", "samples")
+    )
+    return Sizes(buffer_size, samples, record.get("needs_minibatching") is True)
 
 
 def _is_for(entry: Stack, stack: Stack, layout: Layout) -> bool:

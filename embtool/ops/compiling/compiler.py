@@ -54,8 +54,8 @@ class Verdict:
 def compile_models(models: Sequence[Model]) -> list[Verdict]:
     if not models:
         return []
-    _warn_of_stand_ins(models)
     answers = _ask([_job(model) for model in models])
+    _warn_of_stand_ins(models)
     return [
         Verdict(answer["bytes"]) if "bytes" in answer else Verdict(reason=_reason(model, answer))
         for model, answer in zip(models, answers, strict=True)
