@@ -93,5 +93,5 @@ def test_a_header_beyond_the_readers_limit_is_not_written(cli, monkeypatch, modu
 def test_a_step_does_not_wrap_around_in_a_narrow_tensorflow_counter():
     (blob,) = Carried.counter("step", 2**31 - 1, DTYPE_CODES["int32"]).blobs
     assert blob.slice(0, 4).view(np.int32) == 2**31 - 1
-    with pytest.raises(OverflowError):
+    with pytest.raises(embtool.BadInput, match="does not fit"):
         Carried.counter("step", 2**31, DTYPE_CODES["int32"])
