@@ -108,6 +108,17 @@ def test_state_that_cannot_be_matched_is_refused_once_rows_move_unless_it_is_nam
         assert_same_bits(file["optimizer/vars/3"][...], 3 * USER[:5])
 
 
+def test_slots_that_are_told_apart_by_order_alone_get_a_warning(cli, model):
+    layers = {"layers/embedding": ("a", USER), "layers/embedding_1": ("b", -USER)}
+    optimizer = ("adagrad", np.int32(7), np.float32(0.5), 2 * USER, 3 * USER)
+    save_layers("same.weights.h5", {**layers, "optimizer": optimizer})
+    assert "share a shape" in cli("load t.emb same.weights.h5 --table a").err
+    assert "share a shape" not in cli("load u.emb m.weights.h5").err
+    named = cli("load v.emb same.weights.h5 --table a --slot accumulators=optimizer/vars/3")
+    assert "share a shape" not in named.err
+    assert_same_bits(arrays_of("v.emb", "a")["accumulators"], 3 * USER)
+
+
 def test_a_slot_that_was_dropped_starts_afresh(cli, model):
     assert "initial values" in cli("store m.keras new.keras --no-slots").err
     assert_same_bits(arrays_of("new.keras", "user")["accumulators"], np.full_like(USER, 0.1))

@@ -49,6 +49,8 @@ def read(model: Model, name: str, hints: Hints) -> Source:
     optimizers = Optimizers(model)
     matched = {item.key: optimizers.training(item.key) for item in found}
     known = with_named_slots(model, matched, picked, hints.slots)
+    if not hints.slots:
+        _warn_of_order(model, [item for item in found if known[item.key].slots], picked)
     tables = [table.with_spec(origin=table_origin(table.spec.name, ())) for table in stacks.tables]
     places = dict(stacks.places)
     for item in found:
@@ -118,6 +120,18 @@ def _table(model: Model, matrix: _Matrix, training: Training) -> tuple[SourceTab
         counter=training.counter,
     )
     return replace(table, implied=matrix.implied), place
+
+
+def _warn_of_order(model: Model, trained: Sequence[_Matrix], picked: Sequence[str]) -> None:
+    """The file does not record in which order the optimizer got weights of one shape."""
+    shapes = Counter(model.arrays[item.key].shape for item in trained)
+    alike = [item for item in trained if shapes[model.arrays[item.key].shape] > 1]
+    if any(item.key in picked for item in alike):
+        log.warning(
+            f"{model.path}: {listed([item.name for item in alike])} share a shape, so their slots "
+            "are told apart by the order that `fit` uses. If your training loop passed them in "
+            "another, name each table's slots with `load --slot SLOT=KEY`"
+        )
 
 
 def _check_names(model: Model, tables: Sequence[SourceTable]) -> None:
