@@ -13,6 +13,7 @@ from embtool.tableset.checksums import CheckedRows
 from embtool.tableset.deltas import DeltaFile
 from embtool.tableset.hostfiles import BaseArray
 from embtool.tableset.keys import key_datasets
+from embtool.tableset.once import once_datasets
 from embtool.tableset.snapshot import Snapshot
 
 _MOST_PER_DATASET = 20
@@ -112,9 +113,12 @@ def _row_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_Opener
 def _attached_datasets(snapshot: Snapshot, tables: Iterable[str]) -> Iterator[_Opener]:
     manifest, files = snapshot.manifest, snapshot.files
     for table in (manifest.tables[name] for name in tables):
-        if table.keys:
-            for entry in enumerate(key_datasets(table.spec.rows, table.keys.text_bytes)):
-                yield functools.partial(files.file(table.keys.stem).rows, *entry, table.spec.name)
+        for file in table.keys:
+            for entry in enumerate(key_datasets(file)):
+                yield functools.partial(files.file(file.stem).rows, *entry, table.spec.name)
+    for file in manifest.history.once_files:
+        for entry in enumerate(once_datasets(file)):
+            yield functools.partial(files.file(file.stem).rows, *entry)
     for extras in manifest.extras:
         for entry in enumerate(attachments.blob_datasets(list(extras.blobs.values()))):
             yield functools.partial(files.file(extras.stem).rows, *entry)

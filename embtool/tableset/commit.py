@@ -74,16 +74,17 @@ def commit(
             base = _base(root, version, base_bytes, start)
         else:
             base = Manifest(set_id, version, history=History(oldest=version + 1))
-        if run.once is not None and run.once in base.history.once:
+        draft = Draft(root, base, run)
+        if run.once is not None and (earlier := draft.once_keys().get(run.once)):
             if writes:  # Whoever committed it may have died before making it durable.
                 (root / versions.VERSIONS).sync()
-            repeated = {"already_committed_as": base.history.once[run.once]}
+            repeated = {"already_committed_as": earlier}
             return Commit(version, committed=False, details=cast(Details, repeated))
         if run.if_version not in (None, version):
             raise Conflict(
                 f"{root} is at version {version}, not {run.if_version}. Nothing was changed."
             )
-        return _edit_and_publish(Draft(root, base, run), base_bytes, command, edit)
+        return _edit_and_publish(draft, base_bytes, command, edit)
 
 
 def _base(root: Location, version: int, data: bytes | None, start: Start) -> Manifest:
@@ -122,9 +123,12 @@ def _edit_and_publish(
         offered = True
         changed = run.group.from_chief(lambda: draft.is_changed or run.once is not None)
         if changed and run.group.is_chief:
+            draft.file_once_keys()
             manifest = _seal(draft, command, details)
             data = encode_checked(manifest, root)
         if run.dry_run or not changed:
+            if data:
+                _note_new_format(draft, manifest, "would move")
             draft.files.remove(draft.files.new_stems)
             run.group.barrier()
             return Commit(base.version, committed=False, details=details, plan=draft.plan)
@@ -147,9 +151,22 @@ def _edit_and_publish(
             raise versions.replaced_meanwhile(root) from None
         raise
     if data:
+        _note_new_format(draft, manifest, "has moved")
         _tidy(root, manifest, data)
     run.group.barrier()
     return Commit(base.version + 1, committed=True, details=details, plan=draft.plan)
+
+
+def _note_new_format(draft: Draft, manifest: Manifest, moves: str) -> None:
+    if manifest.format > draft.base.format:
+        what = (
+            "its many --once keys" if manifest.history.once_files else "rows added at little cost"
+        )
+        log.warning(
+            f"{draft.root} {moves} to format {manifest.format}, for {what}. An embtool that reads "
+            f"only format {draft.base.format} refuses such a set; reshard to a new path makes a "
+            "copy that it can read"
+        )
 
 
 def _check_same_set(draft: Draft, base_bytes: bytes | None, manifest: Manifest) -> None:
@@ -217,6 +234,7 @@ def _tidy(root: Location, manifest: Manifest, data: bytes) -> None:
 def _seal(draft: Draft, command: str, details: Mapping[str, object]) -> Manifest:
     manifest = replace(
         draft.manifest,
+        format=max(draft.base.format, draft.manifest.least_format),
         version=draft.base.version + 1,
         made_by={
             "command": command,

@@ -9,6 +9,7 @@ import numpy as np
 
 from embtool.engine.group import Group
 from embtool.engine.plan import block_bytes
+from embtool.errors import Damaged, damaged
 from embtool.rows.readers import RowReader, take_each
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.tables.table import ID
@@ -69,23 +70,34 @@ class DeltaFile:
 
 
 class OverlaidRows(RowReader):
-    """An array as it is now: its base, under its deltas from oldest to newest."""
+    """An array as it is now: its base, under its deltas from oldest to newest.
 
-    def __init__(self, base: RowReader, deltas: Sequence[DeltaFile], array: str) -> None:
-        super().__init__(base.rows, base.row_type)
+    Its rows beyond the base's are in the deltas alone. `where` names the table in a message.
+    """
+
+    def __init__(
+        self, base: RowReader, deltas: Sequence[DeltaFile], array: str, rows: int, where: str
+    ) -> None:
+        super().__init__(rows, base.row_type)
+        self._where = where
         self.stored_like(base)
         self._base = base
         self._deltas = deltas
         self._array = array
 
     def read(self, start: int, out: np.ndarray) -> None:
-        self._base.read(start, out)
+        if in_base := min(len(out), max(0, self._base.rows - start)):
+            self._base.read(start, out[:in_base])
+        first_added, is_missing = start + in_base, np.ones(len(out) - in_base, bool)
         for delta in self._deltas:
             first, stop = delta.ids.position(start), delta.ids.position(start + len(out))
             for low in range(first, stop, self.chunk_rows):
                 high = min(low + self.chunk_rows, stop)
                 ids = delta.ids.reader.slice(low, high)
                 out[ids - start] = delta.values(self._array).slice(low, high)
+                is_missing[ids[np.searchsorted(ids, first_added) :] - first_added] = False
+        if is_missing.any():
+            raise self._lacking(first_added + int(is_missing.argmax()))
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
         pending = np.arange(len(ids))
@@ -96,7 +108,12 @@ class OverlaidRows(RowReader):
                 pending = np.delete(pending, found)
             if not len(pending):
                 return
+        if (last := int(ids[pending[-1]])) >= self._base.rows:
+            raise self._lacking(last)
         out[pending] = self._base.take(ids[pending])
+
+    def _lacking(self, id: int) -> Damaged:
+        return damaged(self._where, f"none of its files holds id {id}.")
 
 
 class DeltaWriter:
@@ -142,12 +159,12 @@ class DeltaWriter:
         first = len(self._pooled(table)) if self._group.size > 1 else 0
         # In a bucket each delta costs every reader some requests, so small ones merge at once.
         cheap_rows = _CHEAP_BYTES // table.spec.row_bytes if self._files.root.store.is_remote else 0
-        return _merge_start(table.deltas, first, cheap_rows)
+        return merge_start([delta.rows for delta in table.deltas], first, cheap_rows)
 
     def start_of_pooled_merge(self, table: StoredTable) -> int | None:
         """From which delta on the chief should merge, if a group has left very many."""
         if self._group.size > 1 and len(table.deltas) > _MOST_DELTAS_EACH * self._group.size:
-            return _merge_start(table.deltas, 0)
+            return merge_start([delta.rows for delta in table.deltas])
         return None
 
     def pool(self, tables: Mapping[str, StoredTable]) -> list[StoredTable]:
@@ -170,15 +187,15 @@ class DeltaWriter:
         return [delta for delta in table.deltas if delta.stem not in self._unpooled]
 
 
-def _merge_start(deltas: Sequence[Delta], first: int, cheap_rows: int = 0) -> int | None:
-    """The oldest delta from `first` on that the newer ones have outgrown, so that all are merged.
+def merge_start(sizes: Sequence[int], first: int = 0, cheap_rows: int = 0) -> int | None:
+    """The oldest file from `first` on that the newer ones have outgrown, so that all are merged.
 
-    Sizes then fall geometrically: a table has few deltas, and a row is rewritten few times.
-    Deltas that have at most `cheap_rows` rows together are merged whatever their sizes.
+    Sizes, in rows, then fall geometrically: files are few, and a row is rewritten few times.
+    Files that have at most `cheap_rows` rows together are merged whatever their sizes.
     """
-    newer = sum(delta.rows for delta in deltas[first:])
-    for index, delta in enumerate(deltas[first:], first):
-        newer -= delta.rows
-        if newer >= _MERGE_RATIO * delta.rows or 0 < newer <= cheap_rows - delta.rows:
+    newer = sum(sizes[first:])
+    for index, rows in enumerate(sizes[first:], first):
+        newer -= rows
+        if newer >= _MERGE_RATIO * rows or 0 < newer <= cheap_rows - rows:
             return index
     return None

@@ -1,32 +1,35 @@
 """The next version of a set while it is being written. Nobody else sees it until it commits."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from embtool.engine.plan import Plan
+from embtool.engine.group import ALONE
+from embtool.engine.plan import Plan, Transfer, thread_bytes
 from embtool.engine.resuming import resumable_job
 from embtool.engine.run import Run
 from embtool.engine.sink import run_sink
 from embtool.engine.source import Extras, Keys, LeftBehind, Recipe, SourceTable
 from embtool.errors import BadInput, Damaged
 from embtool.layout.layout import Layout
+from embtool.rows.sorting.key_lists import KeyText
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal
 from embtool.storage.publishing import new_token
 from embtool.tables.bounds import MAX_TABLES
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import Table
-from embtool.tableset import attachments, rescue
+from embtool.tableset import attachments, once, rescue
 from embtool.tableset.audit import Audit
 from embtool.tableset.checksums import block_rows_for
 from embtool.tableset.deltas import Changes, DeltaWriter
 from embtool.tableset.history import check_kept, next_history, unused_sizes
 from embtool.tableset.hostfiles import HostFiles
-from embtool.tableset.keys import write_keys
+from embtool.tableset.keys import append_keys, write_keys
 from embtool.tableset.manifest import (
     DATA,
     LARGEST_NUMBER,
@@ -57,6 +60,7 @@ class Draft(Snapshot):
         self.inputs: list[Location] = []
         self._must_commit = False
         self._deltas = DeltaWriter(self.files, run.group, run.memory)
+        self._grown_in_dry_run: dict[str, SourceTable] = {}
 
     @property
     def is_changed(self) -> bool:
@@ -65,6 +69,20 @@ class Draft(Snapshot):
     @property
     def is_new(self) -> bool:
         return not self.base.made_by
+
+    def table(self, name: str) -> SourceTable:
+        if grown := self._grown_in_dry_run.get(name):
+            return replace(grown, spec=self.spec(name))
+        return super().table(name)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Let the chief make edits that the whole group would otherwise share."""
+        run, self.run = self.run, replace(self.run, group=ALONE)
+        try:
+            yield
+        finally:
+            self.run = run
 
     def depends_on(self, inputs: Iterable[Location]) -> None:
         """Commit nothing if a pinned file under these has been saved again by then."""
@@ -155,10 +173,11 @@ class Draft(Snapshot):
         if len(named | self.manifest.tables.keys()) > MAX_TABLES:
             raise BadInput(f"{self.root}: a set holds at most {MAX_TABLES:,} tables.")
         moved = [
-            (spec, self.table(name).copies())
-            for name, spec in self.specs.items()
+            (table.spec, self.table(name).copies())
+            for name, table in self.manifest.tables.items()
             if name not in named
-            and (layout.hosts, layout.placement(spec)) != (old.hosts, old.placement(spec))
+            and (layout.hosts, layout.placement(table.base_spec))
+            != (old.hosts, old.placement(table.base_spec))
         ]
         written = self._write_base([*moved, *tables], layout, journal) if moved or tables else []
         if not self.run.dry_run:
@@ -175,7 +194,7 @@ class Draft(Snapshot):
         for number, (spec, _) in enumerate(tables):
             known = self.manifest.tables.get(spec.name)
             block_rows = block_rows_for(max(row.nbytes for row in spec.arrays.values()))
-            table_id, keys = (known.id, known.keys) if known else (f"{seed}{number:x}", None)
+            table_id, keys = (known.id, known.keys) if known else (f"{seed}{number:x}", ())
             stored.append(StoredTable(table_id, spec, stem, first_dataset, block_rows, keys=keys))
             first_dataset += len(spec.arrays)
         sink = HostFiles(self.files, layout, stored, [recipes for _, recipes in tables], seed)
@@ -191,8 +210,44 @@ class Draft(Snapshot):
 
     def set_keys(self, name: str, keys: Keys | None) -> None:
         if not self.run.dry_run and ((stored := self.manifest.tables[name]).keys or keys):
-            file = write_keys(self.files, stored.spec, keys) if keys else None
-            self._put(replace(stored, keys=file))
+            text, rows = KeyText(keys() if keys else ()), stored.spec.rows
+            if keys and len(text) != rows:
+                raise BadInput(f"table {name!r} has {rows:,} rows but {len(text):,} keys.")
+            self._put(replace(stored, keys=(write_keys(self.files, text),) if keys else ()))
+
+    def grow(self, grown: SourceTable, keys: KeyText | None) -> None:
+        """Write only those rows of `grown` that lie beyond its table's end, and their `keys`.
+
+        In a group, every process calls this, and only the chief needs the keys.
+        """
+        grown.spec.check_shape()
+        name, stop = grown.spec.name, grown.spec.rows
+        stored = self.manifest.tables[name]
+        start, key_files = stored.spec.rows, stored.keys
+        if self.run.dry_run:
+            self._grown_in_dry_run[name], key_files = grown, ()
+        if keys:
+            self.plan += Plan(
+                files=1, bytes=sum(it.rows * it.row_type.nbytes for it in keys.readers())
+            )
+            if not self.run.dry_run and self.run.group.is_chief:
+                key_files = append_keys(self.files, name, key_files, keys)
+        spec, added_rows = replace(stored.spec, rows=stop), stored.added_rows + stop - start
+        self._put(replace(stored, spec=spec, keys=key_files, added_rows=added_rows))
+
+        def changes() -> Changes:
+            most = max(1, thread_bytes(self.run.memory) // Transfer.cost_of_row(spec.row_bytes))
+            for low in range(start, stop, most):
+                high = min(low + most, stop)
+                rows = {array: item.slice(low, high) for array, item in grown.readers.items()}
+                yield np.arange(low, high), rows
+                self.run.report(
+                    "adding", (high - start) * spec.row_bytes, (stop - start) * spec.row_bytes
+                )
+
+        if self.run.group.is_chief:
+            self.put_batches(name, stop - start, changes())
+        self.pool_deltas()
 
     def put_rows(self, name: str, ids: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
         """Give the rows `ids`, which are sorted and distinct, new values in every array."""
@@ -271,11 +326,28 @@ class Draft(Snapshot):
         if problems := Audit(Snapshot(self.root, old), (), self.run).check_frames():
             advice = f"{problems[0].message} Version {version} needs it; choose another."
             raise Damaged(replace(problems[0], message=advice))
-        history = replace(self.manifest.history, once=old.history.once)
+        history = replace(
+            self.manifest.history, once=old.history.once, once_files=old.history.once_files
+        )
         self.manifest = replace(old, version=self.base.version, history=history)
         self.files.batches |= old.batches
         self._must_commit = True
-        return len(self.base.history.once.keys() - old.history.once.keys())
+        try:
+            before = once.committed_keys(self.files, self.base.history)
+        except Damaged:  # A rollback is the way back from that too.
+            before = dict(self.base.history.once)
+        return len(before.keys() - self.once_keys().keys())
+
+    def once_keys(self) -> dict[str, int]:
+        """For each `once` key, the version that committed it."""
+        return once.committed_keys(self.files, self.manifest.history)
+
+    def file_once_keys(self) -> None:
+        """Make room in the manifest for this commit's key. A prune may have no disk to spare."""
+        history = self.manifest.history
+        is_full = self.run.once is not None and len(history.once) >= once.MOST_IN_MANIFEST
+        if is_full and not (self.run.dry_run or self.frees_space):
+            self._change_history(once.with_keys_filed(self.files, history))
 
     @property
     def oldest_version(self) -> int:

@@ -27,7 +27,7 @@ _FILE_OVERHEAD, _DATASET_OVERHEAD = 4096, 1024  # HDF5's metadata, roughly.
 
 def host_dataset(table: StoredTable, array: str, layout: Layout, host: int) -> Dataset:
     shards = layout.host_shards(host)
-    rows = layout.placement(table.spec).shard_rows(np.arange(shards.start, shards.stop))
+    rows = layout.placement(table.base_spec).shard_rows(np.arange(shards.start, shards.stop))
     name = f"tables/{table.id}/{array}"
     return Dataset(name, table.spec.arrays[array], tuple(rows.tolist()), table.block_rows)
 
@@ -47,7 +47,8 @@ class BaseArray:
     array: str
 
     def reader(self) -> RowReader:
-        placement, per_host = self.layout.placement(self.table.spec), self.layout.shards_per_host
+        placement = self.layout.placement(self.table.base_spec)
+        per_host = self.layout.shards_per_host
 
         def where(shard: Index) -> tuple[Index, Index]:
             host = shard // per_host
@@ -68,7 +69,8 @@ class BaseArray:
                 np.clip(stop, edges[:-1], edges[1:]),
             )
             hit = np.flatnonzero(lows < highs)
-            id_at = functools.partial(self.layout.placement(table.spec).id_at, shards.start + hit)
+            placement = self.layout.placement(table.base_spec)
+            id_at = functools.partial(placement.id_at, shards.start + hit)
             firsts, lasts = id_at(lows[hit] - edges[hit]), id_at(highs[hit] - 1 - edges[hit])
             return int(firsts.min()), int(lasts.max())
 

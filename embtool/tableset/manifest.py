@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import xxhash
@@ -13,7 +13,7 @@ from embtool.errors import BadInput, Damaged, EmbtoolError, damaged
 from embtool.layout.layout import Layout, layout_from_json, layout_to_json
 from embtool.tables.table import Table, table_from_json, table_to_json
 
-FORMAT = 1
+FORMAT = 2  # The newest. A set stays in format 1 until it needs more.
 DEFAULT_KEEP = 10
 LARGEST_NUMBER = (1 << 62) - 1
 DATA, DELTAS, FDO, EXTRAS = FOLDERS = ("data", "deltas", "fdo", "extras")
@@ -57,6 +57,7 @@ class Delta:
 class KeyFile:
     stem: str
     text_bytes: int
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class StoredTable:
     """A table in a set. Its arrays are in the batch `base`, from `first_dataset` on.
 
     `block_rows` is how many rows one checksum covers. Later deltas override earlier ones.
+    The table's last `added_rows` rows came after the base was written, and are only in deltas.
     """
 
     id: str
@@ -72,12 +74,19 @@ class StoredTable:
     first_dataset: int
     block_rows: int
     deltas: tuple[Delta, ...] = ()
-    keys: KeyFile | None = None
+    keys: tuple[KeyFile, ...] = ()
+    added_rows: int = 0
+
+    @property
+    def base_spec(self) -> Table:
+        """The table as far as its base holds it."""
+        if not self.added_rows:
+            return self.spec
+        return replace(self.spec, rows=self.spec.rows - self.added_rows)
 
     @property
     def stems(self) -> list[str]:
-        keys = [self.keys.stem] if self.keys else []
-        return [self.base, *(delta.stem for delta in self.deltas), *keys]
+        return [self.base, *(item.stem for item in self.deltas), *(item.stem for item in self.keys)]
 
 
 @dataclass(frozen=True)
@@ -104,7 +113,8 @@ class History:
     row_versions: the kept versions that changed rows.
     oldest: every version from this one on is kept.
     retired: for each stem that this version does not use, the last version that did.
-    once: for each `--once` key, the version that committed it.
+    once: for each recent `--once` key, the version that committed it.
+    once_files: hold the earlier ones.
     lost: kept versions whose manifests are known to be damaged.
     """
 
@@ -114,6 +124,7 @@ class History:
     retired: Mapping[str, int] = field(default_factory=dict)
     once: Mapping[str, int] = field(default_factory=dict)
     lost: tuple[int, ...] = ()
+    once_files: tuple[KeyFile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -129,12 +140,21 @@ class Manifest:
     extras: tuple[StoredExtras, ...] = ()
     batches: Mapping[str, Batch] = field(default_factory=dict)
     history: History = field(default_factory=History)
+    format: int = 1
+
+    @property
+    def least_format(self) -> int:
+        """The oldest format that can describe this version."""
+        has_grown = any(table.added_rows or table.keys[1:] for table in self.tables.values())
+        return 2 if has_grown or self.history.once_files else 1
 
     @property
     def stems(self) -> set[str]:
         """The batches that this version's contents lie in."""
         of_tables = {stem for table in self.tables.values() for stem in table.stems}
-        return of_tables | {item.stem for item in self.sheets} | {item.stem for item in self.extras}
+        of_keys = {file.stem for file in self.history.once_files}
+        attached = {item.stem for item in self.sheets} | {item.stem for item in self.extras}
+        return of_tables | of_keys | attached
 
 
 def file_name(stem: str, number: int) -> str:
@@ -142,13 +162,18 @@ def file_name(stem: str, number: int) -> str:
 
 
 def encode(manifest: Manifest) -> bytes:
+    assert manifest.format >= manifest.least_format
+    history = dict(vars(manifest.history))
+    once_files = history.pop("once_files")
+    if manifest.format > 1:
+        history["once_files"] = [vars(file) for file in once_files]
     body = {
-        "format": FORMAT,
+        "format": manifest.format,
         "set_id": manifest.set_id,
         "version": manifest.version,
         "made_by": manifest.made_by,
         "layout": layout_to_json(manifest.layout),
-        "tables": [_table_to_json(table) for table in manifest.tables.values()],
+        "tables": [_table_to_json(table, manifest.format) for table in manifest.tables.values()],
         "sheets": [asdict(sheet) for sheet in manifest.sheets],
         "extras": [{key: getattr(item, key) for key in _EXTRAS_KEYS} for item in manifest.extras],
         # Earlier releases pass over an unknown key here, but refuse one inside a record.
@@ -157,7 +182,7 @@ def encode(manifest: Manifest) -> bytes:
             stem: {**vars(batch), "files": [vars(file) for file in batch.files]}
             for stem, batch in manifest.batches.items()
         },
-        "history": vars(manifest.history),
+        "history": history,
     }
     rest = json.dumps(body, allow_nan=False).encode()[1:] + b"\n"
     return _first_line(rest) + rest
@@ -179,16 +204,19 @@ def _first_line(rest: bytes) -> bytes:
     return b'{"hash": "%s",\n' % xxhash.xxh3_64_hexdigest(rest).encode()
 
 
-def _table_to_json(table: StoredTable) -> dict[str, Any]:
-    return {
+def _table_to_json(table: StoredTable, format: int) -> dict[str, Any]:
+    record = {
         "id": table.id,
         **table_to_json(table.spec),
         "base": table.base,
         "first_dataset": table.first_dataset,
         "block_rows": table.block_rows,
         "deltas": [vars(delta) for delta in table.deltas],
-        "keys": table.keys and vars(table.keys),
     }
+    if format > 1:
+        return record | {"keys": list(map(vars, table.keys)), "added_rows": table.added_rows}
+    keys = [{"stem": file.stem, "text_bytes": file.text_bytes} for file in table.keys]
+    return record | {"keys": keys[0] if keys else None}
 
 
 def decode(data: bytes, path: object) -> Manifest:
@@ -211,12 +239,16 @@ def decode(data: bytes, path: object) -> Manifest:
 
 def _from_json(body: Mapping[str, Any]) -> Manifest:
     history, left_behind = body["history"], body.get("left_behind", {})
+    history = history | {key: tuple(history[key]) for key in ("row_versions", "lost")}
+    if (format := body["format"]) > 1:
+        history["once_files"] = tuple(KeyFile(**file) for file in history["once_files"])
     manifest = Manifest(
+        format=format,
         set_id=body["set_id"],
         version=body["version"],
         made_by=body["made_by"],
         layout=layout_from_json(body["layout"]),
-        tables={record["name"]: _table_from_json(record) for record in body["tables"]},
+        tables={record["name"]: _table_from_json(record, format) for record in body["tables"]},
         sheets=tuple(StoredSheet(**record) for record in body["sheets"]),
         extras=tuple(
             StoredExtras(**record, left_behind=left_behind.get(record["stem"]))
@@ -226,7 +258,7 @@ def _from_json(body: Mapping[str, Any]) -> Manifest:
             stem: Batch(**{**batch, "files": tuple(FileRecord(**file) for file in batch["files"])})
             for stem, batch in body["batches"].items()
         },
-        history=History(**history | {key: tuple(history[key]) for key in ("row_versions", "lost")}),
+        history=History(**history),
     )
     # A stem becomes a path, so nothing else may pass for one.
     if manifest.stems != manifest.batches.keys() or not all(map(STEM.fullmatch, manifest.batches)):
@@ -253,6 +285,8 @@ def _is_consistent(manifest: Manifest) -> Iterator[bool]:
         history.oldest <= manifest.version
         and {"time", "command", "details"} <= manifest.made_by.keys()
     )
+    yield counts(manifest.format, least=manifest.least_format)
+    yield all(counts(file.rows, file.text_bytes) for file in history.once_files)
     for stack in layout.stacks:
         yield len(stack.tables) == len(stack.rotations) and counts(*stack.rotations)
         yield all(isinstance(name, str) for name in stack.tables)
@@ -265,7 +299,9 @@ def _is_consistent(manifest: Manifest) -> Iterator[bool]:
         yield name == table.spec.name and len(batches[table.base].files) == layout.hosts
         yield counts(table.block_rows, *(delta.rows for delta in table.deltas), least=1)
         yield counts(*(size for row in table.spec.arrays.values() for size in row.shape), least=1)
-        yield counts(table.first_dataset, table.keys.text_bytes if table.keys else 0)
+        yield counts(table.first_dataset, table.added_rows, table.spec.rows - table.added_rows)
+        yield all(counts(file.rows, file.text_bytes) for file in table.keys)
+        yield not table.keys or sum(file.rows for file in table.keys) == table.spec.rows
         yield table.first_dataset + len(table.spec.arrays) <= batches[table.base].datasets
     for extras in manifest.extras:
         yield counts(*extras.blobs.values())
@@ -273,7 +309,10 @@ def _is_consistent(manifest: Manifest) -> Iterator[bool]:
             yield isinstance(array["table"], str) and isinstance(array["same_shape"], bool)
 
 
-def _table_from_json(record: Mapping[str, Any]) -> StoredTable:
+def _table_from_json(record: Mapping[str, Any], format: int) -> StoredTable:
+    keys = record["keys"]
+    if format == 1:
+        keys = [] if keys is None else [{**keys, "rows": record["rows"]}]
     return StoredTable(
         id=record["id"],
         spec=table_from_json(record),
@@ -281,5 +320,6 @@ def _table_from_json(record: Mapping[str, Any]) -> StoredTable:
         first_dataset=record["first_dataset"],
         block_rows=record["block_rows"],
         deltas=tuple(Delta(**delta) for delta in record["deltas"]),
-        keys=None if record["keys"] is None else KeyFile(**record["keys"]),
+        keys=tuple(KeyFile(**file) for file in keys),
+        added_rows=record["added_rows"] if format > 1 else 0,
     )

@@ -69,12 +69,14 @@ class Snapshot:
         stored = self.manifest.tables[name]
         deltas = [DeltaFile(self.files, stored, delta) for delta in stored.deltas]
         readers: dict[str, RowReader] = {}
+        rows, where = stored.spec.rows, f"{self.root}: table {name!r}"
         for array in stored.spec.arrays:
             base = BaseArray(self.files, self.manifest.layout, stored, array).reader()
-            readers[array] = OverlaidRows(base, deltas, array) if deltas else base
-        if stored.keys is None:
+            is_whole = not (deltas or stored.added_rows)
+            readers[array] = base if is_whole else OverlaidRows(base, deltas, array, rows, where)
+        if not stored.keys:
             return SourceTable(stored.spec, readers)
-        keys = functools.partial(read_keys, self.files, stored.spec, stored.keys)
+        keys = functools.partial(read_keys, self.files, name, stored.keys)
         return SourceTable(stored.spec, readers, keys)
 
     def sheets(self) -> Iterator[Sheet]:

@@ -24,6 +24,9 @@ def command(
     settings: SettingsOption = None,
     init: Annotated[str, usage("--init HOW", "normal, uniform or zeros.")] = "normal",
     seed: Annotated[int, usage("--seed N", "The same rows in any layout.")] = 0,
+    init_scale: Annotated[
+        float | None, usage("--init-scale X", "Their spread (default: 1/sqrt(dim)).")
+    ] = None,
     dtype: Annotated[str, usage("--dtype T", "Or bfloat16, float16, float64.")] = "float32",
 ) -> Reply:
     """Make new tables with seeded rows.
@@ -37,6 +40,7 @@ def command(
         settings=pairs(settings, "--set"),
         init=init,
         seed=seed,
+        init_scale=init_scale,
         dtype=dtype,
         target=target,
         run=run,

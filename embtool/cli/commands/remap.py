@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from embtool.cli.commands.resize import InitOption, SeedOption, row_counts
+from embtool.cli.commands.resize import InitOption, ScaleOption, SeedOption, row_counts
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, PickForKeys, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
@@ -25,15 +25,34 @@ def command(
     old_keys: Annotated[
         str | None, usage("--old-keys FILE", "The present rows' keys, if it has none.")
     ] = None,
+    add_keys: Annotated[
+        str | None, usage("--add-keys FILE", "Append those of these keys that are new.")
+    ] = None,
+    drop_keys: Annotated[
+        str | None, usage("--drop-keys FILE", "Drop these keys' rows, and close the gaps.")
+    ] = None,
     init: InitOption = "normal",
     seed: SeedOption = 0,
+    init_scale: ScaleOption = None,
     force: Annotated[bool, usage("--force", _FORCE_HELP)] = False,
 ) -> Reply:
     """Move rows and their slots to a new list of keys.
 
     embtool remap ads.emb --new-keys today.txt
+    embtool remap ads.emb --add-keys new.txt --drop-keys stale.txt
     embtool remap ads.emb --old-keys vocabulary.txt    # only attach keys
     """
     run = replace(run, force=force)
-    result = remap(path, new_keys, old_keys=old_keys, pick=pick, init=init, seed=seed, run=run)
+    result = remap(
+        path,
+        new_keys,
+        old_keys=old_keys,
+        add_keys=add_keys,
+        drop_keys=drop_keys,
+        pick=pick,
+        init=init,
+        seed=seed,
+        init_scale=init_scale,
+        run=run,
+    )
     return commit_reply(result, path, run.dry_run, lambda: row_counts(result.details))

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from embtool.cli.commands.resize import InitOption, SeedOption
+from embtool.cli.commands.resize import InitOption, ScaleOption, SeedOption
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
 from embtool.cli.flags import Committing, PickFromSource, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
@@ -23,6 +23,7 @@ def command(
     ] = None,
     init: InitOption = "normal",
     seed: SeedOption = 0,
+    init_scale: ScaleOption = None,
 ) -> Reply:
     """Give some rows initial or earlier values.
 
@@ -31,7 +32,17 @@ def command(
 
     Their slots are reset with them. An empty list changes nothing.
     """
-    result = reset(path, ids, keys=keys, source=source, pick=pick, init=init, seed=seed, run=run)
+    result = reset(
+        path,
+        ids,
+        keys=keys,
+        source=source,
+        pick=pick,
+        init=init,
+        seed=seed,
+        init_scale=init_scale,
+        run=run,
+    )
     return commit_reply(result, path, run.dry_run, lambda: _summary(result.details))
 
 

@@ -9,6 +9,9 @@ from embtool.units import counted
 
 InitOption = Annotated[str, usage("--init HOW", "New rows: normal, uniform or zeros.")]
 SeedOption = Annotated[int, usage("--seed N", "The same new rows in any layout.")]
+ScaleOption = Annotated[
+    str | None, usage("--init-scale X", "Their spread: a number, or table for its own.")
+]
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
@@ -20,6 +23,7 @@ def command(
     run: Committing,
     init: InitOption = "normal",
     seed: SeedOption = 0,
+    init_scale: ScaleOption = None,
     force: Annotated[bool, usage("--force", "Allow dropping rows.")] = False,
 ) -> Reply:
     """Add rows at a table's end, or drop them.
@@ -27,7 +31,15 @@ def command(
     embtool resize ads.emb --rows 2000000
     embtool resize ads.emb --table users --rows 50000 --force
     """
-    result = resize(path, rows, pick=pick, init=init, seed=seed, run=replace(run, force=force))
+    result = resize(
+        path,
+        rows,
+        pick=pick,
+        init=init,
+        seed=seed,
+        init_scale=init_scale,
+        run=replace(run, force=force),
+    )
     return commit_reply(result, path, run.dry_run, lambda: row_counts(result.details))
 
 

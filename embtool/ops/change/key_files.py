@@ -115,9 +115,7 @@ class VocabularyFile:
         lines = self._lines
         if self._blanks and "" not in known:
             lines = KeyList(in_batches(filter(None, lines)))
-        if lines.first_repeat():
-            lines = KeyList(lines.take_in_batches(lines.first_occurrences()))
-        return lines
+        return lines.without_repeats()
 
     def _without_repeats(self, keys: KeyList, unit: str) -> KeyList:
         if not (repeat := keys.first_repeat()):

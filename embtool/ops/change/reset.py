@@ -13,13 +13,13 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.ops.change.key_files import VocabularyFile, quoted_key
-from embtool.ops.change.resize import fresh_rows, table_to_change
+from embtool.ops.change.new_rows import Initializer, fresh_rows
+from embtool.ops.change.resize import table_to_change
 from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.read.keys import KeyFinder, required_keys
 from embtool.ops.read.lookup.id_lists import id_batches, opened_ids
 from embtool.ops.read.matching import Counterparts, counterparts, distinct_keys, named_like
 from embtool.ops.sources import ALL, Pick, open_source, set_to_change
-from embtool.rows.initializers import initial_rows
 from embtool.rows.readers import RowReader, take_each
 from embtool.rows.sorting.key_lists import KEY_BATCH, KeyList, in_batches
 from embtool.rows.sorting.reorder import BUCKETS, NO_ROW, Buckets, MovedRows, Spool
@@ -48,19 +48,24 @@ def reset(
     pick: Pick = ALL,
     init: str = "normal",
     seed: int = 0,
+    init_scale: float | str | None = None,
     run: Run = DEFAULT_RUN,
 ) -> Commit[ResetDetails]:
     """Reset some rows of one table, with their slots. `ids` or `keys` may be the path of a file.
 
-    They get what `create` gives for `init` and `seed`, or else the values that they have in
-    `source`: by key if both tables have keys, and otherwise by id. The table's step stays.
+    They get what `create` gives for `init`, `seed` and `init_scale`, which may be `"table"` for the
+    table's own spread. Or else they get the values that they have in `source`: by key if both
+    tables have keys, and otherwise by id. The table's step stays.
     """
     if (ids is None) == (keys is None):
         raise BadInput("reset needs one of: --ids FILE, --keys FILE.")
-    if source is not None and (init, seed) != ("normal", 0):
-        raise BadInput("the rows come from --from, so --init and --seed cannot apply.")
+    if source is not None and (init, seed, init_scale) != ("normal", 0, None):
+        raise BadInput(
+            "the rows come from --from, so --init, --init-scale and --seed cannot apply."
+        )
     if source == "-" and "-" in [item for item in (ids, keys) if isinstance(item, str)]:
         raise BadInput("stdin cannot hold both the list of rows and --from.")
+    initializer = Initializer(init, seed, init_scale)
 
     def edit(draft: Draft) -> ResetDetails:
         table = table_to_change(draft, pick)
@@ -72,7 +77,7 @@ def reset(
             batches = _given_ids(draft, spec, ids, pick)
         chosen = _sorted_distinct(batches, spec)
         if source is None:
-            readers = fresh_rows(spec, initial_rows(spec, init, seed), needed=chosen.rows > 0)
+            readers = initializer.rows(table, spec.rows, needed=chosen.rows > 0)
         else:
             readers = _rows_in(draft, source, table, chosen, pick)
         changes = _changes(chosen, readers, spec, run)

@@ -8,13 +8,10 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Keys, SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.ops.carried import note_moved_rows
-from embtool.ops.settings import initial_slots
+from embtool.ops.change.new_rows import Initializer, append_rows, extended
 from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
-from embtool.rows.initializers import initial_rows
-from embtool.rows.readers import ConstantRows, RowReader
-from embtool.rows.sorting.reorder import ExtendedRows
 from embtool.storage.inputs import PathLike
-from embtool.tables.table import PARAMETERS, Table
+from embtool.tables.table import Table
 from embtool.tableset import Commit, Draft
 
 
@@ -35,37 +32,41 @@ def resize(
     pick: Pick = ALL,
     init: str = "normal",
     seed: int = 0,
+    init_scale: float | str | None = None,
     run: Run = DEFAULT_RUN,
 ) -> Commit[RowCounts]:
     """Give one table `rows` rows, by adding rows at its end or, with `run.force`, dropping them.
 
-    New rows are those that `create` gives for `init` and `seed`, with initial slots. A table with
-    keys loses those of its dropped rows, and grows only through `remap`.
+    New rows are those that `create` gives for `init`, `seed` and `init_scale`, with initial slots.
+    `init_scale="table"` is the table's own spread. A table with keys loses those of its dropped
+    rows, and grows only through `remap`.
     """
+    initializer = Initializer(init, seed, init_scale)
 
     def edit(draft: Draft) -> RowCounts:
         table = table_to_change(draft, pick)
         old, where = table.spec, f"{draft.root}: table {table.spec.name!r}"
-        new = replace(old, rows=rows)
-        new.check_shape()
+        replace(old, rows=rows).check_shape()
         if rows < old.rows and not run.force:
             raise BadInput(
                 f"{where} has {old.rows:,} rows, so this drops the last {old.rows - rows:,}. "
                 "Pass --force to shrink it."
             )
         if rows > old.rows and table.keys:
-            raise BadInput(f"{where} has keys, so its new rows need some. Use remap --new-keys.")
-        fresh = fresh_rows(new, initial_rows(new, init, seed), needed=rows > old.rows)
-        if rows != old.rows:
-            readers = {key: ExtendedRows(item, fresh[key]) for key, item in table.readers.items()}
+            raise BadInput(f"{where} has keys, so its new rows need some. Use remap --add-keys.")
+        fresh = initializer.rows(table, rows, needed=rows > old.rows)
+        # If most rows are new, host files cost little more than a delta, and are faster to read.
+        if old.rows < rows < 2 * old.rows:
+            append_rows(draft, old.name, fresh)
+        elif rows != old.rows:
             keys = _first_keys(table.keys, rows) if table.keys else None
             note_moved_rows(draft, [old])
-            draft.write_tables([replace(table.with_readers(readers), keys=keys)])
-            if not table.keys:
-                log.warning(
-                    f"{where}: if its ids are hashes modulo the row count, going from {old.rows:,} "
-                    f"to {rows:,} rows moves nearly every hashed id to another row"
-                )
+            draft.write_tables([replace(extended(table, fresh), keys=keys)])
+        if rows != old.rows and not table.keys:
+            log.warning(
+                f"{where}: if its ids are hashes modulo the row count, going from {old.rows:,} "
+                f"to {rows:,} rows moves nearly every hashed id to another row"
+            )
         return row_counts(old, rows, kept=min(rows, old.rows))
 
     return set_to_change(path).commit(run, "resize", edit)
@@ -76,21 +77,6 @@ def table_to_change(draft: Draft, pick: Pick) -> SourceTable:
     if len(names) != 1:
         raise BadInput(f"{draft.root}: pick exactly one table with --table: {listed(names)}.")
     return draft.table(names[0])
-
-
-def fresh_rows(table: Table, parameters: RowReader, *, needed: bool) -> dict[str, RowReader]:
-    """Make readers of every array's untrained values. `needed` is whether any row is new."""
-    values = initial_slots(table)
-    if needed and (others := [slot for slot in table.slots if slot not in values]):
-        log.warning(
-            f"table {table.name!r}: no known optimizer says how {listed(others)} starts, "
-            "so new rows get 0 there"
-        )
-    slots = {
-        slot: ConstantRows(table.rows, table.arrays[slot], values.get(slot, 0))
-        for slot in table.slots
-    }
-    return {PARAMETERS: parameters, **slots}
 
 
 def row_counts(old: Table, rows: int, kept: int) -> RowCounts:

@@ -23,20 +23,25 @@ def create(
     settings: Mapping[str, object] | None = None,
     init: str = "normal",
     seed: int = 0,
+    init_scale: float | None = None,
     dtype: str = "float32",
     target: Target = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Commit[MovedTables]:
     """Add tables, each given as `NAME:ROWS:DIM`, to the set at `path`, making it if need be.
 
-    A seed gives a table of the same name the same rows in any layout.
+    A seed gives a table of the same name the same rows in any layout. `init_scale` is their
+    spread, by default `1/sqrt(dim)`.
     """
     table_set = set_to_change(path)
     specs = [parse_shape(text, dtype) for text in ([tables] if isinstance(tables, str) else tables)]
     if not specs or len({spec.name for spec in specs}) < len(specs):
         raise BadInput("create needs one or more tables, each with a name of its own.")
     given = with_config_read(settings or {})
-    seeded = (SourceTable(spec, {PARAMETERS: initial_rows(spec, init, seed)}) for spec in specs)
+    seeded = (
+        SourceTable(spec, {PARAMETERS: initial_rows(spec, init, seed, init_scale)})
+        for spec in specs
+    )
     new = by_name(configured(table, optimizer, given) for table in seeded)
     source = Source("the new tables", "new", (), new)
 

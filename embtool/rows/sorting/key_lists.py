@@ -78,6 +78,10 @@ class KeyText:
     def append(self, keys: Sequence[str]) -> None:
         self._append_encoded(list(map(str.encode, keys)))
 
+    def extend(self, keys: "KeyText") -> None:
+        for batch in keys.batches():
+            self.append(batch)
+
     def _append_encoded(self, keys: list[bytes]) -> None:
         sizes = np.fromiter(map(len, keys), np.int64)
         self._ends.append(self._text.append(b"".join(keys)) + sizes.cumsum())
@@ -160,6 +164,12 @@ class KeyList(KeyText):
             start += len(is_repeat)
         return kept.reader()
 
+    def without_repeats(self) -> "KeyList":
+        """Each key once, where it first comes."""
+        if not self.first_repeat():
+            return self
+        return KeyList(self.take_in_batches(self.first_occurrences()))
+
     def with_repeats_renamed(self) -> "KeyList":
         """The same keys, but a repeat has `#` and its id added, until no two are equal."""
         repeats = itertools.chain.from_iterable(self._repeats())
@@ -176,20 +186,24 @@ class KeyList(KeyText):
         return (chunk != NO_ROW for chunk in moves.origins().chunks(KEY_BATCH))
 
     def origins_in(self, old: "KeyList") -> tuple[RowReader, int]:
-        """Each key's id in `old`, or `NO_ROW`, and how many have one. Neither list has repeats."""
+        """Each key's id in `old`, or `NO_ROW`, and how many have one. `old` has no repeats."""
         moves, kept = Moves(len(self)), 0
         for bucket in self._entries.with_at_least(1):
-            both = np.concatenate([old._entries.read(bucket), self._entries.read(bucket)])
-            there, here = _equal_pairs(both)
-            moves.add(here, there)
-            kept += len(here)
+            theirs = old._entries.read(bucket)
+            both = np.concatenate([theirs, self._entries.read(bucket)])
+            order = np.lexsort((both["low"], both["high"]))
+            is_first = starts_of_runs(both["high"][order]) | starts_of_runs(both["low"][order])
+            firsts = order[is_first][is_first.cumsum() - 1]  # The earliest with each one's key.
+            found = (order >= len(theirs)) & (firsts < len(theirs))
+            moves.add(both["id"][order[found]], both["id"][firsts[found]])
+            kept += int(found.sum())
         return moves.origins(), kept
 
     def respaced_from(self, old: "KeyList") -> tuple[str, str] | None:
         """A key only in `old` and one only here that are equal once `unpadded`."""
         if not (self._has_padded_keys or old._has_padded_keys):
             return None
-        dropped, added = old._without(self), self._without(old)
+        dropped, added = old.without(self), self.without(old)
         trimmed = KeyList(in_batches(map(unpadded, itertools.chain(dropped, added))))
         for bucket in trimmed._entries.with_at_least(2):
             earlier, later = _equal_pairs(trimmed._entries.read(bucket))
@@ -199,7 +213,7 @@ class KeyList(KeyText):
                 return dropped.key_at(earlier[pair]), added.key_at(later[pair] - len(dropped))
         return None
 
-    def _without(self, other: "KeyList") -> KeyText:
+    def without(self, other: "KeyList") -> KeyText:
         """The keys that `other` lacks."""
         origins, _ = self.origins_in(other)
         masks = ((chunk == NO_ROW).tolist() for chunk in origins.chunks(KEY_BATCH))

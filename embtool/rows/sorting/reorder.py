@@ -62,7 +62,7 @@ class Moves:
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
-        self._span = ceil_div(rows, BUCKETS)
+        self._span = max(1, ceil_div(rows, BUCKETS))
         self._pairs = Buckets(_PAIR)
 
     def add(self, new: np.ndarray, old: np.ndarray) -> None:
