@@ -138,7 +138,7 @@ _COMMIT = ("dry_run", "wait", "if_version", "once")
 PickTables = Annotated[Pick, Flags(*_TABLES)]
 PickForKeys = Annotated[Pick, Flags(*_TABLES, *_TEXT, "repeated_keys")]
 PickForGradients = Annotated[
-    Pick, Flags(*_TABLES, "separator", "header", "id_column", "value_columns", *_TEXT)
+    Pick, Flags(*_TABLES, "separator", "header", "id_column", "key_column", "value_columns", *_TEXT)
 ]
 PickFromSource = Annotated[Pick, Flags(*_TABLES, *_HINTS, *_RECORDS)]
 PickAndRename = Annotated[Pick, Flags(*_TABLES, "rename", *_HINTS, *_RECORDS)]

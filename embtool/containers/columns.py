@@ -100,6 +100,14 @@ class Columns:
             "name the one that holds the ids with --id-column."
         )
 
+    def required_key(self) -> int:
+        """Take the column of keys, for records that must have one."""
+        if self._options.key_column is not None:
+            return self._chosen[self._options.key_column]
+        if (found := self.named(KEY_NAMES, "keys")) is None:
+            raise BadInput(f"{self._where} has no column 'key'. Name it with --key-column.")
+        return found
+
     def labels(self) -> tuple[int | None, int | None]:
         """Take the columns of a table's ids and keys. It may have either, both or neither."""
         options = self._options

@@ -1,5 +1,6 @@
 """Opening gradients, whatever holds them. A file's form is told by its content."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from embtool.containers.arrays import arrays_in_memory
 from embtool.containers.detect import Container, check_exists, open_container
 from embtool.containers.kinds import RECORDS, Kind
-from embtool.containers.options import NO_OPTIONS, RecordOptions
+from embtool.containers.options import RecordOptions
 from embtool.containers.part_names import glob_for
 from embtool.engine.group import ALONE
 from embtool.errors import log
@@ -24,19 +25,20 @@ from embtool.tables.dtypes import is_number, raw_bytes
 Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]
 
 
-def read_steps(
+def read_inputs(
     inputs: Iterable[Gradients],
     targets: GradientTargets,
-    options: RecordOptions = NO_OPTIONS,
-    note_inputs: Callable[[Iterable[Location]], None] = lambda _: None,
-) -> Iterator[InputStep]:
+    options: RecordOptions,
+    note_inputs: Callable[[Iterable[Location]], None],
+) -> Iterator[Iterator[InputStep]]:
     """The steps of each file, or of each mapping with a file's keys, in the order given.
 
     note_inputs: is told of the pinned files that are read.
     """
     if isinstance(inputs, Sequence):
         _check_files([locate(item) for item in inputs if not isinstance(item, Mapping)])
-    for number, item in enumerate(inputs, 1):
+
+    def steps_of(number: int, item: Gradients) -> Iterator[InputStep]:
         if isinstance(item, Mapping):
             where = f"gradients {number}"
             fingerprint = _digest(item) if targets.group.size > 1 else where
@@ -46,6 +48,8 @@ def read_steps(
             with open_container(item, options) as container:
                 note_inputs(container.inputs)
                 yield from _file_steps(container, targets)
+
+    return itertools.starmap(steps_of, enumerate(inputs, 1))
 
 
 def _check_files(files: Sequence[Location]) -> None:
@@ -78,14 +82,14 @@ def _array_steps(container: Container, targets: GradientTargets) -> Iterator[Ste
 
 
 def _record_steps(container: Container, targets: GradientTargets) -> Iterator[Step]:
-    from embtool.gradients.records import EXPECTED, record_steps
+    from embtool.gradients.records import EXPECTED, steps_of_parts
 
     if container.content not in RECORDS:
         raise container.refusal("gradients: arrays, CSV, JSON Lines, Parquet or Arrow")
     records = container.records(EXPECTED)
     # Arrow streams that follow one another are as many files, and so at least as many steps.
-    for some in records.each() if container.kind is Kind.ARROW_STREAM else [records]:
-        yield from record_steps(some, targets)
+    parts = records.each() if container.kind is Kind.ARROW_STREAM else [records]
+    yield from steps_of_parts(parts, targets)
 
 
 def _digest(arrays: Mapping[str, ArrayLike]) -> str:

@@ -3,25 +3,36 @@
 import difflib
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from embtool.containers.cells import MIXED, as_mask
-from embtool.containers.columns import GRADIENT_NAMES, ID_NAMES, Columns, ColumnType, Values
+from embtool.containers.cells import MIXED, Cells, as_mask
+from embtool.containers.columns import (
+    GRADIENT_NAMES,
+    ID_NAMES,
+    KEY_NAMES,
+    Columns,
+    ColumnType,
+    Values,
+)
 from embtool.containers.dialect import Expected
+from embtool.containers.held_batches import HeldBatches
 from embtool.containers.records import Batch, Records
 from embtool.containers.spelling import column_name, is_integer
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.gradients.bags import Bags
+from embtool.gradients.keys import MatchedKeys, Vocabularies, each_once
 from embtool.gradients.steps import GradientTargets, Sparse, Step, checked_gradients
+from embtool.rows.sorting.key_lists import KeyList
 from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import PARAMETERS, Table
 
 WEIGHT_NAMES = ("weights", "weight")
-EXPECTED = Expected((*ID_NAMES, "step", "table"), has_ids=True)
+EXPECTED = Expected((*ID_NAMES, "key", "step", "table"), has_ids=True)
 _PARTITION = re.compile(r"(?<![^/])(step|table)=([^/]*)/")  # As Hive and Spark name directories.
 _NO_STEP = np.iinfo(np.int64).min
 
@@ -53,6 +64,68 @@ def are_sparse_rows(records: Records, widths: Collection[int]) -> bool:
 
 def record_steps(records: Records, targets: GradientTargets) -> Iterator[Step]:
     """Neighbours with the same `step` are one step. Without the field, so are all the records."""
+    return steps_of_parts([records], targets)
+
+
+def steps_of_parts(parts: Iterable[Records], targets: GradientTargets) -> Iterator[Step]:
+    """The steps of each of a file's parts in turn. Its keys are all matched before the first."""
+    parts = iter(parts)
+    first = next(parts)
+    parts = itertools.chain([first], parts)
+    if targets.keys and _names_keys(first):
+        yield from _keyed_steps(parts, targets, targets.keys)
+        return
+    if targets.keys and targets.keys.adds:
+        log.warning(f"{first.name} names rows by id, so --unknown-keys does not apply to it")
+    for records in parts:
+        yield from _steps(_with_fields(records, by_key=False), records.name, targets)
+
+
+def _names_keys(records: Records) -> bool:
+    """Whether it has a column of keys and none of ids."""
+    options, names = records.options, list(map(column_name, records.names))
+    if options.id_column is not None and options.key_column is not None:
+        raise BadInput("gradients name rows in one way: pass --id-column or --key-column.")
+    if options.id_column is not None or options.key_column is not None:
+        return options.key_column is not None
+    if {"index", "key"} <= set(names) and not set(ID_NAMES[:2]) & set(names):
+        raise BadInput(
+            f"{records.name}: either 'index' or 'key' may name the rows. "
+            "Pass --id-column index or --key-column key."
+        )
+    has_ids = set(ID_NAMES) & set(names) or any("id" in name.split("_") for name in names)
+    return not has_ids and not set(KEY_NAMES).isdisjoint(names)
+
+
+def _keyed_steps(
+    parts: Iterable[Records], targets: GradientTargets, vocabularies: Vocabularies
+) -> Iterator[Step]:
+    """The records wait in scratch, so that one pass over a table's keys serves them all."""
+    held, named = HeldBatches(), defaultdict[str, KeyList](KeyList)
+    fields_by_part: list[tuple[str, list[_Fields]]] = []
+    for records in parts:
+        fields_by_part.append((records.name, each := []))
+        for batch, fields in _with_fields(records, by_key=True):
+            held.append(batch)
+            each.append(fields)
+            for table, chosen in fields.tables(batch, targets):
+                vocabularies.of(table.name)  # A table without keys is refused at once.
+                keys, _ = _labels(records, batch.take(chosen), fields.id, "key", table)
+                named[table.name].append(each_once(keys.strings()))
+    matched = {name: vocabularies.match(name, keys) for name, keys in named.items()}
+    batches = iter(held)
+    for name, each in fields_by_part:
+        part = zip(itertools.islice(batches, len(each)), each, strict=True)
+        yield from _steps(part, name, targets, matched.get)
+
+
+_Batches = Iterable[tuple[Batch, "_Fields"]]
+_Matches = Callable[[str], MatchedKeys | None]
+
+
+def _steps(
+    batches: _Batches, file: str, targets: GradientTargets, matches: _Matches = lambda _: None
+) -> Iterator[Step]:
     latest: dict[str, tuple[int, int]] = {}  # For each table, its last step and that one's number.
 
     def in_order(pieces: Iterable[_Piece], number: int) -> Iterator[Sparse]:
@@ -68,15 +141,15 @@ def record_steps(records: Records, targets: GradientTargets) -> Iterator[Step]:
             latest[name] = piece.step, number
             yield piece.gradients
 
-    by_step = itertools.groupby(_pieces(records, targets), lambda piece: piece.step)
+    by_step = itertools.groupby(_pieces(batches, targets, matches), lambda piece: piece.step)
     for number, (_, pieces) in enumerate(by_step):
         yield in_order(pieces, number)
     if not latest:
-        raise targets.no_gradients_error(records.name)
+        raise targets.no_gradients_error(file)
 
 
-def _pieces(records: Records, targets: GradientTargets) -> Iterator[_Piece]:
-    fields = _Fields(records)
+def _with_fields(records: Records, *, by_key: bool) -> _Batches:
+    fields = _Fields(records, by_key)
     partitions: dict[str, str] = {}
     for batch in records.batches():
         for name, value in _PARTITION.findall(batch.file):
@@ -87,10 +160,15 @@ def _pieces(records: Records, targets: GradientTargets) -> Iterator[_Piece]:
                     f"that is not read. Give each {name}'s directory by itself."
                 )
         if fields.count != len(records.names):  # JSON may bring new ones.
-            fields = _Fields(records)
+            fields = _Fields(records, by_key)
+        yield batch, fields
+
+
+def _pieces(batches: _Batches, targets: GradientTargets, matches: _Matches) -> Iterator[_Piece]:
+    for batch, fields in batches:
         steps = fields.steps(batch)
         tables = [
-            _TableRecords(batch, chosen, fields, table)
+            _TableRecords(batch, chosen, fields, table, matches(table.name))
             for table, chosen in fields.tables(batch, targets)
         ]
         for start, stop in spans(starts_of_runs(steps)):
@@ -99,9 +177,9 @@ def _pieces(records: Records, targets: GradientTargets) -> Iterator[_Piece]:
 
 
 class _Fields:
-    """The positions of the columns that gradients may have."""
+    """The positions of the columns that gradients may have. `id` may be that of the keys."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: Records, by_key: bool) -> None:
         columns, where = Columns(records), records.name
         self.records, self.count = records, len(records.names)
         self.step = columns.named(("step",), "steps")
@@ -110,7 +188,7 @@ class _Fields:
         is_chosen = bool(records.options.value_columns)
         grad = None if is_chosen else columns.named(GRADIENT_NAMES, "gradients")
         columns.pandas_indexes()
-        self.id = columns.required_id()
+        self.id = columns.required_key() if by_key else columns.required_id()
         if grad is None and not is_chosen and (not columns.left or PARAMETERS in columns.names):
             raise BadInput(
                 f"{where} has no column 'grad', nor a column for each dimension. If the gradients "
@@ -161,10 +239,17 @@ class _Fields:
 class _TableRecords:
     """The checked bags and gradients of one table's records in a batch."""
 
-    def __init__(self, whole: Batch, chosen: np.ndarray, fields: _Fields, table: Table) -> None:
+    def __init__(
+        self,
+        whole: Batch,
+        chosen: np.ndarray,
+        fields: _Fields,
+        table: Table,
+        keys: MatchedKeys | None,
+    ) -> None:
         self._table, self._indices = table, np.flatnonzero(chosen)
         self._batch = batch = whole if chosen.all() else whole.take(chosen)
-        self._bags = read_bags(fields.records, batch, fields.id, fields.weights, table)
+        self._bags = read_bags(fields.records, batch, fields.id, fields.weights, table, keys)
         self._gradients = self._read_gradients(fields.values)
         sizes = np.diff(self._bags.edges)
         if (bad := (sizes > 0) & ~np.isfinite(self._gradients).all(axis=1)).any():
@@ -206,13 +291,20 @@ class _TableRecords:
             yield _Piece(step, piece, first)
 
 
-def read_bags(records: Records, batch: Batch, ids: int, weights: int | None, table: Table) -> Bags:
-    """The bags in these columns. A lone id is a bag of one, and absent weights are 1."""
+def read_bags(
+    records: Records,
+    batch: Batch,
+    ids: int,
+    weights: int | None,
+    table: Table,
+    keys: MatchedKeys | None = None,
+) -> Bags:
+    """The bags in these columns. A lone id is a bag of one, and absent weights are 1.
+
+    With `keys`, the column `ids` holds keys.
+    """
     prefix = f"table {table.name!r}:"
-    _check_present(batch, ids, "id", table)
-    cells, sizes = batch.cells(ids, f"{prefix} id"), np.ones(len(batch), np.int64)
-    if records.separator is None or records.types[ids] is ColumnType.LIST:
-        cells, sizes = cells.lists()
+    cells, sizes = _labels(records, batch, ids, "key" if keys else "id", table)
     gains = None
     if weights is not None:
         given = as_mask(batch[weights].is_valid())
@@ -227,7 +319,25 @@ def read_bags(records: Records, batch: Batch, ids: int, weights: int | None, tab
         gains = np.ones(sizes.sum())
         gains[given.repeat(sizes)] = items.floats()
     where = f"{batch.where(0)} to {batch.numbers[-1]}"
-    return Bags.checked(cells.ids(table), np.append(0, sizes.cumsum()), gains, table, where)
+    if keys:
+        table = replace(table, rows=keys.rows)
+        found = keys.next_ids(
+            cells.strings(), lambda at, cause: cells.error(at, f"table {table.name!r} {cause}")
+        )
+    else:
+        found = cells.ids(table)
+    return Bags.checked(found, np.append(0, sizes.cumsum()), gains, table, where)
+
+
+def _labels(
+    records: Records, batch: Batch, position: int, field: str, table: Table
+) -> tuple[Cells, np.ndarray]:
+    """The ids or keys of all bags, and how many each has. In CSV, a cell is always one key."""
+    _check_present(batch, position, field, table)
+    cells = batch.cells(position, f"table {table.name!r}: {field}")
+    if records.separator is None or (field == "id" and records.types[position] is ColumnType.LIST):
+        return cells.lists()
+    return cells, np.ones(len(batch), np.int64)
 
 
 def _check_present(batch: Batch, position: int, field: str, table: Table) -> None:

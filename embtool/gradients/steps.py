@@ -7,6 +7,7 @@ import numpy as np
 
 from embtool.engine.group import ALONE, Group
 from embtool.errors import BadInput, listed, unknown
+from embtool.gradients.keys import Vocabularies
 from embtool.rows.readers import RowReader
 from embtool.tables.dtypes import per_row
 from embtool.tables.table import Table
@@ -62,6 +63,7 @@ class GradientTargets:
     combiner: how bags were pooled, if not as each table records.
     group: its workers each read a share of a step's gradients.
     default: the table for gradients that name none, if several were picked.
+    keys: of the tables, if records may name rows by key.
     """
 
     tables: Mapping[str, Table]
@@ -70,6 +72,7 @@ class GradientTargets:
     combiner: str | None = None
     group: Group = ALONE
     default: str | None = None
+    keys: Vocabularies | None = None
 
     def share(self, count: int) -> range:
         """Which of `count` gradient rows this process reads. A `ps` reads none."""

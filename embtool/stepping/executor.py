@@ -18,8 +18,18 @@ class Executor:
     def __init__(self, tables: EditedTables, overrides: Mapping[str, object], device: str) -> None:
         self.device = pick_device(device)
         self._tables = tables
+        self._overrides = overrides
+        self._steppers: dict[str, Stepper] = {}
+
+    def _stepper(self, name: str) -> Stepper:
         # On first use, since a table that gets no gradients needs no optimizer.
-        self._stepper = functools.cache(lambda name: Stepper(tables, name, overrides, self.device))
+        if name not in self._steppers:
+            self._steppers[name] = Stepper(self._tables, name, self._overrides, self.device)
+        return self._steppers[name]
+
+    def forget(self, name: str) -> None:
+        """Call this once a table has grown."""
+        self._steppers.pop(name, None)
 
     def profile(self, name: str) -> Profile:
         return self._stepper(name).profile

@@ -1,7 +1,7 @@
 """Gradients in a group: workers read their shares, and send each row to its shard's owner."""
 
 import enum
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -42,14 +42,14 @@ class Router:
         self,
         group: Group,
         layout: Layout,
-        specs: Iterable[Table],
+        specs: Mapping[str, Table],
         is_lazy: Callable[[str], bool],
         report: Callable[[int], None],
     ) -> None:
         self._group = group
         self._layout = layout
-        self._specs = list(specs)
-        self._numbers = {spec.name: number for number, spec in enumerate(self._specs)}
+        self._specs, self._names = specs, list(specs)
+        self._numbers = {name: number for number, name in enumerate(specs)}
         self._is_lazy = is_lazy
         self._report = report
         self._rows_read = 0  # By this process.
@@ -112,7 +112,7 @@ class Router:
         if not self._is_lazy(item.table):
             return [_packed(number, item, slice(None))] * group.size
         owners = group.servers or group.size
-        shards, _ = self._layout.placement(self._specs[number]).locate(item.ids)
+        shards, _ = self._layout.placement(self._specs[item.table]).locate(item.ids)
         ranks = group.size - owners + shards * owners // self._layout.shards
         order = np.argsort(ranks, kind="stable")
         parts = np.split(order, np.searchsorted(ranks[order], np.arange(1, group.size)))
@@ -121,7 +121,7 @@ class Router:
     def _unpacked(self, parcel: np.ndarray) -> Sparse:
         number, rows, bytes_read = parcel[: _HEADER.itemsize].view(_HEADER)[0].item()
         self._count_bytes(bytes_read)
-        spec = self._specs[number]
+        spec = self._specs[self._names[number]]
         ids, values = np.split(parcel[_HEADER.itemsize :], [8 * rows])
         gradients = values.view(table_dtype(spec)).reshape(rows, spec.dim)
         return Sparse(spec.name, ids.view(np.int64), gradients)

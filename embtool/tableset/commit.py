@@ -159,9 +159,7 @@ def _edit_and_publish(
 
 def _note_new_format(draft: Draft, manifest: Manifest, moves: str) -> None:
     if manifest.format > draft.base.format:
-        what = (
-            "its many --once keys" if manifest.history.once_files else "rows added at little cost"
-        )
+        what = "its many --once keys" if manifest.history.once_files else "its added rows"
         log.warning(
             f"{draft.root} {moves} to format {manifest.format}, for {what}. An embtool that reads "
             f"only format {draft.base.format} refuses such a set; reshard to a new path makes a "

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from embtool.rows.sorting.key_lists import KeyText, decode_batches
+from embtool.rows.readers import RowReader
+from embtool.rows.sorting.key_lists import KeyText
+from embtool.rows.sorting.stored_keys import StoredKeys
 from embtool.tables.table import BYTE, ID
 from embtool.tableset.checksums import Dataset
 from embtool.tableset.deltas import merge_start
@@ -27,15 +29,17 @@ def append_keys(
 ) -> tuple[KeyFile, ...]:
     """A table's files of keys once it has these too. They merge as deltas do, to stay few."""
     kept = stored[: merge_start([*(file.rows for file in stored), len(added)])]
-    merged = KeyText(read_keys(files, table, stored[len(kept) :]))
+    merged = KeyText(read_keys(files, table, stored[len(kept) :])())
     merged.extend(added)
     return (*kept, write_keys(files, merged))
 
 
-def read_keys(files: SetFiles, table: str, stored: Sequence[KeyFile]) -> Iterator[list[str]]:
-    """Yield the keys in id order, in batches of bounded size."""
-    for file in stored:
-        ends, text = (
-            files.file(file.stem).rows(*entry, table) for entry in enumerate(key_datasets(file))
-        )
-        yield from decode_batches(ends, text)
+def read_keys(files: SetFiles, table: str, stored: Sequence[KeyFile]) -> StoredKeys:
+    def parts() -> Iterator[tuple[RowReader, RowReader]]:
+        for file in stored:
+            ends, text = (
+                files.file(file.stem).rows(*entry, table) for entry in enumerate(key_datasets(file))
+            )
+            yield ends, text
+
+    return StoredKeys(parts)

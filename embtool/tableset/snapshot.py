@@ -1,6 +1,5 @@
 """One version of a set, opened for reading. Readers take no lock and write nothing."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -76,7 +75,7 @@ class Snapshot:
             readers[array] = base if is_whole else OverlaidRows(base, deltas, array, rows, where)
         if not stored.keys:
             return SourceTable(stored.spec, readers)
-        keys = functools.partial(read_keys, self.files, name, stored.keys)
+        keys = read_keys(self.files, name, stored.keys)
         return SourceTable(stored.spec, readers, keys)
 
     def sheets(self) -> Iterator[Sheet]:

@@ -2,6 +2,7 @@ import os
 import sys
 from typing import Annotated
 
+from embtool.cli.commands.resize import InitOption, ScaleOption, SeedOption
 from embtool.cli.declarations import Declaration, Section, Sharing, set_argument, usage
 from embtool.cli.flags import Committing, PickForGradients, SetArgument, SettingsOption, pairs
 from embtool.cli.output.replies import Reply, commit_reply, named_tables
@@ -27,12 +28,19 @@ def command(
         str | None, usage("--combiner C", "How bags were pooled: sum, mean or sqrtn.")
     ] = None,
     device: Annotated[str, usage("--device D", "auto, cpu, gpu or tpu.")] = "auto",
+    unknown_keys: Annotated[
+        str, usage("--unknown-keys WHAT", "error, or add: give them new rows.")
+    ] = "error",
+    init: InitOption = "normal",
+    seed: SeedOption = 0,
+    init_scale: ScaleOption = None,
 ) -> Reply:
     """Apply optimizer steps, all in one commit.
 
     embtool update ads.emb grads.npz --lr 0.01
     embtool update ads.emb bags.npz --combiner mean --set clip_gradient_max=1
     zcat steps.jsonl.gz | embtool update ads.emb - --once day-7
+    embtool update ads.emb by-key.parquet --unknown-keys add
     """
     if device == "cpu" and "jax" not in sys.modules:
         os.environ["JAX_PLATFORMS"] = "cpu"  # Or JAX would claim the accelerators too.
@@ -44,14 +52,20 @@ def command(
         settings=pairs(settings, "--set"),
         combiner=combiner,
         device=device,
+        unknown_keys=unknown_keys,
+        init=init,
+        seed=seed,
+        init_scale=init_scale,
         run=run,
     )
 
     def summary() -> str:
         details = result.details
+        added = details.get("keys_added")
         return (
             f"{counted(details['steps'], 'step')} on {named_tables(details['tables'])}, "
             f"{counted(details['gradient_rows'], 'gradient row')}, "
+            f"{'' if added is None else counted(added, 'new key') + ', '}"
             f"on the {details['device'].upper()}"
         )
 

@@ -95,11 +95,13 @@ def _dequantized(group: Mapping[str, StoredArray], where: str) -> dict[str, Stor
     if len(levels.shape) != 2 or scales.shape != levels.shape[:1] or not is_float(scales.dtype):
         raise BadInput(f"{where} is {levels}, so {ROW_SCALES} must be a float a row, not {scales}.")
     log.warning(f"{where} was rounded to int8; it is read as float32, times its {ROW_SCALES}")
-    values = _ScaledRows(levels.rows(1), scales.rows(1))
+    values = ScaledRows(levels.rows(1), scales.rows(1))
     return rest | {PARAMETERS: StoredArray(levels.shape, values.row_type.dtype, lambda _: values)}
 
 
-class _ScaledRows(RowReader):
+class ScaledRows(RowReader):
+    """int8 levels times the scale of each row, in float32."""
+
     def __init__(self, levels: RowReader, scales: RowReader) -> None:
         super().__init__(levels.rows, RowType(np.dtype(np.float32), levels.row_type.shape))
         self.costs = levels.costs
