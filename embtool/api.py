@@ -25,6 +25,8 @@ from embtool.fdo.statistics.scans import Trial as Trial
 from embtool.layout.layout import Layout as Layout
 from embtool.layout.layout import Limits as Limits
 from embtool.layout.layout import Stack as Stack
+from embtool.layout.memory import Estimates as Estimates
+from embtool.layout.memory import StackDemand as StackDemand
 from embtool.layout.target import Target as Target
 from embtool.ops.change.axpy.axpy import axpy as axpy
 from embtool.ops.change.configure import configure as configure

@@ -332,10 +332,12 @@ def read_bags(
 def _labels(
     records: Records, batch: Batch, position: int, field: str, table: Table
 ) -> tuple[Cells, np.ndarray]:
-    """The ids or keys of all bags, and how many each has. In CSV, a cell is always one key."""
+    """The ids or keys of all bags, and how many each has. A string is always one key."""
     _check_present(batch, position, field, table)
     cells = batch.cells(position, f"table {table.name!r}: {field}")
-    if records.separator is None or (field == "id" and records.types[position] is ColumnType.LIST):
+    if field == "key":
+        return replace(cells, mark=None).lists()
+    if records.separator is None or records.types[position] is ColumnType.LIST:
         return cells.lists()
     return cells, np.ones(len(batch), np.int64)
 

@@ -246,9 +246,9 @@ def test_stale_keys_are_found_and_evicted(cli, pipe):
     kept = arrays_of("ads.emb")["parameters"][[1, 5]]
     stale = cli("find ads.emb --unchanged last-month.h5 --print keys").out.splitlines()
     assert stale == [f"k{id}" for id in reversed(range(ROWS)) if id not in (300, 296)]
-    pipe("find ads.emb --changed last-month.h5 --print keys", "remap ads.emb --new-keys -")
-    assert keys_of("ads.emb") == ["k300", "k296"]
-    assert_same_bits(arrays_of("ads.emb")["parameters"], kept)
+    pipe("find ads.emb --unchanged last-month.h5 --print keys", "remap ads.emb --drop-keys -")
+    assert keys_of("ads.emb") == ["new", "k300", "k296"]
+    assert_same_bits(arrays_of("ads.emb")["parameters"][1:], kept)
 
 
 def test_odd_keys_survive_the_way_through_a_key_file(cli, pipe):

@@ -5,7 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import arrays_of, assert_same_bits, files_under, random_rows, run_process
+import embtool
+from tests.support import (
+    FIXTURES,
+    arrays_of,
+    assert_same_bits,
+    files_under,
+    in_group,
+    random_rows,
+    run_process,
+)
+from tests.support.keys import keys_of, write_keys
 
 
 def step(cli, ids, table="ads"):
@@ -110,3 +120,53 @@ def test_an_increment_needs_no_place_for_keys(cli):
     assert not cli("store t.emb d.npz --since 1").err
     cli("load s.emb d.npz")
     assert cli.json("lookup s.emb --key b")["parameters"] == [[5, 7]]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"), [("h5", ""), ("npz", "--dtype int8"), ("safetensors", "--dtype int8")]
+)
+def test_an_increment_follows_the_vocabulary(cli, suffix, options):
+    keys = [f"k{id}" for id in range(1000)]
+    write_keys("old", keys)
+    cli("create t.emb ads:1000:4 --optimizer adagrad")
+    cli("remap t.emb --old-keys old")
+    cli(f"store t.emb whole.h5 {options}")
+    cli("load s.emb whole.h5 --shards 3")
+    write_keys("new", ["first", *keys[1:5], *keys[6:500], "middle", *keys[500:-1], "k5"])
+    cli("remap t.emb --new-keys new")
+    step(cli, [700])
+    assert cli.json(f"store t.emb d.{suffix} --since 2 {options}")["rows_changed"] == 3
+    if suffix == "npz":
+        with np.load("d.npz") as file:
+            assert file["ads/changed_ids"].tolist() == [0, 499, 700]
+            assert file["ads/added_ids"].tolist() == [0, 499]
+            assert file["ads/dropped_ids"].tolist() == [0, 999]
+            assert (file["ads/moved_from"].tolist(), file["ads/moved_ids"].tolist()) == ([5], [999])
+            assert file["ads/new_parameters"].dtype == np.int8
+        Path("bad.npz").write_bytes(Path("d.npz").read_bytes().replace(b"middle", b"muddle"))
+        cli.fails("load s.emb bad.npz", "damaged")
+    cli("load other.emb whole.h5")
+    write_keys("others", reversed(keys))
+    cli("remap other.emb --old-keys others --force")
+    cli.fails(f"load other.emb d.{suffix}", "keys are not its base")
+    cli(f"load s.emb d.{suffix} --dry-run")
+    cli(f"load s.emb d.{suffix}")
+    cli.fails(f"load s.emb d.{suffix}", "already applied")
+    cli(f"store t.emb now.h5 {options}")
+    assert_same_bits(arrays_of("s.emb"), arrays_of("now.h5"))
+    assert keys_of("s.emb") == keys_of("t.emb")
+
+
+def test_a_copy_without_keys_grows_and_gets_initial_slots(cli, trained):
+    cli("reshard t.emb@1 s.emb --shards 2")
+    cli("resize t.emb --rows 1010")
+    cli("store t.emb d.npz --since 1 --no-slots")
+    in_group(2, lambda group: embtool.load("s.emb", "d.npz", run=embtool.Run(group=group)))
+    cli("diff t.emb s.emb --no-slots")
+    assert (arrays_of("s.emb")["ms"] == 1).all()
+
+
+def test_an_increment_from_the_first_release_loads(cli):
+    cli(f"reshard {FIXTURES}/format-1.emb@3 s.emb --shards 1")
+    cli(f"load s.emb {FIXTURES}/increment-1.safetensors")
+    assert_same_bits(arrays_of("s.emb", "ads"), arrays_of(FIXTURES / "format-1.emb", "ads"))

@@ -265,6 +265,20 @@ class SetAgainstArrays(RuleBasedStateMachine):
         table.keys = keys
         self.record("remap", commit, wrote_rows=True)
 
+    @rule(seed=SEEDS, added=ROWS, dropped=st.sampled_from([0, 0, 2]), run=RUNS)
+    def add_and_drop_keys(self, seed, added, dropped, run):
+        name, table = self.some_table(seed)
+        if table.keys is None:
+            self.attach_keys(seed, run)
+        gone, new = table.keys[1 : 1 + dropped], self.new_keys(added)
+        write_keys(add := self.new_path(".txt"), [table.keys[0], *new])
+        write_keys(drop := self.new_path(".txt"), gone)
+        commit = embtool.remap(self.path, add_keys=add, drop_keys=drop, pick=picking(name), run=run)
+        kept = [row for row, key in enumerate(table.keys) if key not in gone]
+        self.move_rows(name, [*kept, *[None] * added])
+        table.keys = [*(table.keys[row] for row in kept), *new]
+        self.record("evict" if gone else "add keys", commit, wrote_rows=True)
+
     def move_rows(self, name, origins):
         """Row i takes row `origins[i]`. For None it gets initial slots, and parameters like no
         other row's, which then become the model's."""
@@ -355,7 +369,7 @@ class SetAgainstArrays(RuleBasedStateMachine):
             embtool.store(self.path, other, run=run)
         assert embtool.diff(self.path, other, run=run).equal
         assert embtool.verify(other, run=run).fingerprint == embtool.verify(self.path).fingerprint
-        if suffix in (".safetensors", ".shards"):  # These have no place for keys.
+        if suffix == ".shards":  # These have no place for keys.
             self.tables = {name: replace(item, keys=None) for name, item in self.tables.items()}
         self.begin_history()
         self.record("reopen", embtool.load(self.path, other, run=run), wrote_rows=True)
