@@ -12,7 +12,8 @@ from embtool import tableset
 from tests.support import ROOT, child_environment
 
 LAYERS = [
-    *("version", "errors", "units", "tables", "layout", "kernels", "storage", "rows", "engine"),
+    *("version", "errors", "units", "reprs"),
+    *("tables", "layout", "kernels", "storage", "rows", "engine"),
     *("containers", "tableset", "formats", "fdo", "cluster", "gradients", "stepping", "ops", "cli"),
 ]
 LEVEL = {package: level for level, package in enumerate(LAYERS)}
