@@ -90,12 +90,7 @@ def test_fixtures_load_to_what_tensorflow_held(cli, flavour):
 def test_a_set_gives_back_the_variables_that_tensorflow_saved(cli, flavour):
     cli(f"load t.emb {flavour} {flags(flavour)}")
     cli("store t.emb back --format tf")
-    back, saved = stored_bytes("back"), stored_bytes(f"{flavour}/ckpt")
-    for key in [key for key in saved if flavour == "v3" and "accumulators" in key]:
-        for new, old in zip(back.pop(key), saved.pop(key), strict=True):
-            values = np.frombuffer(old[-1], "f4")  # TensorFlow pads even these with zeros.
-            assert (*new[:3], new[-1]) == (*old[:3], np.where(values, values, 0.1).tobytes())
-    assert back == saved
+    assert stored_bytes("back") == stored_bytes(f"{flavour}/ckpt")
 
 
 @pytest.mark.parametrize("flavour", ["v1", "v2", "v3", "maxshard"])

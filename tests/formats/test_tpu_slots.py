@@ -11,6 +11,7 @@ from embtool.engine.source import SourceTable
 from embtool.ops.move.like.slots import slots_for
 from embtool.rows.readers import MemoryRows
 from embtool.tables.table import Optimizer
+from embtool.formats.checkpoints import tpu_slots
 from tests.support import arrays_of, assert_same_bits, random_rows
 
 ROWS, DIM = 11, 12
@@ -49,6 +50,23 @@ def test_an_optimizer_with_an_epsilon_keeps_the_zeros(cli):
     found = arrays_of("out")
     assert_same_bits(found["accumulators"], expected * (expected > 1e-16))
     assert not found["momenta"].any()
+
+
+@pytest.mark.parametrize("how", [f"--format orbax {SLICE}", "--format tf"])
+def test_a_trainers_own_zeros_keep_their_bits(cli, monkeypatch, how):
+    cli(f"create t.emb t:{ROWS}:{DIM} --optimizer adagrad --set initial_accumulators=0")
+    with monkeypatch.context() as patch:  # As a trainer would save them.
+        patch.setattr(tpu_slots, "_LEAST", 0)
+        cli(f"store t.emb saved/ {how}")
+    assert not arrays_of("saved")["accumulators"].any()
+    assert "stay as they were saved" in cli("reshard saved new/ --topology v6e-4").err
+    cli("load own.emb saved")
+    cli(f"store own.emb back/ {how}")
+    for output in ("new", "back"):
+        cli(f"diff t.emb {output} --source-layout div")
+    cli("load own.emb t.emb --replace")
+    assert "raised to 1e-16" in cli(f"store own.emb replaced/ {how}").err
+    assert arrays_of("replaced")["accumulators"].all()
 
 
 def test_no_padding_is_zero(cli):

@@ -32,8 +32,24 @@ def check_stackable(table: Table) -> None:
             )
 
 
-def without_zero_accumulators(table: SourceTable) -> SourceTable:
-    """Raise them, with a warning at the first, since a gradient of zero would step them to NaN."""
+def is_of_tpu_trainer(table: Table) -> bool:
+    """Whether it was read from a SparseCore stack, or from TensorFlow's own slot variables."""
+    origin = table.origin
+    match origin.get("format"):
+        case "orbax":
+            return "home" in origin
+        case "keras":
+            return not origin["keys"]
+        case "tf":
+            return not origin.get("under_optimizer") and not origin.get("stems")
+    return False
+
+
+def without_zero_accumulators(table: SourceTable, *, is_new: bool = False) -> SourceTable:
+    """Raise them, with a warning at the first, since a gradient of zero would step them to NaN.
+
+    A TPU trainer's own table keeps its bits and gets only a warning, unless its values are new.
+    """
     spec, reader = table.spec, table.readers.get(_ACCUMULATORS)
     if reader is None or not is_float(reader.row_type.dtype) or not _divides(spec):
         return table
@@ -41,12 +57,13 @@ def without_zero_accumulators(table: SourceTable) -> SourceTable:
     least = np.finfo(dtype).smallest_subnormal if dtype == np.float16 else _LEAST
     # A TPU computes in float32, and takes its subnormal numbers for zero.
     zero = np.finfo(np.float32).smallest_normal
+    is_kept = is_of_tpu_trainer(spec) and not is_new
+    outcome = "stay as they were saved, though" if is_kept else f"are raised to {least:.0e}, since"
 
     @functools.cache
     def warn() -> None:
         log.warning(
-            f"table {spec.name!r}: its accumulators of zero are raised to {least:.0e}, since a TPU "
-            "would step them to NaN"
+            f"table {spec.name!r}: its accumulators of zero {outcome} a TPU would step them to NaN"
         )
 
     def raised(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -55,7 +72,7 @@ def without_zero_accumulators(table: SourceTable) -> SourceTable:
         if not is_zero.any():
             return rows
         warn()
-        return np.where(is_zero, np.array(least, dtype), rows)
+        return rows if is_kept else np.where(is_zero, np.array(least, dtype), rows)
 
     safe = ConvertedRows(reader, reader.row_type, raised)
     return replace(table, readers={**table.readers, _ACCUMULATORS: safe})

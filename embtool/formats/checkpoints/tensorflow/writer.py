@@ -14,7 +14,7 @@ from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Extras, Source, SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.checkpoints.stack_transfers import pad_on_disk, stack_transfer
+from embtool.formats.checkpoints.stack_transfers import stack_transfer
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
 from embtool.formats.checkpoints.tensorflow import flavours, graph, names, protos, stacks
 from embtool.formats.checkpoints.tensorflow.bundle import (
@@ -46,7 +46,6 @@ from embtool.formats.checkpoints.tensorflow.prefixes import (
 )
 from embtool.formats.checkpoints.tpu_slots import (
     check_stackable,
-    padding_for,
     without_zero_accumulators,
 )
 from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
@@ -96,6 +95,7 @@ class Writer(Sink):
         given, source = source, flavours.with_inherited_origins(source)
         old = given.specs
         heirs = {name for name, spec in source.specs.items() if spec.origin != old[name].origin}
+        self._heirs = heirs
         self._source = source.with_tables(
             for_tensorflow(table, flavours.flavour_of(table.spec, self._layout), name in heirs)
             for name, table in with_hash_tables_apart(source).tables.items()
@@ -116,7 +116,6 @@ class Writer(Sink):
         self._variables: dict[str, Variable] = {}
         self._slices: dict[str, list[_SliceWriter]] = {}
         self.transfers: list[Transfer] = []
-        self._filled: list[Transfer] = []  # Those whose padding is not zero.
         records = self._add_tables(destination)
         self._table_keys = list(self._slices)
         with reading_back(destination.path):
@@ -164,7 +163,7 @@ class Writer(Sink):
     def _add_table(self, table: SourceTable, placement: Placement) -> None:
         spec = table.spec
         if not Origin.of(spec).under_optimizer:  # An optimizer object has its own epsilon.
-            table = without_zero_accumulators(table)
+            table = without_zero_accumulators(table, is_new=spec.name in self._heirs)
         counts = [placement.shard_rows(shard) for shard in range(placement.shards)]
         # Even one shard is a slice, unless it came whole: that marks the matrix as a table.
         sliced = placement.shards > 1 or Origin.of(spec).sliced
@@ -177,7 +176,10 @@ class Writer(Sink):
 
     def _add_stack(self, stack: Stack, is_like: bool) -> list[protos.TableLayout]:
         layout = self._layout
-        members = [without_zero_accumulators(self._source.tables[name]) for name in stack.tables]
+        members = [
+            without_zero_accumulators(self._source.tables[name], is_new=name in self._heirs)
+            for name in stack.tables
+        ]
         first, per_chip = members[0].spec, stacks.cores_per_chip(layout)
         _check_alike(stack, members)
         if stack.tables == (stack.name,):
@@ -193,15 +195,12 @@ class Writer(Sink):
             put = self._add_variable(key, row_type, [padded.rows // chips] * chips, sliced=True)
             for table in members:
                 placement, files = layout.placement(table.spec), self._files_for(chips)
-                name, fill = table.spec.name, padding_for(array)
-                reader = widened(table.readers[array], row_type, fill)
+                reader = widened(table.readers[array], row_type, 0)  # As TensorFlow pads.
                 self.transfers.append(
                     stack_transfer(
-                        reader, placement, padded, name, put, chips, files, self._path, fill
+                        reader, placement, padded, table.spec.name, put, chips, files, self._path
                     )
                 )
-                if fill:
-                    self._filled.append(self.transfers[-1])
         return [
             stacks.describe(table.spec, flavours.member_name(table.spec), stack, padded, chips)
             for table in members
@@ -296,8 +295,6 @@ class Writer(Sink):
         for number in mine:
             self._files[number] = self._staging.data[number].create(self._sizes[number])
         self.written_here = [self._staging.data[number] for number in mine]
-        for transfer in self._filled:
-            pad_on_disk(transfer, group)
 
     def finish(self, group: Group) -> None:
         slices = [item for some in self._slices.values() for item in some]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.formats.catalog import all_formats
+from embtool.formats.checkpoints.tpu_slots import is_of_tpu_trainer, without_zero_accumulators
 from embtool.formats.interface import Format
 from embtool.ops.carried import check_left_behind
 from embtool.ops.move.dtypes import cast_rows
@@ -57,6 +58,8 @@ def filled_template(source: Source, like: Like) -> tuple[Source, Format, LikeDet
         _check_rows_fit(table, tables[name], source, template)
         slots, outcome = slots_for(table, tables[name].spec) if like.slots else ({}, "kept")
         tables[name] = _filled(tables[name], {PARAMETERS: table.readers[PARAMETERS], **slots})
+        if slots and is_of_tpu_trainer(tables[name].spec):
+            tables[name] = without_zero_accumulators(tables[name], is_new=True)
         copied, kept = table.spec.rows, tables[name].spec.rows - table.spec.rows
         matched.append(MatchedTable(table=name, rows_copied=copied, rows_kept=kept, slots=outcome))
     if like.step is None:
