@@ -7,11 +7,14 @@ import pkgutil
 from collections.abc import Mapping
 
 import embtool.kernels.rules
-from embtool.errors import BadInput, unknown
+from embtool.errors import BadInput, log, unknown
 from embtool.kernels.common import COMMON_SETTINGS, check_bounds
 from embtool.kernels.rule import NO_BOUND, Bound, Knob, Number, Rule
 from embtool.tables.dtypes import is_float
 from embtool.tables.table import Optimizer, Setting, Table
+
+# In a table's origin: what its trainer steps with, but does not save.
+UNRECORDED = "unrecorded"
 
 
 @functools.cache
@@ -119,14 +122,28 @@ def settings_for_step(
     known = {key: value for key, value in table.optimizer.settings.items() if key in knobs}
     chosen = parse_settings(rule, known, table.name) | parse_settings(rule, overrides, table.name)
     check_bounds(chosen, table.name)
-    if "lr" not in chosen:
-        raise BadInput(f"table {table.name!r} has no recorded learning rate. Pass --lr.")
+    _check_needs(table, rule, chosen)
     return rule, {
         name: value
         for name, value in (_defaults(knobs) | chosen).items()
         if not name.startswith("initial_")
         and not (isinstance(knobs[name], Bound) and value == NO_BOUND)
     }
+
+
+def _check_needs(table: Table, rule: Rule, chosen: Mapping[str, Setting]) -> None:
+    what, unrecorded = f"table {table.name!r}", table.origin.get(UNRECORDED, ())
+    if "lr" not in chosen:
+        raise BadInput(f"{what} has no recorded learning rate. Pass --lr.")
+    if "epsilon" in unrecorded and "epsilon" in knobs_of(rule) and "epsilon" not in chosen:
+        raise BadInput(
+            f"{what} has no recorded epsilon. Pass --set epsilon=X; TorchRec's default is 1e-8."
+        )
+    if "step" in unrecorded and not table.step:
+        log.warning(
+            f"{what} has no recorded step, so Adam corrects its bias as at the first. If it was "
+            "trained before, give the step with configure --set step=N"
+        )
 
 
 def is_traced(rule: Rule, name: str) -> bool:

@@ -95,6 +95,11 @@ DEEPREC = {
 }
 
 
+def usual_dtypes():
+    Path("usual.json").write_text('{"keys": "int64", "values": "float32"}')
+    return "--spec usual.json"
+
+
 def by_key(source, keys):
     return embtool.lookup(source, keys=list(map(str, keys)), slots=True).arrays
 
@@ -102,7 +107,7 @@ def by_key(source, keys):
 @pytest.mark.parametrize("form", ["in_checkpoint", "files", "objects/model"])
 def test_what_recommenders_addons_saved_loads_to_its_own_lookups(cli, form):
     expected = dict(np.load(TFRA / ("objects" if "objects" in form else "") / "expected.npz"))
-    cli(f"load t.emb {TFRA / form} --memory 4KiB")
+    cli(f"load t.emb {TFRA / form} --memory 4KiB {usual_dtypes() if form == 'files' else ''}")
     (table,) = embtool.inspect("t.emb").tables.values()
     found = by_key("t.emb", expected["keys"])
     assert table.rows == len(expected["keys"])
@@ -154,6 +159,25 @@ def test_a_variable_can_still_be_picked_as_a_matrix(cli):
     assert saved("back") == saved("m")
 
 
+def test_a_hash_table_beside_an_ordinary_one_is_carried_unless_picked(cli):
+    save("m", {**DEEPREC, "item/embeddings": random_rows(3, 2)})
+    cli("store m item.npy")
+    assert_same_bits(np.load("item.npy"), random_rows(3, 2))
+    cli("load t.emb m")
+    cli("store t.emb back --format tf")
+    assert saved("back") == saved("m")
+    cli("load user.emb m --table user")
+    assert by_key("user.emb", [55])["accumulators"][0, 0] == 55.5
+
+
+def test_the_only_matrix_keeps_its_name_as_a_hash_table(cli):
+    save("m", pair("user", [907, 12]))
+    cli("load t.emb m --rename user-values=people")
+    assert by_key("t.emb", [12])["parameters"][0, 0] == 12
+    cli("store m user.npy")
+    assert np.load("user.npy")[:, 0].tolist() == [907, 12]
+
+
 def test_a_repeated_key_is_refused(cli):
     save("m", {**pair("user/part_0", [1, 2]), **pair("user/part_1", [2])})
     cli.fails("load t.emb m", "key 2 twice")
@@ -166,7 +190,7 @@ def test_files_that_are_not_all_there_are_refused(cli, pattern, cause):
     shutil.copytree(TFRA / "files", "files")
     for path in list(Path("files").glob(pattern)):
         path.unlink()
-    cli.fails("load t.emb files", cause)
+    cli.fails(f"load t.emb files {usual_dtypes()}", cause)
 
 
 def test_files_of_several_ranks_and_other_dtypes(cli):
@@ -174,7 +198,8 @@ def test_files_of_several_ranks_and_other_dtypes(cli):
     for rank in range(2):
         np.array([rank + 5], "i4").tofile(f"files/t_mht_1of1_rank{rank}_size2-keys")
         np.full(3, rank, "f2").tofile(f"files/t_mht_1of1_rank{rank}_size2-values")
-    cli.fails("load t.emb files", "no whole rows")
+    cli.fails("load t.emb files", "do not record their dtypes")
+    cli.fails(f"load t.emb files {usual_dtypes()}", "no whole rows")
     Path("types.json").write_text('{"keys": "int32", "values": "float16"}')
     assert cli("load t.emb files --spec types.json").err == ""
     assert by_key("t.emb", [6, 5])["parameters"].tolist() == [[1] * 3, [0] * 3]

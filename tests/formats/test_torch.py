@@ -245,6 +245,35 @@ def test_an_update_reaches_tied_weights_the_state_and_the_counter(cli):
     assert embtool.inspect("out.pt").tables["model.embed.weight"].step == 5
 
 
+def test_a_copy_in_a_distributed_checkpoint_follows_its_table(cli):
+    rows, zeros = random_rows(5, 4), np.zeros((3, 4), np.float32)
+    others = {"other.weight": rows + 1, "embed_bias.weight": zeros, "gate.weight": zeros.copy()}
+    save("t.pt", {"embed.weight": rows, "head.weight": rows, **others})
+    cli("store t.pt ckpt --format dcp")
+    assert cli("load t.emb ckpt").err.count("taken to be tied") == 1
+    np.savez("g.npz", ids=[2], grads=np.ones((1, 4), np.float32))
+    cli("configure t.emb --optimizer sgd")
+    cli("update t.emb g.npz --table embed.weight --lr 1")
+    cli("store t.emb out --format dcp")
+    rows[2] -= 1
+    for key, expected in {"embed.weight": rows, "head.weight": rows, **others}.items():
+        assert_same_bits(arrays_of("out", key)["parameters"], expected)
+
+
+def test_update_asks_for_what_torchrec_does_not_save(cli):
+    key, rows = "embedding_bags.t.weight", random_rows(5, 4)
+    np.savez("g.npz", ids=[2], grads=np.ones((1, 4), np.float32))
+    state = {"t.momentum1": rows * 0}
+    save("adagrad.pt", {key: rows, "state": {key: state}})
+    cli("load a.emb adagrad.pt")
+    cli.fails("update a.emb g.npz --lr 1", "no recorded epsilon")
+    cli("update a.emb g.npz --lr 1 --set epsilon=1")
+    assert_same_bits(arrays_of("a.emb")["parameters"][2], rows[2] - 0.5)
+    save("adam.pt", {key: rows, "state": {key: state | {"t.exp_avg_sq": rows * 0}}})
+    cli("load b.emb adam.pt")
+    assert "no recorded step" in cli("update b.emb g.npz --lr 1").err
+
+
 def test_rmsprop_needs_no_momentum_buffer(cli):
     tree = trained({"emb.weight": (rows := random_rows(5, 4))}, alpha=0.75, momentum=0)
     tree["optimizer"]["state"][0] = {"square_avg": rows * rows}

@@ -8,10 +8,10 @@ import pytest
 
 import embtool
 from embtool.engine.source import SourceTable
+from embtool.formats.checkpoints import tpu_slots
 from embtool.ops.move.like.slots import slots_for
 from embtool.rows.readers import MemoryRows
 from embtool.tables.table import Optimizer
-from embtool.formats.checkpoints import tpu_slots
 from tests.support import arrays_of, assert_same_bits, random_rows
 
 ROWS, DIM = 11, 12

@@ -5,7 +5,7 @@ import numpy as np
 from embtool.containers.detect import Container
 from embtool.containers.text import read_json
 from embtool.engine.source import Source, by_name
-from embtool.errors import BadInput, BrokenSource, log
+from embtool.errors import BadInput, BrokenSource
 from embtool.formats.checkpoints.hashed.join import KeyedPart, keyed_table
 from embtool.formats.checkpoints.hashed.names import ADDONS, KEYS, VALUES, hash_tables
 from embtool.formats.interface import Hints
@@ -41,11 +41,10 @@ def read(container: Container, hints: Hints) -> Source:
 def _dtypes(spec: Location | None, folder: Location) -> tuple[np.dtype, np.dtype]:
     usual = '{"keys": "int64", "values": "float32"}'
     if spec is None:
-        log.warning(
-            f"the files of {folder} do not record their dtypes, so they are read as {usual}. "
-            "To say so, or otherwise, give that JSON in a file to --spec"
+        raise BadInput(
+            f"the files of {folder} do not record their dtypes, and wrong ones would give wrong "
+            f"rows. Give them in a JSON file to --spec. The usual ones are {usual}."
         )
-        return np.dtype("<i8"), np.dtype("<f4")
     given = read_json(spec)
     if not isinstance(given, dict) or any(given.get(it) not in _DTYPES[it] for it in _DTYPES):
         raise BadInput(f"{spec} must look like {usual}, with int64 or int32, and a float type.")

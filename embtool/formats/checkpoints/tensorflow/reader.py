@@ -53,6 +53,9 @@ def read(path: Location, hints: Hints) -> Source:
     wanted = {*hints.tables}
     hashed = _hash_tables(bundle, found, hints)
     joined = {key for item in hashed for key in value_keys(item.stems)}
+    # The only matrix is a table under its key, whether or not it holds a hash table's values.
+    if len(found) == 1 and hashed and not wanted:
+        hashed = [replace(hashed[0], name=found[0].name)]
     found = [item for item in found if item.key not in joined]
     if not found and not hashed:
         held = listed(f"{key} {list(item.shape)}" for key, item in bundle.variables.items())
@@ -69,9 +72,12 @@ def read(path: Location, hints: Hints) -> Source:
     taken = [item for item in found if item.implied or item.name in wanted]
     used = {*records, *(variable.key for item in taken for variable in item.arrays.values())}
     specs = [tables[item.name].spec for item in chosen]
+    are_implied = not any(item.implied for item in found)
     for saved in hashed:
-        table = tables[saved.name] = read_hash_table(bundle, saved, step)
-        if saved.name in wanted or not wanted:
+        table = tables[saved.name] = replace(
+            read_hash_table(bundle, saved, step), implied=are_implied
+        )
+        if saved.name in wanted if wanted else are_implied:
             used |= value_keys(Origin.of(table.spec).stems)
             specs.append(table.spec)
     rest = [variable for key, variable in bundle.variables.items() if key not in used]

@@ -95,7 +95,10 @@ class _Tensors:
         storage, offset, shape, strides, *rest = call.arguments
         dtype = rest.pop(2).name if call.function == _V3 else storage.dtype
         if any(rest[2:]):
-            raise Malformed("a tensor is negated or conjugated lazily")
+            raise BadInput(
+                f"{self._file.name} has a tensor that is negated or conjugated lazily. Save it "
+                "after resolve_neg() and resolve_conj()."
+            )
         (offset,), shape, strides = map(as_shape, ([offset], shape, strides))
         span = span_of(shape, strides)
         if span and (offset + span) * item_type(dtype).itemsize > storage.nbytes:

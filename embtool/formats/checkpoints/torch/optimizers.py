@@ -92,5 +92,12 @@ def optimizer_for(rule: str, group: Group) -> tuple[Optimizer, list[str]]:
     return Optimizer(rule, settings), lacking
 
 
+def unrecorded(optimizer: Optimizer | None, *, has_step: bool) -> list[str]:
+    """What a step needs besides `lr`, where embtool's default would not be the trainer's."""
+    if optimizer and optimizer.name == "adagrad" and "epsilon" not in optimizer.settings:
+        return ["epsilon"]
+    return ["step"] if optimizer and optimizer.name.endswith("adam") and not has_step else []
+
+
 def _is_number(value: Value) -> bool:
     return type(value) in (int, float) and abs(value) < EXACT_FLOATS

@@ -20,9 +20,11 @@ from embtool.formats.checkpoints.torch.states import (
     trainer_counters,
 )
 from embtool.formats.checkpoints.torch.tensors import Tensor, item_type
+from embtool.formats.checkpoints.torch.ties import tied_copies
 from embtool.formats.checkpoints.torch.trees import Checkpoint, nodes_of, tensors_of
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing
+from embtool.kernels.optimizers import UNRECORDED
 from embtool.rows.readers import ConstantRows
 from embtool.tables.bounds import MAX_DIM
 from embtool.tables.dtypes import is_number
@@ -46,6 +48,10 @@ def read(checkpoint: Checkpoint, format: str, container: Container, hints: Hints
         if own := plain.tables_in(checkpoint, name):
             return Source(name, format, paths, by_name(own))
         model = _Model(checkpoint, format, name)
+        if checkpoint.items and (copies := model.copies(hints.tables)):
+            tied = {key: checkpoint.tree[table] for key, table in copies.items()}
+            checkpoint = replace(checkpoint, tree=checkpoint.tree | tied)
+            model = _Model(checkpoint, format, name)
         matrices = model.matrices(container.stem, hints.tables)
         wanted = hints.tables or [item.name for item in matrices if item.implied]
         picked = [item for item in matrices if item.name in wanted]
@@ -72,6 +78,23 @@ class _Model:
         self._tied: dict[Tensor, list[str]] = {}
         for key, tensor in self.tensors.items():
             self._tied.setdefault(tensor, []).append(key)
+
+    def copies(self, wanted: Sequence[str]) -> dict[str, str]:
+        """TorchRec's tables are never tied."""
+        weights = {
+            key: tensor
+            for key, tensor in self.tensors.items()
+            if tensor.is_matrix and key.endswith(".weight") and not _TORCHREC.fullmatch(key)
+        }
+        copies = tied_copies(
+            weights, self._states, lambda key: self._matrix(key, "", wanted).implied
+        )
+        for key, table in copies.items():
+            log.warning(
+                f"{self._name}: {key} has the same bits as {table}, so the two are taken to be "
+                "tied, and are written with the same rows"
+            )
+        return copies
 
     def matrices(self, stem: str, wanted: Sequence[str]) -> list[_Matrix]:
         """One for each tensor that may be a table, however many keys it has."""
@@ -162,7 +185,8 @@ class _Model:
         table = table.with_spec(
             optimizer=optimizer,
             step=(count_in(self._nodes[counter]) or 0) if counter else 0,
-            origin=table_origin(self._format, matrix.name, tied),
+            origin=table_origin(self._format, matrix.name, tied)
+            | {UNRECORDED: optimizers.unrecorded(optimizer, has_step=counter is not None)},
         )
         maps = collision.maps_of(matrix.key, self.tensors)
         row_keys = collision.keys_from(maps, self.tensors, table.spec.rows) if maps else None
