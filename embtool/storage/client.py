@@ -17,6 +17,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from embtool.errors import BadInput, SourceChanged
+from embtool.storage import credentials
 from embtool.storage.interface import Bytes, Info, Key
 from embtool.units import MIB
 
@@ -39,7 +40,7 @@ _ASKED_FOR_CREDENTIALS = re.compile(
 )
 _HOW_TO_SIGN_IN = {
     "gs:": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
-    "s3:": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "s3:": "Sign in to the profile in AWS_PROFILE, or set AWS_ACCESS_KEY_ID and its secret",
 }
 
 
@@ -53,11 +54,20 @@ def url_of(key: Key) -> str:
 
 @functools.cache
 def _connect(scheme: str, bucket: str) -> "GCSStore | S3Store":
-    """obstore takes the endpoint and the credentials from the environment."""
+    """obstore takes its other settings from the environment."""
     from obstore.store import GCSStore, S3Store
 
-    kind = GCSStore if scheme == "gs:" else S3Store
-    return kind(bucket, retry_config=RETRY, client_options=_OPTIONS)
+    if scheme == "s3:":
+        aws = credentials.aws_provider()
+        return S3Store(bucket, credential_provider=aws, retry_config=RETRY, client_options=_OPTIONS)
+    emulator = credentials.gcs_emulator()
+    return GCSStore(
+        bucket,
+        config=emulator,
+        credential_provider=None if emulator else credentials.google_provider(),
+        retry_config=RETRY,
+        client_options=_OPTIONS,
+    )
 
 
 @contextlib.contextmanager
@@ -78,16 +88,17 @@ def _explained(error: Exception, key: Key) -> Exception:
     status = int(found[1]) if (found := _STATUS.search(text)) else None
     code = found[1] if (found := _CODE.search(text)) else None
     answer = " ".join(str(part) for part in (status, code) if part)
-    sign_in = _HOW_TO_SIGN_IN[key.parts[0]]
+    bucket, sign_in = url_of(Key(*key.parts[:2])), _HOW_TO_SIGN_IN[key.parts[0]]
     if code == "NoSuchBucket":
-        return BadInput(f"the bucket {url_of(Key(*key.parts[:2]))} does not exist.")
-    is_denied = isinstance(
+        return BadInput(f"the bucket {bucket} does not exist.")
+    # obstore calls a provider's failure unauthenticated too, but no service has answered that.
+    is_denied = status is not None and isinstance(
         error, exceptions.UnauthenticatedError | exceptions.PermissionDeniedError
     )
     if not (code or is_denied) and _ASKED_FOR_CREDENTIALS.search(
         text.replace("/".join(key.parts[2:]), "")
     ):
-        return PermissionError(errno.EACCES, f"found no credentials that work. {sign_in}", url)
+        return PermissionError(errno.EACCES, f"found no credentials that work. {sign_in}", bucket)
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
     if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):

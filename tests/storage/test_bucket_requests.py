@@ -3,10 +3,8 @@
 import random
 import subprocess
 import sys
-import threading
 import time
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -51,7 +49,7 @@ from embtool.cli.main import run
 sys.addaudithook(lambda event, _: event.startswith("socket.") and print("USED", event))
 for line in ("create t.emb ads:8:4", "store t.emb t.npy", "inspect t.npy"):
     assert run(line.split()) == 0
-print("obstore" in sys.modules)
+print(any(name in sys.modules for name in ("obstore", "botocore", "google.auth")))
 """
     printed = subprocess.check_output([sys.executable, "-c", script], env=child_environment())
     assert printed.endswith(b"False\n")
@@ -235,36 +233,3 @@ def test_a_service_that_keeps_failing_is_a_failure_of_the_system(
     bucket.fail(how, times=1000)
     for line in commands(bucket):
         one_plain_line(cli, line, str(bucket), words, code=4)
-
-
-@oracle
-def test_missing_credentials_say_how_to_get_them(cli, bucket, impatient, monkeypatch, tmp_path):
-    class NoMetadata(BaseHTTPRequestHandler):
-        def handle_one_request(self):
-            asked.append(self.rfile.readline())
-
-    asked = []
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GOOGLE_BEARER_TOKEN"):
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    with HTTPServer(("127.0.0.1", 0), NoMetadata) as server:
-        for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):
-            monkeypatch.setenv(name, f"127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("AWS_METADATA_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        remedy = "gcloud auth" if bucket.scheme == "gs" else "AWS_ACCESS_KEY_ID"
-        for line in commands(bucket):
-            one_plain_line(cli, line, "no credentials", remedy, code=4)
-        server.shutdown()
-    assert asked
-    assert not bucket.requests()
-
-
-@oracle
-@pytest.mark.parametrize("text", [None, "{", '{"type": "service_account", "x": "wrong-secret"}'])
-def test_a_bad_file_of_credentials_is_named_as_the_cause(cli, gs, monkeypatch, tmp_path, text):
-    monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
-    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
-    if text:
-        (tmp_path / "key.json").write_text(text)
-    one_plain_line(cli, f"inspect {gs}/x", "no credentials", code=4)

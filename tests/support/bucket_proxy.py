@@ -111,6 +111,8 @@ class Handler(BaseHTTPRequestHandler):
         bucket, _, name = unquote(url.path)[1:].partition("/")
         kind = kind_of(self.command, query)
         entry = {"kind": kind, "name": name or query.get("prefix", [""])[0], "up": size, "down": 0}
+        scope = self.headers.get("authorization", "").split("/")
+        entry["region"] = scope[2] if len(scope) > 2 else None
         with _LOCK:
             how = entry["fault"] = take_fault(_RULES[bucket], entry)
             _LOGS[bucket].append(entry)

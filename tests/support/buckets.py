@@ -26,7 +26,7 @@ from embtool.storage.inputs import locate
 from tests.support import ROOT, bucket_proxy
 
 USER, PASSWORD = "dummy-key-id", "dummy-secret-key"
-CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT")
+CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT", "STORAGE_EMULATOR", "CLOUDSDK_")
 
 
 def free_port():
@@ -72,6 +72,7 @@ class Service:
             "AWS_REGION": "us-east-1",
             "AWS_ENDPOINT_URL": endpoint,
             "AWS_METADATA_ENDPOINT": endpoint,
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": endpoint,
             "GOOGLE_BASE_URL": endpoint,
             "GOOGLE_BEARER_TOKEN": bucket_proxy.GCS_TOKEN,
             "GCE_METADATA_HOST": f"127.0.0.1:{port}",
