@@ -1,4 +1,4 @@
-"""Byte counts as people write them, and rounding."""
+"""Byte counts and numbered names as people write them, and rounding."""
 
 import re
 
@@ -29,6 +29,11 @@ def format_size(size: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural_key(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts `t2` before `t10`."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", name)]
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

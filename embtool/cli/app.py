@@ -83,7 +83,7 @@ def _expanded(
         match typing.get_args(parameter.annotation):
             case (kind, Flags() as flags):
                 option_classes[name] = kind, flags
-                shared += [FLAGS[field].parameter(field) for field in flags.fields]
+                shared += flags.parameters()
             case _ if name not in ("as_json", "cluster"):
                 own.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
 

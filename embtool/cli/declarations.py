@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import typer
 
+from embtool.cli.completion import COMPLETERS
 from embtool.ops.sources import split_version
 from embtool.storage.interface import STANDARD_STREAM
 from embtool.tableset import TableSet
@@ -16,7 +17,8 @@ def usage(spelling: str, help: str) -> object:
     names = spelling.split()
     metavar = None if names[-1].startswith("-") else names.pop()
     if names:
-        return typer.Option(*names, metavar=metavar, help=help)
+        complete = COMPLETERS.get(names[0])
+        return typer.Option(*names, metavar=metavar, help=help, autocompletion=complete)
     return typer.Argument(metavar=metavar, help=help)
 
 

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 
+from embtool.cli.completion import COMPLETERS
 from embtool.engine.run import Run
 from embtool.errors import BadInput
 from embtool.layout.target import Target
@@ -38,7 +39,13 @@ class Flag:
     convert: Callable[..., object] = lambda value: value
 
     def parameter(self, field: str, hidden: bool = False) -> inspect.Parameter:
-        option = typer.Option(self.name, metavar=self.metavar, help=self.help, hidden=hidden)
+        option = typer.Option(
+            self.name,
+            metavar=self.metavar,
+            help=self.help,
+            hidden=hidden,
+            autocompletion=COMPLETERS.get(self.name),
+        )
         is_switch = self.type is bool and "/" not in self.name  # A pair may also be left out.
         return inspect.Parameter(
             field,
@@ -49,7 +56,7 @@ class Flag:
 
 
 FLAGS: Mapping[str, Flag] = {
-    "tables": Flag("--table", list[str], "NAME", "Pick a table (repeats), or name a lone array."),
+    "tables": Flag("--table", list[str], "NAME", "Pick a table (repeats)."),
     "table_ids": Flag("--table-id", list[int], "N", "Pick a table by its table_id (repeats)."),
     "rename": Flag(
         "--rename",
@@ -116,10 +123,20 @@ class ClusterFlags:
 
 
 class Flags:
-    """Marks a command's parameter as made from these fields' flags."""
+    """Marks a command's parameter as made from these fields' flags.
 
-    def __init__(self, *fields: str) -> None:
+    A keyword gives a field's help, where the usual one does not fit the command.
+    """
+
+    def __init__(self, *fields: str, **helps: str) -> None:
         self.fields = fields
+        self._helps = helps
+
+    def parameters(self) -> list[inspect.Parameter]:
+        return [
+            replace(FLAGS[field], help=self._helps.get(field, FLAGS[field].help)).parameter(field)
+            for field in self.fields
+        ]
 
 
 _TABLES, _HINTS = ("tables", "table_ids"), ("source_layout", "spec")
@@ -134,14 +151,18 @@ _RECORDS = (
     "repeated_keys",
 )
 _COMMIT = ("dry_run", "wait", "if_version", "once")
+_ONE = {"tables": "The table, if there are several.", "table_ids": "The table, by its table_id."}
+_NAMING = "Pick a table (repeats), or name a lone array."
 
 PickTables = Annotated[Pick, Flags(*_TABLES)]
-PickForKeys = Annotated[Pick, Flags(*_TABLES, *_TEXT, "repeated_keys")]
+PickOneTable = Annotated[Pick, Flags(*_TABLES, **_ONE)]
+PickForKeys = Annotated[Pick, Flags(*_TABLES, *_TEXT, "repeated_keys", **_ONE)]
 PickForGradients = Annotated[
     Pick, Flags(*_TABLES, "separator", "header", "id_column", "key_column", "value_columns", *_TEXT)
 ]
 PickFromSource = Annotated[Pick, Flags(*_TABLES, *_HINTS, *_RECORDS)]
-PickAndRename = Annotated[Pick, Flags(*_TABLES, "rename", *_HINTS, *_RECORDS)]
+PickOneFromSource = Annotated[Pick, Flags(*_TABLES, *_HINTS, *_RECORDS, **_ONE)]
+PickAndRename = Annotated[Pick, Flags(*_TABLES, "rename", *_HINTS, *_RECORDS, tables=_NAMING)]
 LayoutFlags = Annotated[
     Target, Flags("topology", "shards", "hosts", "strategy", "stack", "batch_size")
 ]

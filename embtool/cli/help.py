@@ -1,5 +1,6 @@
 """Typer's command classes, with plainer help and a quicker start."""
 
+import sys
 import textwrap
 import typing
 from typing import TYPE_CHECKING
@@ -85,7 +86,8 @@ class CommandGroup(TyperGroup):
                 continue
             panel = getattr(command, "rich_help_panel", None)
             title = panel if isinstance(panel, str) else "Commands"
-            panels.setdefault(title, []).append((name.ljust(9), command.get_short_help_str(66)))
+            summary = command.get_short_help_str(sys.maxsize)  # A long one wraps, and is not cut.
+            panels.setdefault(title, []).append((name.ljust(9), summary))
         for title, rows in panels.items():
             with formatter.section(title):
                 formatter.write_dl(rows)

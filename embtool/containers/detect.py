@@ -19,6 +19,7 @@ from embtool.containers.zips import open_zip
 from embtool.errors import BadInput, listed
 from embtool.storage.inputs import HEAD_BYTES, Input, PathLike, locate, open_input
 from embtool.storage.interface import Key, Location
+from embtool.units import natural_key
 
 if TYPE_CHECKING:
     from embtool.containers.records import Records
@@ -224,9 +225,5 @@ def _matches(pattern: Location) -> Iterator[Location]:
 
 def _in_natural_order(locations: Iterable[Location]) -> list[Location]:
     """Those that may be parts, with `part-2` before `part-10`."""
-
-    def natural(location: Location) -> list[tuple[str, int]]:
-        runs = re.findall(r"(\D*)(\d*)", str(location))
-        return [(text, int(digits or -1)) for text, digits in runs]
-
-    return sorted((item for item in locations if not item.name.startswith(_HIDDEN)), key=natural)
+    parts = (item for item in locations if not item.name.startswith(_HIDDEN))
+    return sorted(parts, key=lambda item: natural_key(str(item)))

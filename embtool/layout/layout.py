@@ -132,7 +132,9 @@ class Layout:
         return replace(self, stacks=tuple(stacks))
 
     def __str__(self) -> str:
-        text = f"{counted(self.shards, f'{self.strategy} shard')} on {counted(self.hosts, 'host')}"
+        text = counted(self.shards, f"{self.strategy} shard")
+        if self.topology or self.hosts > 1:  # `hosts` is also 1 where a source does not say.
+            text += f" on {counted(self.hosts, 'host')}"
         return f"{text} ({self.topology})" if self.topology else text
 
 

@@ -5,7 +5,8 @@ from typing import NotRequired, TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput
-from embtool.ops.sources import ALL, Pick, picked_names, set_to_change, split_version
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, picked_names, set_to_change, split_version
 from embtool.storage.inputs import PathLike
 from embtool.tableset import Commit, Draft, LogEntry, TableSet
 
@@ -51,11 +52,12 @@ def rollback(path: PathLike, version: int, *, run: Run = DEFAULT_RUN) -> Commit[
     return set_to_change(path).commit(run, "rollback", edit, rescue=True)
 
 
-def compact(path: PathLike, *, pick: Pick = ALL, run: Run = DEFAULT_RUN) -> Commit[Compacted]:
+def compact(path: PathLike, *, pick: PickLike = ALL, run: Run = DEFAULT_RUN) -> Commit[Compacted]:
     """Fold deltas into new host files, and leave behind the rows of dropped or replaced tables.
 
     No value changes. The old files go when the versions that need them are pruned.
     """
+    pick = as_pick(pick)
 
     def edit(draft: Draft) -> Compacted:
         deltas = draft.compact(picked_names(draft.specs.values(), pick, draft.root))

@@ -15,6 +15,7 @@ from embtool.engine.sink import Sink
 from embtool.errors import BadInput
 from embtool.formats.interface import Destination
 from embtool.layout.layout import Layout
+from embtool.reprs import brief_repr
 from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Location
 from embtool.storage.journal import Journal, hidden_beside
@@ -36,6 +37,8 @@ class Written(Generic[Details]):
     plan: Plan
     written: bool
     details: Details = field(default_factory=lambda: cast(Details, {}))
+
+    __repr__ = brief_repr
 
 
 def destination_for(name: PathLike, run: Run) -> Destination:

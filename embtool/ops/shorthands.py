@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from embtool.errors import BadInput
-from embtool.layout.target import Target
+from embtool.layout.target import KEEP_LAYOUT, Target
 from embtool.ops.sources import Pick
 
 PickLike = Pick | str | Sequence[str]
-TargetLike = Target | str
+TargetLike = Target | str | None
 
 
 def as_pick(pick: PickLike) -> Pick:
@@ -21,7 +21,9 @@ def as_pick(pick: PickLike) -> Pick:
 
 
 def as_target(target: TargetLike) -> Target:
-    """A topology's name stands for a `Target` with that topology."""
+    """A topology's name stands for a `Target` with that topology, and None asks for nothing."""
+    if target is None:
+        return KEEP_LAYOUT
     if isinstance(target, Target):
         return target
     if isinstance(target, str):

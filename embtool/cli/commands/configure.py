@@ -28,7 +28,7 @@ def command(
         int | None, usage("--keep N", "Keep the last N versions that changed rows.")
     ] = None,
 ) -> Reply:
-    """Change stored settings, the optimizer, or how much history is kept.
+    """Change settings, the optimizer, or how much history is kept.
 
     embtool configure ads.emb --set lr=0.003 --set rho=0.95
     embtool configure ads.emb --table ads --optimizer adagrad --dry-run

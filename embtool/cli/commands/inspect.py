@@ -1,3 +1,4 @@
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, TypedDict
@@ -10,7 +11,7 @@ from embtool.errors import listed
 from embtool.layout.layout import layout_to_json
 from embtool.ops.read.inspect import Inspection, inspect
 from embtool.tables.table import Table
-from embtool.units import counted, format_size
+from embtool.units import counted, format_size, natural_key
 
 DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 _MOST_CARRIED = 40
@@ -96,7 +97,7 @@ def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
     yield f"{found.name}: {found.format}{version}, {format_size(size)} in {found.layout}"
     yield ""
     header = ("table", "rows", "dim", "dtype", "step", "optimizer", "slots", "size")
-    yield from table(header, map(_table_row, found.tables.values()))
+    yield from table(header, map(_table_row, _sorted_tables(found)))
     if notes := list(_notes(found)):
         yield from ("", *notes)
     if found.carried:
@@ -110,15 +111,20 @@ def _lines(found: Inspection, size: int, shards: list[_Shard]) -> Iterator[str]:
         yield from ("", *table(("shard", "host", "rows", "bytes", "load"), loads))
     if found.statistics:
         rows = (
-            (name, array, *(getattr(item, key) for key in _STATISTICS))
-            for name, arrays in found.statistics.items()
-            for array, item in arrays.items()
+            (spec.name, array, *(getattr(item, key) for key in _STATISTICS))
+            for spec in _sorted_tables(found)
+            for array, item in found.statistics[spec.name].items()
         )
         yield from ("", *table(("table", "array", *_STATISTICS), rows))
 
 
+def _sorted_tables(found: Inspection) -> list[Table]:
+    """For the text alone. JSON keeps the source's order."""
+    return [found.tables[name] for name in sorted(found.tables, key=natural_key)]
+
+
 def _carried_lines(found: Inspection) -> Iterator[str]:
-    shown = found.carried[:_MOST_CARRIED]
+    shown = sorted(found.carried, key=lambda item: natural_key(item["key"]))[:_MOST_CARRIED]
     rows = ((item["key"], str(list(item["shape"])), item["dtype"]) for item in shown)
     yield from table(("carried array", "shape", "dtype"), rows)
     if more := len(found.carried) - len(shown):
@@ -131,18 +137,29 @@ def _table_row(spec: Table) -> tuple[object, ...]:
     return spec.name, spec.rows, spec.dim, spec.dtype.name, spec.step, optimizer, slots, size
 
 
+def _settings_lines(found: Inspection) -> Iterator[str]:
+    """Tables with the same settings share a line."""
+    holders = defaultdict(list)
+    for spec in _sorted_tables(found):
+        if spec.optimizer and spec.optimizer.settings:
+            holders[settings_text(spec.optimizer.settings)].append(spec.name)
+        if spec.table_id >= 0:
+            holders[f"table_id={spec.table_id}"].append(spec.name)
+        if spec.name in found.keyed:
+            holders["keys=yes"].append(spec.name)
+    facts = defaultdict(list)
+    for fact, names in holders.items():
+        is_all = len(names) == len(found.tables) > 1
+        facts["every table" if is_all else ", ".join(names)].append(fact)
+    for who, held in facts.items():
+        yield f"{who}: {' '.join(held)}"
+
+
 def _notes(found: Inspection) -> Iterator[str]:
     if (shard := found.shard) is not None:
         held = (f"{counted(found.shard_rows(it)[shard], 'row')} of {it}" for it in found.tables)
         yield f"this file is shard {shard} of {found.layout.shards}, with {listed(held)}"
-    for name, spec in found.tables.items():
-        settings = dict(spec.optimizer.settings if spec.optimizer else {})
-        if spec.table_id >= 0:
-            settings["table_id"] = spec.table_id
-        if name in found.keyed:
-            settings["keys"] = "yes"
-        if settings:
-            yield f"{name}: {settings_text(settings)}"
+    yield from _settings_lines(found)
     if disk := found.disk:
         yield (
             f"on disk: {format_size(disk.total_bytes)}; this version takes "

@@ -1,5 +1,5 @@
 from embtool.cli.declarations import Declaration, Section, source_if_set
-from embtool.cli.flags import PickFromSource, SourceArgument
+from embtool.cli.flags import PickOneFromSource, SourceArgument
 from embtool.cli.output.listings import Listing, key_file_lines
 from embtool.cli.output.replies import Reply
 from embtool.ops.read.keys import keys
@@ -8,7 +8,7 @@ from embtool.rows.sorting.key_lists import KeyText, in_batches
 DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 
 
-def command(source: SourceArgument, pick: PickFromSource, as_json: bool) -> Reply:
+def command(source: SourceArgument, pick: PickOneFromSource, as_json: bool) -> Reply:
     """Print a table's keys in id order, one a line.
 
     embtool keys ads.emb > vocabulary.txt

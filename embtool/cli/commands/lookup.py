@@ -9,7 +9,7 @@ from typing import Annotated, TextIO, TypeVar
 import numpy as np
 
 from embtool.cli.declarations import Declaration, Section, source_if_set, usage
-from embtool.cli.flags import Flags, PickFromSource, SourceArgument
+from embtool.cli.flags import Flags, PickOneFromSource, SourceArgument
 from embtool.cli.output.listings import key_cell
 from embtool.cli.output.replies import Reply, to_json
 from embtool.containers.spelling import parse_integer
@@ -30,7 +30,7 @@ DECLARATION = Declaration(Section.READ, watched_set=source_if_set)
 
 def command(
     source: SourceArgument,
-    pick: PickFromSource,
+    pick: PickOneFromSource,
     run: Annotated[Run, Flags("memory", "force")],
     as_json: bool,
     ids: Annotated[list[str] | None, usage("[ID]...", "Row numbers.")] = None,

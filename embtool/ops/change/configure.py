@@ -11,7 +11,8 @@ from embtool.formats.checkpoints.equivalents import equivalence_to
 from embtool.kernels import optimizers
 from embtool.kernels.rule import Rule
 from embtool.ops.settings import check_table_ids, configured, rule_of, with_config_read
-from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Optimizer, Setting, Table
 from embtool.tableset import Commit, Draft
@@ -42,7 +43,7 @@ class Configured(TypedDict):
 def configure(
     path: PathLike,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     optimizer: str | None = None,
     settings: Mapping[str, object] | None = None,
     keep: int | None = None,
@@ -53,6 +54,7 @@ def configure(
     Another `optimizer` starts from its default settings. Of the old one's slots, it keeps those
     that it has too and drops the rest; `details["changes"]` names them, and those it makes.
     """
+    pick = as_pick(pick)
     if optimizer is None and not settings and keep is None:
         raise BadInput("configure needs something to change: --optimizer, --set or --keep.")
     if keep is not None and not (isinstance(keep, int) and keep >= 1):

@@ -6,7 +6,8 @@ from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.errors import BadInput, listed
 from embtool.ops.carried import note_dropped
 from embtool.ops.change.rename import keep_tables
-from embtool.ops.sources import Pick, picked_names, set_to_change
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import picked_names, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tableset import Commit, Draft
 
@@ -15,8 +16,9 @@ class Dropped(TypedDict):
     tables: list[str]
 
 
-def drop(path: PathLike, *, pick: Pick, run: Run = DEFAULT_RUN) -> Commit[Dropped]:
+def drop(path: PathLike, *, pick: PickLike, run: Run = DEFAULT_RUN) -> Commit[Dropped]:
     """Remove the picked tables with their FDO statistics. Earlier versions still have them."""
+    pick = as_pick(pick)
     if not (pick.tables or pick.table_ids):
         raise BadInput("drop needs the tables to remove: pass --table NAME.")
 

@@ -17,10 +17,11 @@ from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed
 from embtool.formats.arrays.increment import Increment
 from embtool.formats.arrays.tables import check_slot_shape, source_from_arrays
-from embtool.layout.target import KEEP_LAYOUT, Target
+from embtool.layout.target import KEEP_LAYOUT
 from embtool.ops.move.add_tables import MovedTables, add_tables
 from embtool.ops.move.increments import AppliedIncrements, apply_increments
 from embtool.ops.settings import configured, with_config_read
+from embtool.ops.shorthands import PickLike, TargetLike, as_pick, as_target
 from embtool.ops.sources import (
     ALL,
     Pick,
@@ -64,13 +65,13 @@ def load(
     path: PathLike,
     sources: Input | Iterable[Input],
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     slots: Mapping[str, PathLike | SupportsArray | Sequence[str]] | None = None,
     optimizer: str | None = None,
     settings: Mapping[str, object] | None = None,
     replace: bool = False,
     shard_id: int | None = None,
-    target: Target = KEEP_LAYOUT,
+    target: TargetLike = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Commit[Loaded]:
     """Copy tables from `sources` into the set at `path`, making it if need be.
@@ -81,6 +82,7 @@ def load(
     `shard_id`, only that shard's rows are taken, and the set's settings and layout stay. Files
     from `store(since=...)` are applied in order, and refused unless the set holds their base.
     """
+    pick, target = as_pick(pick), as_target(target)
     table_set, inputs = set_to_change(path), _as_inputs(sources)
     if not inputs:
         raise BadInput("load needs a source.")

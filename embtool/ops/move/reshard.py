@@ -16,6 +16,7 @@ from embtool.ops.move.add_tables import MovedTables, layout_summary, write_sourc
 from embtool.ops.move.relayout import relayout
 from embtool.ops.move.store import write_tables
 from embtool.ops.outputs import Written, destination_for, write_output
+from embtool.ops.shorthands import PickLike, TargetLike, as_pick, as_target
 from embtool.ops.sources import ALL, Pick, open_source, set_to_change, split_version
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.journal import Journal
@@ -27,8 +28,8 @@ def reshard(
     source: PathLike,
     dest: PathLike | None = None,
     *,
-    target: Target,
-    pick: Pick = ALL,
+    target: TargetLike,
+    pick: PickLike = ALL,
     limits: PathLike | None = None,
     run: Run = DEFAULT_RUN,
 ) -> Commit[MovedTables] | Written:
@@ -36,6 +37,7 @@ def reshard(
 
     The copy is in the source's format, or a set if that format has no shards.
     """
+    target, pick = as_target(target), as_pick(pick)
     if not target:
         raise BadInput("reshard needs a layout: pass --topology or --shards.")
     given = None if limits is None else read_limits(limits)

@@ -19,7 +19,8 @@ from embtool.ops.move.increments import store_since
 from embtool.ops.move.like.template import Like, filled_template
 from embtool.ops.move.relayout import relayout
 from embtool.ops.outputs import Written, destination_for, write_output
-from embtool.ops.sources import ALL, Pick, open_source
+from embtool.ops.shorthands import PickLike, TargetLike, as_pick, as_target
+from embtool.ops.sources import ALL, open_source
 from embtool.storage.inputs import PathLike, locate
 
 
@@ -27,7 +28,7 @@ def store(
     source: PathLike,
     dest: PathLike,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     format: str | None = None,
     slots: bool = True,
     dtype: str | None = None,
@@ -41,7 +42,7 @@ def store(
     settings: Mapping[str, object] | None = None,
     step: int | None = None,
     dense: str | None = None,
-    target: Target = KEEP_LAYOUT,
+    target: TargetLike = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Written[StoreDetails]:
     """Write tables to `dest`, in `format` or the one that its suffix names.
@@ -53,6 +54,7 @@ def store(
     and `like_spec` describe it, and `optimizer` and `settings` the source, where they do not say.
     `step` and `dense="source"` replace its step and its carried arrays.
     """
+    pick, target = as_pick(pick), as_target(target)
     path, carry = locate(dest), [carry] if isinstance(carry, str) else carry
     if like is not None:
         if flag := _first_given(format=format, dtype=dtype, since=since):
@@ -110,12 +112,13 @@ def shard(
     source: PathLike,
     directory: PathLike,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     shard_ids: Sequence[int] = (),
-    target: Target = KEEP_LAYOUT,
+    target: TargetLike = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Written:
     """Write one standalone HDF5 file for each shard, or for each of `shard_ids`."""
+    pick, target = as_pick(pick), as_target(target)
     opened = open_source(source, pick)
     return write_tables(opened, directory, shard_files.FORMAT, target, run, shards=shard_ids)
 

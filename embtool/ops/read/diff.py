@@ -17,7 +17,9 @@ from embtool.layout.placement import Block, Placement
 from embtool.ops.carried import carried_arrays, readable_carried_arrays
 from embtool.ops.move.dtypes import without_slots
 from embtool.ops.read.matching import named_like
-from embtool.ops.sources import ALL, Pick, open_source
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, open_source
+from embtool.reprs import brief_repr
 from embtool.rows.readers import RowReader
 from embtool.storage.inputs import PathLike
 from embtool.tables.dtypes import bits, per_row
@@ -60,6 +62,8 @@ class Difference:
     carried: Sequence[TableDifference] = ()
     carried_left_out: int = 0
 
+    __repr__ = brief_repr
+
     @property
     def rows_changed(self) -> int:
         return sum(table.rows_changed for table in self.tables)
@@ -75,7 +79,7 @@ def diff(
     a: PathLike,
     b: PathLike,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     atol: float = 0.0,
     rtol: float = 0.0,
     slots: bool = True,
@@ -88,6 +92,7 @@ def diff(
     NaN equals NaN, and dtypes may differ. Steps and optimizer settings are not compared.
     With `carried`, the other arrays of checkpoints are compared too, by key.
     """
+    pick = as_pick(pick)
     tolerance = Tolerance(atol, rtol)
     run.warn_of_guards("comparing")
     left, right = (open_source(name, pick, everything=True) for name in (a, b))

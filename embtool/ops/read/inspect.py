@@ -17,7 +17,9 @@ from embtool.layout.layout import Layout
 from embtool.layout.placement import Block
 from embtool.ops.carried import readable_carried_arrays
 from embtool.ops.read.norms import row_norms
-from embtool.ops.sources import ALL, Pick, open_whole, pick_tables
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, open_whole, pick_tables
+from embtool.reprs import brief_repr
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import OneShard
 from embtool.storage.inputs import PathLike
@@ -100,6 +102,8 @@ class Inspection:
     carried: Sequence[CarriedSummary] = ()
     shard: int | None = None
 
+    __repr__ = brief_repr
+
     def shard_rows(self, table: str) -> list[int]:
         """Count a table's rows in each shard."""
         placement = self.layout.placement(self.tables[table])
@@ -107,9 +111,10 @@ class Inspection:
 
 
 def inspect(
-    source: PathLike, *, pick: Pick = ALL, stats: bool = False, run: Run = DEFAULT_RUN
+    source: PathLike, *, pick: PickLike = ALL, stats: bool = False, run: Run = DEFAULT_RUN
 ) -> Inspection:
     """Describe a source. With `stats`, stream all of its values too."""
+    pick = as_pick(pick)
     run.warn_of_guards("inspecting")
     (opened,) = pick_tables(open_whole([source], pick, ANY_SHARD), pick, everything=True)
     return Inspection(

@@ -7,15 +7,17 @@ import numpy as np
 from embtool.engine.source import Keys, SourceTable
 from embtool.errors import BadInput
 from embtool.kernels.indices import distinct_with_places
-from embtool.ops.sources import ALL, Pick, only_table, open_source
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, only_table, open_source
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.sorting.key_lists import KeyText
 from embtool.rows.sorting.stored_keys import StoredKeys
 from embtool.storage.inputs import PathLike
 
 
-def keys(source: PathLike, *, pick: Pick = ALL) -> Iterator[str]:
+def keys(source: PathLike, *, pick: PickLike = ALL) -> Iterator[str]:
     """Stream the keys of one table in id order. It reads no rows."""
+    pick = as_pick(pick)
     opened = open_source(source, pick)
     batches = required_keys(only_table(opened), opened.name)()
     return (key for batch in batches for key in batch)

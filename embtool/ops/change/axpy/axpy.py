@@ -14,7 +14,8 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.placement import Block
 from embtool.ops.change.axpy.arithmetic import Combination, Term
 from embtool.ops.change.axpy.terms import Operand, TermReader
-from embtool.ops.sources import ALL, Pick, set_to_change
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, set_to_change
 from embtool.rows.sorting.sorted_ids import union
 from embtool.storage.inputs import PathLike
 from embtool.tables.dtypes import is_float
@@ -38,7 +39,7 @@ def axpy(
     *,
     scale: float = 1.0,
     array: str = PARAMETERS,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     run: Run = DEFAULT_RUN,
 ) -> Commit[Combined]:
     """Multiply one `array` of the picked tables by `scale`, then add each `(alpha, x)` in turn.
@@ -46,6 +47,7 @@ def axpy(
     An `x` is a source, a file of sparse rows (`ids` with `values`), a mapping with such a file's
     keys, or an array of the table's shape. Sparse terms without a scale cost only their rows.
     """
+    pick = as_pick(pick)
     given = [
         (_checked(alpha, f"the alpha of term {n}"), x) for n, (alpha, x) in enumerate(terms, 1)
     ]

@@ -19,7 +19,9 @@ from embtool.ops.read.find import questions
 from embtool.ops.read.find.collecting import AllHits, TopHits
 from embtool.ops.read.find.questions import Question
 from embtool.ops.read.keys import KeyFinder, keys_of_rows, required_keys
-from embtool.ops.sources import ALL, Pick, only_table, open_source
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, only_table, open_source
+from embtool.reprs import brief_repr
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.key_lists import KEY_BATCH, KeyText
 from embtool.storage.inputs import PathLike
@@ -74,6 +76,8 @@ class Found:
 
     tables: Sequence[FoundRows]
 
+    __repr__ = brief_repr
+
 
 def find(
     source: PathLike,
@@ -89,7 +93,7 @@ def find(
     atol: float = 0.0,
     rtol: float = 0.0,
     only: str | None = None,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     run: Run = DEFAULT_RUN,
 ) -> Found:
     """Find the rows of each picked table that answer one question.
@@ -102,6 +106,7 @@ def find(
     With `top`, the highest scores come first; it defaults to 10 for the largest and the nearest.
     Otherwise all rows come in id order. `only` asks for the `ids` or the `keys` of just one table.
     """
+    pick = as_pick(pick)
     rows = [row for row in (near, near_key) if row is not None]
     others = [other for other in (changed, unchanged) if other is not None]
     if unhealthy + untrained + largest + len(rows) + len(others) != 1:

@@ -47,7 +47,10 @@ def file_bags(container: Container, table: Table) -> Iterator[Bags]:
 def _is_bare(container: Container, pattern: re.Pattern[str]) -> bool:
     """Whether it is text of nothing but ids, which no flag says has columns."""
     options = container.options
-    is_text = container.kind in PLAIN_TEXT or (container.kind is Kind.EMPTY and container.head)
+    # A `find` that found nothing prints no bytes, but an empty `.npy` or `.parquet` is damaged.
+    is_list = container.location.is_stream() or container.location.key.suffix in ("", ".txt")
+    is_blank = container.kind is Kind.EMPTY and (container.head or is_list)
+    is_text = container.kind in PLAIN_TEXT or is_blank
     if not is_text or options.separator is not None or options.header:
         return False
     return pattern.fullmatch(preview(container.head, options)) is not None

@@ -16,7 +16,9 @@ from embtool.layout.layout import Layout
 from embtool.ops.read.keys import KeyFinder
 from embtool.ops.read.lookup.id_bags import bag_batches, has_offsets, pooled
 from embtool.ops.read.lookup.id_lists import OpenedIds, Wanted, id_batches, opened_ids
-from embtool.ops.sources import ALL, Pick, only_table, open_whole, pick_tables
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, only_table, open_whole, pick_tables
+from embtool.reprs import brief_repr
 from embtool.rows.readers import RowReader, take_each
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, Table
@@ -41,6 +43,8 @@ class Rows:
     offsets: np.ndarray | None = None
     keys: Sequence[str] | None = None
 
+    __repr__ = brief_repr
+
     @property
     def parameters(self) -> np.ndarray:
         return self.arrays[PARAMETERS]
@@ -57,7 +61,7 @@ def lookup(
     source: PathLike,
     ids: Wanted | None = None,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     keys: Sequence[str] = (),
     shard_id: int | None = None,
     slots: bool = False,
@@ -101,7 +105,7 @@ def lookup_batches(
     source: PathLike,
     ids: Wanted | None = None,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     keys: Sequence[str] = (),
     shard_id: int | None = None,
     slots: bool = False,
@@ -110,6 +114,7 @@ def lookup_batches(
     run: Run = DEFAULT_RUN,
 ) -> Iterator[Rows]:
     """Like `lookup`, in batches that fit `run.memory`. There is at least one, perhaps empty."""
+    pick = as_pick(pick)
     if [ids is not None, bool(keys), shard_id is not None].count(True) != 1:
         raise BadInput("lookup needs one of: ids, --ids FILE, --key, --shard-id.")
     run.warn_of_guards("a lookup")

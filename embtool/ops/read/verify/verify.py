@@ -18,7 +18,9 @@ from embtool.ops.carried import carried_arrays
 from embtool.ops.read.verify.carried import check_arrays
 from embtool.ops.read.verify.fingerprint import Fingerprint, combined
 from embtool.ops.read.verify.health import Health
-from embtool.ops.sources import ALL, Pick, open_source, split_version
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, open_source, split_version
+from embtool.reprs import brief_repr
 from embtool.rows.readers import RowReader
 from embtool.storage.inputs import PathLike
 from embtool.tableset import SetSource, TableSet
@@ -38,6 +40,8 @@ class Verification:
     carried_fingerprints: Mapping[str, str] = field(default_factory=dict)
     carried_left_out: int = 0
 
+    __repr__ = brief_repr
+
     @property
     def ok(self) -> bool:
         return not self.problems
@@ -56,7 +60,7 @@ class Verification:
 def verify(
     source: PathLike,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     quick: bool = False,
     carried: bool = False,
     run: Run = DEFAULT_RUN,
@@ -66,6 +70,7 @@ def verify(
     A set that is named without a version has the manifests of its history checked too.
     With `carried`, the values of a checkpoint's other arrays are checked as well.
     """
+    pick = as_pick(pick)
     if quick and carried:
         raise BadInput("--quick reads no values, so it cannot go with --carried.")
     run.warn_of_guards("verifying")
@@ -92,7 +97,7 @@ def verify(
 def follow(
     path: PathLike,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     quick: bool = False,
     carried: bool = False,
     interval: float = 1.0,
@@ -105,6 +110,7 @@ def follow(
     A version that is pruned before its turn is passed over with a warning. It ends once
     nobody has written to the set for `patience` seconds.
     """
+    pick = as_pick(pick)
     run.warn_of_guards("verifying")
     run = replace(run, once=None, if_version=None)  # Or each version would warn again.
     root, first = split_version(path)

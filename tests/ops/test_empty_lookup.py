@@ -1,0 +1,24 @@
+"""A lookup of no ids, as after a `find` that found nothing."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+@pytest.mark.parametrize("ids", ["-", "ids.txt", "- --combiner sum"])
+def test_no_ids_give_no_rows(cli, monkeypatch, ids):
+    cli("create s t:4:2")
+    Path("ids.txt").touch()
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+    assert cli(f"lookup s --ids {ids}").out == ""
+    assert cli.json(f"lookup s --ids {ids}") == {"table": "t", "ids": [], "parameters": []}
+    cli(f"lookup s --ids {ids} --output rows.npy")
+    assert np.load("rows.npy").shape == (0, 2)
+
+
+def test_an_array_file_without_bytes_is_refused(cli):
+    cli("create s t:4:2")
+    Path("ids.npy").touch()
+    cli.fails("lookup s --ids ids.npy", "ids.npy is empty")

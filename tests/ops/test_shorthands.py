@@ -1,0 +1,35 @@
+"""The short forms of `pick` and `target`, and the `repr` of results."""
+
+import numpy as np
+import pytest
+
+import embtool
+
+
+def test_a_name_picks_a_table_and_a_topology_is_a_target():
+    embtool.load(
+        "s", {name: np.full((4, 2), n, np.float32) for n, name in enumerate(["t", "0", "t0"])}
+    )
+    assert embtool.lookup("s", [1], pick="t0").parameters.tolist() == [[2, 2]]
+    assert list(embtool.inspect("s", pick=["t", "0"]).tables) == ["t", "0"]
+    embtool.reshard("s", "copy", pick="t0", target="v6e-16")
+    copy = embtool.inspect("copy")
+    assert (list(copy.tables), copy.layout.shards, copy.layout.hosts) == (["t0"], 32, 4)
+    assert embtool.drop("s", pick="t0").details["tables"] == ["t0"]
+    assert embtool.store("copy", "t.npz", target=None).written
+
+
+@pytest.mark.parametrize("given", [{"pick": []}, {"pick": 3}, {"pick": [0]}, {"target": 8}])
+def test_anything_else_is_bad_input(given):
+    embtool.create("s", "t:1:1")
+    with pytest.raises(embtool.BadInput, match=f"{next(iter(given))} takes a "):
+        embtool.store("s", "t.npz", **given)
+
+
+def test_a_result_is_shown_in_a_few_lines():
+    embtool.create("s", [f"t{n}:100:8" for n in range(26)], optimizer="adam")
+    found = embtool.inspect("s", stats=True)
+    rows = embtool.lookup("s", range(100), pick="t0", slots=True)
+    assert max(len(repr(item)) for item in (found, rows, embtool.diff("s", "s"))) <= 1000
+    assert repr(found).startswith("Inspection(name='s', format='set', version=1, layout=Layout(")
+    assert "'parameters': <float32 array of shape (100, 8)>" in repr(rows)
