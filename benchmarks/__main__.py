@@ -17,19 +17,24 @@ def shown(sample: Sample | None) -> str:
     if sample is None:
         return ""
     time = f"{sample.seconds:.2f} s" if sample.seconds >= 1 else f"{sample.seconds * 1000:.1f} ms"
-    figures = _figures(sample.peak_bytes, sample.requests, sample.read)
+    figures = _figures(sample.peak_bytes, sample.requests, sample.read, sample.written)
     return ", ".join([time, *figures])
 
 
-def _figures(peak_bytes: int | None, requests: float | None, read: float | None) -> list[str]:
+def _figures(
+    peak_bytes: int | None, requests: float | None, read: float | None, written: float | None
+) -> list[str]:
     figures = [f"{peak_bytes / MIB:,.0f} MiB"] if peak_bytes else []
     figures += [f"{requests:,} requests"] if requests else []
-    return figures + ([f"{read:.2f} times read"] if read else [])
+    figures += [f"{read:.2f} times read"] if read else []
+    return figures + ([f"{written:.3%} of the set written"] if written else [])
 
 
 def cells(result: Result) -> tuple[str, ...]:
     goals = [f"≤ {result.most_ratio:.3g}"] if result.most_ratio else []
-    limits = _figures(result.most_bytes, result.most_requests, result.most_read)
+    limits = _figures(
+        result.most_bytes, result.most_requests, result.most_read, result.most_written
+    )
     goals += [f"≤ {limit}" for limit in limits]
     ratio = f"{result.ratio:.2f}" if result.ratio else ""
     met = {True: "yes", False: "**no**", None: ""}[result.met]

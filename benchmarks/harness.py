@@ -25,12 +25,16 @@ print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrs
 
 @dataclass(frozen=True)
 class Sample:
-    """`read` is what was read from a bucket, as a multiple of the source's size."""
+    """`read` is what was read from a bucket, as a multiple of the source's size.
+
+    `written` is what was added to a set, likewise.
+    """
 
     seconds: float
     peak_bytes: int | None = None
     requests: int | None = None
     read: float | None = None
+    written: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Result:
     most_bytes: int | None = None
     most_requests: float | None = None
     most_read: float | None = None
+    most_written: float | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -58,6 +63,7 @@ class Result:
             (self.ours.peak_bytes, self.most_bytes),
             (self.ours.requests, self.most_requests),
             (self.ours.read, self.most_read),
+            (self.ours.written, self.most_written),
         )
         checks = [value <= most for value, most in goals if value and most]
         return all(checks) if checks else None

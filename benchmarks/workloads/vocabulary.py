@@ -22,7 +22,7 @@ np.savez(out, **moved)
 """
 
 
-def _write_keys(path: Path, numbers: np.ndarray) -> None:
+def write_keys(path: Path, numbers: np.ndarray) -> None:
     with path.open("w") as file:
         for some in np.array_split(numbers, 100):
             file.writelines(f"user/{number}\n" for number in some.tolist())
@@ -30,8 +30,8 @@ def _write_keys(path: Path, numbers: np.ndarray) -> None:
 
 def run(scratch: Path) -> Iterator[harness.Result]:
     old, new, base, copy, arrays = (scratch / name for name in ("old", "new", "a", "b", "a.npz"))
-    _write_keys(old, np.arange(KEYS))
-    _write_keys(new, np.random.default_rng(0).permutation(KEYS) + KEYS // 10)
+    write_keys(old, np.arange(KEYS))
+    write_keys(new, np.random.default_rng(0).permutation(KEYS) + KEYS // 10)
     harness.embtool("create", base, f"t:{KEYS}:8", "--optimizer", "adagrad", "--shards", 8)
     harness.embtool("store", base, arrays)
 

@@ -162,8 +162,7 @@ def _note_new_format(draft: Draft, manifest: Manifest, moves: str) -> None:
         what = "its many --once keys" if manifest.history.once_files else "its added rows"
         log.warning(
             f"{draft.root} {moves} to format {manifest.format}, for {what}. An embtool that reads "
-            f"only format {draft.base.format} refuses such a set; reshard to a new path makes a "
-            "copy that it can read"
+            f"only format {draft.base.format} refuses it, but reads a new set loaded from it"
         )
 
 
