@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from embtool.errors import BadInput
+from embtool.reprs import brief_repr
 from embtool.tables.bounds import MAX_DIM, MAX_NAME_LENGTH, MAX_ROWS
 from embtool.tables.dtypes import FLOATS, dtype_named, is_float
 
@@ -75,6 +76,8 @@ class Table:
     combiner: str | None = None
     features: tuple[Feature, ...] = ()
     origin: Mapping[str, Any] = field(default_factory=dict)
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         check_name(self.name, "table")

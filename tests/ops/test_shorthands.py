@@ -7,9 +7,8 @@ import embtool
 
 
 def test_a_name_picks_a_table_and_a_topology_is_a_target():
-    embtool.load(
-        "s", {name: np.full((4, 2), n, np.float32) for n, name in enumerate(["t", "0", "t0"])}
-    )
+    rows = {name: np.full((4, 2), n, np.float32) for n, name in enumerate(["t", "0", "t0"])}
+    embtool.load("s", rows, pick=list(rows))
     assert embtool.lookup("s", [1], pick="t0").parameters.tolist() == [[2, 2]]
     assert list(embtool.inspect("s", pick=["t", "0"]).tables) == ["t", "0"]
     embtool.reshard("s", "copy", pick="t0", target="v6e-16")
