@@ -1,6 +1,7 @@
 """What moving rows asks of a real server: requests, bytes, a rerun and a cluster."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -61,6 +62,26 @@ def test_a_reshard_asks_for_about_what_its_plan_says(cli, s3, values, source, la
     assert plan["requests"] / 2 <= len(moving) <= min(most, 2 * plan["requests"])
     assert not [name for name in s3.objects("new.emb") if "regrouped" in name]
     assert_holds(f"{s3}/new.emb", values)
+
+
+@pytest.mark.parametrize(("suffix", "is_local"), [("npz", False), ("npy", True)])
+def test_a_file_for_each_shard_does_not_read_the_source_for_each(cli, s3, suffix, is_local):
+    arrays = {"parameters": random_rows(5003, DIM), "accumulators": random_rows(5003, DIM) ** 2}
+    np.savez("t.npz", **arrays)
+    cli(f"load {s3}/t.emb t.npz --optimizer adagrad --shards 2 --strategy mod")
+    if suffix == "npy":
+        del arrays["accumulators"]
+    pattern = f"{'.' if is_local else s3}/out/p{{shard}}.{suffix}"
+    s3.requests()
+    cli(f"store {s3}/t.emb '{pattern}' --shards 9 --strategy mod" + " --no-slots" * is_local)
+    assert total(s3.requests(), "down") < 2.5 * len(arrays) * arrays["parameters"].nbytes
+    s3.download("out", "out")
+    assert sorted(os.listdir("out")) == [f"p{shard}.{suffix}" for shard in range(9)]
+    for shard in range(9):
+        found = np.load(f"out/p{shard}.{suffix}")
+        for name, rows in arrays.items():
+            own = found if is_local else next(found[key] for key in found if key.endswith(name))
+            assert_same_bits(own, rows[shard::9])
 
 
 def test_scattered_rows_are_read_in_few_requests(s3, values):

@@ -1,5 +1,6 @@
 """Every format goes out to a bucket and comes back, and every input may be a URL."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,16 @@ from tests.support.orbax import MIXED, assert_holds, unpack
 pytestmark = pytest.mark.oracle
 ROWS = np.random.default_rng(0).standard_normal((300, 8), np.float32)
 FILES = ["t.h5", "t.npz", "t.npy", "t.safetensors", "t.csv.gz", "t.parquet", "t.vec", "t.bin"]
+DESTS = [
+    *FILES,
+    "orbax --format orbax",
+    "tf/ --format tf",
+    "tf/ckpt --format tf",
+    "t.pt",
+    "dcp --format dcp",
+    "p{shard}.npz",
+    "shards --format shards",
+]
 
 
 @pytest.fixture
@@ -25,17 +36,7 @@ def rows_of(cli, source):
 
 
 @pytest.mark.parametrize(
-    "dest",
-    [
-        *FILES,
-        "orbax --format orbax",
-        "tf/ --format tf",
-        "tf/ckpt --format tf",
-        "t.pt",
-        "dcp --format dcp",
-        "p{shard}.npz",
-        "shards --format shards",
-    ],
+    ("dest", "bucket"), list(zip(DESTS, itertools.cycle(["gs", "s3"]))), indirect=["bucket"]
 )
 def test_a_format_goes_out_and_comes_back(cli, bucket, tableset, dest):
     name = dest.split()[0]

@@ -20,7 +20,8 @@ import pytest
 
 import embtool
 from embtool.cli import main
-from embtool.storage import client, lease
+from embtool.storage import client, lease, uploads
+from embtool.units import MIB
 from tests.support import random_rows
 from tests.support.faults import Fault, Recorder, intercepting, perform, read_tree, write_tree
 
@@ -292,7 +293,8 @@ def test_any_fault_leaves_the_old_version_or_the_new(name, tmp_path, monkeypatch
             trial.fail("full", at)
 
 
-WRITES = ("PUT", "DELETE", "BEGIN", "PART", "COMPLETE")
+IN_PARTS = ("BEGIN", "PART", "COMPLETE")
+WRITES = ("PUT", "DELETE", *IN_PARTS)
 SCHEMES = ("s3", "gs")
 FOREVER = 10**6
 # The other cases skip the requests that they share with these: the opening and the tidying.
@@ -343,6 +345,15 @@ class BucketTrial:
         commit = next(at for at in puts if names[at].endswith(".json"))
         return range(next((at for at in range(commit) if ".h5" in names[at]), commit), commit + 1)
 
+    def unlike(self, places):
+        """Of requests that differ only in their numbers, as for two hosts, the first and last."""
+        alike = {}
+        for at in places:
+            request = self.requests[at]
+            name = re.sub("[0-9a-f]{16}|[0-9]+", "", request["name"])
+            alike.setdefault((request["kind"], name), []).append(at)
+        return sorted({at for some in alike.values() for at in (some[0], some[-1])})
+
     def tags(self):
         """Of all objects, and so of the leases too."""
         return {key: info.tag for key, info in client.list_under(self.bucket.root.key)}
@@ -378,7 +389,7 @@ class BucketTrial:
             self.checked.add(outline)
             state = self.state()
             # Several objects are replaced in place. In between, nothing may be readable.
-            has_gap = not self.case.target.endswith(".emb")
+            has_gap = self.case.layout or not Path(self.case.target).suffix
             assert state in (self.old, self.new) or (has_gap and state == ABSENT), what
             assert code or state == self.new, what
             # A rerun is costly, so there is one for each kind of remains.
@@ -389,6 +400,15 @@ class BucketTrial:
                 self.check_rerun(state, what)
                 tags = self.tags()
         self.restore(tags)
+
+    def sweep(self, places, cut=True):
+        for at in places:
+            self.fail("503", at)
+            if self.requests[at]["kind"] in WRITES:
+                self.fail("lost", at)
+                self.fail("503", at, FOREVER)  # This is all that a bucket sees of a death.
+            elif cut and self.requests[at]["down"]:
+                self.fail("cut", at)
 
     def check_rerun(self, state, what):
         """The same command then succeeds, and leaves nothing behind."""
@@ -401,20 +421,40 @@ class BucketTrial:
             assert len(tags := self.tags()) == self.files, (what, tags)
 
 
+@pytest.fixture
+def no_waiting(impatient, monkeypatch):
+    """Nobody waits for a dead writer's lease."""
+    monkeypatch.setattr(lease.Lease, "_has_lapsed", lambda *_: True)
+
+
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("name", "bucket"),
     list(zip((name for name in CASES if name not in NOT_IN_BUCKETS), itertools.cycle(SCHEMES))),
     indirect=["bucket"],
 )
-def test_any_failed_request_leaves_the_old_version_or_the_new(name, bucket, impatient, monkeypatch):
-    # Nobody waits for a dead writer's lease.
-    monkeypatch.setattr(lease.Lease, "_has_lapsed", lambda *_: True)
+def test_any_failed_request_leaves_the_old_version_or_the_new(name, bucket, no_waiting):
     trial = BucketTrial(CASES[name], bucket)
-    for at in range(len(trial.requests)) if name in SWEPT_WHOLE else trial.own_requests():
-        trial.fail("503", at)
-        if trial.requests[at]["kind"] in WRITES:
-            trial.fail("lost", at)
-            trial.fail("503", at, FOREVER)  # This is all that a bucket sees of a process's death.
-        elif trial.requests[at]["down"]:
-            trial.fail("cut", at)
+    if name in SWEPT_WHOLE:
+        trial.sweep(range(len(trial.requests)))
+    else:  # Above the client, a cut reply is the same error as a refusal.
+        trial.sweep(trial.unlike(trial.own_requests()), cut=False)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("case", "bucket"),
+    [
+        (Case("resize t.emb --rows 5200", before=("create t.emb ads:2:256",)), "s3"),
+        (Case("store large.npy o.npy --force", "o.npy", ("store w.npy o.npy",)), "gs"),
+    ],
+    ids=["a set", "over an old file"],
+    indirect=["bucket"],
+)
+def test_a_failed_upload_in_parts_leaves_the_old_or_the_new(case, bucket, no_waiting, monkeypatch):
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MIB)  # The least that a service takes.
+    np.save("large.npy", random_rows(5200, 256))
+    trial = BucketTrial(case, bucket)
+    places = [at for at, request in enumerate(trial.requests) if request["kind"] in IN_PARTS]
+    assert [trial.requests[at]["kind"] for at in places] == ["BEGIN", "PART", "PART", "COMPLETE"]
+    trial.sweep(places)

@@ -2,13 +2,16 @@
 
 import glob
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from embtool.containers.arrays import StoredArray
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.engine.group import Group
+from embtool.engine.plan import Plan
+from embtool.engine.run import Run
+from embtool.engine.shard_copies import ShardCopies
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, BrokenSource, listed, log
@@ -19,8 +22,9 @@ from embtool.layout.layout import Layout
 from embtool.layout.placement import Placement
 from embtool.layout.target import SourceLayout
 from embtool.rows.readers import RowReader
-from embtool.rows.sharded import OneShard, ShardedRows
+from embtool.rows.sharded import ShardedRows
 from embtool.storage.interface import Key, Location
+from embtool.storage.journal import Journal
 from embtool.tables.table import PARAMETERS
 
 _PLACEHOLDER = re.compile(r"\{shard(?::0?([0-9])d?)?\}")
@@ -139,11 +143,10 @@ class PerShardWriter(Sink):
                     f"table {name!r} is rotated in its stack, which per-shard arrays cannot "
                     "record. Pass --stack none, or use the shard command."
                 )
+        self._copies = ShardCopies(destination.file(_path(pattern, 0)), layout.shards)
         self._sinks = [
-            write(
-                _shard_of(source, layout, shard), replace(destination, path=_path(pattern, shard))
-            )
-            for shard in range(layout.shards)
+            write(part, replace(destination, path=_path(pattern, shard)))
+            for shard, part in enumerate(_shards_of(source, layout, self._copies))
         ]
         self.transfers = [transfer for sink in self._sinks for transfer in sink.transfers]
         self.outputs = [output for sink in self._sinks for output in sink.outputs]
@@ -154,6 +157,23 @@ class PerShardWriter(Sink):
                 f"{_path(pattern, layout.shards)} exists, and would later be read as one of these "
                 f"{layout.shards} shards. Remove the old files, or write elsewhere."
             )
+
+    def plan(self, run: Run) -> Plan:
+        plan, copies = super().plan(run), self._copies
+        if not copies.nbytes:
+            return plan
+        copying = replace(copies.plan(run), files=0, bytes=0)
+        return plan + copying + Plan(temporary_bytes=copies.nbytes)
+
+    def write(self, run: Run, journal: Journal | None) -> Plan:
+        if not self._copies.nbytes:
+            return super().write(run, journal)
+        try:
+            self._copies.write(run, None)
+            return super().write(run, journal)
+        finally:
+            if run.group.is_chief:
+                self._copies.folder.delete()
 
     def begin(self, group: Group) -> None:
         for sink in self._sinks:
@@ -173,17 +193,20 @@ def _path(pattern: Location, shard: int) -> Location:
     return pattern.at(Key(name))
 
 
-def _shard_of(source: Source, layout: Layout, shard: int) -> Source:
-    tables = (
-        replace(table, keys=None).with_readers(
-            {
-                array: OneShard(reader, layout.placement(table.spec), shard)
-                for array, reader in table.readers.items()
-            }
+def _shards_of(source: Source, layout: Layout, copies: ShardCopies) -> Iterator[Source]:
+    readers = {
+        (name, array): copies.shards_of(reader, layout.placement(table.spec))
+        for name, table in source.tables.items()
+        for array, reader in table.readers.items()
+    }
+    for shard in range(layout.shards):
+        tables = (
+            replace(table, keys=None).with_readers(
+                {array: readers[name, array][shard] for array in table.readers}
+            )
+            for name, table in source.tables.items()
         )
-        for table in source.tables.values()
-    )
-    return replace(source.with_tables(tables), layout=None, sheets=tuple)
+        yield replace(source.with_tables(tables), layout=None, sheets=tuple)
 
 
 FORMAT = Format(
