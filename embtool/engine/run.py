@@ -5,14 +5,24 @@ from dataclasses import dataclass
 
 from embtool.engine.group import ALONE, Group
 from embtool.errors import BadInput, log
-from embtool.units import MIB
+from embtool.units import MIB, parse_size
+
+
+class _Memory:
+    """A field that holds a number of bytes, and may be given as text such as `1GiB`."""
+
+    def __get__(self, run: "Run | None", owner: type) -> int:
+        return 512 * MIB if run is None else vars(run)["memory"]
+
+    def __set__(self, run: "Run", size: int | str) -> None:
+        vars(run)["memory"] = parse_size(size) if isinstance(size, str) else size
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """Options that all operations share. Each uses those that apply to it.
 
-    memory: the most bytes of buffers to hold.
+    memory: the most bytes of buffers to hold, as a number or as text such as `1GiB`.
     dry_run: check the input and plan the work, but write nothing.
     force: replace an output that exists.
     wait: seconds to wait for another writer of the set.
@@ -22,7 +32,7 @@ class Run:
     group: the processes that share the work.
     """
 
-    memory: int = 512 * MIB
+    memory: _Memory = _Memory()
     dry_run: bool = False
     force: bool = False
     wait: float = 600.0

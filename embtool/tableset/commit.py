@@ -11,6 +11,7 @@ from typing import Generic, TypeVar, cast
 from embtool.engine.plan import Plan
 from embtool.engine.run import Run
 from embtool.errors import BadInput, Conflict, Damaged, log
+from embtool.reprs import brief_repr
 from embtool.storage.inputs import check_unchanged
 from embtool.storage.interface import Location
 from embtool.storage.publishing import new_token
@@ -45,6 +46,8 @@ class Commit(Generic[Details]):
     committed: bool
     details: Details = field(default_factory=lambda: cast(Details, {}))
     plan: Plan = field(default_factory=Plan)
+
+    __repr__ = brief_repr
 
 
 class Start(enum.Enum):

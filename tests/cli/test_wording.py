@@ -18,7 +18,7 @@ def test_table_is_described_as_the_command_takes_it(cli):
     assert described("load").startswith("Pick a table (repeats), or name a lone array.")
     for command in ("drop", "update", "inspect"):
         assert described(command).startswith("Pick a table (repeats).")
-    for command in ("lookup", "keys", "remap"):
+    for command in ("lookup", "keys", "remap", "resize", "reset"):
         assert described(command).startswith("The table, if there are several.")
 
 

@@ -1,4 +1,6 @@
-"""The short forms of `pick` and `target`, and the `repr` of results."""
+"""The short forms of `pick`, `target` and `memory`, and the `repr` of results."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,6 +25,14 @@ def test_anything_else_is_bad_input(given):
     embtool.create("s", "t:1:1")
     with pytest.raises(embtool.BadInput, match=f"{next(iter(given))} takes a "):
         embtool.store("s", "t.npz", **given)
+
+
+def test_memory_may_be_text():
+    run = embtool.Run(memory="1GiB")
+    assert (run.memory, embtool.Run().memory) == (2**30, 2**29)
+    assert replace(run, force=True) == embtool.Run(memory=2**30, force=True)
+    with pytest.raises(embtool.BadInput, match="'lots' is not a size"):
+        embtool.Run(memory="lots")
 
 
 def test_a_result_is_shown_in_a_few_lines():

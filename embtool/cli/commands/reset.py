@@ -2,7 +2,7 @@ from typing import Annotated
 
 from embtool.cli.commands.resize import InitOption, ScaleOption, SeedOption
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
-from embtool.cli.flags import Committing, PickFromSource, SetArgument
+from embtool.cli.flags import Committing, PickOneFromSource, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.ops.change.reset import ResetDetails, reset
 from embtool.units import counted
@@ -12,7 +12,7 @@ DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    pick: PickFromSource,
+    pick: PickOneFromSource,
     run: Committing,
     ids: Annotated[
         str | None, usage("--ids FILE", "Ids as text, .npy or .npz, or - for stdin.")

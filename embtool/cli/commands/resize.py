@@ -2,7 +2,7 @@ from dataclasses import replace
 from typing import Annotated
 
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
-from embtool.cli.flags import Committing, PickTables, SetArgument
+from embtool.cli.flags import Committing, PickOneTable, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.ops.change.resize import RowCounts, resize
 from embtool.units import counted
@@ -19,7 +19,7 @@ DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 def command(
     path: SetArgument,
     rows: Annotated[int, usage("--rows N", "The new row count.")],
-    pick: PickTables,
+    pick: PickOneTable,
     run: Committing,
     init: InitOption = "normal",
     seed: SeedOption = 0,

@@ -9,6 +9,7 @@ from embtool.ops.carried import note_moved_rows
 from embtool.ops.change.key_files import VocabularyFile, quoted_key
 from embtool.ops.change.new_rows import Initializer, append_rows
 from embtool.ops.change.resize import RowCounts, row_counts, table_to_change
+from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, Pick, set_to_change
 from embtool.rows.sorting.key_lists import KeyList
 from embtool.rows.sorting.reorder import MovedRows
@@ -24,7 +25,7 @@ def remap(
     old_keys: PathLike | None = None,
     add_keys: PathLike | None = None,
     drop_keys: PathLike | None = None,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     init: str = "normal",
     seed: int = 0,
     init_scale: float | str | None = None,
@@ -40,6 +41,7 @@ def remap(
     key and a new one differ only in white space around them or a byte-order mark, that needs
     `run.force`.
     """
+    pick = as_pick(pick)
     files = {"new": new_keys, "old": old_keys, "add": add_keys, "drop": drop_keys}
     given = {f"--{name}-keys": file for name, file in files.items() if file is not None}
     if not given:

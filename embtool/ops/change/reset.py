@@ -19,6 +19,7 @@ from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.read.keys import KeyFinder, required_keys
 from embtool.ops.read.lookup.id_lists import id_batches, opened_ids
 from embtool.ops.read.matching import Counterparts, counterparts, distinct_keys, named_like
+from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, Pick, open_source, set_to_change
 from embtool.rows.readers import RowReader, take_each
 from embtool.rows.sorting.key_lists import KEY_BATCH, KeyList, in_batches
@@ -45,7 +46,7 @@ def reset(
     *,
     keys: Iterable[str] | PathLike | None = None,
     source: PathLike | None = None,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     init: str = "normal",
     seed: int = 0,
     init_scale: float | str | None = None,
@@ -57,6 +58,7 @@ def reset(
     table's own spread. Or else they get the values that they have in `source`: by key if both
     tables have keys, and otherwise by id. The table's step stays.
     """
+    pick = as_pick(pick)
     if (ids is None) == (keys is None):
         raise BadInput("reset needs one of: --ids FILE, --keys FILE.")
     if source is not None and (init, seed, init_scale) != ("normal", 0, None):

@@ -9,6 +9,7 @@ from embtool.engine.source import Keys, SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.ops.carried import note_moved_rows
 from embtool.ops.change.new_rows import Initializer, append_rows, extended
+from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
@@ -29,7 +30,7 @@ def resize(
     path: PathLike,
     rows: int,
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     init: str = "normal",
     seed: int = 0,
     init_scale: float | str | None = None,
@@ -41,6 +42,7 @@ def resize(
     `init_scale="table"` is the table's own spread. A table with keys loses those of its dropped
     rows, and grows only through `remap`.
     """
+    pick = as_pick(pick)
     initializer = Initializer(init, seed, init_scale)
 
     def edit(draft: Draft) -> RowCounts:

@@ -12,7 +12,8 @@ from embtool.errors import BadInput, unknown
 from embtool.ops.change.new_rows import Initializer, append_rows
 from embtool.ops.read.keys import required_keys
 from embtool.ops.read.matching import distinct_keys
-from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, picked_names, set_to_change
 from embtool.rows.sorting.key_lists import KeyList
 from embtool.storage.inputs import PathLike
 from embtool.tableset import Commit, Draft
@@ -39,7 +40,7 @@ def update(
     path: PathLike,
     gradients: "Gradients | Iterable[Gradients]",
     *,
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     lr: float | None = None,
     settings: Mapping[str, object] | None = None,
     combiner: str | None = None,
@@ -59,6 +60,7 @@ def update(
     Records may name rows by key. With `unknown_keys="add"`, a file's new keys get rows before its
     first step, as from `remap` with the same `init`, `seed` and `init_scale`.
     """
+    pick = as_pick(pick)
     from embtool.gradients.bags import COMBINERS
     from embtool.gradients.inputs import read_inputs
     from embtool.gradients.keys import Vocabularies

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput
-from embtool.layout.target import KEEP_LAYOUT, Target
+from embtool.layout.target import KEEP_LAYOUT
 from embtool.ops.move.add_tables import MovedTables, add_tables
 from embtool.ops.settings import configured, with_config_read
+from embtool.ops.shorthands import TargetLike, as_target
 from embtool.ops.sources import set_to_change
 from embtool.rows.initializers import initial_rows
 from embtool.storage.inputs import PathLike
@@ -25,7 +26,7 @@ def create(
     seed: int = 0,
     init_scale: float | None = None,
     dtype: str = "float32",
-    target: Target = KEEP_LAYOUT,
+    target: TargetLike = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Commit[MovedTables]:
     """Add tables, each given as `NAME:ROWS:DIM`, to the set at `path`, making it if need be.
@@ -33,6 +34,7 @@ def create(
     A seed gives a table of the same name the same rows in any layout. `init_scale` is their
     spread, by default `1/sqrt(dim)`.
     """
+    target = as_target(target)
     table_set = set_to_change(path)
     specs = [parse_shape(text, dtype) for text in ([tables] if isinstance(tables, str) else tables)]
     if not specs or len({spec.name for spec in specs}) < len(specs):
