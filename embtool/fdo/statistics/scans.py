@@ -12,6 +12,7 @@ import numpy as np
 from embtool.errors import BadInput, BrokenSource
 from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.slices import Slice
+from embtool.reprs import brief_repr
 from embtool.tables.bounds import INT32_MAX
 from embtool.tables.statistics import Sheet
 from embtool.units import ceil_div
@@ -155,6 +156,8 @@ class Scan:
     hottest: np.ndarray = field(default_factory=_unknown)
     hottest_errors: np.ndarray = field(default_factory=_unknown)
     hottest_shard_by_table: np.ndarray = field(default_factory=_unknown)
+
+    __repr__ = brief_repr
 
     @property
     def batches(self) -> int:

@@ -15,9 +15,10 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.fdo.statistics import host_files, scans
 from embtool.fdo.statistics.host_files import Importer
 from embtool.fdo.statistics.scans import Scan, Setup
-from embtool.layout.target import KEEP_LAYOUT, Target
+from embtool.layout.target import KEEP_LAYOUT
 from embtool.ops.fdo.selection import open_statistics, slice_layout
 from embtool.ops.outputs import Written, destination_for, write_output
+from embtool.ops.shorthands import TargetLike, as_target
 from embtool.ops.sources import as_list, set_to_change
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
@@ -44,13 +45,14 @@ def fdo_import(
     files: PathLike | Iterable[PathLike],
     *,
     program_key: str = "import",
-    target: Target = KEEP_LAYOUT,
+    target: TargetLike = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Commit[Imported]:
     """Store the statistics of one training run, from its files or their directories.
 
     The files name no slice, batch size or stacking. `target` does, if they are not the set's.
     """
+    target = as_target(target)
     check_name(program_key, "program")
 
     def edit(draft: Draft) -> Imported:

@@ -17,6 +17,7 @@ from embtool.fdo.statistics.scans import Scan
 from embtool.fdo.statistics.stored import Stored
 from embtool.ops.fdo.selection import open_statistics
 from embtool.ops.sources import set_to_change
+from embtool.reprs import brief_repr
 from embtool.storage.inputs import PathLike
 from embtool.tables.statistics import Sheet
 from embtool.tableset import Commit, Draft
@@ -34,6 +35,8 @@ class FdoStatistics:
 
     records: list[FdoRecord]
     scans: list[Scan]
+
+    __repr__ = brief_repr
 
 
 def fdo_record(

@@ -22,7 +22,9 @@ from embtool.fdo.statistics.scans import Scan, Trial
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.target import Target
 from embtool.ops.fdo.selection import slice_layout
-from embtool.ops.sources import ALL, Pick, open_shapes, set_to_change
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, open_shapes, set_to_change
+from embtool.reprs import brief_repr
 from embtool.storage.inputs import PathLike
 from embtool.tables.bounds import INT32_MAX
 from embtool.tables.table import check_name
@@ -43,6 +45,8 @@ class FdoScan:
     scans: list[Scan]
     limits: list[FdoLimits]
     commit: Commit[Saved] | None
+
+    __repr__ = brief_repr
 
     @property
     def dropped_ids(self) -> int:
@@ -92,7 +96,7 @@ def fdo_scan(
     headroom: float = 1.0,
     save: bool = False,
     program_key: str = "scan",
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     run: Run = DEFAULT_RUN,
 ) -> FdoScan:
     """Count the logs' ids as each topology would: by default, the source's own.
@@ -106,6 +110,7 @@ def fdo_scan(
 
     Whatever is tried, each scan also has the ids that the source's limits drop.
     """
+    pick = as_pick(pick)
     margin, trial = Margin(quantile, headroom), Trial(max_ids, max_uniques, buffer_size)
     options = _Options(margin, trial, check, flavor, program_key, max_batches)
     if isinstance(features, str | os.PathLike):

@@ -10,7 +10,8 @@ from embtool.errors import BadInput
 from embtool.formats.catalog import format_by_suffix
 from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.read.report.survey import Survey
-from embtool.ops.sources import ALL, Pick, open_source
+from embtool.ops.shorthands import PickLike, as_pick
+from embtool.ops.sources import ALL, open_source
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.publishing import Output
 
@@ -19,12 +20,13 @@ _PICTURE_BYTES = 16_000  # Roughly, for a dry run.
 
 
 def report(
-    source: PathLike, dest: PathLike, *, pick: Pick = ALL, run: Run = DEFAULT_RUN
+    source: PathLike, dest: PathLike, *, pick: PickLike = ALL, run: Run = DEFAULT_RUN
 ) -> Written:
     """Write a page on a source: limits exceeded, unhealthy rows, fit by slice, layout and values.
 
     It reads every row of the picked tables once.
     """
+    pick = as_pick(pick)
     # A slip in the arguments must not put a page in place of someone's tables.
     if not dest or locate(dest).is_folder() or format_by_suffix(locate(dest)):
         raise BadInput(f"{os.fspath(dest)!r} is no name for a page. Write one like report.html.")
