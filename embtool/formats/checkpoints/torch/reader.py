@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from embtool.containers.detect import Container
@@ -48,7 +48,7 @@ def read(checkpoint: Checkpoint, format: str, container: Container, hints: Hints
         if own := plain.tables_in(checkpoint, name):
             return Source(name, format, paths, by_name(own))
         model = _Model(checkpoint, format, name)
-        if checkpoint.items and (copies := model.copies(hints.tables)):
+        if checkpoint.items and (copies := model.copies(checkpoint.items, hints.tables)):
             tied = {key: checkpoint.tree[table] for key, table in copies.items()}
             checkpoint = replace(checkpoint, tree=checkpoint.tree | tied)
             model = _Model(checkpoint, format, name)
@@ -79,12 +79,13 @@ class _Model:
         for key, tensor in self.tensors.items():
             self._tied.setdefault(tensor, []).append(key)
 
-    def copies(self, wanted: Sequence[str]) -> dict[str, str]:
-        """TorchRec's tables are never tied."""
+    def copies(self, keys: Collection[str], wanted: Sequence[str]) -> dict[str, str]:
+        """Those of these keys that hold a copy of a table. TorchRec's tables are never tied."""
         weights = {
             key: tensor
             for key, tensor in self.tensors.items()
-            if tensor.is_matrix and key.endswith(".weight") and not _TORCHREC.fullmatch(key)
+            if key in keys and tensor.is_matrix
+            if key.endswith(".weight") and not _TORCHREC.fullmatch(key)
         }
         copies = tied_copies(
             weights, self._states, lambda key: self._matrix(key, "", wanted).implied
