@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import embtool
+from embtool.tableset import once
 from tests.support import arrays_of, assert_same_bits, files_under, in_group, random_rows
 from tests.support.keys import keys_of, write_keys, write_parquet
 
@@ -154,3 +155,22 @@ def test_safetensors_keeps_keys_and_refuses_damaged_ones(cli, keyed):
     for damage, cause in ((b"k2998k2998", "the same one"), (b"k2998k299\xff", "UTF-8")):
         Path("bad.safetensors").write_bytes(data.replace(b"k2998k2999", damage))
         cli.fails("load new.emb bad.safetensors", cause)
+
+
+@pytest.mark.oracle
+def test_growth_increments_and_once_keys_in_a_bucket(cli, keyed, bucket, monkeypatch):
+    monkeypatch.setattr(once, "MOST_IN_MANIFEST", 1)
+    live, serving = f"{bucket}/live.emb", f"{bucket}/serving.emb"
+    cli(f"load {live} t.emb")
+    cli(f"load {serving} t.emb")
+    write_keys("add", ["a", "b"])
+    write_records("g.csv", ["c", "a", "k3"], [[1.5, 2.5]] * 3)
+    for path in (live, "other.emb"):
+        cli(f"remap {path} --add-keys add --once first")
+        cli(f"update {path} g.csv --unknown-keys add --memory 20K --once second")
+    assert cli.json(f"compact {live} --once first")["already_committed_as"] == 2
+    cli(f"store {live} {bucket}/d.safetensors --since 1")
+    cli(f"load {serving} {bucket}/d.safetensors")
+    for path in (live, serving):
+        assert_same_tables(path, "other.emb")
+        cli(f"verify {path}")
