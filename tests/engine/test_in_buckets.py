@@ -12,7 +12,7 @@ import pytest
 
 import embtool
 from embtool.engine import resuming
-from embtool.storage import lease
+from embtool.storage import lease, uploads
 from tests.support import EMBTOOL, assert_same_bits, child_environment, random_rows
 from tests.system.test_cluster import Job
 
@@ -82,6 +82,22 @@ def test_a_file_for_each_shard_does_not_read_the_source_for_each(cli, s3, suffix
         for name, rows in arrays.items():
             own = found if is_local else next(found[key] for key in found if key.endswith(name))
             assert_same_bits(own, rows[shard::9])
+
+
+@pytest.mark.parametrize("suffix", ["npz", "pt"])
+def test_a_shards_archive_is_sent_before_the_next_is_filled(cli, s3, monkeypatch, suffix):
+    def noting(upload, offset, data):
+        if len(data) > 1000:
+            sent[upload.key.name] = len(s3.objects("out"))
+        write(upload, offset, data)
+
+    sent, write = {}, uploads.BucketUpload.write
+    monkeypatch.setattr(uploads.BucketUpload, "write", noting)
+    np.save("t.npy", random_rows(100, DIM))
+    for folder in (f"{s3}/out", "out"):
+        cli(f"store t.npy '{folder}/p{{shard}}.{suffix}' --shards 4 --strategy mod")
+    assert sent[f"p3.{suffix}"] == 2  # The first is the mark, and so comes last.
+    assert s3.objects("out") == {path.name: path.read_bytes() for path in Path("out").iterdir()}
 
 
 def test_scattered_rows_are_read_in_few_requests(s3, values):

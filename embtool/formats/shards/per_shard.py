@@ -1,15 +1,18 @@
 """Per-shard arrays, as the Retrieve ops give them: one plain file for each `{shard}`."""
 
+import functools
 import glob
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from embtool.containers.arrays import StoredArray
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
-from embtool.engine.group import Group
-from embtool.engine.plan import Plan
+from embtool.engine.group import ALONE, Group
+from embtool.engine.plan import Plan, Transfer
 from embtool.engine.run import Run
 from embtool.engine.shard_copies import ShardCopies
 from embtool.engine.sink import Sink
@@ -19,7 +22,7 @@ from embtool.formats.arrays.tables import source_from_arrays
 from embtool.formats.catalog import format_to_write, open_arrays
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout
-from embtool.layout.placement import Placement
+from embtool.layout.placement import Block, Placement
 from embtool.layout.target import SourceLayout
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows
@@ -124,6 +127,38 @@ def _read(container: Container, hints: Hints) -> Source:
     return replace(source, paths=tuple(paths), layout=layout)
 
 
+class _FinishedEarly(Sink):
+    """Finishes a file with its last row. An open upload holds up to a part of it in memory."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.outputs, self.nbytes = sink.outputs, sink.nbytes
+        self.transfers = [
+            replace(item, write=functools.partial(self._write, item)) for item in sink.transfers
+        ]
+        self._bytes_left = sum(item.nbytes for item in sink.transfers)
+        self._is_finished = False
+
+    def begin(self, group: Group) -> None:
+        self._sink.begin(group)
+
+    def _write(self, transfer: Transfer, block: Block, values: list[np.ndarray]) -> None:
+        transfer.write(block, values)
+        self._bytes_left -= len(block) * transfer.row_bytes
+        file = self.outputs[0].staging
+        if file.store.is_remote and not self._bytes_left and not transfer.pad:
+            self.finish(ALONE)
+            file.sync()
+
+    def finish(self, group: Group) -> None:
+        if not self._is_finished:
+            self._is_finished = True
+            self._sink.finish(group)
+
+    def abandon(self) -> None:
+        self._sink.abandon()
+
+
 class PerShardWriter(Sink):
     """Each shard's rows as the tables of one plain file."""
 
@@ -145,7 +180,7 @@ class PerShardWriter(Sink):
                 )
         self._copies = ShardCopies(destination.file(_path(pattern, 0)), layout.shards)
         self._sinks = [
-            write(part, replace(destination, path=_path(pattern, shard)))
+            _FinishedEarly(write(part, replace(destination, path=_path(pattern, shard))))
             for shard, part in enumerate(_shards_of(source, layout, self._copies))
         ]
         self.transfers = [transfer for sink in self._sinks for transfer in sink.transfers]
