@@ -161,7 +161,7 @@ def test_a_variable_can_still_be_picked_as_a_matrix(cli):
 
 def test_a_hash_table_beside_an_ordinary_one_is_carried_unless_picked(cli):
     save("m", {**DEEPREC, "item/embeddings": random_rows(3, 2)})
-    cli("store m item.npy")
+    assert "unless --table picks them: user" in cli("store m item.npy").err
     assert_same_bits(np.load("item.npy"), random_rows(3, 2))
     cli("load t.emb m")
     cli("store t.emb back --format tf")

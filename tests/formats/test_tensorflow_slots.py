@@ -214,14 +214,10 @@ def test_a_carried_array_in_slices_can_be_replaced_but_a_counter_cannot(cli, mem
 
 @pytest.mark.parametrize("folder", ["v1", "v2", "v2_serving", "v3", "keras", "slots"])
 def test_a_template_filled_with_its_own_rows_has_the_same_slices(cli, folder):
-    def checksum(key, part):
-        """TensorFlow pads a stack's accumulators with zeros, and embtool does not."""
-        return None if folder == "v3" and "accumulators" in key else part.checksum
-
     def slices(prefix):
         bundle = Bundle(locate(prefix))
         return {
-            key: [(item.dtype, item.shape, it.extents, checksum(key, it)) for it in item.slices]
+            key: [(item.dtype, item.shape, it.extents, it.checksum) for it in item.slices]
             for key, item in bundle.variables.items()
         }
 

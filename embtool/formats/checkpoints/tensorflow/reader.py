@@ -73,6 +73,11 @@ def read(path: Location, hints: Hints) -> Source:
     used = {*records, *(variable.key for item in taken for variable in item.arrays.values())}
     specs = [tables[item.name].spec for item in chosen]
     are_implied = not any(item.implied for item in found)
+    if hashed and not wanted and not are_implied:
+        log.warning(
+            f"{path}: its hash tables are carried, unless --table picks them: "
+            f"{listed(item.name for item in hashed)}"
+        )
     for saved in hashed:
         table = tables[saved.name] = replace(
             read_hash_table(bundle, saved, step), implied=are_implied
