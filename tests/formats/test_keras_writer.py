@@ -110,8 +110,9 @@ def test_state_that_cannot_be_matched_is_refused_once_rows_move_unless_it_is_nam
 
 def test_slots_that_are_told_apart_by_order_alone_get_a_warning(cli, model):
     layers = {"layers/embedding": ("a", USER), "layers/embedding_1": ("b", -USER)}
-    optimizer = ("adagrad", np.int32(7), np.float32(0.5), 2 * USER, 3 * USER)
-    save_layers("same.weights.h5", {**layers, "optimizer": optimizer})
+    optimizer = ("adagrad", np.int32(7), np.float32(0.5), 2 * USER, 3 * USER, KERNEL)
+    layers |= {"layers/dense": ("head", KERNEL), "optimizer": optimizer}
+    save_layers("same.weights.h5", layers)
     assert "share a shape" in cli("load t.emb same.weights.h5 --table a").err
     assert "share a shape" not in cli("load u.emb m.weights.h5").err
     named = cli("load v.emb same.weights.h5 --table a --slot accumulators=optimizer/vars/3")

@@ -50,7 +50,7 @@ def read(model: Model, name: str, hints: Hints) -> Source:
     matched = {item.key: optimizers.training(item.key) for item in found}
     known = with_named_slots(model, matched, picked, hints.slots)
     if not hints.slots:
-        _warn_of_order(model, [item for item in found if known[item.key].slots], picked)
+        _warn_of_order(model, optimizers, [item for item in found if item.key in picked])
     tables = [table.with_spec(origin=table_origin(table.spec.name, ())) for table in stacks.tables]
     places = dict(stacks.places)
     for item in found:
@@ -122,15 +122,16 @@ def _table(model: Model, matrix: _Matrix, training: Training) -> tuple[SourceTab
     return replace(table, implied=matrix.implied), place
 
 
-def _warn_of_order(model: Model, trained: Sequence[_Matrix], picked: Sequence[str]) -> None:
+def _warn_of_order(model: Model, optimizers: Optimizers, picked: Sequence[_Matrix]) -> None:
     """The file does not record in which order the optimizer got weights of one shape."""
-    shapes = Counter(model.arrays[item.key].shape for item in trained)
-    alike = [item for item in trained if shapes[model.arrays[item.key].shape] > 1]
-    if any(item.key in picked for item in alike):
+    shapes = Counter(
+        array.shape for key, array in model.arrays.items() if optimizers.training(key).slots
+    )
+    if alike := [item.name for item in picked if shapes[model.arrays[item.key].shape] > 1]:
         log.warning(
-            f"{model.path}: {listed([item.name for item in alike])} share a shape, so their slots "
-            "are told apart by the order that `fit` uses. If your training loop passed them in "
-            "another, name each table's slots with `load --slot SLOT=KEY`"
+            f"{model.path}: several weights share a shape, so the slots of {listed(alike)} are "
+            "taken in the order that `fit` uses. If your training loop used another, name them "
+            "with `load --slot SLOT=KEY`"
         )
 
 

@@ -176,8 +176,6 @@ def _readings(config: Config) -> Iterator[Config]:
         reading = copy.deepcopy(config)
         for table in reading["tables"]:
             for options in list(objects_in(table.get("optimizer"))):
-                # Keras marks a shared schedule in all places but the first, which would differ.
-                options.pop("shared_object_id", None)
                 if isinstance(schedule := options.get("learning_rate"), dict):
                     names = {"optimizer": options.get("name"), "table": table.get("name")}
                     schedule["owner"] = names.get(owner)
