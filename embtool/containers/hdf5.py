@@ -182,6 +182,8 @@ def write_sheet(group: "h5py.Group", sheet: Sheet) -> None:
 
     group.attrs["kind"] = sheet.kind
     group.attrs["about"] = json.dumps(sheet.about)
+    if sheet.additions:
+        group.attrs["additions"] = json.dumps(sheet.additions)
     for name, column in sheet.columns.items():
         group.create_dataset(
             name, data=column, dtype=h5py.string_dtype() if column.dtype == object else None
@@ -193,7 +195,8 @@ def read_sheet(group: "h5py.Group") -> Sheet:
         name: _texts(dataset) if dataset.dtype == object else dataset[...]
         for name, dataset in group.items()
     }
-    return Sheet(str(group.attrs["kind"]), json.loads(group.attrs["about"]), columns)
+    additions = json.loads(group.attrs.get("additions", "{}"))
+    return Sheet(str(group.attrs["kind"]), json.loads(group.attrs["about"]), columns, additions)
 
 
 def _texts(dataset: "h5py.Dataset") -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from embtool.errors import log
 from embtool.layout.layout import SPARSECORE, Layout, Stack
+from embtool.layout.slices import Slice
 from embtool.layout.stacking import ALIGNMENT, PaddedStack, pad_stack
 from embtool.tables.bounds import INT32_MAX
 from embtool.tables.table import Table
@@ -69,7 +70,7 @@ def padded_bytes(stack: PaddedStack, tables: Mapping[str, Table]) -> int:
     )
 
 
-def largest_buffer(max_ids: int, layout: Layout, *, minibatching: bool) -> int:
+def largest_buffer(max_ids: int, layout: Layout | Slice, *, minibatching: bool) -> int:
     """The library's default for the ids of a device, which is also the most that it accepts."""
     size = round_up(max_ids, ALIGNMENT) * _cores(layout) * layout.shards
     return size * _MOST_MINIBATCHES if minibatching else size
@@ -136,6 +137,6 @@ def _largest_array(stack: Stack, tables: Mapping[str, Table], layout: Layout) ->
     return padded.shard_rows * _cores(layout) * padded.width * _WORD
 
 
-def _cores(layout: Layout) -> int:
+def _cores(layout: Layout | Slice) -> int:
     """A checkpoint may not record them. The fewest then give a size that is never too high."""
     return layout.sparsecores_per_device or _FEWEST_SPARSECORES_PER_DEVICE

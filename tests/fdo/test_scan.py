@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -179,6 +180,37 @@ def test_the_verdict_comes_first_and_covers_the_recorded_limits(cli, rising):
     expected = {"max_ids": 80, "max_uniques": 80, "batches_over": 2, "dropped_ids": 30}
     assert (result["recorded"], result["tried"], result["dropped_ids"]) == (expected, None, 0)
     assert embtool.fdo_show("t.emb").scans[0].recorded.max_ids == 80
+
+
+def test_the_verdict_names_the_tables_that_no_column_looks_up(cli):
+    cli("create t.emb ads:1000:4 user:10:4 --topology v6e-1 --batch-size 2")
+    Path("log.csv").write_text("ads,usr\n1,2\n3,4\n")
+    line = "fdo scan t.emb log.csv --max-ids 8 --check"
+    done = cli(line)
+    assert "This leaves out user, which no column looks up." in done.out.partition("\n\n")[0]
+    assert "no limits are found or checked for user" in done.err
+    assert cli.json(line)["tables_not_counted"] == ["user"]
+    picked = cli(f"{line} --table ads")
+    assert "user" not in picked.out + picked.err
+
+
+def test_a_saved_scan_has_only_the_keys_that_earlier_versions_accept(cli, rising):
+    Path("low.json").write_text(cli(f"{rising} --quantile 0.8 --json").out)
+    cli("reshard t.emb --topology v6e-1 --limits low.json")
+    cli(f"{rising} --save")
+    (path,) = Path("t.emb/fdo").iterdir()
+    with h5py.File(path) as file:
+        keys = {*json.loads(file.attrs["about"]), *file}
+    accepted = (
+        "setup program_key origin flavor trial samples hottest_is_exact max_ids max_uniques "
+        "buffer_size split_buffer_size ids dropped dropped_with_minibatching minibatches splits "
+        "shard_ids shard_uniques shard_senders shard_totals sender_buffers loads peak_ids "
+        "peak_uniques partitions_by_ids partitions_by_uniques hottest"
+    )
+    assert keys == set(accepted.split())
+    cli("store t.emb t.h5")
+    (scan,) = embtool.fdo_show("t.h5").scans
+    assert (scan.recorded.max_ids, scan.dropped_by_recorded.sum(), scan.features) == (80, 30, 1)
 
 
 def test_recorded_limits_drop_the_repeats_of_equally_long_samples(cli):

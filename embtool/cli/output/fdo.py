@@ -9,8 +9,10 @@ import numpy as np
 from embtool.cli.declarations import usage
 from embtool.cli.output.bars import bar
 from embtool.cli.output.replies import table
-from embtool.fdo.limits.advice import FdoLimits, Margin, largest_buffer
+from embtool.errors import listed
+from embtool.fdo.limits.advice import FdoLimits, Margin
 from embtool.fdo.statistics.scans import Scan, Trial
+from embtool.layout.memory import DEFAULT_LIMIT, largest_buffer
 from embtool.layout.slices import Slice
 from embtool.units import counted
 
@@ -27,7 +29,7 @@ HeadroomOption = Annotated[float, usage("--headroom X", "A factor on the limits:
 
 _MOST_BARS = 32
 _HOTTEST_IDS = 5
-_LIBRARY_DEFAULT = Trial(256, 256)
+_LIBRARY_DEFAULT = Trial(DEFAULT_LIMIT, DEFAULT_LIMIT)
 
 
 class Summary(TypedDict):
@@ -190,16 +192,18 @@ def _split_buffer(scan: Scan) -> int:
     """Return a buffer that is enough under the limits tried, and that the library accepts."""
     wanted = Margin().buffer(scan.split_buffer_size) * scan.setup.sparsecores_per_device
     max_ids = scan.trial.max_ids or max(1, int(scan.max_ids.max()))
-    return min(wanted, largest_buffer(max_ids, scan.setup, minibatching=True))
+    return min(wanted, largest_buffer(max_ids, scan.setup.slice, minibatching=True))
 
 
-def verdict_lines(scans: Sequence[Scan]) -> Iterator[str]:
+def verdict_lines(scans: Sequence[Scan], not_counted: Sequence[str]) -> Iterator[str]:
     """For each slice, whether ids are dropped, and what each stack needs."""
     for on in dict.fromkeys(scan.setup.slice for scan in scans):
         some = [scan for scan in scans if scan.setup.slice == on]
         first, *others = _findings(some)
         yield f"{on.name}, {_batches(some[0].batches)} of {on.batch_size:,}: {first}."
         yield from (f"  {finding[0].upper()}{finding[1:]}." for finding in others)
+        if not_counted:
+            yield f"  This leaves out {listed(not_counted)}, which no column looks up."
         rows = []
         for scan in some:
             row: list[object] = [scan.setup.stack, f"{scan.max_ids.max()}/{scan.max_uniques.max()}"]

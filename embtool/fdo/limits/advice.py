@@ -8,9 +8,9 @@ from fractions import Fraction
 import numpy as np
 
 from embtool.errors import BadInput
-from embtool.fdo.counting.splits import BUCKETS
 from embtool.fdo.statistics.scans import Scan, Setup
 from embtool.layout.layout import Layout, Limits
+from embtool.layout.memory import largest_buffer
 from embtool.layout.slices import Slice, estimate
 from embtool.layout.stacking import ALIGNMENT, rotated_stack
 from embtool.units import round_up
@@ -101,12 +101,6 @@ class FdoLimits:
         )
 
 
-def largest_buffer(max_ids: int, setup: Setup, *, minibatching: bool) -> int:
-    """Return jax-tpu-embedding's default buffer for a device. It aborts on a larger one."""
-    places = round_up(max_ids, ALIGNMENT) * setup.sparsecores_per_device * setup.shards
-    return places * (BUCKETS if minibatching else 1)
-
-
 def recommend(scans: Iterable[Scan], margin: Margin) -> dict[Setup, FdoLimits]:
     """Work out the limits of each setup, from the batches of all of its scans."""
     groups: dict[Setup, list[Scan]] = {}
@@ -131,7 +125,7 @@ def _measured(setup: Setup, scans: Sequence[Scan], margin: Margin, *, split: boo
 
     def buffer(demands: np.ndarray, *, minibatching: bool) -> int:
         wanted = margin.buffer(demands) * setup.sparsecores_per_device
-        return min(wanted, largest_buffer(max_ids, setup, minibatching=minibatching))
+        return min(wanted, largest_buffer(max_ids, setup.slice, minibatching=minibatching))
 
     return FdoLimits(
         **setup.without_hosts(),
@@ -179,10 +173,12 @@ def estimated_on(layout: Layout, limits: FdoLimits) -> FdoLimits:
         max_ids_per_partition=new.max_ids,
         max_unique_ids_per_partition=new.max_uniques,
         suggested_coo_buffer_size_per_device=largest_buffer(
-            new.max_ids, setup, minibatching=limits.needs_minibatching
+            new.max_ids, setup.slice, minibatching=limits.needs_minibatching
         ),
         basis=ESTIMATED,
-        coo_buffer_size_without_minibatching=largest_buffer(new.max_ids, setup, minibatching=False),
+        coo_buffer_size_without_minibatching=largest_buffer(
+            new.max_ids, setup.slice, minibatching=False
+        ),
         batches_over=None,
         drop_rate=None,
         drop_rate_is_exact=False,

@@ -19,6 +19,9 @@ from embtool.units import ceil_div
 
 KIND = "scan"
 GRID_SIDE = 256
+# These are stored as the sheet's additions, so that earlier versions can read the rest.
+_ADDED_VALUES = ("features", "largest_hot_error", "recorded")
+_ADDED_COLUMNS = ("dropped_by_recorded", "hottest_errors", "hottest_shard_by_table")
 
 
 def grid_step(shards: int) -> int:
@@ -176,7 +179,10 @@ def to_sheet(scan: Scan) -> Sheet:
     about["setup"] = asdict(setup) | {"tables": [*setup.tables], "rotations": [*setup.rotations]}
     about["trial"] = asdict(scan.trial)
     about["recorded"] = scan.recorded and asdict(scan.recorded)
-    return Sheet(KIND, about, {name: value for name, value in columns.items() if value.size})
+    additions = {name: about.pop(name) for name in _ADDED_VALUES}
+    additions |= {name: columns.pop(name).tolist() for name in _ADDED_COLUMNS}
+    known = {name: value for name, value in columns.items() if value.size}
+    return Sheet(KIND, about, known, additions)
 
 
 def from_sheets(sheets: Iterable[Sheet]) -> list[Scan]:
@@ -191,8 +197,11 @@ def _from_sheet(sheet: Sheet) -> Scan:
             key: tuple(about["setup"][key]) for key in ("tables", "rotations")
         }
         about |= {"setup": Setup(**setup), "trial": Trial(**about["trial"])}
+        added = sheet.additions
+        about |= {name: added[name] for name in _ADDED_VALUES if name in added}
+        about |= {name: np.array(added[name], np.int64) for name in _ADDED_COLUMNS if name in added}
         if recorded := about.get("recorded"):
             about["recorded"] = Limits(**recorded)
         return Scan(**{**about, **sheet.columns})
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise BrokenSource(f"a stored FDO scan is incomplete or too new: {error}.") from None

@@ -40,11 +40,15 @@ class Saved(TypedDict):
 
 @dataclass(frozen=True)
 class FdoScan:
-    """A scan and its limits for each topology and stack, and the commit if they were saved."""
+    """A scan and its limits for each topology and stack, and the commit if they were saved.
+
+    tables_not_counted: those that no column of the logs looks up.
+    """
 
     scans: list[Scan]
     limits: list[FdoLimits]
     commit: Commit[Saved] | None
+    tables_not_counted: tuple[str, ...] = ()
 
     __repr__ = brief_repr
 
@@ -152,7 +156,9 @@ def _scan(
         replay.with_exact_drops(advice[scan.setup], subject, scan)
         for subject, scan in found.items()
     ]
-    return FdoScan(list(found.values()), limits, None)
+    looked_up = {column.table.name for column in columns}
+    not_counted = tuple(name for name in source.specs if name not in looked_up)
+    return FdoScan(list(found.values()), limits, None, not_counted)
 
 
 def _layouts(source: Source, topologies: Sequence[str], target: Target) -> list[Layout]:
@@ -183,7 +189,13 @@ def _subjects(
 ) -> Iterator[Subject]:
     features, specs = [column.table.name for column in columns], source.specs
     own_size = source.layout and source.layout.batch_size
-    for stack in layout.stacks_of(specs):
+    stacks = layout.stacks_of(specs)
+    if skipped := [stack.name for stack in stacks if set(stack.tables).isdisjoint(features)]:
+        log.warning(
+            f"no limits are found or checked for {listed(skipped)}, which no column looks up. "
+            "Name a column with --feature, or pick the other tables with --table"
+        )
+    for stack in stacks:
         unseen = [name for name in stack.tables if name not in features]
         if len(unseen) == len(stack.tables):
             continue

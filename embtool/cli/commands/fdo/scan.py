@@ -92,8 +92,9 @@ def command(
     data: dict[str, object] = {
         "limits": shared.limits_json(result.limits),
         "results": [shared.result_json(scan, per_batch=per_batch) for scan in result.scans],
+        "tables_not_counted": list(result.tables_not_counted),
     }
-    lines = list(shared.verdict_lines(result.scans))
+    lines = list(shared.verdict_lines(result.scans, result.tables_not_counted))
     for scan in result.scans:
         lines += shared.result_lines(scan, per_batch=per_batch)
     lines += shared.limits_lines(result.limits)
