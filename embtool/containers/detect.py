@@ -62,6 +62,8 @@ class Container:
         self.parts = parts
         self._stream = stream
         self._file: Location | None = None
+        self._part: Container | None = None
+        self._bytes_before_part = 0
 
     @property
     def stream(self) -> Input:
@@ -82,6 +84,13 @@ class Container:
     def inputs(self) -> Sequence[Location]:
         """The pinned files that it is read from. A pipe has none."""
         return () if self.location.is_stream() else self.parts or [self.location]
+
+    @property
+    def bytes_read(self) -> int:
+        """How many stored bytes of the file, or of the parts, have been read front to back."""
+        if self._stream:
+            return self._stream.bytes_read
+        return self._bytes_before_part + (self._part.bytes_read if self._part else 0)
 
     def file(self) -> Location:
         """Where to read at any offset, even after closing. A pipe or a gzip file is copied."""
@@ -119,7 +128,14 @@ class Container:
         for location in self.parts:
             if (info := location.stat()) and info.kind == "file":
                 location.open()
-        return _filled(self.parts, options or self.options)
+        return self._counted(_filled(self.parts, options or self.options))
+
+    def _counted(self, parts: Iterable["Container"]) -> Iterator["Container"]:
+        before = 0
+        for part in parts:
+            self._part, self._bytes_before_part = part, before
+            yield part
+            before += part.bytes_read
 
     @functools.cached_property
     def content(self) -> Kind:

@@ -81,16 +81,30 @@ class Input(io.RawIOBase):
     """A stream whose first bytes, `head`, can be looked at before it is read.
 
     file: where these very bytes lie, unless they come from a pipe or through gzip.
+    zipped: the gzipped input that these bytes come from.
     """
 
-    def __init__(self, stream: BinaryIO, name: str, file: Location | None = None) -> None:
+    def __init__(
+        self,
+        stream: BinaryIO,
+        name: str,
+        file: Location | None = None,
+        zipped: "Input | None" = None,
+    ) -> None:
         self.name = name
+        self._zipped = zipped
+        self._position = 0
         self._stream = cast(io.BufferedIOBase, stream)
         self._file = file
         self._unread = memoryview(b"")
         head = bytearray(HEAD_BYTES)
         self.head = bytes(head[: self.readinto(head)])
         self._unread = memoryview(self.head)
+
+    @property
+    def bytes_read(self) -> int:
+        """How far reading has come in the bytes as they are stored, before gzip is undone."""
+        return self._zipped.bytes_read if self._zipped else self._position
 
     def readable(self) -> bool:
         return True
@@ -101,9 +115,11 @@ class Input(io.RawIOBase):
             view[:count], self._unread = self._unread[:count], self._unread[count:]
             return count
         try:
-            return self._stream.readinto(view)
+            count = self._stream.readinto(view)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise BrokenSource(f"{self.name} is cut short or damaged: {error}.") from None
+        self._position += count
+        return count
 
     def buffered(self) -> BinaryIO:
         return io.BufferedReader(self, HEAD_BYTES)
@@ -133,5 +149,6 @@ def open_input(location: Location, *, gunzip: bool = True) -> Iterator[Input]:
         else:
             stream = Input(location.open().stream(), name, location)
         if gunzip and stream.head.startswith(_GZIP_MAGIC):
-            stream = Input(cast(BinaryIO, gzip.GzipFile(fileobj=stream.buffered())), stream.name)
+            unzipped = cast(BinaryIO, gzip.GzipFile(fileobj=stream.buffered()))
+            stream = Input(unzipped, stream.name, zipped=stream)
         yield stream

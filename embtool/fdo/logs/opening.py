@@ -17,6 +17,7 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.fdo.logs.arrays import BatchLog, NpyLog, NpzLog
 from embtool.fdo.logs.batches import Samples
 from embtool.fdo.logs.columns import ID_FORMATS, Column, IdOptions, KeyFinder
+from embtool.fdo.logs.position import Position
 from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Location
 
@@ -81,12 +82,16 @@ class _RecordLog:
 
 @dataclass(frozen=True)
 class Logs:
-    """Logs and how to read them. Without `features`, the first log's columns decide those."""
+    """Logs and how to read them. Without `features`, the first log's columns decide those.
+
+    position: kept up to date while they are read.
+    """
 
     inputs: LogInput
     features: Features
     ids: IdOptions
     records: RecordOptions
+    position: Position | None = None
 
     @contextlib.contextmanager
     def open(self, source: Source, memory: int) -> Iterator[tuple[list[Column], Iterator[Samples]]]:
@@ -133,8 +138,12 @@ class Logs:
         paths = _checked_paths([*start, *rest])
         expected = Expected(wanted, sparse=True, list_separator=self.ids.separator)
         read: list[Location] = []
+        if self.position:
+            self.position.measure(paths, options)
         for path in paths:
             with open_container(path, options) as container:
+                if self.position:
+                    self.position.move_to(container)
                 read += container.inputs
                 if container.kind is Kind.EMPTY and len(paths) > 1:
                     raise BadInput(

@@ -17,6 +17,7 @@ from embtool.fdo.logs.batches import Samples, in_batches
 from embtool.fdo.logs.columns import Column, IdOptions
 from embtool.fdo.logs.features import read_features
 from embtool.fdo.logs.opening import LogInput, Logs
+from embtool.fdo.logs.position import Position
 from embtool.fdo.statistics import scans
 from embtool.fdo.statistics.scans import Scan, Trial
 from embtool.layout.layout import Layout, Stack
@@ -121,7 +122,8 @@ def fdo_scan(
         features = read_features(features)
     pairs = list(features.items() if isinstance(features, Mapping) else features)
     ids = IdOptions(id_format, list_separator, None if padding is None else str(padding))
-    inputs = Logs(logs, pairs, ids, pick.records)
+    position = Position() if run.progress and max_batches is None else None
+    inputs = Logs(logs, pairs, ids, pick.records, position)
     if not save:
         run.warn_of_guards("a scan that is not saved")
     opened = open_shapes(source, pick)
@@ -142,7 +144,7 @@ def _scan(
             item for layout in layouts for item in _subjects(source, layout, columns, options)
         ]
         every_batch = in_batches(samples, layouts[0].batch_size or 0)
-        batches = _reported(itertools.islice(every_batch, options.max_batches), run)
+        batches = _reported(itertools.islice(every_batch, options.max_batches), logs.position, run)
         found = count_batches(
             batches if options.margin.covers_all else replay.keeping(batches),
             subjects,
@@ -227,11 +229,16 @@ def _recorded(stack: Stack) -> Trial:
     return Trial.of(limits)
 
 
-def _reported(batches: Iterable[tuple[int, Samples]], run: Run) -> Iterator[tuple[int, Samples]]:
+def _reported(
+    batches: Iterable[tuple[int, Samples]], position: Position | None, run: Run
+) -> Iterator[tuple[int, Samples]]:
     done = 0
     for real, batch in batches:
         done += sum(bags.ids.nbytes for bags in batch)
-        run.report("counting ids", done, 0)
+        if position and position.total:
+            run.report("counting ids", position.done, position.total)
+        else:
+            run.report("counting ids", done, 0)
         yield real, batch
 
 
