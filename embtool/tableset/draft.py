@@ -333,10 +333,10 @@ class Draft(Snapshot):
         self.files.batches |= old.batches
         self._must_commit = True
         try:
-            before = once.committed_keys(self.files, self.base.history)
-        except Damaged:  # A rollback is the way back from that too.
-            before = dict(self.base.history.once)
-        return len(before.keys() - self.once_keys().keys())
+            before, after = once.committed_keys(self.files, self.base.history), self.once_keys()
+        except Damaged:  # Only the count needs them, and that must not stop a rollback.
+            return sum(made > version for made in self.base.history.once.values())
+        return len(before.keys() - after.keys())
 
     def once_keys(self) -> dict[str, int]:
         """For each `once` key, the version that committed it."""

@@ -86,6 +86,7 @@ def test_damaged_once_keys_stop_a_guarded_command_but_not_a_rollback(cli):
     file.write_bytes(file.read_bytes().replace(b'"first"', b'"worst"'))
     assert file.name in cli("verify t.emb", code=1).out
     cli.fails("compact t.emb --once first", "damaged", code=4)
+    assert cli.json("rollback t.emb 5")["keys_forgotten"] == 1
     cli("rollback t.emb 3")
     cli("verify t.emb")
 
