@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 
-@pytest.mark.parametrize("ids", ["-", "ids.txt", "- --combiner sum"])
+@pytest.mark.parametrize("ids", ["-", "- --combiner sum"])
 def test_no_ids_give_no_rows(cli, monkeypatch, ids):
     cli("create s t:4:2")
-    Path("ids.txt").touch()
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
     assert cli(f"lookup s --ids {ids}").out == ""
     assert cli.json(f"lookup s --ids {ids}") == {"table": "t", "ids": [], "parameters": []}
@@ -18,7 +17,7 @@ def test_no_ids_give_no_rows(cli, monkeypatch, ids):
     assert np.load("rows.npy").shape == (0, 2)
 
 
-def test_an_array_file_without_bytes_is_refused(cli):
+def test_a_file_without_bytes_is_refused(cli):
     cli("create s t:4:2")
-    Path("ids.npy").touch()
-    cli.fails("lookup s --ids ids.npy", "ids.npy is empty")
+    Path("ids.txt").touch()
+    cli.fails("lookup s --ids ids.txt", "ids.txt is empty")

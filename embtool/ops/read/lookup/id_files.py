@@ -47,9 +47,8 @@ def file_bags(container: Container, table: Table) -> Iterator[Bags]:
 def _is_bare(container: Container, pattern: re.Pattern[str]) -> bool:
     """Whether it is text of nothing but ids, which no flag says has columns."""
     options = container.options
-    # A `find` that found nothing prints no bytes, but an empty `.npy` or `.parquet` is damaged.
-    is_list = container.location.is_stream() or container.location.key.suffix in ("", ".txt")
-    is_blank = container.kind is Kind.EMPTY and (container.head or is_list)
+    # A `find` that found nothing pipes in no bytes, but a file without any may be cut short.
+    is_blank = container.kind is Kind.EMPTY and (container.head or container.location.is_stream())
     is_text = container.kind in PLAIN_TEXT or is_blank
     if not is_text or options.separator is not None or options.header:
         return False
