@@ -1,11 +1,11 @@
 """Which versions are kept, and removing the files of those that are not."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from embtool.errors import BadInput, damaged
-from embtool.storage.interface import Location
+from embtool.storage.interface import Info, Location
 from embtool.storage.threads import concurrently
 from embtool.tableset import versions
 from embtool.tableset.manifest import FOLDERS, STEM, History, Manifest
@@ -133,10 +133,22 @@ def delete_all(root: Location, paths: Iterable[Location]) -> None:
 
 def file_sizes(root: Location, oldest: int) -> dict[Location, int]:
     """The sizes of a set's files, without the empty manifests of the versions before `oldest`."""
-    listings = [(root / name).walk() for name in root.names() if name in FOLDERS]
     pruned = versions.manifest_path(root, oldest - 1)
-    listings.append(pruned.parent.walk(after=pruned.name))
+    listings = _in_folders(root), pruned.parent.walk(after=pruned.name)
     return {file: info.size for listing in listings for file, info in listing}
+
+
+def _in_folders(root: Location) -> Iterator[tuple[Location, Info]]:
+    if not root.store.is_remote:
+        for name in set(root.names()).intersection(FOLDERS):
+            yield from (root / name).walk()
+        return
+    # One listing has them all. It is left at `versions`, which follows them and only grows.
+    for file, info in root.walk(after=min(FOLDERS)[:-1]):
+        if (name := file.key.relative_to(root.key).parts[0]) >= versions.VERSIONS:
+            return
+        if name in FOLDERS:
+            yield file, info
 
 
 def check_manifests_remain(root: Location) -> None:

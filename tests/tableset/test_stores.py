@@ -170,11 +170,13 @@ def test_inspect_and_lookup_take_ten_requests_after_a_long_history(cli, s3):
         ids = np.random.default_rng(seed).integers(0, 100_000, count)
         for place in (name, "t.emb"):
             embtool.update(place, {"ids": ids, "grads": random_rows(count, 32)}, lr=0.1)
-    for command, rest in (("inspect", ""), ("lookup", "99999"), ("lookup", ids[0])):
+    for line in ("inspect {}", "inspect {}@103", "lookup {} 99999", f"lookup {{}} {ids[0]}"):
         s3.requests()
-        cli(f"{command} {name} {rest}")
-        assert len(requests := s3.requests()) <= 10, requests
-        assert max(item["down"] for item in requests if item["kind"] == "LIST") < 10_000
+        cli(line.format(name))
+        requests = s3.requests()
+        assert len(requests) <= 10, requests
+        listings = (item for item in requests if item["kind"] == "LIST")
+        assert all(item["down"] < 10_000 for item in listings if "versions" in item["name"])
     assert embtool.inspect(name).disk.total_bytes == sum(
         info.size for _, info in locate(name).walk()
     )
