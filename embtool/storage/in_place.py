@@ -62,6 +62,8 @@ class InPlace:
     ) -> None:
         self._store, self._open_uploads = store, open_uploads
         self._keys, self._marks = set(keys), marks
+        # A folder counts as finished only after those inside it, such as a step's items.
+        self._marks_in_turn = sorted(marks, key=lambda mark: -len(mark.parts))
         self._first, self._name = keys[0], client.url_of(keys[0])
         self._is_folder = self._first not in marks
         self._is_one_object = len(keys) == 1 and not self._is_folder
@@ -119,7 +121,7 @@ class InPlace:
 
     def _unmark(self) -> None:
         """A file with a folder's own name goes too, since it would hide the folder."""
-        for mark in () if self._is_one_object else (*reversed(self._marks), self._first):
+        for mark in () if self._is_one_object else (*reversed(self._marks_in_turn), self._first):
             if self._before.pop(mark, None):
                 client.delete(mark)
 
@@ -129,7 +131,7 @@ class InPlace:
             raise Conflict(f"another command took over {self._name}. Run this one again.")
         if self._before:
             self._remove_replaced(force)
-        for mark in self._marks:
+        for mark in self._marks_in_turn:
             if mark in self._uploads:
                 self._uploads[mark].complete()
 

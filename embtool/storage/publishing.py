@@ -25,7 +25,8 @@ class Output:
     link stays, and what it points at is written. Only an output that `is_set` may replace a set.
 
     marks: on the first output, the staged files by which a reader takes the whole for finished.
-        In a bucket they come last, in this order. A file is its own mark unless told otherwise.
+        In a bucket they come last: the deepest first, and otherwise in this order. A file is
+        its own mark unless told otherwise.
     """
 
     def __init__(

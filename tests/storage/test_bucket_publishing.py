@@ -160,17 +160,21 @@ def test_whichever_write_fails_a_reader_gets_the_old_rows_the_new_or_an_error(
 
 @pytest.mark.parametrize(("scheme", "how"), [("gs", "503"), ("gs", "lost"), ("s3", "cut")])
 def test_one_passing_fault_at_any_request_changes_nothing(cli, request, impatient, scheme, how):
-    """Only an object's body is cut, since the library does not ask again for a listing's."""
+    """Only an object's body is cut. The library does not ask again for a listing or an error."""
     bucket = request.getfixturevalue(scheme)
     np.save("w.npy", NEW)
     source = bucket.upload("w.npy", "w.npy")
     bucket.requests()
     cli(f"store {source} {bucket}/clean/ --format tf")
-    kind = "GET" if how == "cut" else None
-    count = sum(kind in (None, item["kind"]) for item in bucket.requests())
+    places = [
+        at
+        for at, item in enumerate(bucket.requests())
+        if how != "cut" or (item["kind"], item["name"]) == ("GET", "w.npy")
+    ]
+    assert places
     expected = bucket.objects("clean")
-    for after in range(count):
-        bucket.fail(how, after=after, kind=kind)
+    for after in places:
+        bucket.fail(how, after=after)
         cli(f"store {source} {bucket}/{after}/ --format tf")
         bucket.fail(None)
         assert bucket.objects(str(after)) == expected
