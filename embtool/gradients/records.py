@@ -72,7 +72,12 @@ def steps_of_parts(parts: Iterable[Records], targets: GradientTargets) -> Iterat
     parts = iter(parts)
     first = next(parts)
     parts = itertools.chain([first], parts)
-    if targets.keys and _names_keys(first):
+    if _names_keys(first):
+        if not targets.keys:
+            raise BadInput(
+                f"{first.name} names rows by key, which only update takes. "
+                "Name a column of ids with --id-column."
+            )
         yield from _keyed_steps(parts, targets, targets.keys)
         return
     if targets.keys and targets.keys.adds:
@@ -88,13 +93,16 @@ def _names_keys(records: Records) -> bool:
         raise BadInput("gradients name rows in one way: pass --id-column or --key-column.")
     if options.id_column is not None or options.key_column is not None:
         return options.key_column is not None
-    if {"index", "key"} <= set(names) and not set(ID_NAMES[:2]) & set(names):
+    keys = [name for name in names if name in KEY_NAMES]
+    if not keys or set(ID_NAMES[:2]) & set(names):
+        return False
+    # Such a column may as well count the records, or name a request.
+    if rivals := [name for name in names if name in ID_NAMES or "id" in name.split("_")]:
         raise BadInput(
-            f"{records.name}: either 'index' or 'key' may name the rows. "
-            "Pass --id-column index or --key-column key."
+            f"{records.name}: either {rivals[0]!r} or {keys[0]!r} may name the rows. "
+            f"Pass --id-column {rivals[0]} or --key-column {keys[0]}."
         )
-    has_ids = set(ID_NAMES) & set(names) or any("id" in name.split("_") for name in names)
-    return not has_ids and not set(KEY_NAMES).isdisjoint(names)
+    return True
 
 
 def _keyed_steps(

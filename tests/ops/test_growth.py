@@ -148,6 +148,25 @@ def test_gradients_whose_keys_cannot_be_used(cli, keyed):
     cli.fails("update bare.emb blank.csv --lr 1", "has no keys")
 
 
+@pytest.mark.parametrize("rival", ["request_id", "row", "index"])
+def test_a_column_that_may_not_be_ids_never_overrules_the_keys(cli, keyed, rival):
+    write_parquet("g.parquet", **{rival: [0]}, token=["k9"], grad=np.ones((1, 2)))
+    for line in ("update t.emb g.parquet", "axpy t.emb --add 1:g.parquet"):
+        cli.fails(line, f"--id-column {rival} or --key-column token")
+    write_records("g.jsonl", ["k9"], [[1.5, 1.5]])
+    cli.fails("axpy t.emb --add 1:g.jsonl", "only update")
+    cli("update t.emb g.parquet --key-column token")
+    assert cli("find t.emb --changed other.emb --print ids").out == "9\n"
+    cli(f"axpy other.emb --add 1:g.parquet --id-column {rival}")
+    assert cli("find other.emb --changed other.emb@2 --print ids").out == "0\n"
+
+
+def test_replacing_a_table_warns_that_its_keys_go(cli, keyed):
+    assert "loses" not in cli("load t.emb other.emb --replace").err
+    cli("store t.emb t.npz")
+    assert "loses its keys" in cli("load t.emb t.npz --replace").err
+
+
 def test_safetensors_keeps_keys_and_refuses_damaged_ones(cli, keyed):
     assert not cli("store t.emb t.safetensors").err
     assert_same_tables("t.safetensors", "t.emb")

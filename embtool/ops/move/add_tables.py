@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypedDict, final
 
-from embtool.engine.source import Source, by_name
+from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.layout.layout import Layout
 from embtool.layout.memory import warn_of_oversized
@@ -45,8 +45,8 @@ def add_tables(
             )
     specs = present | {name: table.spec for name, table in incoming.items()}
     check_table_ids(specs.values(), draft.root)
-    for name, old in present.items():
-        if lost := _lost(old, specs[name]):
+    for name in filter(incoming.__contains__, present):
+        if lost := _lost(draft.table(name), incoming[name]):
             log.warning(f"table {name!r} is replaced whole, and loses its {' and '.join(lost)}")
     current = _combined_layout(draft, sources)
     layout = resolve_layout(target, current, list(specs.values()))
@@ -65,8 +65,9 @@ def add_tables(
     return details
 
 
-def _lost(old: Table, new: Table) -> list[str]:
-    lost = []
+def _lost(present: SourceTable, incoming: SourceTable) -> list[str]:
+    old, new = present.spec, incoming.spec
+    lost = ["keys"] if present.keys and not incoming.keys else []
     if old.optimizer and not new.optimizer:
         lost.append(f"optimizer {old.optimizer.name}")
     if slots := [slot for slot in old.slots if slot not in new.slots]:

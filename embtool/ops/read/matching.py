@@ -1,5 +1,6 @@
 """Which tables, and which of their rows, are the same ones in two sources."""
 
+import itertools
 from dataclasses import dataclass
 
 from embtool.engine.source import Keys, Source, SourceTable
@@ -49,6 +50,27 @@ def counterparts(table: SourceTable, other: SourceTable, other_name: str) -> Cou
         return Counterparts(len(ours))
     origins, count = ours.origins_in(theirs)
     return Counterparts(count, origins)
+
+
+def first_other_key(one: SourceTable, other: SourceTable) -> tuple[int, str, str] | None:
+    """The lowest id that has a different key in each table, with those two keys."""
+    if not (one.keys and other.keys):
+        return None
+    both = (itertools.chain.from_iterable(keys()) for keys in (one.keys, other.keys))
+    for row, (key, other_key) in enumerate(zip(*both, strict=False)):
+        if key != other_key:
+            return row, key, other_key
+    return None
+
+
+def check_same_keys(theirs: SourceTable, ours: SourceTable, where: str, root: object) -> None:
+    """For rows that pair by id, which would mix up two vocabularies."""
+    if found := first_other_key(theirs, ours):
+        row, other, own = found
+        raise BadInput(
+            f"{where}: id {row} has the key {other!r}, but {own!r} in {root}. "
+            "Bring them into one order with remap first."
+        )
 
 
 def distinct_keys(keys: Keys, where: str) -> KeyList:

@@ -18,6 +18,7 @@ from embtool.engine.source import Keys, Source, SourceTable
 from embtool.errors import BadInput, listed, unknown
 from embtool.gradients.steps import GradientTargets, Sparse
 from embtool.ops.change.axpy.arithmetic import RowSums, Term
+from embtool.ops.read.matching import check_same_keys
 from embtool.ops.sources import Pick, open_whole, picked_names
 from embtool.storage.inputs import PathLike, locate, open_input
 from embtool.storage.scratch import Scratch
@@ -203,20 +204,10 @@ class TermReader:
             )
 
     def _check_keys(self, theirs: SourceTable, name: str, where: str) -> None:
-        """Rows pair by id, which would mix up two vocabularies."""
-        ours = self._draft.table(name).keys
-        if theirs.keys is None:
-            return
-        if ours is None:
-            _check_not_ids(theirs.keys, theirs.spec.rows, f"{where}: table {name!r}")
-            return
-        both = (itertools.chain.from_iterable(keys()) for keys in (ours, theirs.keys))
-        for row, (own, other) in enumerate(zip(*both, strict=False)):
-            if own != other:
-                raise BadInput(
-                    f"{where}: table {name!r}: id {row} has the key {other!r}, but {own!r} in "
-                    f"{self._draft.root}. Bring them into one order with remap first."
-                )
+        ours, where = self._draft.table(name), f"{where}: table {name!r}"
+        if theirs.keys and not ours.keys:
+            _check_not_ids(theirs.keys, theirs.spec.rows, where)
+        check_same_keys(theirs, ours, where, self._draft.root)
 
 
 def _check_not_ids(keys: Keys, rows: int, where: str) -> None:

@@ -1,6 +1,5 @@
 """Opening a template, and putting a source's rows in it. Its own format then writes it."""
 
-import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.move.like.dense import with_dense_of
 from embtool.ops.move.like.details import LikeDetails, MatchedTable
 from embtool.ops.move.like.slots import described, slots_for, warn_of_steps
+from embtool.ops.read.matching import first_other_key
 from embtool.ops.sources import Pick, open_whole, pick_tables
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.reorder import ExtendedRows
@@ -141,19 +141,17 @@ def _check_rows_fit(table: SourceTable, own: SourceTable, source: Source, templa
             f"table {new.name!r} is {new.rows:,} x {new.dim} in {source.name}, but "
             f"{old.rows:,} x {old.dim} in {template.name}. Give the trainer's table {remedy}."
         )
-    if table.keys and own.keys:
-        keys = (itertools.chain.from_iterable(batches()) for batches in (table.keys, own.keys))
-        for row, (key, own_key) in enumerate(zip(*keys, strict=False)):
-            if key != own_key:
-                raise BadInput(
-                    f"table {new.name!r}: row {row} is {key!r} in {source.name}, but {own_key!r} "
-                    f"in {template.name}. Give them one order first, with remap."
-                )
-    elif table.keys:
+    if found := first_other_key(table, own):
+        row, key, own_key = found
+        raise BadInput(
+            f"table {new.name!r}: row {row} is {key!r} in {source.name}, but {own_key!r} "
+            f"in {template.name}. Give them one order first, with remap."
+        )
+    if table.keys and not own.keys:
         log.warning(
             f"table {new.name!r}: {template.name} has no keys, so rows are known by their ids only"
         )
-    elif own.keys:
+    elif own.keys and not table.keys:
         log.warning(
             f"table {new.name!r}: {source.name} has no keys, so each row takes the key that its id "
             f"has in {template.name}"
