@@ -124,7 +124,8 @@ def _edit_and_publish(
         details = edit(draft)
         check_unchanged(draft.inputs)
         offered = True
-        changed = run.group.from_chief(lambda: draft.is_changed or run.once is not None)
+        uses_key = run.once is not None and not draft.had_empty_list
+        changed = run.group.from_chief(lambda: draft.is_changed or uses_key)
         if changed and run.group.is_chief:
             draft.file_once_keys()
             manifest = _seal(draft, command, details)

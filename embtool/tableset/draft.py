@@ -57,6 +57,8 @@ class Draft(Snapshot):
         self.run = run
         self.plan = Plan()
         self.frees_space = False
+        # As when the command before it in a pipe has failed. A retry needs the `once` key unused.
+        self.had_empty_list = False
         self.inputs: list[Location] = []
         self._must_commit = False
         self._deltas = DeltaWriter(self.files, run.group, run.memory)

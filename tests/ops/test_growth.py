@@ -167,6 +167,23 @@ def test_replacing_a_table_warns_that_its_keys_go(cli, keyed):
     assert "loses its keys" in cli("load t.emb t.npz --replace").err
 
 
+def test_a_shard_is_not_replaced_from_another_vocabulary(cli, keyed):
+    write_keys("drop", ["k1"])
+    write_keys("add", ["new"])
+    cli("remap t.emb --drop-keys drop --add-keys add")
+    cli.fails("load t.emb other.emb --replace --shard-id 0", "id 1 has the key 'k1', but 'k2'")
+    cli("load other.emb t.emb@2 --replace --shard-id 0")
+
+
+@pytest.mark.parametrize("line", ["reset t.emb --keys", "remap t.emb --drop-keys"])
+def test_an_empty_list_leaves_the_once_key_for_the_retry(cli, keyed, line):
+    write_keys("list", [])
+    assert not cli.json(f"{line} list --once night")["committed"]
+    write_keys("list", ["k1"])
+    assert cli.json(f"{line} list --once night")["committed"]
+    assert cli.json(f"{line} list --once night")["already_committed_as"] == 3
+
+
 def test_safetensors_keeps_keys_and_refuses_damaged_ones(cli, keyed):
     assert not cli("store t.emb t.safetensors").err
     assert_same_tables("t.safetensors", "t.emb")

@@ -65,6 +65,7 @@ def remap(
             added, only_grows = KeyList(), new.digest == old.digest
         else:
             wanted, dropped = (_choice(draft, file, old, pick) for file in (add_keys, drop_keys))
+            draft.had_empty_list = old_keys is None and not (len(wanted) or len(dropped))
             added = KeyList(wanted.without(old).batches())
             only_grows = not _count_dropped(old, wanted, dropped, where)
             if not only_grows:

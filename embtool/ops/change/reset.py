@@ -78,6 +78,7 @@ def reset(
             assert ids is not None
             batches = _given_ids(draft, spec, ids, pick)
         chosen = _sorted_distinct(batches, spec)
+        draft.had_empty_list = not chosen.rows
         if source is None:
             readers = initializer.rows(table, spec.rows, needed=chosen.rows > 0)
         else:

@@ -20,6 +20,7 @@ from embtool.formats.arrays.tables import check_slot_shape, source_from_arrays
 from embtool.layout.target import KEEP_LAYOUT
 from embtool.ops.move.add_tables import MovedTables, add_tables
 from embtool.ops.move.increments import AppliedIncrements, apply_increments
+from embtool.ops.read.matching import check_same_keys
 from embtool.ops.settings import configured, with_config_read
 from embtool.ops.shorthands import PickLike, TargetLike, as_pick, as_target
 from embtool.ops.sources import (
@@ -295,6 +296,7 @@ def _put_shard(draft: Draft, source: Source, table: SourceTable, shard: int) -> 
     if dict(table.spec.arrays) != dict(spec.arrays):
         raise BadInput(f"{where} has {_shapes(table.spec)}, but the set has {_shapes(spec)}.")
     if table.spec.rows == spec.rows:
+        check_same_keys(table, draft.table(spec.name), where, draft.root)
         if (
             source.layout
             and source.layout.shards > 1

@@ -1,6 +1,5 @@
 """`diff`: comparing two sources row by row, whatever their layouts and formats."""
 
-import itertools
 import math
 import threading
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -16,7 +15,7 @@ from embtool.errors import BadInput, listed
 from embtool.layout.placement import Block, Placement
 from embtool.ops.carried import carried_arrays, readable_carried_arrays
 from embtool.ops.move.dtypes import without_slots
-from embtool.ops.read.matching import named_like
+from embtool.ops.read.matching import first_other_key, named_like
 from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, open_source
 from embtool.reprs import brief_repr
@@ -256,11 +255,7 @@ def _mismatches(one: Table, other: Table, *, exact: bool) -> list[str]:
 
 
 def _key_mismatch(left: SourceTable, right: SourceTable) -> list[str]:
-    if not (left.keys and right.keys):
+    if not (found := first_other_key(left, right)):
         return []
-    left_keys = itertools.chain.from_iterable(left.keys())
-    right_keys = itertools.chain.from_iterable(right.keys())
-    for row, (one, other) in enumerate(zip(left_keys, right_keys, strict=False)):
-        if one != other:
-            return [f"keys differ, first at id {row}: {one!r} and {other!r}"]
-    return []
+    row, one, other = found
+    return [f"keys differ, first at id {row}: {one!r} and {other!r}"]
