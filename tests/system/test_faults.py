@@ -303,6 +303,7 @@ SWEPT_WHOLE = ("create", "update", "prune", "store h5")
 NOT_IN_BUCKETS = (
     *("update that merges deltas", "store npy", "store safetensors", "store parquet"),
     *("store word2vec", "store tf in a directory", "store per shard", "shard without exchange"),
+    "store orbax",
 )
 
 
