@@ -115,6 +115,9 @@ CASES = {
     "shard": replacing("shard t.emb s", "s"),
     "shard without exchange": replacing("shard t.emb s", "s", exchange=False),
     "reshard a copy": replacing("reshard t.emb c.emb --shards 1", "c.emb"),
+    "add keys": Case(
+        "remap t.emb --add-keys new.txt", before=(CREATE, "remap t.emb --old-keys old.txt", UPDATE)
+    ),
 }
 QUICK = ("update",)
 ABSENT = "absent"
