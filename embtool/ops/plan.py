@@ -161,7 +161,22 @@ def plan(
         log.warning("without --batch-size, stacks are not limited by their activations' size")
     planner = _Planner(tables, current, stacking, reserve, given)
     found = planner.everywhere(wanted)
-    return planner.compiled(found) if compile else found
+    if compile:
+        return planner.compiled(found)
+    for item in found.slices:
+        _warn_if_untrainable(item)
+    return found
+
+
+def _warn_if_untrainable(item: SlicePlan) -> None:
+    """The tables may fit a slice for which the library cannot prepare a batch."""
+    if not item.stacks:
+        return
+    cores = f"the {item.shards} SparseCores of {item.topology}"
+    if item.shards & (item.shards - 1):
+        log.warning(f"jax-tpu-embedding prepares input only for a power of two, not for {cores}")
+    if item.batch_size and item.batch_size % item.shards:
+        log.warning(f"{cores} cannot share a batch of {item.batch_size} equally")
 
 
 def plan_source(source: Source, topologies: Sequence[str] = ()) -> Planning:

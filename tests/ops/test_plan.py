@@ -135,6 +135,25 @@ def test_estimates_are_just_above_the_compilers_temporaries(
     assert 1 <= found["estimated_bytes_per_device"]["total"] / (compilers_mib << 20) < 1.2
 
 
+def test_the_text_says_what_a_fit_does_not_cover(cli):
+    write_limits("v6e-4")
+    text = cli("plan t:99:8 --limits l.json").out
+    assert "No limits were measured for v5p-8, v6e-1, tpu7x-8." in text
+    assert "Only --compile checks that the limits fit" in text
+    assert "limits" not in cli("plan t:99:8").out
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--topology v5p-16 --batch-size 100", "cannot share a batch of 100"),
+        ("--topology v5p-24", "only for a power of two"),
+    ],
+)
+def test_a_slice_that_gets_no_input_is_warned_of(cli, flags, words):
+    assert words in cli(f"plan t:99:8 --optimizer sgd {flags}").err
+
+
 def test_limits_can_decide_the_fit(cli):
     line = "t:128000000:128 --optimizer adagrad"
     assert on(cli, "v6e-4", line)["limits"][0]["basis"] == "default"

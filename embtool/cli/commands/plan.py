@@ -6,6 +6,7 @@ from embtool.cli.declarations import Declaration, Section, usage
 from embtool.cli.flags import LimitsOption, OptimizerOption, PickFromSource
 from embtool.cli.output.bars import bar
 from embtool.cli.output.replies import Reply, named_tables, table
+from embtool.fdo.limits.advice import MEASURED
 from embtool.ops.plan import Planning, SlicePlan, plan
 from embtool.units import counted, format_size, parse_size
 
@@ -102,10 +103,23 @@ def _lines(found: Planning) -> Iterator[str]:
         yield from _slices(fitting)
     if too_small := [name for name, item in found.smallest.items() if not item]:
         yield f"None of {', '.join(too_small)} fits."
+    if any(map(_is_measured, found.slices)) and (
+        guessed := [item.topology for item in fitting if item.stacks and not _is_measured(item)]
+    ):
+        yield (
+            f"No limits were measured for {', '.join(guessed)}. Those that the log needs there may "
+            "not fit: scan it with that --topology."
+        )
     if any(item.stacks for item in (*found.slices, *fitting)):
         yield from ("", "~ marks an estimate of a step's id buffers, activations and temporaries.")
     if any(item.compiles is not None for item in (*found.slices, *fitting)):
         yield "The TPU compiler was asked. Nothing was executed."
+    elif any(demand.basis != "default" for item in found.slices for demand in item.demands):
+        yield "Only --compile checks that the limits fit a SparseCore's scratchpad."
+
+
+def _is_measured(item: SlicePlan) -> bool:
+    return any(demand.basis == MEASURED for demand in item.demands)
 
 
 def _slices(slices: Sequence[SlicePlan]) -> list[str]:

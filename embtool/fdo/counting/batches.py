@@ -45,6 +45,7 @@ class Subject:
         assert layout.batch_size
         self.setup, self.trial = Setup.of(layout, stack), trial or Trial()
         self.recorded: Limits | None = stack.limits
+        self.has_dropped = False  # In the last part. It saves a second sort, and changes no count.
         self.padded = pad_stack(stack, tables, layout.shards)
         rotations = dict(zip(stack.tables, self.setup.rotations, strict=True))
         lookups = [
@@ -83,9 +84,11 @@ def _count_part(
     subject: Subject, batch: Samples, flavor: Flavor, ids_before: int, senders: range
 ) -> Part:
     router, trial, recorded = subject.router, subject.trial, Trial.of(subject.recorded)
-    ids = router.sort(batch, senders) if trial else router.count(batch, senders)
+    needs_samples = trial or subject.has_dropped
+    ids = router.sort(batch, senders) if needs_samples else router.count(batch, senders)
     dropped = 0
-    if exceeding(ids, recorded).any():
+    subject.has_dropped = is_over = bool(exceeding(ids, recorded).any())
+    if is_over:
         dropped = dropped_under(router.sort(batch, senders) if ids.is_merged else ids, recorded)
     return Part(
         np.array([ids.senders, ids.shards, ids.ids, ids.uniques]),

@@ -176,4 +176,7 @@ def _lower_limits(model: Model, answer: child.Answer) -> str:
         for (_, demand), (ids, uniques) in zip(model.stacks, answer["lowered"], strict=True)
         if ids != demand.max_ids_per_partition
     ]
-    return f"It compiles with minibatching and the limits {listed(changes)}."
+    return (
+        f"It compiles with minibatching and the limits {listed(changes)}. A hot id can exceed "
+        "those in any minibatch, so try them with fdo scan --max-ids and --max-uniques."
+    )
