@@ -1,5 +1,6 @@
 """A change to a table's list of rows, in about as much space as what changed."""
 
+import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -32,9 +33,14 @@ class RowEdit:
         added, moved, moved_from = Spool(ID), Spool(ID), Spool(ID)
         taken, highest = Moves(old_rows), NO_ROW
         for ids, old in _with_ids(origins):
-            is_kept = old != NO_ROW
-            highest_yet = np.maximum(np.maximum.accumulate(old), highest)
-            is_moved, highest = is_kept & (old < highest_yet), int(highest_yet[-1])
+            # The next chunk shows which rows have come forward past many others.
+            start = int(ids[0])
+            ahead = origins.slice(start, min(start + 2 * _CHUNK, origins.rows))
+            candidates = np.flatnonzero(ahead > highest)
+            staying = candidates[_longest_rise(ahead[candidates])]
+            staying = staying[staying < len(old)]
+            is_kept, is_moved = old != NO_ROW, old != NO_ROW
+            is_moved[staying], highest = False, int(old[staying].max(initial=highest))
             added.append(ids[~is_kept])
             moved.append(ids[is_moved])
             moved_from.append(old[is_moved])
@@ -71,6 +77,22 @@ class RowEdit:
         if self.dropped_ids.rows or self.moved_ids.rows:
             return False
         return all(ids.min() >= old_rows for ids in self.added_ids.chunks())
+
+
+def _longest_rise(values: np.ndarray) -> np.ndarray:
+    """The places of a longest increasing subsequence of distinct values."""
+    if (np.diff(values) > 0).all():
+        return np.arange(len(values))
+    lowest_ends: list[int] = []  # Of the rises of each length so far.
+    lengths = []
+    for value in values.tolist():
+        lengths.append(length := bisect.bisect(lowest_ends, value))
+        lowest_ends[length : length + 1] = [value]
+    places: list[int] = []
+    for place in reversed(range(len(values))):
+        if lengths[place] == len(lowest_ends) - len(places) - 1:
+            places.append(place)
+    return np.array(places[::-1])
 
 
 def _with_ids(reader: RowReader) -> Iterator[tuple[np.ndarray, np.ndarray]]:
