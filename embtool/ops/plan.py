@@ -37,7 +37,9 @@ from embtool.layout.target import (
 from embtool.layout.topology import GENERATIONS, Generation, Topology, parse_topology
 from embtool.ops.compiling.compiler import Model, compile_models
 from embtool.ops.settings import configured
+from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, Pick, as_list, open_whole, pick_tables, split_version
+from embtool.reprs import brief_repr
 from embtool.rows.initializers import initial_rows
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, Table, parse_shape
@@ -87,6 +89,8 @@ class SlicePlan:
     compiles: bool | None = None
     compiled_bytes: int | None = None
 
+    __repr__ = brief_repr
+
     @property
     def total(self) -> int:
         """What is known exactly, without the estimates."""
@@ -112,12 +116,14 @@ class Planning:
     slices: Sequence[SlicePlan]
     smallest: Mapping[str, SlicePlan | None]
 
+    __repr__ = brief_repr
+
 
 def plan(
     sources: PathLike | Iterable[PathLike],
     *,
     topologies: str | Sequence[str] = (),
-    pick: Pick = ALL,
+    pick: PickLike = ALL,
     optimizer: str | None = None,
     dtype: str = "float32",
     stack: str | None = None,
@@ -134,6 +140,7 @@ def plan(
     limits: the JSON of `fdo scan` or `fdo limits`, whose slices and batch size are the defaults.
     compile: ask the TPU compiler about each slice, or without any, about the smallest that fit.
     """
+    pick = as_pick(pick)
     if reserve < 0:
         raise BadInput(f"--reserve must be 0 or more bytes, not {reserve}.")
     opened = pick_tables([_open(name, pick, dtype) for name in as_list(sources)], pick)

@@ -12,12 +12,14 @@ from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.errors import BadInput, listed
 from embtool.layout.layout import Layout
 from embtool.layout.stacking import pad_stack
-from embtool.layout.target import KEEP_LAYOUT, Target, adopt_stacks
+from embtool.layout.target import KEEP_LAYOUT, adopt_stacks
 from embtool.ops.move.add_tables import MovedTables, layout_summary
 from embtool.ops.move.mesh.layouts import layout_on, stack_arrays
 from embtool.ops.move.relayout import at_batch_size
 from embtool.ops.settings import check_table_ids, with_table_settings
-from embtool.ops.sources import ALL, Pick, open_source, set_to_change
+from embtool.ops.shorthands import PickLike, TargetLike, as_pick, as_target
+from embtool.ops.sources import ALL, open_source, set_to_change
+from embtool.reprs import brief_repr
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
 from embtool.tableset import Commit, Draft
@@ -43,13 +45,15 @@ class MeshTables:
     tables: Mapping[str, Table]
     key_hashes: Mapping[str, str] = field(default_factory=dict)
 
+    __repr__ = brief_repr
+
 
 def to_mesh(
     source: PathLike,
     mesh: "jax.sharding.Mesh",
     *,
-    pick: Pick = ALL,
-    target: Target = KEEP_LAYOUT,
+    pick: PickLike = ALL,
+    target: TargetLike = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> MeshTables:
     """Put tables and their slots on `mesh`, padded and stacked as jax-tpu-embedding expects.
@@ -57,6 +61,7 @@ def to_mesh(
     Each process reads only the rows of its own devices. On TPUs the mesh says how many shards
     there are; elsewhere `target` does, or else the source's own SparseCore layout.
     """
+    pick, target = as_pick(pick), as_target(target)
     from embtool.ops.move.mesh.placing import place_stack
 
     run.warn_of_guards("placing tables on a mesh")
