@@ -123,6 +123,16 @@ def test_the_page_opens_with_its_findings(cli, monkeypatch):
     assert {item["message"] for item in problems} <= set(Page().text)
 
 
+def test_drops_under_limits_for_another_batch_size_are_a_finding(cli):
+    cli("create s big:900:8 --topology v6e-1 --batch-size 2")
+    Path("log.csv").write_text("big\n0 2 4 6 8\n1\n0\n1\n")
+    Path("low.json").write_text(cli("fdo scan s log.csv --quantile 0.5 --json").out)
+    cli("reshard s --topology v6e-1 --limits low.json")
+    cli("fdo scan s log.csv --batch-size 4 --save")
+    cli("report s r.html")
+    assert "exceeds the stored limits" in next(iter(Page().findings))
+
+
 def test_a_slice_that_is_too_small_is_a_finding(cli):
     cli("create s a:8:8 --topology v6e-1")
     source = open_source("s")

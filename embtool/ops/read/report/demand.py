@@ -110,9 +110,11 @@ def demand_section(source: Source) -> Section:
 
 
 def _stored_limits(layout: Layout, scan: Scan) -> Trial:
-    """Return the stack's own limits, unless they hold for another slice or batch size."""
+    """Return the stack's own limits, if the scan tried them or they hold for its setup."""
     setup = scan.setup
     limits = next((item.limits for item in layout.stacks if item.name == setup.stack), None)
+    if limits and limits == scan.recorded:
+        return Trial.of(limits)
     if limits and limits.shards == setup.shards and limits.batch_size in (None, setup.batch_size):
         return Trial.of(limits)
     return Trial()
