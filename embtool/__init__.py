@@ -1,7 +1,7 @@
 """Load, shard, inspect, update, reshard and store TPU embedding tables.
 
-The public API is what `embtool.api` lists, and docs/python.md describes it. Each name is imported
-on first use, so that a program pays only for the modules that its own work needs.
+The public API is what `embtool.api` lists, and docs/reference/python.md describes it. Each name
+is imported on first use, so that a program pays only for the modules that its own work needs.
 """
 
 import ast

@@ -52,7 +52,7 @@ def test_the_exported_classes_are_just_those_that_results_hold():
 
 
 def test_every_key_of_details_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text()
+    page = (ROOT / "docs" / "reference" / "python.md").read_text()
     rows = page.partition("## The keys of `details`")[2].splitlines()
     checked = set()
     for name in FUNCTIONS:

@@ -6,21 +6,30 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 
 import embtool
 from tests.support import ROOT, child_environment
 from tests.support.command_reference import PAGE, help_texts, reference
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CONCEPTS = ROOT / "docs" / "guide" / "concepts.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
 def examples(page):
-    """Fences marked `sh` or `python`. One that cannot run here is marked `shell`."""
+    """Fences marked `sh` or `python`. One that cannot run here is marked `shell` or `py`."""
     return [
         (kind, code) for kind, code in FENCE.findall(page.read_text()) if kind in ("sh", "python")
     ]
+
+
+def anchors(page):
+    """The names that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.slow
@@ -41,13 +50,46 @@ def test_the_examples_run(page, tmp_path_factory):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", FENCE.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", FENCE.sub("", page.read_text()))
+    for path, anchor in links:
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+@pytest.mark.parametrize("strategy", ["div", "mod"])
+def test_the_picture_of_a_plain_layout_is_right(strategy):
+    (line,) = re.findall(rf"^{strategy}  +(.*)", CONCEPTS.read_text(), re.M)
+    embtool.create("a.emb", "ads:10:2", target=embtool.Target(shards=4, strategy=strategy))
+    embtool.shard("a.emb", "shards")
+    rows = embtool.lookup("a.emb", range(10)).parameters
+    for file, ids in zip(sorted(Path("shards").iterdir()), re.split("  +", line), strict=True):
+        with h5py.File(file) as shard:
+            assert np.array_equal(shard["ads/parameters"], rows[list(map(int, ids.split()))])
+
+
+def test_the_picture_of_a_stack_is_right():
+    drawn = []
+    for first, last, cells in re.findall(
+        r"^rows? (\d+)-?(\d*) +(.*)\|", CONCEPTS.read_text(), re.M
+    ):
+        drawn += [cells.replace("|", " ").split()] * (int(last or first) - int(first) + 1)
+
+    names = [".", *(f"a{i}" for i in range(12)), *(f"u{i}" for i in range(10))]
+    rows = np.arange(len(names), dtype=np.float32).repeat(8).reshape(-1, 8)
+    tables = {"ads/parameters": rows[1:13], "user/parameters": rows[13:]}
+    embtool.load("a.emb", tables, optimizer="adagrad")
+    target = embtool.Target(topology="v6e-4", stack="auto", batch_size=64)
+    embtool.store("a.emb", "ckpt", format="orbax", target=target)
+    (stack,) = Path("ckpt").rglob("*ads_user.table*")
+    devices = [np.fromfile(stack / f"{device}.0", np.float32) for device in range(4)]
+    shards = np.concatenate(devices).reshape(8, -1, 8)[:, :, 0].astype(int)
+    assert np.array(names)[shards.T].tolist() == drawn
 
 
 def test_the_command_reference_is_current():
@@ -62,6 +104,6 @@ def test_help_opens_with_an_example_and_fits_80_columns():
 
 
 def test_every_public_name_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text()
+    page = (ROOT / "docs" / "reference" / "python.md").read_text()
     assert [name for name in embtool.__all__ if not re.search(rf"`{name}\b", page)] == []
     assert [name for name in embtool.__all__ if not getattr(embtool, name).__doc__] == []
