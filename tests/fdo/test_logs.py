@@ -260,13 +260,13 @@ def test_padding_may_be_a_number_or_be_written_as_a_float(padding):
 
 def test_a_lone_column_is_not_split_at_its_list_separator(cli):
     log = written("1::2::3\n4::5::6\n")
-    found = cli.json(f"fdo scan t.emb {log} --feature 0=ads --list-separator ::")
+    found = cli.json(f"fdo scan t.emb {log} --table ads --feature 0=ads --list-separator ::")
     assert (found["results"][0]["ids"], found.get("warnings")) == (6, None)
 
 
 def test_a_list_separator_that_is_taken_for_the_columns_is_named(cli):
     log = written("1,2,3\n4,5,6\n")
-    command = f"fdo scan t.emb {log} --feature 0=ads --list-separator ,"
+    command = f"fdo scan t.emb {log} --table ads --feature 0=ads --list-separator ,"
     assert "pass --separator" in cli.json(command)["warnings"][0]
     assert cli.json(f"{command} --separator ';'")["results"][0]["ids"] == 6
 

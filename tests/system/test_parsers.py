@@ -188,7 +188,7 @@ def test_a_manifest_with_any_byte_changed_is_damaged_and_a_newer_format_is_refus
         with pytest.raises(embtool.Damaged):
             manifest.decode(data[:position] + bytes([byte ^ 1]) + data[position + 1 :], MANIFEST)
     with pytest.raises(embtool.BadInput, match="Upgrade"):
-        manifest.decode(sealed({"format": 2}), MANIFEST)
+        manifest.decode(sealed({"format": manifest.FORMAT + 1}), MANIFEST)
 
 
 @given(count=st.integers(1, 10**5), power=st.integers(1, 3), space=st.sampled_from(["", " "]))
