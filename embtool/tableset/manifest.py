@@ -303,7 +303,10 @@ def _is_consistent(manifest: Manifest) -> Iterator[bool]:
         yield all(counts(file.rows, file.text_bytes) for file in table.keys)
         yield not table.keys or sum(file.rows for file in table.keys) == table.spec.rows
         yield table.first_dataset + len(table.spec.arrays) <= batches[table.base].datasets
+    for sheet in manifest.sheets:
+        yield isinstance(sheet.kind, str) and isinstance(sheet.about, dict)
     for extras in manifest.extras:
+        yield isinstance(extras.format, str) and isinstance(extras.about, dict)
         yield counts(*extras.blobs.values())
         for array in (extras.left_behind or {}).values():
             yield isinstance(array["table"], str) and isinstance(array["same_shape"], bool)

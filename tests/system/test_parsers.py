@@ -168,6 +168,7 @@ def test_any_value_in_a_manifest_gives_the_right_rows_or_an_error(examples):
 
     @settings(max_examples=examples)
     @given(place=st.sampled_from(list(places(body))[2:]), value=JSON)
+    @example(place=("extras", 0, "format"), value=[])
     def check(place, value):
         Path("t.emb/versions", MANIFEST.name).write_bytes(sealed(with_value(body, place, value)))
         found = None
