@@ -88,9 +88,18 @@ def peak_memory(*arguments, open_files=1024, **options):
 
 
 @functools.cache
+@functools.cache
+def _install_peer(name):
+    return subprocess.run([ROOT / ".ci" / "peer", name], stdout=subprocess.PIPE, text=True)
+
+
 def peer_python(name):
     """The Python of an oracle's own environment, which is installed on first use."""
-    return subprocess.check_output([ROOT / ".ci" / "peer", name], text=True).strip()
+    done = _install_peer(name)
+    if name == "tpu" and done.returncode == 3:
+        pytest.skip("pip is offered no libtpu here, so the TPU compiler was not asked")
+    done.check_returncode()
+    return done.stdout.strip()
 
 
 def without_network():
