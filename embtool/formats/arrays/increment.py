@@ -3,7 +3,6 @@
 No key is named as a table's would be, and opening one as a source is refused.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 
@@ -16,9 +15,10 @@ from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput
 from embtool.formats.arrays import h5, npz, safetensors
 from embtool.formats.arrays.key_arrays import checked_keys
+from embtool.formats.byte_rows import json_of, json_reader
 from embtool.formats.interface import Destination, Format
 from embtool.formats.metadata import Malformed, parsing, reading_back
-from embtool.rows.readers import MemoryRows, RowReader
+from embtool.rows.readers import RowReader
 from embtool.rows.sorting.edits import RowEdit
 from embtool.rows.sorting.key_lists import KeyText
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_ROWS
@@ -94,7 +94,7 @@ def writer(increment: Increment, format: Format, destination: Destination) -> Si
             del header["vocabulary"]
     versions = {"since": increment.since, "version": increment.version}
     about = {**versions, "tables": headers, "keys": keys}
-    text = MemoryRows(np.frombuffer(json.dumps(about).encode(), np.uint8))
+    text = json_reader(about)
     # The mark comes first, so that it lies in the bytes by which a file is recognised.
     groups: dict[str, Mapping[str, RowReader]] = {_MARK: {_ABOUT: text}}
     for name, table in increment.tables.items():
@@ -133,7 +133,7 @@ def _parse(name: str, arrays: Mapping[str, StoredArray]) -> Increment:
     with parsing(name):
         if len(text.shape) != 1 or text.shape[0] > MAX_HEADER_BYTES:
             raise Malformed("its description is too large")
-        about = json.loads(text.rows(1).slice(0, text.shape[0]).tobytes())
+        about = json_of(text.rows(1))
         tables = {}
         for table, record in about["tables"].items():
             vocabulary = Vocabulary(**record.pop("vocabulary")) if "vocabulary" in record else None

@@ -152,7 +152,7 @@ def _changed_rows(old: SourceTable, new: SourceTable, run: Run) -> ChangedRows:
 
 
 def _rows_at(table: SourceTable, ids: RowReader) -> dict[str, RowReader]:
-    return {array: _RowsAt(reader, ids) for array, reader in table.readers.items()}
+    return {array: MovedRows(reader, ids) for array, reader in table.readers.items()}
 
 
 def _origins(old: SourceTable, new: SourceTable) -> tuple[RowReader, KeyText | None]:
@@ -221,18 +221,6 @@ def _compare(old: SourceTable, new: SourceTable, run: Run) -> ChangedRows:
         vocabulary=vocabulary,
     )
     return ChangedRows(header, ids, _rows_at(new, ids), edit, added_keys)
-
-
-class _RowsAt(RowReader):
-    def __init__(self, whole: RowReader, ids: RowReader) -> None:
-        super().__init__(ids.rows, whole.row_type)
-        self._whole = whole
-        self._ids = ids
-
-    def read(self, start: int, out: np.ndarray) -> None:
-        for done in range(0, len(out), self.chunk_rows):
-            part = out[done : done + self.chunk_rows]
-            self._whole.gather(self._ids.slice(start + done, start + done + len(part)), part)
 
 
 def apply_increments(draft: Draft, files: Sequence[Increment], pick: Pick) -> AppliedIncrements:
@@ -382,7 +370,7 @@ def _check_whole(changes: ChangedRows, where: str, run: Run) -> None:
 
 
 def _holds_already(table: SourceTable, changes: ChangedRows) -> bool:
-    held = _RowsAt(table.readers[PARAMETERS], changes.ids)
+    held = MovedRows(table.readers[PARAMETERS], changes.ids)
     pairs = zip(held.chunks(), changes.values[PARAMETERS].chunks(), strict=True)
     return all(np.array_equal(bits(ours), bits(theirs)) for ours, theirs in pairs)
 
@@ -390,7 +378,7 @@ def _holds_already(table: SourceTable, changes: ChangedRows) -> bool:
 def _put_changed(draft: Draft, table: SourceTable, changes: ChangedRows, count: int) -> None:
     """Write the first `count` changed rows. A slot that the file does not have keeps its values."""
     readers = {
-        array: changes.values.get(array) or _RowsAt(reader, changes.ids)
+        array: changes.values.get(array) or MovedRows(reader, changes.ids)
         for array, reader in table.readers.items()
     }
     step = max(1, block_bytes(draft.run.memory) // table.spec.row_bytes)

@@ -14,8 +14,11 @@ from embtool.containers.hdf5_arrays import stored_arrays
 from embtool.containers.kinds import Kind
 from embtool.containers.text import parse_json, read_json, whole_text
 from embtool.errors import BadInput, BrokenSource, listed
+from embtool.formats.byte_rows import (
+    file_reader,
+)
 from embtool.formats.metadata import Malformed, check_path, parsing
-from embtool.rows.readers import FileRows, LazyRows, RowReader
+from embtool.rows.readers import LazyRows, RowReader
 from embtool.storage.inputs import Input
 from embtool.storage.interface import Blob, Location
 from embtool.tables.table import BYTE
@@ -117,7 +120,7 @@ def _folder(path: Location, names: Sequence[str]) -> Model:
         paths=(path,),
         form=model.form and "folder",
         config=read_json(path / CONFIG) if CONFIG in names else None,
-        others={str(item.key.relative_to(path.key)): _bytes_of(item.open()) for item in files},
+        others={str(item.key.relative_to(path.key)): file_reader(item.open()) for item in files},
     )
 
 
@@ -158,11 +161,7 @@ def _checked(array: StoredArray, members: zips.ZipMembers, member: zipfile.ZipIn
 
 
 def _member_bytes(members: zips.ZipMembers, member: zipfile.ZipInfo) -> RowReader:
-    return LazyRows(member.file_size, BYTE, lambda: _bytes_of(members.locate(member)))
-
-
-def _bytes_of(blob: Blob) -> RowReader:
-    return FileRows(blob, 0, blob.size, BYTE)
+    return LazyRows(member.file_size, BYTE, lambda: file_reader(members.locate(member)))
 
 
 def _weight_map(index: Location) -> dict[str, list[str]]:

@@ -1,6 +1,5 @@
 """What is kept of a Keras model, so that it can be written back with other rows."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from embtool.engine.source import CarriedArray, Extras
+from embtool.formats.byte_rows import json_of, json_reader, under_prefix
 from embtool.formats.checkpoints.keras.files import Form, Model
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.retyped import RetypedRows
@@ -77,7 +77,7 @@ class Origin:
 
     @classmethod
     def of(cls, extras: Extras) -> "Origin":
-        record = json_in(extras.blobs[_ORIGIN])
+        record = json_of(extras.blobs[_ORIGIN])
         record["arrays"] = {key: Saved(**item) for key, item in record["arrays"].items()}
         record["places"] = {name: Place(**item) for name, item in record["places"].items()}
         return cls(**record)
@@ -109,7 +109,7 @@ def _name_of(dtype: np.dtype) -> str:
 
 def pack(model: Model, origin: Origin, taken: set[str]) -> Extras:
     """The model without the arrays that are `taken` as tables and slots."""
-    blobs = {_ORIGIN: json_bytes(asdict(origin))}
+    blobs = {_ORIGIN: json_reader(asdict(origin))}
     for key, array in model.arrays.items():
         if key not in taken and key not in origin.copies:
             blobs[_ARRAY + key] = RetypedRows(array.rows(len(array.shape)), BYTE)
@@ -119,16 +119,11 @@ def pack(model: Model, origin: Origin, taken: set[str]) -> Extras:
 
 def array_bytes(extras: Extras) -> dict[str, RowReader]:
     """The bytes of each carried array."""
-    return _starting_with(_ARRAY, extras)
+    return under_prefix(extras.blobs, _ARRAY)
 
 
 def other_files(extras: Extras) -> dict[str, RowReader]:
-    return _starting_with(_FILE, extras)
-
-
-def _starting_with(start: str, extras: Extras) -> dict[str, RowReader]:
-    blobs = extras.blobs.items()
-    return {name.removeprefix(start): blob for name, blob in blobs if name.startswith(start)}
+    return under_prefix(extras.blobs, _FILE)
 
 
 def carried(extras: Extras) -> dict[str, CarriedArray]:
@@ -156,11 +151,3 @@ def with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
         if array.values and key not in counters
     }
     return replace(extras, blobs={**extras.blobs, **changed})
-
-
-def json_bytes(value: object) -> RowReader:
-    return MemoryRows(np.frombuffer(json.dumps(value).encode(), np.uint8))
-
-
-def json_in(blob: RowReader) -> Any:
-    return json.loads(blob.slice(0, blob.rows).tobytes())

@@ -12,11 +12,15 @@ from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.streams import StreamSink, ZipSink
+from embtool.formats.byte_rows import (
+    bytes_reader,
+    json_reader,
+)
 from embtool.formats.checkpoints.keras.files import CONFIG, INDEX_SUFFIX, WEIGHTS, Form, group_of
-from embtool.formats.checkpoints.keras.origin import FORMAT_NAME, Origin, json_bytes
+from embtool.formats.checkpoints.keras.origin import FORMAT_NAME, Origin
 from embtool.formats.interface import Destination
 from embtool.formats.metadata import check_path
-from embtool.rows.readers import MemoryRows, RowReader
+from embtool.rows.readers import RowReader
 from embtool.storage.interface import Location
 from embtool.storage.publishing import Output
 
@@ -125,7 +129,7 @@ def _sharded_files(
         "metadata": {"total_size": size},
         "weight_map": {group: some if some[1:] else some[0] for group, some in weight_map.items()},
     }
-    return {index: [json_bytes(record)], **files}
+    return {index: [json_reader(record)], **files}
 
 
 def _hdf5_file(arrays: Mapping[str, Array], attributes: _Attributes) -> list[RowReader]:
@@ -141,7 +145,7 @@ def _hdf5_file(arrays: Mapping[str, Array], attributes: _Attributes) -> list[Row
 
     skeleton = hdf5.build_skeleton(fill)
     between = skeleton.around((offset, _size(reader)) for offset, reader in parts)
-    parts += ((offset, MemoryRows(np.frombuffer(data, np.uint8))) for offset, data in between)
+    parts += ((offset, bytes_reader(data)) for offset, data in between)
     return [reader for _, reader in sorted(parts, key=lambda part: part[0]) if _size(reader)]
 
 

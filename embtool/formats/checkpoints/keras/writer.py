@@ -9,6 +9,10 @@ import numpy as np
 from embtool.engine.sink import Sink
 from embtool.engine.source import Extras, Source, SourceTable
 from embtool.errors import BadInput, listed, log
+from embtool.formats.byte_rows import (
+    json_of,
+    json_reader,
+)
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.keras.files import CONFIG, group_of
 from embtool.formats.checkpoints.keras.origin import (
@@ -16,8 +20,6 @@ from embtool.formats.checkpoints.keras.origin import (
     Origin,
     Place,
     array_bytes,
-    json_bytes,
-    json_in,
     other_files,
     saved_name,
 )
@@ -213,7 +215,7 @@ def _put_stacks(
 def _other_files(model: _Model) -> dict[str, RowReader]:
     """The files beside the weights, with a config that builds the model as it now is."""
     origin, files = model.origin, other_files(model.extras)
-    saved = json_in(files[CONFIG]) if CONFIG in files else None
+    saved = json_of(files[CONFIG]) if CONFIG in files else None
     config = copy.deepcopy(saved)
     for name, spec in model.specs.items():
         place = origin.places[name]
@@ -235,4 +237,4 @@ def _other_files(model: _Model) -> dict[str, RowReader]:
     vocabularies = [name for name in files if name.endswith("/vocabulary.txt")]
     if vocabularies and any(table.keys for table in model.tables.values()):
         log.warning(f"the tables' keys are not written, and {listed(vocabularies)} stays as it was")
-    return files if config == saved else {**files, CONFIG: json_bytes(config)}
+    return files if config == saved else {**files, CONFIG: json_reader(config)}

@@ -11,6 +11,9 @@ import numpy as np
 
 from embtool.engine.source import CarriedArray, Extras, Source
 from embtool.errors import BadInput, listed, log
+from embtool.formats.byte_rows import (
+    json_of,
+)
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.orbax import zarr
 from embtool.formats.checkpoints.orbax.checkpoint import (
@@ -21,17 +24,17 @@ from embtool.formats.checkpoints.orbax.checkpoint import (
     outside,
     stores_array,
 )
-from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, Origin, json_of, pack, unpack
+from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, Origin, pack, unpack
 from embtool.formats.checkpoints.orbax.plain import KERAS_CONFIG
 from embtool.formats.checkpoints.orbax.stacks import array_leaf
 from embtool.formats.checkpoints.orbax.steps import TREE_METADATA, Files
 from embtool.formats.checkpoints.orbax.textproto import string
 from embtool.formats.metadata import parsing
 from embtool.rows.readers import MemoryRows, RowReader
+from embtool.rows.retyped import RetypedRows
 from embtool.storage.interface import Blob, MemoryBlob
 from embtool.tables.dtypes import raw_bytes
-from embtool.tables.table import Table
-from embtool.units import ceil_div
+from embtool.tables.table import BYTE, Table
 
 
 def carried(extras: Extras) -> dict[str, CarriedArray]:
@@ -198,15 +201,12 @@ class _Bytes(Blob):
     """A reader's rows, back to back."""
 
     def __init__(self, rows: RowReader, name: str) -> None:
-        self.name, self.size, self._rows = name, rows.rows * rows.row_type.nbytes, rows
-        self.costs = rows.costs
+        self._bytes = RetypedRows(rows, BYTE)
+        self.name, self.size, self.costs = name, self._bytes.rows, rows.costs
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
-        row_bytes = self._rows.row_type.nbytes
         for offset, size in zip(offsets, sizes, strict=True):
             if offset + size > self.size:
                 raise self.cut_short()
-            first, skipped = divmod(offset, row_bytes)
-            rows = self._rows.slice(first, ceil_div(offset + size, row_bytes))
-            out[:size] = raw_bytes(rows)[skipped : skipped + size]
+            out[:size] = raw_bytes(self._bytes.slice(offset, offset + size))
             out = out[size:]

@@ -52,7 +52,7 @@ class Leaf:
 
     @property
     def name(self) -> str:
-        return ".".join(self.names)
+        return dotted(self.keys)
 
     @property
     def path(self) -> str:
@@ -79,6 +79,10 @@ class Checkpoint:
     @property
     def arrays(self) -> dict[Leaf, Array]:
         return {leaf: value for leaf, value in self.leaves.items() if isinstance(value, Array)}
+
+
+def dotted(keys: Iterable[Key]) -> str:
+    return ".".join(name for name, _ in keys)
 
 
 def join(folder: str, name: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.equivalents import equivalence_to, with_full_slots
-from embtool.formats.checkpoints.orbax.checkpoint import DICT_KEY, TUPLE_KEY, Key
+from embtool.formats.checkpoints.orbax.checkpoint import DICT_KEY, TUPLE_KEY, Key, dotted
 from embtool.formats.checkpoints.orbax.origin import Origin
 from embtool.formats.checkpoints.orbax.spec import OptimizerSpec
 from embtool.formats.checkpoints.orbax.textproto import spelled, string
@@ -119,8 +119,8 @@ def _fits(kind: _Kind, type_: str, slots: Sequence[str]) -> bool:
     return bool(slots) and {*kind.slots.values()} == {*slots} and type_ in ("", kind.type)
 
 
-def _dotted(slot_keys: Mapping[str, tuple[Key, ...]]) -> list[str]:
-    return [".".join(name for name, _ in keys) for keys in slot_keys.values()]
+def _saved_names(slot_keys: Mapping[str, tuple[Key, ...]]) -> list[str]:
+    return [dotted(keys) for keys in slot_keys.values()]
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class TrainerTable:
     def note(self) -> dict[str, object]:
         """What reading the checkpoint would not tell."""
         note: dict[str, object] = {"step": self.spec.step}
-        as_read, slots = read_optimizer(self.optimizer, _dotted(self.slot_keys))
+        as_read, slots = read_optimizer(self.optimizer, _saved_names(self.slot_keys))
         if self.optimizer.type == CUSTOM and self.spec.optimizer and self.spec.optimizer != as_read:
             note["optimizer"] = asdict(self.spec.optimizer)
             note["slots"] = dict(zip(slots, self.slot_keys, strict=True))
@@ -148,7 +148,7 @@ class TrainerTable:
 def for_trainer(table: SourceTable) -> TrainerTable:
     spec, origin = table.spec, Origin.of(table.spec)
     recorded, old_keys = OptimizerSpec.of(origin.spec), origin.slots
-    as_read = read_optimizer(recorded, _dotted(old_keys))[0]
+    as_read = read_optimizer(recorded, _saved_names(old_keys))[0]
     same_slots = origin != Origin() and {*old_keys} == {*spec.slots}
     if same_slots and spec.optimizer == as_read:
         return TrainerTable(table, old_keys, recorded)
@@ -167,7 +167,7 @@ def for_trainer(table: SourceTable) -> TrainerTable:
         keys = old_keys
     written = _optimizer_spec(spec.optimizer, recorded)
     if written.type not in ("", CUSTOM):  # The trainer stacks by what the spec records.
-        table = table.with_spec(optimizer=read_optimizer(written, _dotted(keys))[0])
+        table = table.with_spec(optimizer=read_optimizer(written, _saved_names(keys))[0])
     return TrainerTable(table, keys, written)
 
 

@@ -4,21 +4,23 @@ Each table keeps its place and its part of the spec. All other files are carried
 """
 
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
-
-import numpy as np
 
 from embtool.engine.source import Extras
+from embtool.formats.byte_rows import (
+    bytes_reader,
+    file_reader,
+    json_of,
+    json_reader,
+)
 from embtool.formats.checkpoints.orbax.checkpoint import Key, Leaf, LeafJson
 from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.checkpoints.orbax.textproto import Message
 from embtool.formats.metadata import check_path
 from embtool.rows.chained import ChainedRows
-from embtool.rows.readers import ConvertedRows, FileRows, MemoryRows, OffsetRows, RowReader
-from embtool.tables.table import BYTE, Table
+from embtool.rows.readers import ConvertedRows, OffsetRows, RowReader
+from embtool.tables.table import Table
 
 FORMAT_NAME = "orbax"
 NOTE_FILE = "_embtool.json"  # What Orbax and the spec have no place for. Trainers ignore it.
@@ -131,9 +133,9 @@ class StepOrigin:
 
 def pack(origin: StepOrigin, files: Files) -> Extras:
     """There may be very many small files, so they travel as one blob and an index."""
-    index = json.dumps({path: extent.size for path, extent in files.items()}).encode()
-    parts = [FileRows(item, 0, item.size, BYTE) for item in files.values()]
-    blobs = {"index": bytes_reader(index), "files": ChainedRows(parts or [bytes_reader(b"")])}
+    index = json_reader({path: extent.size for path, extent in files.items()})
+    parts = [file_reader(item) for item in files.values()]
+    blobs = {"index": index, "files": ChainedRows(parts or [bytes_reader(b"")])}
     return Extras(FORMAT_NAME, asdict(origin), blobs)
 
 
@@ -145,15 +147,3 @@ def unpack(extras: Extras) -> tuple[StepOrigin, dict[str, RowReader]]:
         check_path(path, "the rest of the checkpoint")
         files[path] = OffsetRows(extras.blobs["files"], start, size)
     return StepOrigin(**extras.about), files
-
-
-def bytes_reader(data: bytes) -> RowReader:
-    return MemoryRows(np.frombuffer(data, np.uint8))
-
-
-def json_reader(value: object) -> RowReader:
-    return bytes_reader(json.dumps(value).encode())
-
-
-def json_of(reader: RowReader) -> Any:
-    return json.loads(reader.slice(0, reader.rows).tobytes())

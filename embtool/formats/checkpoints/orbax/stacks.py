@@ -14,6 +14,7 @@ from embtool.formats.checkpoints.orbax.checkpoint import (
     Checkpoint,
     Key,
     Leaf,
+    dotted,
     join,
 )
 from embtool.formats.checkpoints.orbax.shardings import SHARDING_FILE, Sharding, key_of
@@ -56,11 +57,7 @@ class Variables:
 
     @property
     def slot_names(self) -> list[str]:
-        return [_dotted(keys) for keys in self.slots]
-
-
-def _dotted(keys: SlotKeys) -> str:
-    return ".".join(name for name, _ in keys)
+        return [dotted(keys) for keys in self.slots]
 
 
 def array_leaf(node: Leaf, slot: SlotKeys | None, keras_prefix: str | None) -> Leaf:
@@ -68,7 +65,7 @@ def array_leaf(node: Leaf, slot: SlotKeys | None, keras_prefix: str | None) -> L
     if keras_prefix is None:
         return node.child(TABLE) if slot is None else Leaf(node.item, node.child(SLOT).keys + slot)
     name = f"{keras_prefix}{node.names[-1]}:{TABLE}"
-    return node.parent.child(name if slot is None else f"{name}:{SLOT}:{_dotted(slot)}")
+    return node.parent.child(name if slot is None else f"{name}:{SLOT}:{dotted(slot)}")
 
 
 def find_stacks(checkpoint: Checkpoint, names: Collection[str] = ()) -> dict[str, Variables]:

@@ -10,16 +10,17 @@ import numpy as np
 
 from embtool.engine.source import Extras
 from embtool.errors import BadInput
-from embtool.formats.checkpoints.orbax import shardings, zarr
-from embtool.formats.checkpoints.orbax.checkpoint import TUPLE_KEY, Leaf, items_of, join, outside
-from embtool.formats.checkpoints.orbax.origin import (
-    StepOrigin,
+from embtool.formats.byte_rows import (
     bytes_reader,
     json_of,
     json_reader,
-    unpack,
+    under_prefix,
 )
+from embtool.formats.checkpoints.orbax import shardings, zarr
+from embtool.formats.checkpoints.orbax.checkpoint import TUPLE_KEY, Leaf, items_of, join, outside
+from embtool.formats.checkpoints.orbax.origin import StepOrigin, unpack
 from embtool.formats.checkpoints.orbax.spec import SPEC_FILE
+from embtool.formats.checkpoints.orbax.stacks import SLOT, TABLE
 from embtool.formats.checkpoints.orbax.steps import (
     COMMIT_MARK,
     MANAGER_METADATA,
@@ -36,7 +37,6 @@ _HANDLERS = "orbax.checkpoint._src.handlers"
 _TREE_HANDLER = f"{_HANDLERS}.standard_checkpoint_handler.StandardCheckpointHandler"
 _PROTO_HANDLER = f"{_HANDLERS}.proto_checkpoint_handler.ProtoCheckpointHandler"
 _WRITE_SHAPES = "array_metadatas/process_"
-_TABLE, _SLOT = "table", "slot"
 
 
 class NewStep:
@@ -44,13 +44,9 @@ class NewStep:
 
     def __init__(self, extras: Extras | None, steps: int, replaced: Iterable[Leaf]) -> None:
         self.origin, files = unpack(extras) if extras else (StepOrigin(), {})
-        self.manager_files = {
-            path.removeprefix(f"{MANAGER_METADATA}/"): files.pop(path)
-            for path in list(files)
-            if path.startswith(f"{MANAGER_METADATA}/")
-        }
+        self.manager_files = under_prefix(files, f"{MANAGER_METADATA}/")
         self._taken = {*self.origin.taken, *(leaf.path for leaf in replaced)}
-        self._files = outside(files, self._taken)
+        self._files = outside(files, {MANAGER_METADATA, *self._taken})
         self._trees = {
             item: json_of(self._files[join(item, TREE_METADATA)]) for item in items_of(self._files)
         }
@@ -169,7 +165,7 @@ class NewStep:
                     mirror, stack = found
                     del tree["tree_metadata"][name]
                     self._paths.discard(leaf.path)
-                    if leaf in (mirror, mirror.child(_TABLE)):
+                    if leaf in (mirror, mirror.child(TABLE)):
                         masks[mirror.parent, stack.parent] = leaf == mirror, value["value_type"]
         added = {**dict.fromkeys(self._added), **self._added_empty}
         for (root, home), (is_whole, mask) in masks.items():
@@ -181,13 +177,13 @@ class NewStep:
 
     def _stacks_among(self, leaves: Iterable[Leaf]) -> list[Leaf]:
         own = (leaf for leaf in leaves if leaf not in self.plain)
-        return [leaf.parent for leaf in own if leaf.names[-1:] == (_TABLE,)]
+        return [leaf.parent for leaf in own if leaf.names[-1:] == (TABLE,)]
 
     def _shardings(self, item: str, destination: Destination) -> dict[str, str]:
         """The source's records if the slice is the same, or else records that fit the new one."""
         layout, records = destination.layout, self._old_shardings(item)
         stacked = (leaf for leaf in self._removed if leaf not in self.plain)
-        first = next((leaf for leaf in stacked if leaf.names[-1:] != (_SLOT,)), None)
+        first = next((leaf for leaf in stacked if leaf.names[-1:] != (SLOT,)), None)
         of_stack = (
             self._old_shardings(first.item).get(shardings.key_of(first.name)) if first else None
         )
@@ -259,7 +255,7 @@ def _mirrored_stack(leaf: Leaf, stacks: Mapping[tuple[str, ...], Leaf]) -> tuple
     """
     names = leaf.names
     for depth in range(len(names), 0, -1):
-        if names[depth : depth + 1] in ((), (_TABLE,), (_SLOT,)):
+        if names[depth : depth + 1] in ((), (TABLE,), (SLOT,)):
             above = names[:depth]
             if stack := stacks.get(above[-2:]) or stacks.get(above[-1:]):
                 return Leaf(leaf.item, leaf.keys[:depth]), stack

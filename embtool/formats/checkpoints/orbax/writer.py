@@ -9,16 +9,14 @@ from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.checkpoints.orbax.checkpoint import Leaf, join
-from embtool.formats.checkpoints.orbax.optimizers import TrainerTable, for_trainer
-from embtool.formats.checkpoints.orbax.origin import (
-    FORMAT_NAME,
-    NOTE_FILE,
-    Origin,
-    StepOrigin,
+from embtool.formats.byte_rows import (
+    bytes_of,
     bytes_reader,
     json_reader,
 )
+from embtool.formats.checkpoints.orbax.checkpoint import Leaf, join
+from embtool.formats.checkpoints.orbax.optimizers import TrainerTable, for_trainer
+from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, NOTE_FILE, Origin, StepOrigin
 from embtool.formats.checkpoints.orbax.spec import (
     DEFAULT_LIMIT,
     read_spec,
@@ -234,7 +232,7 @@ class CheckpointWriter(Sink):
                     stream.write(raw_bytes(chunk))
             for output in self.outputs[1:]:
                 for name, reader in self._step.manager_files.items():
-                    (output.staging / name).write(reader.slice(0, reader.rows).tobytes())
+                    (output.staging / name).write(bytes_of(reader))
 
 
 def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:

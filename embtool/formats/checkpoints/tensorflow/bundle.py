@@ -1,5 +1,6 @@
 """A tensor bundle: the variables that an index lists, and their bytes with CRCs checked."""
 
+import functools
 import math
 import threading
 from collections import Counter
@@ -10,6 +11,9 @@ import numpy as np
 
 from embtool.containers.tfrecord import mask
 from embtool.errors import BrokenSource
+from embtool.formats.byte_rows import (
+    bytes_of,
+)
 from embtool.formats.checkpoints.tensorflow import crc, protos
 from embtool.formats.checkpoints.tensorflow.index import (
     index_bytes,
@@ -20,8 +24,9 @@ from embtool.formats.checkpoints.tensorflow.index import (
 from embtool.formats.checkpoints.tensorflow.prefixes import data_path, index_path
 from embtool.formats.checkpoints.tensorflow.protos import Proto
 from embtool.formats.metadata import Malformed, parsing
-from embtool.rows.readers import FileRows, RowReader, slowest
+from embtool.rows.readers import FileRows, LazyRows, RowReader
 from embtool.rows.retyped import RetypedRows
+from embtool.rows.tiled import TiledRows
 from embtool.storage.interface import CHUNK_BYTES, Blob, Location
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_SHARDS
 from embtool.tables.dtypes import dtype_named, raw_bytes
@@ -190,62 +195,30 @@ def read_string(stored: RowReader) -> bytes:
     """The value of a scalar string, from its stored bytes."""
     if stored.rows > 10 * MAX_HEADER_BYTES:
         raise Malformed(f"a record of {stored.rows:,} bytes is too large")
-    data = stored.slice(0, stored.rows).tobytes()
+    data = bytes_of(stored)
     return data[take_varints(data, 0, 1)[1] + 4 :]
 
 
-class VariableRows(RowReader):
-    """The rows of an array of numbers, put together from the bytes of slices of any shape."""
+def variable_rows(variable: Variable, parts: Sequence[RowReader]) -> RowReader:
+    """The rows of an array of numbers, put together from the bytes of its slices."""
+    dtype = value_type(variable.dtype)
+    assert dtype is not None
+    tiles = []
+    for part, stored in zip(variable.slices, parts, strict=True):
+        if part.size:
+            box = variable.box(part)
+            row_type = RowType(dtype, tuple(map(len, box[1:])))
+            tiles.append(([axis.start for axis in box], _as_rows(stored, row_type)))
+    return TiledRows(variable.shape[0], RowType(dtype, variable.shape[1:]), tiles)
 
-    def __init__(self, variable: Variable, parts: Sequence[RowReader]) -> None:
-        dtype = value_type(variable.dtype)
-        assert dtype is not None
-        super().__init__(variable.shape[0], RowType(dtype, variable.shape[1:]))
-        self._parts = [
-            (variable.box(part), stored)
-            for part, stored in zip(variable.slices, parts, strict=True)
-            if part.size
-        ]
-        self.costs = slowest(parts)
-        self._starts = np.array([box[0].start for box, _ in self._parts])
-        self._stops = np.array([box[0].stop for box, _ in self._parts])
-        self._checked: dict[int, tuple[range, tuple[slice, ...], RowReader]] = {}
 
-    def _part(self, number: int) -> tuple[range, tuple[slice, ...], RowReader]:
-        """A slice's rows, its columns, and a reader."""
-        if number not in self._checked:
-            (rows, *rest), stored = self._parts[number]
-            row_type = RowType(self.row_type.dtype, tuple(map(len, rest)))
-            if isinstance(stored, SliceBytes):
-                reader = stored.checked_rows(row_type)
-            else:
-                reader = RetypedRows(stored, row_type)
-            self._checked[number] = rows, tuple(slice(at.start, at.stop) for at in rest), reader
-        return self._checked[number]
-
-    def read(self, start: int, out: np.ndarray) -> None:
-        stop = start + len(out)
-        for number in np.flatnonzero((self._starts < stop) & (self._stops > start)).tolist():
-            rows, columns, reader = self._part(number)
-            low, high = max(start, rows.start), min(stop, rows.stop)
-            if reader.row_type == self.row_type:
-                reader.read(low - rows.start, out[low - start : high - start])
-                continue
-            for first in range(low, high, reader.chunk_rows):
-                last = min(first + reader.chunk_rows, high)
-                values = reader.slice(first - rows.start, last - rows.start)
-                out[(slice(first - start, last - start), *columns)] = values
-
-    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
-        lows, highs = np.searchsorted(ids, self._starts), np.searchsorted(ids, self._stops)
-        for number in np.flatnonzero(lows < highs).tolist():
-            rows, columns, reader = self._part(number)
-            some = slice(lows[number], highs[number])
-            first, last = int(ids[some.start]), int(ids[some.stop - 1])
-            if reader.row_type == self.row_type and last - first == some.stop - some.start - 1:
-                reader.read(first - rows.start, out[some])  # A run of ids, in a mod shard.
-            else:
-                out[(some, *columns)] = reader.take(ids[some] - rows.start)
+def _as_rows(stored: RowReader, row_type: RowType) -> RowReader:
+    if not isinstance(stored, SliceBytes):
+        return RetypedRows(stored, row_type)
+    count = stored.rows // row_type.nbytes
+    rows = LazyRows(count, row_type, functools.partial(stored.checked_rows, row_type))
+    rows.costs = stored.costs
+    return rows
 
 
 class Bundle:
@@ -276,7 +249,7 @@ class Bundle:
         return read_string(self.stored(variable)[0])
 
     def rows(self, variable: Variable) -> RowReader:
-        return VariableRows(variable, self.stored(variable))
+        return variable_rows(variable, self.stored(variable))
 
 
 def parse_index(index: Blob) -> tuple[dict[str, Variable], int]:

@@ -1,19 +1,16 @@
 """The variables that are no tables, as arrays that can be read and replaced."""
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from embtool.engine.source import CarriedArray, Extras
-from embtool.formats.checkpoints.tensorflow.bundle import VariableRows, type_name, value_type
+from embtool.formats.checkpoints.tensorflow.bundle import type_name, value_type, variable_rows
 from embtool.formats.checkpoints.tensorflow.names import GRAPH_KEY, VALUE
 from embtool.formats.checkpoints.tensorflow.origin import Carried, counters_in, unpack, with_packed
-from embtool.rows.readers import RowReader
-from embtool.tables.dtypes import raw_bytes
-from embtool.tables.table import BYTE
+from embtool.rows.readers import ConvertedRows, OffsetRows, RowReader
+from embtool.rows.retyped import RetypedRows
+from embtool.tables.table import BYTE, RowType
 
 
 def carried(extras: Extras) -> dict[str, CarriedArray]:
@@ -29,7 +26,7 @@ def carried(extras: Extras) -> dict[str, CarriedArray]:
 
 
 def _values(item: Carried) -> RowReader:
-    return VariableRows(replace(item.variable, shape=item.variable.shape or (1,)), item.blobs)
+    return variable_rows(replace(item.variable, shape=item.variable.shape or (1,)), item.blobs)
 
 
 def with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
@@ -47,29 +44,15 @@ def with_carried(extras: Extras, arrays: Mapping[str, CarriedArray]) -> Extras:
 
 def _holding(item: Carried, values: RowReader) -> Carried:
     variable = item.variable
-    blobs = [_BoxBytes(values, variable.box(part) or (range(1),)) for part in variable.slices]
+    blobs = [_bytes_in(values, variable.box(part) or (range(1),)) for part in variable.slices]
     parts = tuple(replace(part, checksum=None) for part in variable.slices)
     return Carried(replace(variable, slices=parts), blobs)
 
 
-class _BoxBytes(RowReader):
+def _bytes_in(values: RowReader, box: tuple[range, ...]) -> RowReader:
     """The bytes of the part of an array that has these indices along each axis."""
-
-    def __init__(self, values: RowReader, box: tuple[range, ...]) -> None:
-        rows, *rest = box
-        self._row_bytes = values.row_type.dtype.itemsize * math.prod(map(len, rest))
-        super().__init__(len(rows) * self._row_bytes, BYTE)
-        self._values = values
-        self._first = rows.start
-        self._cut = (slice(None), *(slice(axis.start, axis.stop) for axis in rest))
-
-    def read(self, start: int, out: np.ndarray) -> None:
-        done = 0
-        while done < len(out):
-            row, skipped = divmod(start + done, self._row_bytes)
-            wanted = math.ceil((skipped + len(out) - done) / self._row_bytes)
-            first, count = self._first + row, min(wanted, self._values.chunk_rows)
-            rows = np.ascontiguousarray(self._values.slice(first, first + count)[self._cut])
-            data = raw_bytes(rows)[skipped : skipped + len(out) - done]
-            out[done : done + len(data)] = np.frombuffer(data, np.uint8)
-            done += len(data)
+    rows, *rest = box
+    columns = [slice(axis.start, axis.stop) for axis in rest]
+    row_type = RowType(values.row_type.dtype, tuple(map(len, rest)))
+    band = OffsetRows(values, rows.start, len(rows))
+    return RetypedRows(ConvertedRows(band, row_type, lambda some, _: some[:, *columns]), BYTE)

@@ -13,8 +13,8 @@ from embtool.formats.checkpoints.hashed.names import KEYS, VALUES, HashTable, ha
 from embtool.formats.checkpoints.tensorflow.bundle import (
     Bundle,
     Variable,
-    VariableRows,
     number_type,
+    variable_rows,
 )
 from embtool.formats.checkpoints.tensorflow.candidates import is_matrix
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME
@@ -101,7 +101,8 @@ def _variables_of(table: SourceTable, source: Source) -> Iterator[SourceTable]:
     own = KeyList(table.keys())
     for array, parts in stems.items():
         keys: list[RowReader] = [
-            VariableRows(item.variable, item.blobs) for item in (carried[it + KEYS] for it in parts)
+            variable_rows(item.variable, item.blobs)
+            for item in (carried[it + KEYS] for it in parts)
         ]
         count = sum(reader.rows for reader in keys)
         origins, found = key_list(ChainedRows(keys), what).origins_in(own) if keys else (None, 0)

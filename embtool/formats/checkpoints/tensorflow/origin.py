@@ -10,6 +10,9 @@ import numpy as np
 
 from embtool.engine.source import Extras
 from embtool.errors import BadInput
+from embtool.formats.byte_rows import (
+    bytes_reader,
+)
 from embtool.formats.checkpoints.tensorflow import crc
 from embtool.formats.checkpoints.tensorflow.bundle import (
     DTYPE_CODES,
@@ -22,7 +25,7 @@ from embtool.formats.checkpoints.tensorflow.bundle import (
 )
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, V1, VALUE
 from embtool.layout.layout import Layout
-from embtool.rows.readers import MemoryRows, RowReader
+from embtool.rows.readers import RowReader
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import Table
 
@@ -90,7 +93,7 @@ class Carried:
     @classmethod
     def scalar(cls, key: str, dtype: int, data: bytes, checksum: int) -> "Carried":
         variable = Variable(key, dtype, (), (Slice(None, 0, 0, len(data), checksum),))
-        return cls(variable, [MemoryRows(np.frombuffer(data, np.uint8))])
+        return cls(variable, [bytes_reader(data)])
 
     @classmethod
     def string(cls, key: str, text: bytes) -> "Carried":

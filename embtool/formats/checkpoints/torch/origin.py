@@ -4,16 +4,19 @@ import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from embtool.containers import pickles
 from embtool.containers.pickles import Call, Persistent, Value
 from embtool.engine.source import CarriedArray, Extras
+from embtool.formats.byte_rows import (
+    bytes_of,
+    bytes_reader,
+    under_prefix,
+)
 from embtool.formats.checkpoints.torch.files import Storage
 from embtool.formats.checkpoints.torch.tensors import Tensor, as_shape, item_type, recut
 from embtool.formats.checkpoints.torch.trees import Checkpoint, Item, nodes_of, tensors_of
 from embtool.formats.metadata import parsing
-from embtool.rows.readers import MemoryRows, RowReader
+from embtool.rows.readers import RowReader
 from embtool.storage.interface import MemoryBlob
 from embtool.tables.dtypes import is_number
 from embtool.tables.table import BYTE, Table
@@ -54,7 +57,7 @@ def pack(format: str, origin: Origin, taken: Collection[Tensor]) -> Extras:
     def spell(tensor: Tensor) -> Persistent:
         name = str(len(blobs)) if tensor not in taken else None
         if name is not None:
-            blobs[name] = tensor.cut(BYTE) if tensor.nbytes else _in_memory(b"")
+            blobs[name] = tensor.cut(BYTE) if tensor.nbytes else bytes_reader(b"")
         return Persistent((name, tensor.dtype, tensor.shape, isinstance(tensor, Storage)))
 
     record = (
@@ -62,8 +65,8 @@ def pack(format: str, origin: Origin, taken: Collection[Tensor]) -> Extras:
         {key: vars(item) for key, item in checkpoint.items.items()},
         {name: vars(place) for name, place in origin.places.items()},
     )
-    blobs[_ORIGIN] = _in_memory(pickles.dump(record, spell))
-    blobs |= {_FILE + name: _in_memory(data) for name, data in checkpoint.files.items()}
+    blobs[_ORIGIN] = bytes_reader(pickles.dump(record, spell))
+    blobs |= {_FILE + name: bytes_reader(data) for name, data in checkpoint.files.items()}
     return Extras(format, {"form": checkpoint.form}, blobs)
 
 
@@ -75,30 +78,20 @@ def unpack(extras: Extras) -> Origin:
         if isinstance(record, Call):
             return record
         name, dtype, shape, is_storage = record.id
-        cut = functools.partial(recut, _in_memory(b"") if name is None else extras.blobs[name])
+        cut = functools.partial(recut, bytes_reader(b"") if name is None else extras.blobs[name])
         tensor = (Storage if is_storage else Tensor)(dtype, shape, cut)
         if name is not None:
             blobs[tensor] = name
         return tensor
 
-    blob = MemoryBlob(_whole(extras.blobs[_ORIGIN]), f"the record of a {extras.format} checkpoint")
+    blob = MemoryBlob(
+        bytes_of(extras.blobs[_ORIGIN]), f"the record of a {extras.format} checkpoint"
+    )
     (tree, items, places), _ = pickles.load(blob, interpret=interpret)
-    files = {
-        name.removeprefix(_FILE): _whole(data)
-        for name, data in extras.blobs.items()
-        if name.startswith(_FILE)
-    }
+    files = {name: bytes_of(data) for name, data in under_prefix(extras.blobs, _FILE).items()}
     items = {key: Item(**item) for key, item in items.items()}
     places = {name: Place(**place) for name, place in places.items()}
     return Origin(Checkpoint(extras.about["form"], tree, items, files), places, blobs)
-
-
-def _in_memory(data: bytes) -> RowReader:
-    return MemoryRows(np.frombuffer(data, np.uint8))
-
-
-def _whole(blob: RowReader) -> bytes:
-    return blob.slice(0, blob.rows).tobytes()
 
 
 def table_origin(format: str, name: str, keys: Collection[str]) -> dict[str, object]:

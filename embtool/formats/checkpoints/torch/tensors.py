@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,8 +11,9 @@ import numpy as np
 from embtool.containers.pickles import Value
 from embtool.errors import BadInput, BrokenSource
 from embtool.formats.metadata import Malformed
-from embtool.rows.readers import FileRows, LazyRows, MemoryRows, RowReader, slowest
+from embtool.rows.readers import FileRows, LazyRows, MemoryRows, RowReader
 from embtool.rows.retyped import RetypedRows
+from embtool.rows.tiled import TiledRows
 from embtool.storage.interface import Blob, Costs
 from embtool.tables.bounds import INT64_MAX
 from embtool.tables.dtypes import FLOATS, INTEGERS, dtype_named
@@ -91,11 +92,7 @@ class Tensor:
 
 
 def recut(reader: RowReader, row_type: RowType) -> RowReader:
-    if reader.row_type == row_type:
-        return reader
-    retyped = RetypedRows(reader, row_type)
-    retyped.costs = reader.costs
-    return retyped
+    return reader if reader.row_type == row_type else RetypedRows(reader, row_type)
 
 
 def lazy_tensor(dtype: str, shape: Shape, costs: Costs, make: Callable[[], Tensor]) -> Tensor:
@@ -172,17 +169,17 @@ def tiled(dtype: str, shape: Shape, chunks: Sequence[Chunk], what: str) -> Tenso
         raise Malformed("the chunks of a tensor differ in dtype")
     if len(chunks) == 1 and chunks[0].tensor.shape == chunks[0].ends == shape:
         return chunks[0].tensor
-    edges = _edges(shape, chunks, what)
+    _check_tiling(shape, chunks, what)
     starts = tuple(sorted({at for chunk in chunks for at in chunk.offsets[1:2]}))
 
     def cut(row_type: RowType) -> RowReader:
-        return recut(_TiledRows(dtype, shape, chunks, edges), row_type)
+        tiles = [(chunk.offsets, chunk.tensor.rows()) for chunk in chunks]
+        return recut(TiledRows(shape[0], RowType(item_type(dtype), shape[1:]), tiles), row_type)
 
     return Tensor(dtype, shape, cut, column_starts=starts)
 
 
-def _edges(shape: Shape, chunks: Sequence[Chunk], what: str) -> list[int]:
-    """The rows at which chunks start or end, once they are known to tile the shape."""
+def _check_tiling(shape: Shape, chunks: Sequence[Chunk], what: str) -> None:
     corners = [(0,) * len(shape), shape, *(at for it in chunks for at in (it.offsets, it.ends))]
     edges = [sorted(set(axis)) for axis in zip(*corners, strict=True)]
     grid = [len(axis) - 1 for axis in edges]
@@ -207,42 +204,3 @@ def _edges(shape: Shape, chunks: Sequence[Chunk], what: str) -> list[int]:
             f"{what} has no chunk for [{', '.join(where)}] of its {list(shape)}. Give the "
             "directory with the files of every rank."
         )
-    return edges[0]
-
-
-class _TiledRows(RowReader):
-    def __init__(self, dtype: str, shape: Shape, chunks: Sequence[Chunk], edges: list[int]) -> None:
-        super().__init__(shape[0], RowType(item_type(dtype), shape[1:]))
-        self._edges = edges
-        self._bands: list[list[tuple[Chunk, RowReader]]] = [[] for _ in edges]
-        readers = [chunk.tensor.rows() for chunk in chunks]
-        for chunk, reader in zip(chunks, readers, strict=True):
-            for band in range(self._band(chunk.offsets[0]), self._band(chunk.ends[0])):
-                self._bands[band].append((chunk, reader))
-        self.costs = slowest(readers)
-
-    def _band(self, row: int) -> int:
-        return bisect.bisect(self._edges, row) - 1
-
-    def _between(self, first: int, last: int) -> Iterator[tuple[int, int, Chunk, RowReader]]:
-        for band in range(self._band(first), self._band(last) + 1):
-            for chunk, reader in self._bands[band]:
-                yield self._edges[band], self._edges[band + 1], chunk, reader
-
-    def read(self, start: int, out: np.ndarray) -> None:
-        for low, high, chunk, reader in self._between(start, start + len(out) - 1):
-            low, high = max(low, start), min(high, start + len(out))
-            part, first = out[low - start : high - start], low - chunk.offsets[0]
-            if reader.row_type == self.row_type:
-                reader.read(first, part)
-            else:
-                part[_columns(chunk)] = reader.slice(first, first + len(part))
-
-    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
-        for low, high, chunk, reader in self._between(int(ids[0]), int(ids[-1])):
-            some = slice(*np.searchsorted(ids, (low, high)))
-            out[some][_columns(chunk)] = reader.take(ids[some] - chunk.offsets[0])
-
-
-def _columns(chunk: Chunk) -> tuple[slice, ...]:
-    return (slice(None), *map(slice, chunk.offsets[1:], chunk.ends[1:]))
