@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from embtool.rows.readers import RowReader, slowest
+from embtool.rows.readers import OffsetRows, RowReader, slowest
 
 
 class ChainedRows(RowReader):
@@ -34,3 +34,13 @@ class ChainedRows(RowReader):
             low, high = np.searchsorted(ids, [first, stop])
             if low < high:
                 part.gather(ids[low:high] - first, out[low:high])
+
+
+class ExtendedRows(ChainedRows):
+    """As many rows as `fresh` has: those of `old` as far as they go, and then those of `fresh`."""
+
+    def __init__(self, old: RowReader, fresh: RowReader) -> None:
+        kept = min(old.rows, fresh.rows)
+        super().__init__([OffsetRows(old, 0, kept), OffsetRows(fresh, kept, fresh.rows - kept)])
+        self.stored_like(old)
+        self.unpacks = old.unpacks or fresh.unpacks

@@ -13,11 +13,11 @@ from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.layout.placement import Placement
 from embtool.ops.move.dtypes import Conversion
 from embtool.ops.sources import ALL, open_source
-from embtool.rows.chained import ChainedRows
+from embtool.rows.chained import ChainedRows, ExtendedRows
 from embtool.rows.readers import ConstantRows, ConvertedRows, MemoryRows, OffsetRows, Packing
 from embtool.rows.retyped import RetypedRows
 from embtool.rows.sharded import OneShard, ShardedRows
-from embtool.rows.sorting.reorder import ExtendedRows, MovedRows
+from embtool.rows.sorting.reorder import MovedRows
 from embtool.storage.interface import Costs
 from embtool.tables.table import RowType
 from tests.support import assert_same_bits, random_rows

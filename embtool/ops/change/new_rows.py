@@ -10,10 +10,10 @@ from embtool.errors import BadInput, listed, log
 from embtool.ops.carried import note_moved_rows
 from embtool.ops.read.norms import row_norms
 from embtool.ops.settings import initial_slots
+from embtool.rows.chained import ExtendedRows
 from embtool.rows.initializers import check_initializer, initial_rows
 from embtool.rows.readers import ConstantRows, RowReader
 from embtool.rows.sorting.key_lists import KeyText
-from embtool.rows.sorting.reorder import ExtendedRows
 from embtool.tables.table import PARAMETERS, Table
 from embtool.tableset import Draft
 

@@ -105,28 +105,3 @@ class MovedRows(RowReader):
             assert self._fresh is not None
             some = new[start : start + self.chunk_rows]
             out[some] = self._fresh.take(ids[some])
-
-
-class ExtendedRows(RowReader):
-    """As many rows as `fresh` has: those of `old` as far as they go, and then those of `fresh`."""
-
-    def __init__(self, old: RowReader, fresh: RowReader) -> None:
-        super().__init__(fresh.rows, old.row_type)
-        self.stored_like(old)
-        self.unpacks = old.unpacks or fresh.unpacks
-        self._old = old
-        self._fresh = fresh
-
-    def read(self, start: int, out: np.ndarray) -> None:
-        kept = min(len(out), max(0, self._old.rows - start))
-        if kept:
-            self._old.read(start, out[:kept])
-        if kept < len(out):
-            self._fresh.read(start + kept, out[kept:])
-
-    def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
-        kept = int(np.searchsorted(ids, self._old.rows))
-        if kept:
-            self._old.gather(ids[:kept], out[:kept])
-        if kept < len(out):
-            self._fresh.gather(ids[kept:], out[kept:])

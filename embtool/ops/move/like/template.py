@@ -16,8 +16,8 @@ from embtool.ops.move.like.details import LikeDetails, MatchedTable
 from embtool.ops.move.like.slots import described, slots_for, warn_of_steps
 from embtool.ops.read.matching import first_other_key
 from embtool.ops.sources import Pick, open_whole, pick_tables
+from embtool.rows.chained import ExtendedRows
 from embtool.rows.readers import RowReader
-from embtool.rows.sorting.reorder import ExtendedRows
 from embtool.storage.inputs import PathLike
 from embtool.tables.bounds import INT64_MAX
 from embtool.tables.table import PARAMETERS
