@@ -24,8 +24,8 @@ from embtool.layout.memory import (
     gib_above,
     largest_buffer,
     oversized,
+    padded_bytes,
 )
-from embtool.layout.memory import padded_bytes as padded_bytes
 from embtool.layout.stacking import pad_stack
 from embtool.layout.target import (
     AUTO_STACKED,
@@ -43,7 +43,7 @@ from embtool.reprs import brief_repr
 from embtool.rows.initializers import initial_rows
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, Table, parse_shape
-from embtool.units import GIB, ceil_div
+from embtool.units import GIB, ceil_div, parse_size
 
 _SHAPE = re.compile(r".*:[^/]*")
 
@@ -128,19 +128,21 @@ def plan(
     dtype: str = "float32",
     stack: str | None = None,
     batch_size: int | None = None,
-    reserve: int = 0,
+    reserve: int | str = 0,
     limits: PathLike | None = None,
     compile: bool = False,
 ) -> Planning:
     """Work out memory per device for sources, or tables given as `NAME:ROWS:DIM` of `dtype`.
 
     Without `topologies`, the source's own is planned, if it records one. `optimizer` replaces
-    every table's. `reserve` is the bytes that each device needs for everything else.
+    every table's. `reserve` is what each device needs for everything else, in bytes or as `1GiB`.
 
     limits: the JSON of `fdo scan` or `fdo limits`, whose slices and batch size are the defaults.
     compile: ask the TPU compiler about each slice, or without any, about the smallest that fit.
     """
     pick = as_pick(pick)
+    if isinstance(reserve, str):
+        reserve = 0 if reserve == "0" else parse_size(reserve)
     if reserve < 0:
         raise BadInput(f"--reserve must be 0 or more bytes, not {reserve}.")
     opened = pick_tables([_open(name, pick, dtype) for name in as_list(sources)], pick)
@@ -158,7 +160,7 @@ def plan(
     current = layouts[0] if layouts else Layout()
     for other in layouts[1:]:
         current = adopt_stacks(current, other)
-    wanted = [topologies] if isinstance(topologies, str) else list(topologies)
+    wanted = as_list(topologies)
     given = None if limits is None else read_limits(limits)
     if given:
         wanted, batch_size = _as_measured(given, wanted, batch_size)

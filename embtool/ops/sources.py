@@ -1,11 +1,9 @@
 """Opening a SOURCE, and picking tables from it."""
 
-import os
 import re
-import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import xxhash
 
@@ -15,6 +13,7 @@ from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.target import parse_source_layout
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.interface import Location
+from embtool.storage.publishing import new_token
 from embtool.tables.bounds import INT32_MAX, MAX_TABLES
 from embtool.tables.table import Table
 from embtool.tableset import TableSet
@@ -22,6 +21,8 @@ from embtool.tableset import TableSet
 if TYPE_CHECKING:
     from embtool.formats.arrays.increment import Increment
     from embtool.formats.interface import Hints
+
+Item = TypeVar("Item")
 
 _VERSIONED = re.compile(r"(.+)@([0-9]{1,18})")
 
@@ -48,6 +49,8 @@ class Pick(RecordOptions):
         super().__post_init__()
         if isinstance(self.tables, str):
             object.__setattr__(self, "tables", (self.tables,))
+        if isinstance(self.table_ids, int):
+            object.__setattr__(self, "table_ids", (self.table_ids,))
         for table_id in self.table_ids:
             if not -1 <= table_id <= INT32_MAX:
                 raise BadInput(f"--table-id must be from -1 to {INT32_MAX}, not {table_id}.")
@@ -63,8 +66,13 @@ class Pick(RecordOptions):
 ALL = Pick()
 
 
-def as_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
-    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+def as_list(given: Item | Iterable[Item] | None) -> list[Item]:
+    """One name, path or number stands for a list of one. A string is never taken apart."""
+    if given is None:
+        return []
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [cast(Item, given)]
+    return list(given)
 
 
 def split_version(name: PathLike | Location) -> tuple[Location, int | None]:
@@ -202,7 +210,7 @@ def _check_has_no_version(path: Location, what: str, version: int | None) -> Non
 def _as_read_from(given: Sequence[Location], source: Source) -> Source:
     """Name the user's own files in place of copies in scratch. No two pipes are the same source."""
     if any(path.is_stream() for path in given):
-        return replace(source, paths=(), identity=secrets.token_hex(8))
+        return replace(source, paths=(), identity=new_token())
     own = {path.key: path for path in given}
     return replace(source, paths=tuple(own.get(path.key, path) for path in source.paths))
 
@@ -270,11 +278,14 @@ def picked_names(tables: Iterable[Table], pick: Pick, where: object) -> list[str
 
 
 def only_table(source: Source) -> SourceTable:
-    if len(source.tables) != 1:
-        raise BadInput(
-            f"{source.name}: pick exactly one table with --table: {listed(source.tables)}."
-        )
-    return next(iter(source.tables.values()))
+    return source.tables[only_name(source.tables, source.name)]
+
+
+def only_name(names: Collection[str], where: object) -> str:
+    """The name of the one table that was picked, for a command that takes no more."""
+    if len(names) != 1:
+        raise BadInput(f"{where}: pick exactly one table with --table: {listed(names)}.")
+    return next(iter(names))
 
 
 def _name_unnamed(sources: Sequence[Source], pick: Pick) -> Sequence[Source]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from embtool.engine.run import Run
 from embtool.errors import BadInput, Damaged, log
+from embtool.reprs import brief_repr
 from embtool.storage.inputs import check_exists
 from embtool.storage.interface import Location
 from embtool.storage.threads import concurrently
@@ -35,6 +36,8 @@ class LogEntry:
     once: str | None = None
     wrote_rows: bool = False
     damage: str | None = None
+
+    __repr__ = brief_repr
 
 
 @dataclass(frozen=True)

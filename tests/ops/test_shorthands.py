@@ -1,6 +1,7 @@
 """The short forms of `pick`, `target` and `memory`, and the `repr` of results."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,3 +43,29 @@ def test_a_result_is_shown_in_a_few_lines():
     assert max(len(repr(item)) for item in (found, rows, embtool.diff("s", "s"))) <= 1000
     assert repr(found).startswith("Inspection(name='s', format='set', version=1, layout=Layout(")
     assert "'parameters': <float32 array of shape (100, 8)>" in repr(rows)
+    embtool.configure("s", settings={"lr": 1})
+    assert len(repr(embtool.log("s")[0])) <= 1000
+
+
+def test_one_key_is_not_taken_for_its_letters():
+    embtool.create("s", "words:3:2")
+    Path("keys.txt").write_text("a\nt\nat\n")
+    embtool.remap("s", old_keys="keys.txt")
+    assert embtool.lookup("s", keys="at").ids.tolist() == [2]
+
+
+def test_one_number_or_path_stands_for_a_list():
+    embtool.create("s", "t:4:2", settings={"table_id": 0}, target=embtool.Target(shards=2))
+    embtool.create("s", "u:4:2")
+    assert list(embtool.inspect("s", pick=embtool.Pick(table_ids=0)).tables) == ["t"]
+    embtool.shard("s", "first", shard_ids=0)
+    assert [embtool.inspect(file).shard for file in Path("first").iterdir()] == [0]
+    rows = [embtool.lookup("s", [1], pick="t")]
+    assert embtool.save_rows(rows, "rows.npy", inputs="./s") == 1
+    with pytest.raises(embtool.BadInput, match="overlaps its source"):
+        embtool.save_rows(rows, "first/rows.npy", inputs="first")
+
+
+def test_a_reserve_may_be_text():
+    (planned,) = embtool.plan("t:8:8", topologies="v5p-8", reserve="1GiB").slices
+    assert planned.reserve == 2**30

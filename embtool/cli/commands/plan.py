@@ -8,7 +8,7 @@ from embtool.cli.output.bars import bar
 from embtool.cli.output.replies import Reply, named_tables, table
 from embtool.fdo.limits.advice import MEASURED
 from embtool.ops.plan import Planning, SlicePlan, plan
-from embtool.units import counted, format_size, parse_size
+from embtool.units import counted, format_size
 
 _PARTS = ("parameters", "slots", "padding", "reserve", "total")
 _MOST_STACK_LINES = 8
@@ -53,7 +53,7 @@ def command(
         dtype=dtype,
         stack=stack,
         batch_size=batch_size,
-        reserve=0 if reserve in (None, "0") else parse_size(str(reserve)),
+        reserve=0 if reserve is None else reserve,
         limits=limits,
         compile=compile,
     )

@@ -6,11 +6,11 @@ from typing import TypedDict
 
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Keys, SourceTable
-from embtool.errors import BadInput, listed, log
+from embtool.errors import BadInput, log
 from embtool.ops.carried import note_moved_rows
 from embtool.ops.change.new_rows import Initializer, append_rows, extended
 from embtool.ops.shorthands import PickLike, as_pick
-from embtool.ops.sources import ALL, Pick, picked_names, set_to_change
+from embtool.ops.sources import ALL, Pick, only_name, picked_names, set_to_change
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
 from embtool.tableset import Commit, Draft
@@ -76,9 +76,7 @@ def resize(
 
 def table_to_change(draft: Draft, pick: Pick) -> SourceTable:
     names = picked_names(draft.specs.values(), pick, draft.root)
-    if len(names) != 1:
-        raise BadInput(f"{draft.root}: pick exactly one table with --table: {listed(names)}.")
-    return draft.table(names[0])
+    return draft.table(only_name(names, draft.root))
 
 
 def row_counts(old: Table, rows: int, kept: int) -> RowCounts:

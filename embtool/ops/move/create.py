@@ -9,7 +9,7 @@ from embtool.layout.target import KEEP_LAYOUT
 from embtool.ops.move.add_tables import MovedTables, add_tables
 from embtool.ops.settings import configured, with_config_read
 from embtool.ops.shorthands import TargetLike, as_target
-from embtool.ops.sources import set_to_change
+from embtool.ops.sources import as_list, set_to_change
 from embtool.rows.initializers import initial_rows
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import PARAMETERS, parse_shape
@@ -36,7 +36,7 @@ def create(
     """
     target = as_target(target)
     table_set = set_to_change(path)
-    specs = [parse_shape(text, dtype) for text in ([tables] if isinstance(tables, str) else tables)]
+    specs = [parse_shape(text, dtype) for text in as_list(tables)]
     if not specs or len({spec.name for spec in specs}) < len(specs):
         raise BadInput("create needs one or more tables, each with a name of its own.")
     given = with_config_read(settings or {})

@@ -20,7 +20,7 @@ from embtool.ops.move.like.template import Like, filled_template
 from embtool.ops.move.relayout import relayout
 from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.shorthands import PickLike, TargetLike, as_pick, as_target
-from embtool.ops.sources import ALL, open_source
+from embtool.ops.sources import ALL, as_list, open_source
 from embtool.storage.inputs import PathLike, locate
 
 
@@ -55,7 +55,7 @@ def store(
     `step` and `dense="source"` replace its step and its carried arrays.
     """
     pick, target = as_pick(pick), as_target(target)
-    path, carry = locate(dest), [carry] if isinstance(carry, str) else carry
+    path, carry = locate(dest), as_list(carry)
     if like is not None:
         if flag := _first_given(format=format, dtype=dtype, since=since):
             raise BadInput(f"--like takes no {flag}: the output is just like {like}.")
@@ -113,14 +113,16 @@ def shard(
     directory: PathLike,
     *,
     pick: PickLike = ALL,
-    shard_ids: Sequence[int] = (),
+    shard_ids: int | Sequence[int] = (),
     target: TargetLike = KEEP_LAYOUT,
     run: Run = DEFAULT_RUN,
 ) -> Written:
     """Write one standalone HDF5 file for each shard, or for each of `shard_ids`."""
     pick, target = as_pick(pick), as_target(target)
     opened = open_source(source, pick)
-    return write_tables(opened, directory, shard_files.FORMAT, target, run, shards=shard_ids)
+    return write_tables(
+        opened, directory, shard_files.FORMAT, target, run, shards=as_list(shard_ids)
+    )
 
 
 def write_tables(

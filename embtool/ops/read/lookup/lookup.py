@@ -17,7 +17,7 @@ from embtool.ops.read.keys import KeyFinder
 from embtool.ops.read.lookup.id_bags import bag_batches, has_offsets, pooled
 from embtool.ops.read.lookup.id_lists import OpenedIds, Wanted, id_batches, opened_ids
 from embtool.ops.shorthands import PickLike, as_pick
-from embtool.ops.sources import ALL, only_table, open_whole, pick_tables
+from embtool.ops.sources import ALL, as_list, only_table, open_whole, pick_tables
 from embtool.reprs import brief_repr
 from embtool.rows.readers import RowReader, take_each
 from embtool.storage.inputs import PathLike
@@ -62,7 +62,7 @@ def lookup(
     ids: Wanted | None = None,
     *,
     pick: PickLike = ALL,
-    keys: Sequence[str] = (),
+    keys: str | Sequence[str] = (),
     shard_id: int | None = None,
     slots: bool = False,
     combiner: str | None = None,
@@ -106,7 +106,7 @@ def lookup_batches(
     ids: Wanted | None = None,
     *,
     pick: PickLike = ALL,
-    keys: Sequence[str] = (),
+    keys: str | Sequence[str] = (),
     shard_id: int | None = None,
     slots: bool = False,
     combiner: str | None = None,
@@ -114,7 +114,7 @@ def lookup_batches(
     run: Run = DEFAULT_RUN,
 ) -> Iterator[Rows]:
     """Like `lookup`, in batches that fit `run.memory`. There is at least one, perhaps empty."""
-    pick = as_pick(pick)
+    pick, keys = as_pick(pick), as_list(keys)
     if [ids is not None, bool(keys), shard_id is not None].count(True) != 1:
         raise BadInput("lookup needs one of: ids, --ids FILE, --key, --shard-id.")
     run.warn_of_guards("a lookup")

@@ -12,6 +12,7 @@ from embtool.formats.arrays.npy import npy_sink
 from embtool.formats.arrays.npz import NpzSink
 from embtool.ops.outputs import check_outputs, destination_for, write_output
 from embtool.ops.read.lookup.lookup import Rows
+from embtool.ops.sources import as_list
 from embtool.rows.sorting.reorder import Spool
 from embtool.storage.inputs import PathLike, locate
 from embtool.tables.table import PARAMETERS, RowType
@@ -22,7 +23,7 @@ def save_rows(
     path: PathLike,
     *,
     where: bool = False,
-    inputs: Iterable[PathLike] = (),
+    inputs: PathLike | Iterable[PathLike] = (),
     run: Run = DEFAULT_RUN,
 ) -> int:
     """Write what `lookup_batches` gives to `.npy` or `.npz`, and return how many rows that is.
@@ -31,7 +32,7 @@ def save_rows(
     `host`, `shard` and `offset`. `path` may not overlap any of `inputs`.
     """
     run = replace(run, group=ALONE)  # The rows are this process's own.
-    destination, sources = destination_for(path, run), [locate(name) for name in inputs]
+    destination, sources = destination_for(path, run), [locate(name) for name in as_list(inputs)]
     output = destination.file()
     suffix = ".npy" if output.is_stdout else destination.path.key.suffix.lower()
     if suffix not in (".npy", ".npz"):

@@ -7,8 +7,9 @@ import numpy as np
 
 from embtool.engine.source import Source
 from embtool.layout.layout import SPARSECORE, Layout
+from embtool.layout.memory import padded_bytes
 from embtool.layout.stacking import pad_stack
-from embtool.ops.plan import SlicePlan, padded_bytes, plan_source
+from embtool.ops.plan import SlicePlan, plan_source
 from embtool.ops.read.report import figures
 from embtool.ops.read.report.demand import demand_section
 from embtool.ops.read.report.markup import (
