@@ -291,3 +291,28 @@ def test_a_table_in_the_place_of_a_dropped_one_counts_as_moved_rows(cli):
     cli("load t.emb user.npy")
     cli.fails(store, "have moved", "optimizer/vars/2")
     cli(f"{store} --carry 'optimizer/*'")
+
+
+def test_a_fresh_mean_of_squares_starts_at_zero_as_in_keras(cli):
+    optimizer = ("rmsprop", np.int32(7), np.float32(0.5), USER, USER)
+    save_layers("m.weights.h5", {"layers/embedding": ("user", USER), "optimizer": optimizer})
+    own = {"name": "rmsprop", "learning_rate": 0.5, "momentum": 0.9}
+    config = {"compile_config": {"optimizer": {"class_name": "RMSprop", "config": own}}}
+    with zipfile.ZipFile("m.keras", "w") as archive:
+        archive.writestr("config.json", json.dumps(config))
+        archive.write("m.weights.h5", "model.weights.h5")
+    cli("store m.keras new.keras --no-slots")
+    zeros = np.zeros_like(USER)
+    assert_same_bits(arrays_of("new.keras"), {"parameters": USER, "ms": zeros, "mom": zeros})
+
+
+def test_a_table_that_must_be_picked_goes_back_with_its_slots(cli):
+    optimizer = ("adagrad", np.int32(7), np.float32(0.5), 2 * USER, KERNEL)
+    layers = {"layers/lookup": ("user", USER), "layers/dense": ("head", KERNEL)}
+    save_layers("m.weights.h5", layers | {"optimizer": optimizer})
+    cli("store m.weights.h5 new.weights.h5 --format keras --table user")
+    assert datasets("new.weights.h5") == datasets("m.weights.h5")
+
+
+def test_a_step_that_the_counter_cannot_hold_is_refused(cli, model):
+    cli.fails(f"store m.keras new.keras --like m.keras --step {2**31}", "does not fit", "int32")

@@ -224,6 +224,20 @@ def test_slots_that_were_dropped_start_afresh_in_their_leaves(cli):
     assert_same_bits(written, np.full((5, 3), 0.1, np.float32))
 
 
+def test_adadeltas_fresh_state_is_zero_as_in_optax(cli):
+    optax_checkpoint("0.e_g", "0.e_x")
+    cli("store run out --format orbax --table params.embed.w --no-slots")
+    written = stored_arrays("out/1/state")["opt_state.0.e_g.embed.w"]
+    assert_same_bits(written, np.zeros((5, 3), np.float32))
+
+
+def test_a_slot_of_another_shape_than_its_leaf_is_refused(cli):
+    optax_checkpoint("0.sum_of_squares")
+    cli("load t.emb run --table params.embed.w")
+    cli("configure t.emb --optimizer rowwise_adagrad")
+    cli.fails("store t.emb out --format orbax", "not shaped like", "sum_of_squares", "--like")
+
+
 def test_an_array_that_the_user_names_as_a_slot_goes_back_to_its_leaf(cli):
     arrays = optax_checkpoint(seen=np.arange(5, dtype=np.float32), short=np.ones(4, np.float32))
     cli.fails("load t.emb run --slot counts=seen", "--table")

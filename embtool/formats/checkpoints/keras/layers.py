@@ -1,5 +1,6 @@
 """Finding the tables among a model's weights, and naming them after their layers."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,19 +10,15 @@ from embtool.containers.arrays import StoredArray
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.tables import is_matrix
+from embtool.formats.checkpoints.counters import step_in
 from embtool.formats.checkpoints.keras import sparsecore
 from embtool.formats.checkpoints.keras.files import Model, group_of
-from embtool.formats.checkpoints.keras.origin import (
-    FORMAT_NAME,
-    Origin,
-    Place,
-    pack,
-    saved_arrays,
-    table_origin,
-)
-from embtool.formats.checkpoints.keras.slots import Optimizers, Training, step_in, with_named_slots
+from embtool.formats.checkpoints.keras.origin import FORMAT_NAME, Origin, Place, pack, saved_arrays
+from embtool.formats.checkpoints.keras.slots import Optimizers, Training
+from embtool.formats.checkpoints.places import table_origin, with_named_slots
 from embtool.formats.checkpoints.tables_file import objects_in
 from embtool.formats.interface import Hints
+from embtool.tables.dtypes import is_number
 from embtool.tables.table import PARAMETERS
 
 _LEGACY_TABLE = re.compile(r"(?!optimizer_weights/).+/embeddings(?::[0-9]+)?", re.DOTALL)
@@ -45,18 +42,24 @@ def read(model: Model, name: str, hints: Hints) -> Source:
     stacked = [group for group in model.layers if _is_stacked(model, group)]
     found, stacks = _find_tables(model, stacked, hints)
     wanted = hints.tables or [item.name for item in found if item.implied]
-    picked = [item.key for item in found if item.name in wanted]
+    picked = {item.key: item.name for item in found if item.name in wanted}
     optimizers = Optimizers(model)
-    matched = {item.key: optimizers.training(item.key) for item in found}
-    known = with_named_slots(model, matched, picked, hints.slots)
+    matched = {item.key: optimizers.training(item.key).slots for item in found}
+    fits = functools.partial(_has_rows_of, model)
+    slots = with_named_slots(matched, hints.slots, picked, model.arrays, fits, model.path)
     if not hints.slots:
         _warn_of_order(model, optimizers, [item for item in found if item.key in picked])
-    tables = [table.with_spec(origin=table_origin(table.spec.name, ())) for table in stacks.tables]
+    tables = [
+        table.with_spec(origin=table_origin(FORMAT_NAME, table.spec.name, ()))
+        for table in stacks.tables
+    ]
     places = dict(stacks.places)
     for item in found:
-        table, places[item.name] = _table(model, item, known[item.key])
-        keys = [item.key, *matched[item.key].slots.values()]
-        tables.append(table.with_spec(origin=table_origin(item.name, keys)))
+        own = slots[item.key]
+        training = replace(optimizers.training(item.key), slots=own)
+        table, places[item.name] = _table(model, item, training)
+        keys = [item.key, *(key for key in matched[item.key].values() if key in own.values())]
+        tables.append(table.with_spec(origin=table_origin(FORMAT_NAME, item.name, keys)))
     _check_names(model, tables)
     source = Source(name, FORMAT_NAME, model.paths, by_name(tables), stacks.layout)
     if model.form is None:
@@ -74,7 +77,7 @@ def read(model: Model, name: str, hints: Hints) -> Source:
         copies=optimizers.copies,
     )
     taken = {key for group in stacks.configs for key in model.layers[group][:-1]}
-    taken |= {key for own in picked for key in (own, *known[own].slots.values())}
+    taken |= {key for own in picked for key in (own, *slots[own].values())}
     return replace(source, extras=(pack(model, origin, taken),))
 
 
@@ -85,6 +88,7 @@ def _find_tables(
     cut = [group for group in model.layers if _is_cut(model, group)]
     skipped = {key for group in (*stacked, *cut) for key in model.layers[group]}
     found = _named([item for item in _matrices(model) if item.key not in skipped], hints.tables)
+    found = [item for item in found if item.key not in hints.slots or item.name in hints.tables]
     stacks = sparsecore.Stacks()
     if not (hints.tables and {item.name for item in found}.issuperset(hints.tables)):
         if cut:
@@ -102,13 +106,18 @@ def _find_tables(
     return found, stacks
 
 
+def _has_rows_of(model: Model, key: str, table: str) -> bool:
+    array, shape = model.arrays[key], model.arrays[table].shape
+    return array.shape in (shape, shape[:1]) and is_number(array.dtype)
+
+
 def _table(model: Model, matrix: _Matrix, training: Training) -> tuple[SourceTable, Place]:
     keys = {PARAMETERS: matrix.key, **training.slots}
     table = SourceTable.of(
         matrix.name,
         {array: model.arrays[key].rows(1) for array, key in keys.items()},
         optimizer=training.optimizer,
-        step=step_in(model.arrays[training.counter]) if training.counter else 0,
+        step=step_in(model.arrays[training.counter].rows(0)) if training.counter else 0,
     )
     place = Place(
         table.spec.rows,

@@ -1,7 +1,7 @@
 """What is kept of a Keras model, so that it can be written back with other rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from embtool.engine.source import CarriedArray, Extras
 from embtool.formats.byte_rows import json_of, json_reader, under_prefix
 from embtool.formats.checkpoints.keras.files import Form, Model
+from embtool.formats.checkpoints.places import saved_keys
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.retyped import RetypedRows
 from embtool.tables.dtypes import dtype_named, is_number
@@ -83,17 +84,8 @@ class Origin:
         return cls(**record)
 
 
-def table_origin(name: str, keys: Sequence[str]) -> dict[str, object]:
-    """What a table keeps of its model. `keys` are those of the arrays that the writer replaces."""
-    return {"format": FORMAT_NAME, "name": name, "keys": list(keys)}
-
-
-def saved_name(table: Table) -> str:
-    return str(table.origin["name"]) if table.origin.get("format") == FORMAT_NAME else table.name
-
-
 def keys_of(table: Table) -> list[str]:
-    return list(table.origin["keys"]) if table.origin.get("format") == FORMAT_NAME else []
+    return saved_keys(table, [FORMAT_NAME])
 
 
 def saved_arrays(model: Model) -> dict[str, Saved]:

@@ -4,10 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from embtool.containers.arrays import StoredArray
-from embtool.errors import BadInput, listed, unknown
 from embtool.formats.checkpoints.keras.files import Model
 from embtool.formats.checkpoints.keras_optimizers import Match, Variable, match_optimizer
 from embtool.formats.checkpoints.tables_file import objects_in
@@ -107,34 +104,3 @@ def _places(keys: Sequence[str]) -> dict[str, int]:
             return {key: int(part[2] or 0) for key, part in zip(keys, parts, strict=True) if part}
         break
     return {}
-
-
-def step_in(counter: StoredArray) -> int:
-    return max(0, int(np.nan_to_num(counter.rows(0).slice(0, 1)[0], posinf=0)))
-
-
-def with_named_slots(
-    model: Model, tables: Mapping[str, Training], picked: Sequence[str], named: Mapping[str, str]
-) -> dict[str, Training]:
-    """Give the `picked` tables the slots that the user named. All go by their keys."""
-    slots = {table: dict(training.slots) for table, training in tables.items()}
-    for key, slot in named.items():
-        if key not in model.arrays:
-            raise unknown("array", key, model.arrays, model.path)
-        array = model.arrays[key]
-        shapes = {table: model.arrays[table].shape for table in picked if table != key}
-        owners = [table for table, shape in shapes.items() if array.shape in (shape, shape[:1])]
-        if len(owners) != 1:
-            raise BadInput(
-                f"{model.path}: {key} is {array}, which fits {listed(owners) or 'no table'}. "
-                "Pick the one table whose slot it is, with --table."
-            )
-        slots = {
-            table: {name: its for name, its in own.items() if its != key}
-            for table, own in slots.items()
-        }
-        slots[owners[0]][slot] = key
-    return {
-        table: Training(slots[table], training.optimizer, training.counter)
-        for table, training in tables.items()
-    }

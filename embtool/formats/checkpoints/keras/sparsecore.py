@@ -13,9 +13,9 @@ from typing import Any
 from embtool.containers.text import read_json
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.counters import step_in
 from embtool.formats.checkpoints.keras.files import Model
 from embtool.formats.checkpoints.keras.origin import Place
-from embtool.formats.checkpoints.keras.slots import step_in
 from embtool.formats.checkpoints.stacked_rows import unstacked
 from embtool.formats.checkpoints.tables_file import objects_in, slots_of, stacks_of
 from embtool.formats.interface import Hints
@@ -198,7 +198,7 @@ def _layer(config: Config, layout: Layout, held: list[list[int]], where: str) ->
 
 def _layer_tables(model: Model, group: str, layer: _Layer) -> Iterator[SourceTable]:
     *saved, counter = (model.arrays[key] for key in model.layers[group])
-    step, remaining, layout = step_in(counter), iter(saved), layer.layout
+    step, remaining, layout = step_in(counter.rows(0)), iter(saved), layer.layout
     for stack, tables, slots in zip(layout.stacks, layer.groups, layer.slots, strict=True):
         sizes = pad_stack(stack, {spec.name: spec for spec in tables}, layout.shards)
         stored = {array: next(remaining).rows(1) for array in (PARAMETERS, *slots)}

@@ -1,7 +1,7 @@
 """Writing tables back into the Keras model that they came from."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from embtool.formats.byte_rows import (
     json_of,
     json_reader,
 )
+from embtool.formats.checkpoints.counters import counter_at
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.keras.files import CONFIG, group_of
 from embtool.formats.checkpoints.keras.origin import (
@@ -21,18 +22,17 @@ from embtool.formats.checkpoints.keras.origin import (
     Place,
     array_bytes,
     other_files,
-    saved_name,
 )
 from embtool.formats.checkpoints.keras.saving import Array, save
 from embtool.formats.checkpoints.keras.sparsecore import NOTE, layer_configs, note_for
 from embtool.formats.checkpoints.keras.stacking import Layer, plan_layers, stack_arrays
+from embtool.formats.checkpoints.places import by_saved_name, without_tables
+from embtool.formats.checkpoints.trainers import SavedSlot, slots_to_write
 from embtool.formats.interface import Destination
-from embtool.formats.metadata import reading_back
-from embtool.kernels.optimizers import all_rules, initial_value
 from embtool.layout.layout import SPARSECORE, Layout
 from embtool.layout.target import Target
-from embtool.rows.readers import ConstantRows, MemoryRows, RowReader
-from embtool.tables.table import PARAMETERS, Optimizer, RowType
+from embtool.rows.readers import MemoryRows, RowReader
+from embtool.tables.table import PARAMETERS, RowType
 
 
 def fit_layout(source: Source, layout: Layout, target: Target) -> Layout:
@@ -58,8 +58,7 @@ def write(source: Source, destination: Destination) -> Sink:
         arrays[key] = Array(tuple(saved.shape), saved.row_type.dtype, values, saved.shard)
     if not destination.is_like:
         _check_no_stack_is_mirrored(origin, arrays)
-    with reading_back(destination.path):
-        arrays |= _counters(model, destination.step)
+    arrays |= _counters(model, destination.step)
     readers = {
         name: _readers(table, origin.places[name], origin) for name, table in model.tables.items()
     }
@@ -89,7 +88,9 @@ class _Model:
     def __init__(self, source: Source, layout: Layout, target: Target) -> None:
         self.extras = _extras_of(source)
         self.origin = origin = Origin.of(self.extras)
-        self.tables = _by_saved_name(source, origin, self.extras)
+        has_none = f"{origin.name} has no layer"
+        self.tables = by_saved_name(source, [FORMAT_NAME], origin.places, has_none)
+        _check_whole(origin, self.tables, array_bytes(self.extras))
         self.specs = {name: replace(table.spec, name=name) for name, table in self.tables.items()}
         self.layout = layout.keeping({table.spec.name: name for name, table in self.tables.items()})
         self.stack_mode = target.stack
@@ -110,52 +111,26 @@ def _extras_of(source: Source) -> Extras:
     )
 
 
-def _by_saved_name(source: Source, origin: Origin, extras: Extras) -> dict[str, SourceTable]:
-    tables: dict[str, SourceTable] = {}
-    for name, table in source.tables.items():
-        saved = saved_name(table.spec)
-        if saved not in origin.places or saved in tables:
-            raise BadInput(
-                f"{origin.name} has no layer for table {name!r}. Pick its tables with --table: "
-                f"{listed(origin.places)}."
-            )
-        tables[saved] = table
-    carried = array_bytes(extras)
-    needed = (name for name, place in origin.places.items() if place.key not in carried)
-    if missing := [name for name in needed if name not in tables]:
-        raise BadInput(
-            f"{origin.name} cannot be written without its tables {listed(missing)}. Take them too, "
-            "or put the others into the saved model with store --like MODEL."
-        )
-    return tables
+def _check_whole(origin: Origin, tables: Collection[str], carried: Collection[str]) -> None:
+    """A matrix that is not written as a table must be carried, or be a slot of one that is."""
+    slots = {key for name in tables for key in origin.places[name].slots.values()}
+    filled = {*carried, *slots, *origin.copies}
+    others = (name for name in origin.places if name not in tables)
+    if missing := [name for name in others if origin.places[name].key not in filled]:
+        raise without_tables(origin.name, missing)
 
 
 def _readers(table: SourceTable, place: Place, origin: Origin) -> dict[str, RowReader]:
-    """The arrays that the model has for a table. A slot that the table lacks starts afresh."""
-    spec, what = table.spec, f"table {table.spec.name!r}"
-    now = spec.optimizer.name if spec.optimizer else None
-    if now and place.optimizer not in (None, now):
-        log.warning(
-            f"{what}: {origin.name} will go on training it with {place.optimizer}, not {now}"
-        )
-    if extra := [slot for slot in spec.slots if slot not in place.slots]:
-        log.warning(f"{what}: {origin.name} has no place for {listed(extra)}")
-    if missing := [slot for slot in place.slots if slot not in spec.slots]:
-        log.warning(f"{what}: {origin.name} needs {listed(missing)}, so they get initial values")
-    readers = {PARAMETERS: table.readers[PARAMETERS]}
-    rule = all_rules().get(place.optimizer or "")
+    """The arrays that the model has for a table."""
+    row, saved = (table.spec.dim,), {}
     for slot, key in place.slots.items():
-        saved = origin.arrays[key].row_type if key else RowType(np.dtype(np.float32), (spec.dim,))
-        row_type = RowType(saved.dtype, (spec.dim,) if saved.shape else ())
-        if slot in missing:
-            own = spec.optimizer if spec.optimizer and now == place.optimizer else Optimizer("")
-            value = initial_value(rule, own, slot) if rule and slot in rule.slots else 0
-            readers[slot] = ConstantRows(spec.rows, row_type, value)
-        elif spec.arrays[slot].shape == row_type.shape:
-            readers[slot] = table.readers[slot]
-        else:
-            raise BadInput(f"{what}: its slot {slot!r} is not shaped like that of {origin.name}.")
-    return readers
+        if key:
+            old = origin.arrays[key].row_type
+            saved[slot] = SavedSlot(key, RowType(old.dtype, row if old.shape else ()))
+        else:  # It lies in a SparseCore stack.
+            saved[slot] = SavedSlot(slot, RowType(np.dtype(np.float32), row))
+    slots = slots_to_write(table, saved, place.optimizer, first_sum=0.1)
+    return {PARAMETERS: table.readers[PARAMETERS], **slots}
 
 
 def _array(reader: RowReader, shard: int) -> Array:
@@ -171,7 +146,7 @@ def _counters(model: _Model, step: int | None) -> dict[str, Array]:
         ]
         if steps := own if step is None else [step]:
             saved = origin.arrays[key]
-            values = np.array([max(steps)], saved.row_type.dtype)
+            values = counter_at(max(steps), saved.row_type.dtype, key)
             counters[key] = Array((), values.dtype, MemoryRows(values), saved.shard)
     return counters
 

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
-import numpy as np
-
 from embtool.engine.source import CarriedArray, Extras, Source
-from embtool.errors import BadInput, listed, log
+from embtool.errors import listed, log
 from embtool.formats.byte_rows import (
     json_of,
 )
+from embtool.formats.checkpoints.counters import counter_at
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.orbax import zarr
 from embtool.formats.checkpoints.orbax.checkpoint import (
@@ -85,11 +84,7 @@ def at_step(source: Source, step: int) -> Source:
     changes, others = [], []
     for leaf, array in arrays.items():
         if array.dtype and leaf in counters:
-            if array.dtype.kind in "iu" and step > np.iinfo(array.dtype).max:
-                raise BadInput(
-                    f"step {step:,} does not fit the counter {leaf.name!r}, which is {array.dtype}."
-                )
-            changes.append((array, MemoryRows(np.array([step], array.dtype))))
+            changes.append((array, MemoryRows(counter_at(step, array.dtype, leaf.name))))
         elif leaf in counts and (count := int(zarr.along_first_axis(array).slice(0, 1)[0])) != step:
             others.append(f"{leaf.name} at {count:,}")
     if others:

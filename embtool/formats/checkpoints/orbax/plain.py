@@ -14,8 +14,9 @@ from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf
 from embtool.formats.checkpoints.orbax.optax import NEGATED, flattened, optax_slots
 from embtool.formats.checkpoints.orbax.origin import Origin, SlotLeaf
 from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
+from embtool.formats.checkpoints.trainers import with_momentum_buffer
 from embtool.formats.interface import Hints
-from embtool.rows.readers import ConstantRows, RowReader
+from embtool.rows.readers import RowReader
 from embtool.tables.bounds import MAX_DIM
 from embtool.tables.dtypes import is_float
 from embtool.tables.table import PARAMETERS, Optimizer
@@ -81,8 +82,8 @@ def _table(checkpoint: Checkpoint, name: str, leaf: Leaf, state: _State | None) 
             item, rows.row_type.dtype.name, bool(rows.row_type.shape), is_negated
         )
         readers[slot] = places[slot].signed(rows)
-    if optimizer and "ms" in slots and "mom" not in slots:  # RMSProp without momentum saves none.
-        readers["mom"] = ConstantRows(readers["ms"].rows, readers["ms"].row_type, 0)
+    if optimizer:
+        readers = with_momentum_buffer(readers)
     origin = Origin(leaf=leaf, slot_leaves=places).to_json()
     return SourceTable.of(name, readers, optimizer=optimizer, origin=origin)
 

@@ -11,6 +11,7 @@ from typing import Any
 from embtool.containers.detect import Container
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed, log
+from embtool.formats.checkpoints.counters import step_in
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, is_counter, open_step, outside
 from embtool.formats.checkpoints.orbax.choosing import find_specs
 from embtool.formats.checkpoints.orbax.described import Described
@@ -40,7 +41,7 @@ from embtool.formats.checkpoints.orbax.stacks import (
     shapes_of,
 )
 from embtool.formats.checkpoints.orbax.steps import find_step
-from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
+from embtool.formats.checkpoints.orbax.zarr import ChunkedRows
 from embtool.formats.checkpoints.stacked_rows import table_rows_below, unstacked
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing
@@ -129,11 +130,7 @@ def _check_in_id_order(
 
 def _counter(checkpoint: Checkpoint) -> int | None:
     counters = (array for leaf, array in checkpoint.arrays.items() if is_counter(leaf, array))
-    return next(map(_count, counters), None)
-
-
-def _count(scalar: Array) -> int:
-    return max(0, int(ChunkedRows(scalar).slice(0, 1)[0]))
+    return next((step_in(ChunkedRows(array)) for array in counters), None)
 
 
 def _stacked_tables(
@@ -157,10 +154,11 @@ def _stacked_tables(
             ]
             arrays = _open_arrays(variables, places)
             counter = keras_counter(checkpoint, variables)
+            step = step_in(ChunkedRows(counter)) if counter else steps
             for member in members:
                 readers = [_unstacked(member, stack, item) if sharded else item for item in arrays]
                 table = _member_table(member, stack, variables, readers, ranks[member.name])
-                tables.append(table.with_spec(step=_count(counter) if counter else steps))
+                tables.append(table.with_spec(step=step))
     tables.sort(key=lambda table: min(ranks[table.spec.name]))  # Auto stacking depends on it.
     layout, stack_notes = _saved_layout(checkpoint, spec, found), note.get("stacks", {})
     if described:

@@ -42,14 +42,14 @@ from embtool.formats.checkpoints.tpu_slots import (
     padding_for,
     without_zero_accumulators,
 )
-from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
+from embtool.formats.checkpoints.trainers import SavedSlot, slots_to_write, warn_of_foreign_extras
 from embtool.formats.interface import Destination
 from embtool.formats.metadata import reading_back
 from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import PaddedStack, auto_stacks_alike, pad_stack
 from embtool.layout.target import Target, resolve_layout
-from embtool.rows.readers import ConstantRows, OffsetRows, RowReader
+from embtool.rows.readers import OffsetRows, RowReader
 from embtool.storage.inputs import Input
 from embtool.storage.interface import Location, Upload
 from embtool.storage.publishing import Output
@@ -281,20 +281,16 @@ def _plain_readers(table: SourceTable) -> dict[Leaf, RowReader]:
     """What goes into each of the leaves that an ordinary array and its slots came from."""
     spec, origin = table.spec, Origin.of(table.spec)
     assert origin.leaf is not None
+    saved = {
+        slot: SavedSlot(
+            place.leaf.path, RowType(dtype_named(place.dtype), (spec.dim,) if place.is_wide else ())
+        )
+        for slot, place in origin.slot_leaves.items()
+    }
     readers = {origin.leaf: table.readers[PARAMETERS]}
-    for slot, place in origin.slot_leaves.items():
-        if slot in table.readers:
-            readers[place.leaf] = place.signed(table.readers[slot])
-            continue
-        value = padding_for(slot)
-        log.warning(f"table {spec.name!r} has no {slot}, so {place.leaf.path} is set to {value:g}")
-        row = RowType(dtype_named(place.dtype), (spec.dim,) if place.is_wide else ())
-        readers[place.leaf] = ConstantRows(spec.rows, row, value)
-    lost = [slot for slot in spec.slots if slot not in origin.slot_leaves]
-    if "mom" in lost and spec.optimizer and not spec.optimizer.settings.get("momentum"):
-        lost.remove("mom")  # Without momentum, no step reads it.
-    if lost:
-        log.warning(f"table {spec.name!r}: its checkpoint has no place for {listed(lost)}")
+    for slot, reader in slots_to_write(table, saved, None, first_sum=0.1).items():
+        place = origin.slot_leaves[slot]
+        readers[place.leaf] = place.signed(reader) if slot in spec.slots else reader
     return readers
 
 

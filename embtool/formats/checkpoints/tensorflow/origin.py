@@ -6,13 +6,11 @@ Each table keeps its keys. The other variables are carried as bytes, with their 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from embtool.engine.source import Extras
-from embtool.errors import BadInput
 from embtool.formats.byte_rows import (
     bytes_reader,
 )
+from embtool.formats.checkpoints.counters import counter_at, step_in
 from embtool.formats.checkpoints.tensorflow import crc
 from embtool.formats.checkpoints.tensorflow.bundle import (
     DTYPE_CODES,
@@ -26,8 +24,8 @@ from embtool.formats.checkpoints.tensorflow.bundle import (
 from embtool.formats.checkpoints.tensorflow.names import FORMAT_NAME, V1, VALUE
 from embtool.layout.layout import Layout
 from embtool.rows.readers import RowReader
-from embtool.tables.dtypes import raw_bytes
-from embtool.tables.table import Table
+from embtool.rows.retyped import RetypedRows
+from embtool.tables.table import RowType, Table
 
 Order = tuple[str, int]  # A strategy and a number of shards.
 _LEFT_OUT_IF_NONE = ("order", "member", "sparsecore", "under_optimizer", "stems")
@@ -103,9 +101,7 @@ class Carried:
     def counter(cls, key: str, step: int, dtype: int = DTYPE_CODES["int64"]) -> "Carried":
         own = number_type(dtype)
         assert own is not None
-        if step > np.iinfo(own).max:
-            raise BadInput(f"step {step:,} does not fit the checkpoint's {own} counter, {key!r}.")
-        data = bytes(raw_bytes(np.array([step], own)))
+        data = counter_at(step, own, key).tobytes()
         return cls.scalar(key, dtype, data, crc.checksum(data))
 
 
@@ -115,8 +111,9 @@ def find_counters(bundle: Bundle, of_optimizers: Iterable[str]) -> dict[str, int
     for variable in filter(None, map(bundle.variables.get, (*_COUNTERS, *of_optimizers))):
         dtype = number_type(variable.dtype)
         if not variable.shape and dtype is not None and dtype.kind == "i":
-            stored = bundle.stored(variable)[0]
-            found[variable.key] = max(0, int(stored.slice(0, stored.rows).view(dtype)[0]))
+            found[variable.key] = step_in(
+                RetypedRows(bundle.stored(variable)[0], RowType(dtype, ()))
+            )
     return found
 
 

@@ -12,6 +12,7 @@ from embtool.formats.byte_rows import (
     bytes_reader,
     under_prefix,
 )
+from embtool.formats.checkpoints.places import saved_keys
 from embtool.formats.checkpoints.torch.files import Storage
 from embtool.formats.checkpoints.torch.tensors import Tensor, as_shape, item_type, recut
 from embtool.formats.checkpoints.torch.trees import Checkpoint, Item, nodes_of, tensors_of
@@ -94,16 +95,8 @@ def unpack(extras: Extras) -> Origin:
     return Origin(Checkpoint(extras.about["form"], tree, items, files), places, blobs)
 
 
-def table_origin(format: str, name: str, keys: Collection[str]) -> dict[str, object]:
-    return {"format": format, "name": name, "keys": list(keys)}
-
-
-def saved_name(table: Table) -> str:
-    return str(table.origin["name"]) if table.origin.get("format") in FORMAT_NAMES else table.name
-
-
 def keys_of(table: Table) -> list[str]:
-    return list(table.origin["keys"]) if table.origin.get("format") in FORMAT_NAMES else []
+    return saved_keys(table, FORMAT_NAMES)
 
 
 def carried(extras: Extras) -> dict[str, CarriedArray]:

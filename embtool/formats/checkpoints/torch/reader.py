@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.engine.source import Source, SourceTable, by_name
-from embtool.errors import BadInput, listed, log, unknown
+from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.places import SlotKeys, table_origin, with_named_slots
 from embtool.formats.checkpoints.torch import collision, optimizers, plain
-from embtool.formats.checkpoints.torch.origin import Origin, Place, pack, table_origin
+from embtool.formats.checkpoints.torch.origin import Origin, Place, pack
 from embtool.formats.checkpoints.torch.states import (
     STEP,
     States,
@@ -22,10 +23,10 @@ from embtool.formats.checkpoints.torch.states import (
 from embtool.formats.checkpoints.torch.tensors import Tensor, item_type
 from embtool.formats.checkpoints.torch.ties import tied_copies
 from embtool.formats.checkpoints.torch.trees import Checkpoint, nodes_of, tensors_of
+from embtool.formats.checkpoints.trainers import with_momentum_buffer
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing
 from embtool.kernels.optimizers import UNRECORDED
-from embtool.rows.readers import ConstantRows
 from embtool.tables.bounds import MAX_DIM
 from embtool.tables.dtypes import is_number
 from embtool.tables.table import PARAMETERS, Optimizer
@@ -52,7 +53,12 @@ def read(checkpoint: Checkpoint, format: str, container: Container, hints: Hints
             tied = {key: checkpoint.tree[table] for key, table in copies.items()}
             checkpoint = replace(checkpoint, tree=checkpoint.tree | tied)
             model = _Model(checkpoint, format, name)
-        matrices = model.matrices(container.stem, hints.tables)
+        named = {model.tensors.get(key) for key in hints.slots}
+        matrices = [
+            item
+            for item in model.matrices(container.stem, hints.tables)
+            if model.tensors[item.key] not in named or item.name in hints.tables
+        ]
         wanted = hints.tables or [item.name for item in matrices if item.implied]
         picked = [item for item in matrices if item.name in wanted]
         slots = model.slots(matrices, picked, hints.slots)
@@ -122,36 +128,31 @@ class _Model:
         has_bias = key.removesuffix("weight") + "bias" in self.tensors
         return _Matrix(key, name, bool(match or _EMBEDDING.fullmatch(key)) and not has_bias)
 
-    def _fits(self, key: str, matrix: _Matrix, is_fused: bool) -> bool:
-        state, shape = self.tensors.get(key), self.tensors[matrix.key].shape
-        if state is None or key == matrix.key or not is_number(item_type(state.dtype)):
+    def _fits(self, key: str, table: str, is_fused: bool = False) -> bool:
+        state, shape = self.tensors.get(key), self.tensors[table].shape
+        if state is None or key == table or not is_number(item_type(state.dtype)):
             return False
         return row_shape(state.shape, shape, is_fused) is not None
 
     def _rule_and_slots(self, matrix: _Matrix) -> tuple[str | None, dict[str, str]]:
         state = self._states.of(self.tensors[matrix.key])
         keys = {name: key for name, key in state.keys.items() if name not in (STEP, PARAMETERS)}
-        keys = {name: key for name, key in keys.items() if self._fits(key, matrix, state.is_fused)}
+        keys = {
+            name: key for name, key in keys.items() if self._fits(key, matrix.key, state.is_fused)
+        }
         rule, slots = optimizers.slot_names(keys)
         return rule, {slot: keys[name] for name, slot in slots.items()}
 
     def slots(
         self, matrices: Sequence[_Matrix], picked: Sequence[_Matrix], named: Mapping[str, str]
-    ) -> dict[str, dict[str, str]]:
+    ) -> SlotKeys:
         """The key of each slot of each matrix, with those that the user named."""
-        slots = {item.key: self._rule_and_slots(item)[1] for item in matrices}
-        for key, slot in named.items():
-            if key not in self.tensors:
-                raise unknown("array", key, self.tensors, self._name)
-            owners = [item for item in picked if self._fits(key, item, is_fused=False)]
-            if len(owners) != 1:
-                raise BadInput(
-                    f"{self._name}: {key} is {self.tensors[key]}, which fits "
-                    f"{listed(item.name for item in owners) or 'no table'}. "
-                    "Pick the one table whose slot it is, with --table."
-                )
-            slots = {its: _without(own, key) for its, own in slots.items()}
-            slots[owners[0].key][slot] = key
+        matched = {item.key: self._rule_and_slots(item)[1] for item in matrices}
+        tables = {item.key: item.name for item in picked}
+        # A key that is tied to a table stands for that table.
+        tied = {key: table for table in tables for key in self._tied[self.tensors[table]]}
+        named = {tied.get(key, key): slot for key, slot in named.items()}
+        slots = with_named_slots(matched, named, tables, self.tensors, self._fits, self._name)
         for item in picked:
             self._warn_of_unclaimed(item, slots[item.key])
         return slots
@@ -161,7 +162,7 @@ class _Model:
             key
             for state in self._states.unclaimed
             for key in state.keys.values()
-            if not slots and self._fits(key, matrix, state.is_fused)
+            if not slots and self._fits(key, matrix.key, state.is_fused)
             if state.is_fused or len(self.tensors[key].shape) == 2
         ]
         if keys:
@@ -175,14 +176,19 @@ class _Model:
     ) -> tuple[SourceTable, Place]:
         weight = self.tensors[matrix.key]
         readers = {slot: slot_rows(self.tensors[key], weight.shape) for slot, key in slots.items()}
-        if "ms" in readers:  # Without momentum, RMSprop has no buffer, and no step reads one.
-            readers.setdefault("mom", ConstantRows(weight.shape[0], readers["ms"].row_type, 0))
+        readers = with_momentum_buffer(readers)
         table = SourceTable.of(matrix.name, {PARAMETERS: weight.rows(), **readers})
         keys = {PARAMETERS: matrix.key, **slots}
         optimizer = self._optimizer(matrix, table, is_picked)
         own = self._states.of(weight).keys.get(STEP)
         counter = own or next(iter(self._counters), None)
-        tied = [other for key in keys.values() for other in self._tied[self.tensors[key]]]
+        matched = {matrix.key, *self._rule_and_slots(matrix)[1].values()}
+        tied = [
+            other
+            for key in keys.values()
+            if key in matched
+            for other in self._tied[self.tensors[key]]
+        ]
         table = table.with_spec(
             optimizer=optimizer,
             step=(count_in(self._nodes[counter]) or 0) if counter else 0,
@@ -212,7 +218,3 @@ class _Model:
                 "lacks, so its learning rate is not recorded"
             )
         return optimizer
-
-
-def _without(slots: Mapping[str, str], key: str) -> dict[str, str]:
-    return {slot: own for slot, own in slots.items() if own != key}

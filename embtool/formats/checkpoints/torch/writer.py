@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Mapping
 
-import numpy as np
-
 from embtool.engine.source import Source, SourceTable
-from embtool.errors import BadInput, listed, log
+from embtool.errors import BadInput, log
+from embtool.formats.checkpoints.counters import counter_at
+from embtool.formats.checkpoints.places import by_saved_name, without_tables
 from embtool.formats.checkpoints.torch import collision, plain
-from embtool.formats.checkpoints.torch.origin import Origin, Place, saved_name, unpack
+from embtool.formats.checkpoints.torch.origin import FORMAT_NAMES, Origin, Place, unpack
 from embtool.formats.checkpoints.torch.states import (
     STEP,
     States,
@@ -19,9 +19,9 @@ from embtool.formats.checkpoints.torch.states import (
 )
 from embtool.formats.checkpoints.torch.tensors import Tensor, item_type
 from embtool.formats.checkpoints.torch.trees import Checkpoint, Node, nodes_of, tensors_of
-from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
+from embtool.formats.checkpoints.trainers import SavedSlot, slots_to_write, warn_of_foreign_extras
 from embtool.formats.interface import Destination, Format
-from embtool.rows.readers import ConstantRows, MemoryRows
+from embtool.rows.readers import MemoryRows
 from embtool.tables.table import PARAMETERS, RowType
 
 _OTHER_FORMS = {
@@ -40,7 +40,9 @@ def checkpoint_for(source: Source, into: Format, destination: Destination) -> Ch
     if form := _OTHER_FORMS.get(origin.checkpoint.form):
         log.warning(f"the checkpoint was saved as {form}")
     nodes = nodes_of(origin.checkpoint.tree)
-    tensors, tables = tensors_of(nodes), _by_saved_name(source, origin)
+    has_none = f"the PyTorch checkpoint of {source.name} has no place"
+    tables = by_saved_name(source, FORMAT_NAMES, origin.places, has_none)
+    tensors = tensors_of(nodes)
     filled: set[Tensor] = set()
     for name, table in tables.items():
         place = origin.places[name]
@@ -55,19 +57,6 @@ def checkpoint_for(source: Source, into: Format, destination: Destination) -> Ch
     return origin.checkpoint
 
 
-def _by_saved_name(source: Source, origin: Origin) -> dict[str, SourceTable]:
-    tables: dict[str, SourceTable] = {}
-    for name, table in source.tables.items():
-        saved = saved_name(table.spec)
-        if saved not in origin.places or saved in tables:
-            raise BadInput(
-                f"the PyTorch checkpoint of {source.name} has no place for table {name!r}. Pick "
-                f"its own tables with --table: {listed(origin.places)}."
-            )
-        tables[saved] = table
-    return tables
-
-
 def _check_whole(origin: Origin, tensors: Mapping[str, Tensor], filled: set[Tensor]) -> None:
     missing = [
         name
@@ -75,10 +64,7 @@ def _check_whole(origin: Origin, tensors: Mapping[str, Tensor], filled: set[Tens
         if {tensors[key] for key in place.keys.values()} - filled - origin.blobs.keys()
     ]
     if missing:
-        raise BadInput(
-            f"the PyTorch checkpoint cannot be written without its tables {listed(missing)}. Take "
-            "them too, or put the others into the saved checkpoint with store --like CHECKPOINT."
-        )
+        raise without_tables("the PyTorch checkpoint", missing)
 
 
 def _check_keys(table: SourceTable, place: Place, tensors: Mapping[str, Tensor]) -> None:
@@ -98,30 +84,16 @@ def _check_keys(table: SourceTable, place: Place, tensors: Mapping[str, Tensor])
 def _tensors_for(
     table: SourceTable, place: Place, saved: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """By key. A slot that the table lacks starts afresh."""
-    spec, what = table.spec, f"table {table.spec.name!r}"
-    if spec.optimizer and place.optimizer not in (None, spec.optimizer.name):
-        log.warning(f"{what}: the checkpoint is for {place.optimizer}, not {spec.optimizer.name}")
-    unused = () if spec.optimizer and spec.optimizer.settings.get("momentum") else ("mom",)
-    if lost := [slot for slot in spec.slots if slot not in (*place.keys, *unused)]:
-        log.warning(f"{what}: the checkpoint has no place for {listed(lost)}")
-    if new := [slot for slot in place.keys if slot not in spec.arrays]:
-        log.warning(f"{what}: the checkpoint needs {listed(new)}, so they get initial values")
-    weight, *slots = place.keys.items()
-    tensors = {weight[1]: Tensor.of(table.readers[PARAMETERS])}
+    """The table's parameters and slots, by their keys."""
+    (_, weight), *slots = place.keys.items()
+    shape, wanted = saved[weight].shape, {}
     for slot, key in slots:
-        old, shape = saved[key], saved[weight[1]].shape
-        wanted = (spec.dim,) if old.shape == shape else row_shape(old.shape, shape) or ()
-        initial = float(spec.optimizer.settings.get(f"initial_{slot}", 0)) if spec.optimizer else 0
-        fresh = ConstantRows(spec.rows, RowType(item_type(old.dtype), wanted), initial)
-        reader = table.readers.get(slot, fresh)
-        if reader.row_type.shape != wanted:
-            raise BadInput(
-                f"{what}: its slot {slot!r} is not shaped like {key}, which is {old}. To convert "
-                "it, use store --like CHECKPOINT."
-            )
-        tensors[key] = state_tensor(reader, old.shape)
-    return tensors
+        old = saved[key]
+        row = (table.spec.dim,) if old.shape == shape else row_shape(old.shape, shape) or ()
+        wanted[slot] = SavedSlot(key, RowType(item_type(old.dtype), row))
+    readers = slots_to_write(table, wanted, place.optimizer, first_sum=0)
+    states = {key: state_tensor(readers[slot], saved[key].shape) for slot, key in slots}
+    return {weight: Tensor.of(table.readers[PARAMETERS]), **states}
 
 
 def _steps(
@@ -144,7 +116,5 @@ def _set_counter(node: Node, key: str, step: int) -> None:
     if not isinstance(node.value, Tensor):
         node.holder[node.place] = type(node.value)(step)
         return
-    dtype = item_type(node.value.dtype)
-    if dtype.kind in "iu" and step > np.iinfo(dtype).max:
-        raise BadInput(f"step {step:,} does not fit the checkpoint's {dtype} counter, {key!r}.")
-    node.value.cut = Tensor.of(MemoryRows(np.array([step], dtype))).cut
+    value = counter_at(step, item_type(node.value.dtype), key)
+    node.value.cut = Tensor.of(MemoryRows(value)).cut

@@ -7,12 +7,13 @@ from dataclasses import replace
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.formats.checkpoints.equivalents import equivalence_to
+from embtool.formats.checkpoints.trainers import spelled, with_momentum_buffer
 from embtool.kernels import optimizers
 from embtool.kernels.rule import Rule
 from embtool.ops.carried import readable_carried_arrays
 from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.settings import rule_of
-from embtool.rows.readers import ConstantRows, RowReader
+from embtool.rows.readers import RowReader
 from embtool.tables.dtypes import arithmetic_dtype, is_float
 from embtool.tables.table import Optimizer, RowType, Setting, Table
 
@@ -75,8 +76,8 @@ def _with_settings(table: SourceTable, settings: Mapping[str, object]) -> Source
     knobs, own = optimizers.knobs_of(rule), spec.optimizer.settings if spec.optimizer else {}
     fitting = {name: value for name, value in settings.items() if name in knobs}
     given = optimizers.parse_settings(rule, fitting, spec.name)
-    if other := _spelled(own, _differing(own, {name: given[name] for name in fitting})):
-        log.warning(f"table {spec.name!r} records {other}, which holds over --set")
+    if other := spelled(own, _differing(own, {name: given[name] for name in fitting})):
+        log.warning(f"table {spec.name!r} records {' '.join(other)}, which holds over --set")
     return table.with_spec(optimizer=Optimizer(rule.name, {**given, **own}))
 
 
@@ -160,16 +161,14 @@ def _converted(table: SourceTable, target: Table) -> SourceTable | None:
         for name, value in wanted.settings.items()
         if name not in own.settings and name in _BORROWED
     }
-    if "ms" in table.readers and "mom" not in table.readers:  # Trained without momentum.
-        zeros = ConstantRows(table.spec.rows, table.readers["ms"].row_type, 0)
-        table = table.with_readers({**table.readers, "mom": zeros})
+    table = table.with_readers(with_momentum_buffer(table.readers))
     table = table.with_spec(optimizer=Optimizer(own.name, {**own.settings, **borrowed}))
     if (way := equivalence_to(table, wanted, target.arrays)) is None:
         return None
     if borrowed and not {"mom", "linears"}.isdisjoint({*table.readers, *target.slots}):
         log.warning(
             f"{what}: its slots are converted as if it had been trained with the template's "
-            f"{_spelled(borrowed, borrowed)}. Say otherwise with --set"
+            f"{' '.join(spelled(borrowed, borrowed))}. Say otherwise with --set"
         )
     if "mom" in {*table.readers, *optimizers.rule_named(wanted.name).slots} and (
         "momentum" not in {*own.settings, *borrowed}
@@ -199,10 +198,6 @@ def _differing(own: Mapping[str, Setting], other: Mapping[str, Setting]) -> list
         return math.isclose(one, two, rel_tol=1e-6)  # Trainers record float32.
 
     return [name for name in own if name in other and not same(own[name], other[name])]
-
-
-def _spelled(settings: Mapping[str, Setting], names: Iterable[str]) -> str:
-    return " ".join(f"{name}={str(settings[name]).lower()}" for name in names)
 
 
 def warn_of_steps(names: Iterable[str], source: Source, template: Source) -> None:
