@@ -25,6 +25,7 @@ HEAD_BYTES = 64 * KIB
 _GZIP_MAGIC = b"\x1f\x8b"
 _URL = re.compile(r"(gs|gcs|s3[an]?|https?|hdfs):/+([^/]*)")  # pathlib eats the second slash.
 _BUCKET = re.compile(r"[\w.-]+", re.ASCII)
+_OPENED_STDIN: list[BinaryIO] = []  # The stream itself, since a program may replace `sys.stdin`.
 
 
 def locate(name: PathLike | Location) -> Location:
@@ -132,6 +133,16 @@ class Input(io.RawIOBase):
         return self._file
 
 
+def _unread_stdin() -> BinaryIO:
+    """A second reader would find it empty, and might take that for an empty list or config."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise BadInput("- means stdin, but nothing is piped in.")
+    if sys.stdin.buffer in _OPENED_STDIN:
+        raise BadInput("stdin can be read only once, but - is named twice.")
+    _OPENED_STDIN[:] = [sys.stdin.buffer]
+    return sys.stdin.buffer
+
+
 @contextlib.contextmanager
 def open_input(location: Location, *, gunzip: bool = True) -> Iterator[Input]:
     """The bytes of a file or of `-`, with gzip undone. A file must not change while it is read."""
@@ -139,9 +150,7 @@ def open_input(location: Location, *, gunzip: bool = True) -> Iterator[Input]:
     check_exists(location)
     with contextlib.ExitStack() as stack:
         if location.is_standard_stream:
-            if sys.stdin is None or sys.stdin.isatty():
-                raise BadInput("- means stdin, but nothing is piped in.")
-            stream = Input(sys.stdin.buffer, "stdin")
+            stream = Input(_unread_stdin(), "stdin")
         elif location.is_stream():
             stream = Input(stack.enter_context(open(location.key, "rb")), name)
         elif location.is_folder():

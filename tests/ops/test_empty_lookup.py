@@ -12,7 +12,9 @@ def test_no_ids_give_no_rows(cli, monkeypatch, ids):
     cli("create s t:4:2")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
     assert cli(f"lookup s --ids {ids}").out == ""
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
     assert cli.json(f"lookup s --ids {ids}") == {"table": "t", "ids": [], "parameters": []}
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
     cli(f"lookup s --ids {ids} --output rows.npy")
     assert np.load("rows.npy").shape == (0, 2)
 

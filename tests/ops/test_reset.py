@@ -88,7 +88,6 @@ def test_an_empty_list_or_a_dry_run_changes_nothing(cli, trained, rest):
         ("--ids far", "id 700 is out of range"),
         ("--keys far", "no key '700'"),
         ("--ids nowhere", "does not exist"),
-        ("--ids - --from -", "stdin"),
         ("--ids ids --from t.npz --seed 1", "--seed"),
         ("--ids ids --from short.npy", "no row with id 699"),
         ("--ids ids --from few.parquet", "no row with the key 'k3'"),

@@ -42,17 +42,13 @@ def remap(
     `run.force`.
     """
     pick = as_pick(pick)
-    files = {"new": new_keys, "old": old_keys, "add": add_keys, "drop": drop_keys}
-    given = {f"--{name}-keys": file for name, file in files.items() if file is not None}
-    if not given:
+    if all(file is None for file in (new_keys, old_keys, add_keys, drop_keys)):
         raise BadInput(
             "remap needs --new-keys FILE, --add-keys FILE or --drop-keys FILE, "
             "or --old-keys FILE to attach keys."
         )
     if new_keys is not None and (add_keys, drop_keys) != (None, None):
         raise BadInput("--new-keys is the whole vocabulary: leave out --add-keys and --drop-keys.")
-    if len(piped := [flag for flag, file in given.items() if str(file) == "-"]) > 1:
-        raise BadInput(f"stdin can hold only one of {' and '.join(piped)}.")
     initializer = Initializer(init, seed, init_scale)
 
     def edit(draft: Draft) -> RowCounts:

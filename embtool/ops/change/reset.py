@@ -65,8 +65,6 @@ def reset(
         raise BadInput(
             "the rows come from --from, so --init, --init-scale and --seed cannot apply."
         )
-    if source == "-" and "-" in [item for item in (ids, keys) if isinstance(item, str)]:
-        raise BadInput("stdin cannot hold both the list of rows and --from.")
     initializer = Initializer(init, seed, init_scale)
 
     def edit(draft: Draft) -> ResetDetails:
