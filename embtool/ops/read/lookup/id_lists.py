@@ -43,13 +43,16 @@ def opened_ids(ids: Wanted, table: Table, options: RecordOptions) -> Iterator[Op
 
 
 def _for_table(arrays: Mapping[str, StoredArray], table: Table, where: str) -> IdArrays:
-    if len(arrays) == 1:
+    if len(arrays) == 1 and not next(iter(arrays)).endswith("/ids"):
         return IdArrays({"ids": next(iter(arrays.values()))}, where)
     prefix = f"{table.name}/"
     own = {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
     fitting = [group for group in (own, arrays) if "ids" in group]
     if len(fitting) != 1:
-        raise BadInput(f"{where} needs one array, or one named 'ids'. It holds: {listed(arrays)}.")
+        raise BadInput(
+            f"{where} needs one array, or one named 'ids' or {prefix + 'ids'!r}. "
+            f"It holds: {listed(arrays)}."
+        )
     return IdArrays(fitting[0], where)
 
 
