@@ -4,7 +4,7 @@ import enum
 import itertools
 import re
 
-from embtool.containers import spaced
+from embtool.containers import hdf5, spaced
 from embtool.containers.options import RecordOptions
 from embtool.containers.text import preview
 from embtool.containers.tfrecord import is_tfrecord
@@ -75,7 +75,6 @@ WAYS_OUT = {
     Kind.ZLIB: "Write it with GZIP in place of ZLIB.",
 }
 
-_HDF5_MAGIC = rb"\x89HDF\r\n\x1a\n"
 _USER_BLOCKS = b"|".join(rb".{%d}" % (512 << power) for power in range(7))
 _FIRST_MEMBER = rb"PK\x03\x04.{26}"
 # In order, since a safetensors file starts with a length that may look like any short signature.
@@ -88,7 +87,7 @@ _SIGNATURES = {
     ),
     Kind.ZIP: rb"PK\x03\x04|PK\x05\x06",
     Kind.TAR: rb"(?=.{0,256}\0).{257}ustar",
-    Kind.HDF5: rb"(?:|%s)%s" % (_USER_BLOCKS, _HDF5_MAGIC),
+    Kind.HDF5: rb"(?:|%s)%s" % (_USER_BLOCKS, re.escape(hdf5.MAGIC)),
     Kind.PARQUET: rb"PAR1(?:[\0-\x08\x0e-\x1f]|[^\r\n0-9]*\Z)",  # A key may start so too.
     Kind.ARROW_FILE: rb"ARROW1\0",
     Kind.ARROW_STREAM: rb"\xff{4}",

@@ -53,19 +53,24 @@ def source_from_arrays(
         table = SourceTable.of(key, {PARAMETERS: array.rows(1)})
         tables.append(replace(table, implied=not saved and len(loose) == 1))
     if not tables:
-        found = listed(f"{key} {array}" for key, array in arrays.items()) or "nothing"
-        raise BadInput(
-            f"{where} holds no table, which is a 2-D array of floats. It holds: {found}."
-        )
+        raise no_table(where, arrays)
     if len(by_name(tables)) < len(tables):
         raise BadInput(f"{where}: two of its tables would have the same name.")
     unnamed = list(saved) == [None] and not loose
     return Source(where, format, (), by_name(tables), unnamed=unnamed)
 
 
+def no_table(where: object, arrays: Mapping[str, object]) -> BadInput:
+    held = listed(f"{key} {array}" for key, array in arrays.items()) or "nothing"
+    return BadInput(f"{where} holds no table, which is a 2-D array of floats. It holds: {held}.")
+
+
+def may_be_table(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return len(shape) == 2 and is_float(dtype) and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
+
+
 def is_matrix(array: StoredArray) -> bool:
-    shape = array.shape
-    return len(shape) == 2 and is_float(array.dtype) and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
+    return may_be_table(array.shape, array.dtype)
 
 
 def _table(name: str, group: Mapping[str, StoredArray], where: str) -> SourceTable:

@@ -277,13 +277,27 @@ def _optimizer(
         needed.remove("mg")
     if rule is None or own != needed:
         return None
-    options = {"learning_rate": "lr", "weight_decay": "weight_decay", **known.options}
-    settings: dict[str, Setting] = {
-        ours: float(value)
-        for theirs, ours in options.items()
-        # A schedule is an object, and leaves the table without a learning rate.
-        if isinstance(value := (config or {}).get(theirs), int | float) and math.isfinite(value)
-    }
+    settings = _numbers(config or {}, {"weight_decay": "weight_decay", **known.options})
     if "weight_decay" in settings:
         settings["multiply_weight_decay_by_lr"] = True
     return Optimizer(rule, {**known.fixed, **settings})
+
+
+def _numbers(config: Mapping[str, object], options: Mapping[str, str]) -> dict[str, Setting]:
+    return {
+        ours: float(value)
+        for theirs, ours in {"learning_rate": "lr", **options}.items()
+        # A schedule is an object, and leaves the table without a learning rate.
+        if isinstance(value := config.get(theirs), int | float) and math.isfinite(value)
+    }
+
+
+def settings_in(config: Mapping[str, object], name: str) -> dict[str, Setting]:
+    """The learning rate and the class's own options, from the config of the optimizer `name`."""
+    return _numbers(config, _CLASSES[name].options)
+
+
+def slots_of(optimizer: Optimizer) -> tuple[str, ...]:
+    """The slots that Keras's optimizer of this name always has, in the order saved."""
+    known = _CLASSES[optimizer.name]
+    return tuple(known.slots[slot] for slot in known.block)

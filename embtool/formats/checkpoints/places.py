@@ -28,7 +28,10 @@ def saved_keys(table: Table, formats: Collection[str]) -> list[str]:
 def by_saved_name(
     source: Source, formats: Collection[str], places: Collection[str], has_none: str
 ) -> dict[str, SourceTable]:
-    """The tables by the names of their places. `has_none` starts the error for a stranger."""
+    """The tables by the names of their places.
+
+    has_none: starts the error for a table that has no place.
+    """
     tables: dict[str, SourceTable] = {}
     for name, table in source.tables.items():
         origin = table.spec.origin

@@ -6,7 +6,6 @@ The config of a keras-rs `DistributedEmbedding` is one too.
 import contextlib
 import hashlib
 import json
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,40 +13,18 @@ from typing import Any
 import numpy as np
 
 from embtool.errors import BadInput, listed, log, unknown
+from embtool.formats.checkpoints.keras_optimizers import settings_in
 from embtool.layout.stacking import auto_groups, stack_name
 from embtool.tables.table import PARAMETERS, SCHEDULE, Feature, Optimizer, RowType, Setting, Table
 
-
-@dataclass(frozen=True)
-class _Kind:
-    """An optimizer's slots in the order saved, and embtool's name for each of its options."""
-
-    slots: tuple[str, ...]
-    options: Mapping[str, str]
-    defaults: Mapping[str, Setting]
-
-
-_INITIAL = {"initial_accumulator_value": "initial_accumulators"}
-_KINDS = {
-    "sgd": _Kind((), {}, {}),
-    "adagrad": _Kind(("accumulators",), _INITIAL, {}),
-    "adam": _Kind(
-        ("momenta", "velocities"),
-        {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon"},
-        {"bias_correction": "moments", "epsilon": 1e-7},
-    ),
-    "ftrl": _Kind(
-        ("accumulators", "linears"),
-        {
-            **_INITIAL,
-            "learning_rate_power": "lr_power",
-            "l1_regularization_strength": "l1",
-            "l2_regularization_strength": "l2",
-            "beta": "beta",
-        },
-        {},
-    ),
+# The optimizers that keras-rs has on SparseCores, with the settings that they start from there.
+_OPTIMIZERS: Mapping[str, Mapping[str, Setting]] = {
+    "sgd": {},
+    "adagrad": {},
+    "adam": {"bias_correction": "moments", "epsilon": 1e-7},
+    "ftrl": {},
 }
+_IGNORED = {"adagrad": "epsilon", "ftrl": "l2_shrinkage"}  # SparseCores have no such setting.
 
 
 def objects_in(config: object) -> Iterator[dict[str, object]]:
@@ -62,9 +39,14 @@ def objects_in(config: object) -> Iterator[dict[str, object]]:
             waiting += item
 
 
-def slots_of(optimizer: Optimizer) -> tuple[str, ...]:
-    """The slots of an optimizer from a tables file, in the order that a trainer saves them."""
-    return _KINDS[optimizer.name].slots
+def layer_configs(config: object) -> list[dict[str, Any]]:
+    """The configs of keras-rs layers in that of a model."""
+    return [
+        item
+        for item in objects_in(config)
+        if isinstance(tables := item.get("tables"), list)
+        and all(isinstance(table, dict) for table in tables)
+    ]
 
 
 def stacks_of(config: Mapping[str, object], shards: int, where: str) -> list[list[Table]]:
@@ -92,10 +74,8 @@ class TablesFile:
     def of(cls, config: object, where: str) -> "TablesFile":
         """`config` is a tables file, or a model's config with such layers anywhere in it."""
         layers: list[dict[str, object]] = []
-        for item in objects_in(config):
-            own = item.get("tables")
-            is_layer = isinstance(own, list) and all(isinstance(table, dict) for table in own)
-            if is_layer and item not in layers:
+        for item in layer_configs(config):
+            if item not in layers:
                 layers.append(item)
         if not layers:
             raise BadInput(f'{where} is not a tables file: it has no list of "tables".')
@@ -107,7 +87,7 @@ class TablesFile:
                 if not tables.keys().isdisjoint(found):
                     raise BadInput(f"{where} lists two tables of one name.")
                 tables |= found
-                if (stacking := _plain(layer.get("table_stacking", "auto"))) != "auto":
+                if (stacking := without_tuple(layer.get("table_stacking", "auto"))) != "auto":
                     stacks |= {
                         name: group
                         for name, group in _listed_stacks(stacking, found, where).items()
@@ -219,7 +199,7 @@ def _tables(config: Mapping[str, Any], where: str) -> dict[str, Table]:
     }
 
 
-def _plain(item: object) -> Any:
+def without_tuple(item: object) -> Any:
     """Keras saves a tuple as an object, which this unwraps."""
     if isinstance(item, dict) and item.get("class_name") == "__tuple__":
         return item["config"]["value"]
@@ -227,11 +207,11 @@ def _plain(item: object) -> Any:
 
 
 def _shape(item: object) -> tuple[int, ...]:
-    return tuple(int(size or 1) for size in _plain(item))
+    return tuple(int(size or 1) for size in without_tuple(item))
 
 
 def _features(nest: object, path: tuple[object, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    item = _plain(nest)
+    item = without_tuple(nest)
     if isinstance(item, dict) and isinstance(item.get("name"), str):
         yield ".".join(map(str, path)), item
         return
@@ -253,18 +233,15 @@ def _table(item: Mapping[str, Any], where: str) -> Table:
 
 def _optimizer(item: Any, where: str) -> Optimizer:
     name, options = (item, {}) if isinstance(item, str) else (item["class_name"], item["config"])
-    if (kind := _KINDS.get(name.lower())) is None:
-        raise unknown("optimizer", name, _KINDS, where)
-    settings: dict[str, Setting] = {
-        ours: float(options[theirs])
-        for theirs, ours in {"learning_rate": "lr", **kind.options}.items()
-        if isinstance(options.get(theirs), int | float) and math.isfinite(options[theirs])
-    }
+    if (rule := name.lower()) not in _OPTIMIZERS:
+        raise unknown("optimizer", name, _OPTIMIZERS, where)
+    given = settings_in(options, rule)
+    settings = {key: value for key, value in given.items() if key != _IGNORED.get(rule)}
     if isinstance(schedule := options.get("learning_rate"), dict):
         unmarked = json.loads(json.dumps(schedule), object_hook=_unmarked)
         text = json.dumps(unmarked, sort_keys=True)
         settings[SCHEDULE] = hashlib.sha256(text.encode()).hexdigest()[:12]
-    return Optimizer(name.lower(), {**kind.defaults, **settings})
+    return Optimizer(rule, {**_OPTIMIZERS[rule], **settings})
 
 
 def _unmarked(item: Mapping[str, object]) -> dict[str, object]:
@@ -275,7 +252,7 @@ def _unmarked(item: Mapping[str, object]) -> dict[str, object]:
 def _groups(
     config: Mapping[str, object], tables: Mapping[str, Table], shards: int, where: str
 ) -> list[list[str]]:
-    stacking = _plain(config.get("table_stacking", "auto"))
+    stacking = without_tuple(config.get("table_stacking", "auto"))
     if stacking == "auto":
         groups = auto_groups(tables.values(), shards, None)
         shared = next((group for group in groups if group[1:]), None)

@@ -8,7 +8,8 @@ from embtool.containers.kinds import JSON_TEXT, PLAIN_TEXT
 from embtool.containers.text import parse_json, preview, whole_text
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput
-from embtool.formats.checkpoints.tables_file import TablesFile, slots_of
+from embtool.formats.checkpoints.keras_optimizers import slots_of
+from embtool.formats.checkpoints.tables_file import TablesFile
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.stacking import ACTIVATION_BYTES_LIMIT
 from embtool.layout.target import AUTO_STACKED

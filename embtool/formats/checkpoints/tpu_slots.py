@@ -1,15 +1,18 @@
 """Slots as a TPU needs them: in the table's own shape, and with no accumulator at zero."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, log
+from embtool.layout.layout import Stack
+from embtool.layout.stacking import PaddedStack
 from embtool.rows.readers import ConvertedRows
 from embtool.tables.dtypes import is_float
-from embtool.tables.table import Table
+from embtool.tables.table import RowType, Table
 
 _ACCUMULATORS = "accumulators"
 _LEAST = 1e-16  # The square of FBGEMM's epsilon, so that the next step is nearly FBGEMM's.
@@ -30,6 +33,29 @@ def check_stackable(table: Table) -> None:
                 "blocks of columns, which a SparseCore stack cannot hold. Give the table adagrad "
                 "or adam with configure --optimizer, or leave its slots out."
             )
+
+
+def padded_row(row: RowType, padded: PaddedStack) -> RowType:
+    return RowType(row.dtype, (padded.width,) if row.shape else ())
+
+
+def stack_arrays(
+    stack: Stack, tables: Mapping[str, Table], padded: PaddedStack
+) -> dict[str, RowType]:
+    """The padded row type of each array of a stack. Its tables must all have the same."""
+    for name in stack.tables:
+        check_stackable(tables[name])
+    first, *others = (
+        {array: padded_row(row, padded) for array, row in tables[name].arrays.items()}
+        for name in stack.tables
+    )
+    for name, arrays in zip(stack.tables[1:], others, strict=True):
+        if arrays != first:
+            raise BadInput(
+                f"stack {stack.name!r}: tables {stack.tables[0]!r} and {name!r} differ in slots or "
+                "dtype, so they cannot share arrays. Pass --stack auto or --stack none."
+            )
+    return first
 
 
 def is_of_tpu_trainer(table: Table) -> bool:

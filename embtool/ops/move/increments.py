@@ -15,7 +15,7 @@ from embtool.engine.group import ALONE
 from embtool.engine.move import move
 from embtool.engine.plan import Transfer, block_bytes
 from embtool.engine.run import Run
-from embtool.engine.source import Keys, Source, SourceTable
+from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, BrokenSource, listed
 from embtool.formats.arrays import increment
 from embtool.formats.arrays.increment import ChangedRows, Header, Increment, Vocabulary
@@ -26,6 +26,7 @@ from embtool.ops.carried import note_moved_rows
 from embtool.ops.change.new_rows import append_rows, fresh_rows
 from embtool.ops.move.dtypes import Conversion, StoreDetails
 from embtool.ops.outputs import Written, check_outputs, destination_for, write_output
+from embtool.ops.read.matching import hash_of_keys
 from embtool.ops.sources import Pick, picked_names
 from embtool.rows.readers import ConstantRows, ConvertedRows, FileRows, RowReader
 from embtool.rows.sorting.edits import RowEdit, places_among
@@ -131,13 +132,6 @@ class _Hashes(dict[str, xxhash.xxh3_128]):
         return {name: digest.hexdigest() for name, digest in self.items()}
 
 
-def _hash_of_keys(keys: Keys) -> str:
-    digest = xxhash.xxh3_128()
-    for batch in keys():
-        digest.update(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, batch))))
-    return digest.hexdigest()
-
-
 def _changed_rows(old: SourceTable, new: SourceTable, run: Run) -> ChangedRows:
     """Only the chief compares. The others write nothing, and so need only the header."""
     found: list[ChangedRows] = []
@@ -175,7 +169,7 @@ def _as_loaded(readers: Mapping[str, RowReader]) -> dict[str, RowReader]:
 def _compare(old: SourceTable, new: SourceTable, run: Run) -> ChangedRows:
     arrays, spec, changed_ids = list(new.readers), new.spec, Spool(ID)
     base, values, id_hash = _Hashes(arrays), _Hashes(arrays), xxhash.xxh3_128()
-    keys, new_keys = (_hash_of_keys(side.keys) if side.keys else None for side in (old, new))
+    keys, new_keys = (hash_of_keys(side.keys) if side.keys else None for side in (old, new))
     readers = [side.readers[array] for side in (old, new) for array in arrays]
     edit = added_keys = vocabulary = None
     if (old.spec.rows, keys) != (spec.rows, new_keys):
@@ -286,7 +280,7 @@ def _check_base(draft: Draft, table: SourceTable, changes: ChangedRows, where: s
     else:
         found = _hashes({array: table.readers[array] for array in arrays}, draft.run)
         stale = [array for array in arrays if found[array] != header.base[array]]
-        if table.keys and header.keys and _hash_of_keys(table.keys) != header.keys:
+        if table.keys and header.keys and hash_of_keys(table.keys) != header.keys:
             stale.append("keys")
     if not stale:
         return

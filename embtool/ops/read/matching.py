@@ -3,6 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
+import xxhash
+
 from embtool.engine.source import Keys, Source, SourceTable
 from embtool.errors import BadInput, log
 from embtool.ops.sources import only_table
@@ -80,3 +82,11 @@ def distinct_keys(keys: Keys, where: str) -> KeyList:
         key, first, second = repeat
         raise BadInput(f"{where}: rows {first} and {second} both have the key {key!r}.")
     return found
+
+
+def hash_of_keys(keys: Keys) -> str:
+    """The `digest` that a `KeyList` of them would have, without taking its scratch space."""
+    digest = xxhash.xxh3_128()
+    for batch in keys():
+        digest.update(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, batch))))
+    return digest.hexdigest()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from embtool.formats.checkpoints.keras.origin import Place
-from embtool.formats.checkpoints.tables_file import objects_in
+from embtool.formats.checkpoints.tables_file import objects_in, without_tuple
 from embtool.layout.layout import Layout
 from embtool.tables.table import Table
 
@@ -36,13 +36,8 @@ def rescale(layer: Mapping[str, Any], old: int | None, new: int | None) -> None:
     for feature in objects_in(layer.get("feature_configs")):
         if isinstance(feature.get("name"), str):
             for shape in (feature["input_shape"], feature["output_shape"]):
-                _rescale_shape(shape, old, new)
-
-
-def _rescale_shape(shape: Any, old: int, new: int) -> None:
-    sizes = shape["config"]["value"] if isinstance(shape, dict) else shape  # A tuple is an object.
-    if sizes and sizes[0]:
-        sizes[0] = max(1, sizes[0] * new // old)
+                if (sizes := without_tuple(shape)) and sizes[0]:
+                    sizes[0] = max(1, sizes[0] * new // old)
 
 
 def restack(layer: dict[str, Any], mode: str | None, layout: Layout) -> None:

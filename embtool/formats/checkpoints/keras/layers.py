@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from embtool.containers.arrays import StoredArray
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
-from embtool.formats.arrays.tables import is_matrix
+from embtool.formats.arrays.tables import is_matrix, no_table
 from embtool.formats.checkpoints.counters import step_in
 from embtool.formats.checkpoints.keras import sparsecore
 from embtool.formats.checkpoints.keras.files import Model, group_of
@@ -146,8 +146,7 @@ def _warn_of_order(model: Model, optimizers: Optimizers, picked: Sequence[_Matri
 
 def _check_names(model: Model, tables: Sequence[SourceTable]) -> None:
     if not tables:
-        held = listed(f"{key} {array}" for key, array in model.arrays.items()) or "nothing"
-        raise BadInput(f"{model.path} holds no table, which is a 2-D array of floats: {held}.")
+        raise no_table(model.path, model.arrays)
     for name, count in Counter(table.spec.name for table in tables).items():
         if count > 1:
             raise BadInput(f"{model.path}: two of its tables are named {name!r}.")

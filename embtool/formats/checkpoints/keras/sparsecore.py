@@ -16,8 +16,9 @@ from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.counters import step_in
 from embtool.formats.checkpoints.keras.files import Model
 from embtool.formats.checkpoints.keras.origin import Place
+from embtool.formats.checkpoints.keras_optimizers import slots_of
 from embtool.formats.checkpoints.stacked_rows import unstacked
-from embtool.formats.checkpoints.tables_file import objects_in, slots_of, stacks_of
+from embtool.formats.checkpoints.tables_file import layer_configs, objects_in, stacks_of
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing
 from embtool.layout.layout import DIV, SPARSECORE, Layout, Stack, layout_from_json, layout_to_json
@@ -95,16 +96,6 @@ def _told(model: Model, groups: Sequence[str], hints: Hints) -> tuple[Layout, di
     config = read_json(hints.spec) if hints.spec else model.config
     configs = {group: _config_of(model, group, config, len(groups) == 1) for group in groups}
     return said.layout(said.shards, model.path), configs
-
-
-def layer_configs(config: object) -> list[dict[str, Any]]:
-    """The configs of keras-rs layers in that of a model."""
-    return [
-        item
-        for item in objects_in(config)
-        if isinstance(tables := item.get("tables"), list)
-        and all(isinstance(table, dict) for table in tables)
-    ]
 
 
 def _config_of(model: Model, group: str, config: object, alone: bool) -> Mapping[str, object]:

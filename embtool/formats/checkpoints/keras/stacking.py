@@ -3,7 +3,7 @@
 import copy
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,19 @@ import numpy as np
 
 from embtool.engine.plan import Reading
 from embtool.engine.source import SourceTable
-from embtool.errors import BadInput, listed
+from embtool.errors import BadInput
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.keras.origin import Origin
 from embtool.formats.checkpoints.keras.sparsecore import stack_of
 from embtool.formats.checkpoints.tables_file import stacks_of
-from embtool.formats.checkpoints.tpu_slots import padding_for, without_zero_accumulators
+from embtool.formats.checkpoints.tpu_slots import (
+    padding_for,
+    stack_arrays,
+    without_zero_accumulators,
+)
 from embtool.layout.layout import SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
-from embtool.layout.stacking import pad_stack
+from embtool.layout.stacking import PaddedStack, pad_stack
 from embtool.rows.readers import FileRows, RowReader, slowest
 from embtool.rows.sharded import OneShard
 from embtool.storage.unpacking import scratch_for
@@ -58,48 +62,32 @@ def plan_layers(
     return layers
 
 
-def stack_arrays(
-    stack: Stack,
-    tables: Mapping[str, Table],
-    readers: Mapping[str, Mapping[str, RowReader]],
-    layout: Layout,
+def stacked_rows(
+    stack: Stack, tables: Mapping[str, SourceTable], layout: Layout
 ) -> Iterator[RowReader]:
     """A stack's parameters and then its slots, as keras-rs holds them."""
-    kinds = {
-        tuple((array, rows.row_type.dtype) for array, rows in readers[name].items())
-        for name in stack.tables
-    }
-    if len(kinds) > 1:
-        raise BadInput(
-            f"{listed(stack.tables)} differ in slots or dtype, so they cannot share a stack. "
-            "Give them one --dtype, or pass --stack none."
-        )
     layout = replace(layout, strategy=SPARSECORE, stacks=(stack,))
-    safe = [without_zero_accumulators(SourceTable(tables[it], readers[it])) for it in stack.tables]
-    for array, _ in kinds.pop():
-        members = [table.readers[array] for table in safe]
-        yield _StackRows(stack, tables, members, layout, padding_for(array))
+    members = {name: without_zero_accumulators(tables[name]) for name in stack.tables}
+    specs = {name: table.spec for name, table in members.items()}
+    padded = pad_stack(stack, specs, layout.shards)
+    for array, row_type in stack_arrays(stack, specs, padded).items():
+        by_shard = {
+            name: _ByShard(table.readers[array], layout.placement(table.spec))
+            for name, table in members.items()
+        }
+        yield _StackRows(padded, row_type, by_shard, padding_for(array))
 
 
 class _StackRows(RowReader):
     """A stack's padded array: shard after shard, each with its rows of table after table."""
 
     def __init__(
-        self,
-        stack: Stack,
-        tables: Mapping[str, Table],
-        readers: Sequence[RowReader],
-        layout: Layout,
-        fill: float,
+        self, padded: PaddedStack, row_type: RowType, members: Mapping[str, "_ByShard"], fill: float
     ) -> None:
-        padded = pad_stack(stack, tables, layout.shards)
-        super().__init__(padded.rows, RowType(readers[0].row_type.dtype, (padded.width,)))
-        self.costs = slowest(readers)
+        super().__init__(padded.rows, row_type)
+        self.costs = slowest(member.reader for member in members.values())
         self._shard_rows, self._fill = padded.shard_rows, fill
-        self._members = [
-            (padded.row_offsets[name], _ByShard(reader, layout.placement(tables[name])))
-            for name, reader in zip(stack.tables, readers, strict=True)
-        ]
+        self._members = [(padded.row_offsets[name], member) for name, member in members.items()]
 
     def read(self, start: int, out: np.ndarray) -> None:
         out[...] = self._fill
@@ -122,7 +110,7 @@ class _ByShard:
 
     def __init__(self, reader: RowReader, placement: Placement) -> None:
         self.placement = placement
-        self._reader = reader
+        self.reader = reader
         passes = placement.shards // math.gcd(placement.shards, Reading.shards_of(reader))
         self._regroups = passes > _MOST_PASSES
         self._copy: RowReader | None = None
@@ -131,7 +119,7 @@ class _ByShard:
 
     def rows(self, shard: int, start: int, stop: int) -> np.ndarray:
         if not self._regroups:
-            return OneShard(self._reader, self.placement, shard).slice(start, stop)
+            return OneShard(self.reader, self.placement, shard).slice(start, stop)
         with self._lock:
             regrouped = self._copy or self._regrouped()
             self._unread -= stop - start
@@ -140,7 +128,7 @@ class _ByShard:
         return regrouped.slice(first + start, first + stop)
 
     def _regrouped(self) -> RowReader:
-        reader, placement = self._reader, self.placement
+        reader, placement = self.reader, self.placement
         row_bytes = reader.row_type.nbytes
         scratch = scratch_for(reader.rows * row_bytes)
         origin = scratch.reserve(reader.rows * row_bytes, "a table for its new shards")

@@ -24,9 +24,10 @@ from embtool.formats.checkpoints.keras.origin import (
     other_files,
 )
 from embtool.formats.checkpoints.keras.saving import Array, save
-from embtool.formats.checkpoints.keras.sparsecore import NOTE, layer_configs, note_for
-from embtool.formats.checkpoints.keras.stacking import Layer, plan_layers, stack_arrays
+from embtool.formats.checkpoints.keras.sparsecore import NOTE, note_for
+from embtool.formats.checkpoints.keras.stacking import Layer, plan_layers, stacked_rows
 from embtool.formats.checkpoints.places import by_saved_name, without_tables
+from embtool.formats.checkpoints.tables_file import layer_configs
 from embtool.formats.checkpoints.trainers import SavedSlot, slots_to_write
 from embtool.formats.interface import Destination
 from embtool.layout.layout import SPARSECORE, Layout
@@ -59,14 +60,15 @@ def write(source: Source, destination: Destination) -> Sink:
     if not destination.is_like:
         _check_no_stack_is_mirrored(origin, arrays)
     arrays |= _counters(model, destination.step)
-    readers = {
-        name: _readers(table, origin.places[name], origin) for name, table in model.tables.items()
+    tables = {
+        name: _with_saved_slots(table, origin.places[name], origin).with_spec(name=name)
+        for name, table in model.tables.items()
     }
-    for name, own in readers.items():
+    for name, table in tables.items():
         place = origin.places[name]
         if place.key is not None:
             for array, key in {PARAMETERS: place.key, **place.slots}.items():
-                arrays[key] = _array(own[array], origin.arrays[key].shard)
+                arrays[key] = _array(table.readers[array], origin.arrays[key].shard)
     arrays |= {
         key: replace(arrays[own], shard=origin.arrays[key].shard)
         for key, own in origin.copies.items()
@@ -77,7 +79,7 @@ def write(source: Source, destination: Destination) -> Sink:
         if key not in origin.arrays or group_of(key) not in model.layers
     }
     for group, layer in model.layers.items():
-        _put_stacks(model, group, readers, arrays)
+        _put_stacks(model, group, tables, arrays)
         attributes[group] = {**attributes[group], NOTE: note_for(model.layout, layer.config)}
     return save(arrays, attributes, _other_files(model), origin, destination)
 
@@ -120,8 +122,8 @@ def _check_whole(origin: Origin, tables: Collection[str], carried: Collection[st
         raise without_tables(origin.name, missing)
 
 
-def _readers(table: SourceTable, place: Place, origin: Origin) -> dict[str, RowReader]:
-    """The arrays that the model has for a table."""
+def _with_saved_slots(table: SourceTable, place: Place, origin: Origin) -> SourceTable:
+    """The table with just the slots that the model has for it."""
     row, saved = (table.spec.dim,), {}
     for slot, key in place.slots.items():
         if key:
@@ -130,7 +132,7 @@ def _readers(table: SourceTable, place: Place, origin: Origin) -> dict[str, RowR
         else:  # It lies in a SparseCore stack.
             saved[slot] = SavedSlot(slot, RowType(np.dtype(np.float32), row))
     slots = slots_to_write(table, saved, place.optimizer, first_sum=0.1)
-    return {PARAMETERS: table.readers[PARAMETERS], **slots}
+    return table.with_readers({PARAMETERS: table.readers[PARAMETERS], **slots})
 
 
 def _array(reader: RowReader, shard: int) -> Array:
@@ -167,10 +169,7 @@ def _check_no_stack_is_mirrored(origin: Origin, carried: Mapping[str, Array]) ->
 
 
 def _put_stacks(
-    model: _Model,
-    group: str,
-    readers: Mapping[str, Mapping[str, RowReader]],
-    arrays: dict[str, Array],
+    model: _Model, group: str, tables: Mapping[str, SourceTable], arrays: dict[str, Array]
 ) -> None:
     """Make the stacks a layer's variables. Its counter stays the last, however many they are."""
     saved = model.origin.arrays
@@ -180,7 +179,7 @@ def _put_stacks(
     stacks = [
         rows
         for stack in model.layers[group].stacks
-        for rows in stack_arrays(stack, model.specs, readers, model.layout)
+        for rows in stacked_rows(stack, tables, model.layout)
     ]
     for number, rows in enumerate(stacks):
         arrays[f"{group}/{number}"] = _array(rows, old[min(number, count - 1)].shard)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log
+from embtool.formats.checkpoints.keras_optimizers import slots_of
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint
 from embtool.formats.checkpoints.orbax.optimizers import for_trainer, read_optimizer
 from embtool.formats.checkpoints.orbax.spec import (
@@ -21,7 +22,7 @@ from embtool.formats.checkpoints.orbax.stacks import (
     saving_devices,
     shapes_of,
 )
-from embtool.formats.checkpoints.tables_file import TablesFile, slots_of
+from embtool.formats.checkpoints.tables_file import TablesFile
 from embtool.layout.layout import DIV, SPARSECORE, Layout
 from embtool.layout.stacking import rotated_stack
 from embtool.layout.target import SourceLayout

@@ -8,7 +8,7 @@ from dataclasses import replace
 from embtool.containers.text import parse_json
 from embtool.engine.source import SourceTable
 from embtool.errors import BadInput, listed, log, unknown
-from embtool.formats.arrays.tables import check_slot_shape
+from embtool.formats.arrays.tables import check_slot_shape, may_be_table
 from embtool.formats.checkpoints.keras_optimizers import Variable, match_optimizer
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf
 from embtool.formats.checkpoints.orbax.optax import NEGATED, flattened, optax_slots
@@ -17,7 +17,6 @@ from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
 from embtool.formats.checkpoints.trainers import with_momentum_buffer
 from embtool.formats.interface import Hints
 from embtool.rows.readers import RowReader
-from embtool.tables.bounds import MAX_DIM
 from embtool.tables.dtypes import is_float
 from embtool.tables.table import PARAMETERS, Optimizer
 
@@ -41,7 +40,7 @@ def plain_tables(
     matrices = {
         leaf: array
         for leaf, array in arrays.items()
-        if len(array.shape) == 2 and array.shape[1] <= MAX_DIM
+        if array.dtype and may_be_table(array.shape, array.dtype)
     }
     names = {leaf: leaf.name for leaf in matrices}
     if len({*names.values(), *reserved}) < len(names) + len(reserved):

@@ -39,6 +39,7 @@ from embtool.formats.checkpoints.stack_transfers import pad_on_disk, stack_trans
 from embtool.formats.checkpoints.stacked_rows import into_slices, widened
 from embtool.formats.checkpoints.tpu_slots import (
     check_stackable,
+    padded_row,
     padding_for,
     without_zero_accumulators,
 )
@@ -154,7 +155,7 @@ class CheckpointWriter(Sink):
         for array, row in first.spec.arrays.items():
             keys = first.slot_keys.get(array)
             leaf = array_leaf(node, keys, prefix)
-            wide = RowType(row.dtype, (padded.width,) if row.shape else ())
+            wide = padded_row(row, padded)
             grid = self._add_array(leaf, *_shapes(padded, wide, layout, origin.leading_axis), wide)
             for item in members:
                 own = next(

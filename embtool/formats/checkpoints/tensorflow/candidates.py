@@ -8,15 +8,13 @@ from operator import attrgetter
 
 from embtool.containers.text import read_json
 from embtool.errors import BadInput, listed, unknown
-from embtool.formats.arrays.tables import check_slot_shape
+from embtool.formats.arrays.tables import check_slot_shape, may_be_table
 from embtool.formats.checkpoints.tensorflow import names
 from embtool.formats.checkpoints.tensorflow.bundle import Variable, number_type
 from embtool.formats.checkpoints.tensorflow.names import OPTIMIZER_SLOT, V1, V2, VALUE
 from embtool.formats.checkpoints.tensorflow.optimizer_slots import OptimizerSlots
 from embtool.layout.layout import DIV, MOD
 from embtool.storage.interface import Location
-from embtool.tables.bounds import MAX_DIM
-from embtool.tables.dtypes import is_float
 from embtool.tables.table import PARAMETERS, Optimizer
 
 # What layers call their tables. `parameters` is TPUEmbedding's word.
@@ -57,9 +55,8 @@ class Candidate:
 
 
 def is_matrix(variable: Variable) -> bool:
-    dtype, shape = number_type(variable.dtype), variable.shape
-    is_shaped = len(shape) == 2 and shape[0] > 0 and 0 < shape[1] <= MAX_DIM
-    return is_shaped and dtype is not None and is_float(dtype)
+    dtype = number_type(variable.dtype)
+    return dtype is not None and may_be_table(variable.shape, dtype)
 
 
 def find_candidates(variables: Mapping[str, Variable], marked: Collection[str]) -> list[Candidate]:

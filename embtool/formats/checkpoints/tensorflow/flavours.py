@@ -163,17 +163,15 @@ def warn_of_slots(table: Table, is_inherited: bool) -> None:
         )
 
 
-def warn_of_strangers(source: Source) -> None:
+def warn_of_new_tables(source: Source) -> None:
     """A table from elsewhere may have been meant for the place of one that is not written."""
     origins = [Origin.of(spec) for spec in source.specs.values()]
-    strangers = [
-        name for name, origin in zip(source.tables, origins, strict=True) if not origin.keys
-    ]
+    new = [name for name, origin in zip(source.tables, origins, strict=True) if not origin.keys]
     written = {origin.name for origin in origins}
     absent = [name for name in _saved_origins(source) if name not in written]
-    if strangers and absent:
+    if new and absent:
         log.warning(
-            f"the checkpoint came with {listed(absent)}, and gets {listed(strangers)} under new "
+            f"the checkpoint came with {listed(absent)}, and gets {listed(new)} under new "
             "keys. For a table to take another's place, give it that name with --rename"
         )
 

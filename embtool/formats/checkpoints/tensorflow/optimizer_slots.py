@@ -97,7 +97,7 @@ def _with_lists(
 ) -> Iterator[OptimizerSlots]:
     def items(number: int) -> list[int]:
         children = _children(nodes[number])
-        return [children[name] for name in sorted(filter(str.isdecimal, children), key=_numeric)]
+        return [children[name] for name in sorted(filter(str.isdecimal, children), key=int)]
 
     called_so = {_children(node).get("optimizer") for node in nodes}
     for number, node in enumerate(nodes):
@@ -123,7 +123,3 @@ def _with_lists(
         ruled = match.slots or [weight.key for weight in weights if is_listed]
         rules = dict.fromkeys(ruled, match.optimizer) if match.optimizer else {}
         yield OptimizerSlots(match.slots, rules, match.counter)
-
-
-def _numeric(digits: str) -> tuple[int, str]:
-    return len(digits), digits

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed, log
+from embtool.formats.arrays.tables import no_table
 from embtool.formats.checkpoints.hashed.names import VALUES, HashTable
 from embtool.formats.checkpoints.tensorflow import graph, names, stacks
 from embtool.formats.checkpoints.tensorflow.bundle import Bundle
@@ -58,8 +59,7 @@ def read(path: Location, hints: Hints) -> Source:
         hashed = [replace(hashed[0], name=found[0].name)]
     found = [item for item in found if item.key not in joined]
     if not found and not hashed:
-        held = listed(f"{key} {list(item.shape)}" for key, item in bundle.variables.items())
-        raise BadInput(f"{path} holds no table, which is a 2-D array of floats. It holds: {held}.")
+        raise no_table(path, {key: list(item.shape) for key, item in bundle.variables.items()})
     chosen = [item for item in found if (item.name in wanted if wanted else item.implied)]
     for item in chosen:
         _warn_if_hash_table(item, bundle)
@@ -300,6 +300,7 @@ def _table(
                 reader.row_type,
                 lambda shard: (shard * 0, order.rows_before(shard)),
                 [reader].__getitem__,
+                costs=reader.costs,
             )
             for array, reader in readers.items()
         }

@@ -45,7 +45,7 @@ from embtool.formats.checkpoints.tensorflow.prefixes import (
     split_number,
 )
 from embtool.formats.checkpoints.tpu_slots import (
-    check_stackable,
+    stack_arrays,
     without_zero_accumulators,
 )
 from embtool.formats.checkpoints.trainers import warn_of_foreign_extras
@@ -94,17 +94,17 @@ class Writer(Sink):
         self._layout = destination.layout
         given, source = source, flavours.with_inherited_origins(source)
         old = given.specs
-        heirs = {name for name, spec in source.specs.items() if spec.origin != old[name].origin}
-        self._heirs = heirs
+        replacing = {name for name, spec in source.specs.items() if spec.origin != old[name].origin}
+        self._replacing = replacing  # The tables from elsewhere that take a saved one's keys.
         self._source = source.with_tables(
-            for_tensorflow(table, flavours.flavour_of(table.spec, self._layout), name in heirs)
+            for_tensorflow(table, flavours.flavour_of(table.spec, self._layout), name in replacing)
             for name, table in with_hash_tables_apart(source).tables.items()
         )
         for name, spec in self._source.specs.items():
             if name in given.tables:
-                flavours.warn_of_slots(spec, name in heirs)
+                flavours.warn_of_slots(spec, name in replacing)
         flavours.warn_of_unpicked(source)
-        flavours.warn_of_strangers(source)
+        flavours.warn_of_new_tables(source)
         warn_of_foreign_extras(source, FORMAT_NAME)
         self._extras = source.extras_of(FORMAT_NAME)
         steps = [spec.step for spec in source.specs.values()]
@@ -163,7 +163,7 @@ class Writer(Sink):
     def _add_table(self, table: SourceTable, placement: Placement) -> None:
         spec = table.spec
         if not Origin.of(spec).under_optimizer:  # An optimizer object has its own epsilon.
-            table = without_zero_accumulators(table, is_new=spec.name in self._heirs)
+            table = without_zero_accumulators(table, is_new=spec.name in self._replacing)
         counts = [placement.shard_rows(shard) for shard in range(placement.shards)]
         # Even one shard is a slice, unless it came whole: that marks the matrix as a table.
         sliced = placement.shards > 1 or Origin.of(spec).sliced
@@ -177,11 +177,11 @@ class Writer(Sink):
     def _add_stack(self, stack: Stack, is_like: bool) -> list[protos.TableLayout]:
         layout = self._layout
         members = [
-            without_zero_accumulators(self._source.tables[name], is_new=name in self._heirs)
+            without_zero_accumulators(self._source.tables[name], is_new=name in self._replacing)
             for name in stack.tables
         ]
         first, per_chip = members[0].spec, stacks.cores_per_chip(layout)
-        _check_alike(stack, members)
+        _check_one_layer(stack, members)
         if stack.tables == (stack.name,):
             stack = replace(stack, name=flavours.member_name(first))
         if is_like:
@@ -189,9 +189,9 @@ class Writer(Sink):
         else:
             padded = pad_stack(stack, self._source.specs, layout.shards)
         chips = layout.shards // per_chip
+        row_types = stack_arrays(stack, self._source.specs, padded)
         for array, key in flavours.object_keys(first, stack.name).items():
-            own = first.arrays[array]
-            row_type = RowType(own.dtype, (padded.width,) if own.shape else ())
+            row_type = row_types[array]
             put = self._add_variable(key, row_type, [padded.rows // chips] * chips, sliced=True)
             for table in members:
                 placement, files = layout.placement(table.spec), self._files_for(chips)
@@ -248,10 +248,7 @@ class Writer(Sink):
             parts = tuple(map(self._place, item.variable.slices))
             self._variables[key] = replace(item.variable, slices=parts)
             for blob, part in zip(item.blobs, parts, strict=True):
-                if part.checksum is None:
-                    self.transfers.append(self._copy_with_checksum(key, blob, part))
-                else:
-                    self.transfers.append(self._copy(blob, part))
+                self.transfers.append(self._copy(key, blob, part))
 
     def _carried(self, destination: Destination) -> list[Carried]:
         """The other variables, with the step counters at the tables' step."""
@@ -275,18 +272,17 @@ class Writer(Sink):
                 log.warning(f"the checkpoint has no step counter to hold step {step:,}")
         return list(carried.values())
 
-    def _copy(self, blob: RowReader, part: Slice) -> Transfer:
-        def write(block: Block, values: list[np.ndarray]) -> None:
-            self._files[0].write(part.offset + block.start, raw_bytes(values[0]))
-
-        return Transfer([blob], write, Placement(blob.rows), files=1, path=self._path)
-
-    def _copy_with_checksum(self, key: str, blob: RowReader, part: Slice) -> Transfer:
+    def _copy(self, key: str, blob: RowReader, part: Slice) -> Transfer:
+        """A carried slice keeps its checksum. One with new values gets it as it is written."""
         writer = _SliceWriter(self._files, part, ScatteredChecksum(part.size))
-        self._slices.setdefault(key, []).append(writer)
+        if part.checksum is None:
+            self._slices.setdefault(key, []).append(writer)
 
         def write(block: Block, values: list[np.ndarray]) -> None:
-            writer.write(block.start, raw_bytes(values[0]))
+            if part.checksum is None:
+                writer.write(block.start, raw_bytes(values[0]))
+            else:
+                self._files[part.file].write(part.offset + block.start, raw_bytes(values[0]))
 
         return Transfer([blob], write, Placement(blob.rows), files=1, path=self._path)
 
@@ -320,18 +316,12 @@ def _abridged(variable: Variable) -> Variable:
     return replace(variable, slices=(first, last))
 
 
-def _check_alike(stack: Stack, members: Sequence[SourceTable]) -> None:
-    def kind(table: SourceTable) -> object:
-        arrays = {name: (row.dtype, len(row.shape)) for name, row in table.spec.arrays.items()}
-        return flavours.owner_of(table.spec), arrays
-
-    for table in members:
-        check_stackable(table.spec)
-        if kind(table) != kind(members[0]):
-            raise BadInput(
-                f"stack {stack.name!r}: {members[0].spec.name!r} and {table.spec.name!r} differ in "
-                "their slots, dtype or layer, so they cannot share it. Pass --stack auto or none."
-            )
+def _check_one_layer(stack: Stack, members: Sequence[SourceTable]) -> None:
+    if len({flavours.owner_of(table.spec) for table in members}) > 1:
+        raise BadInput(
+            f"stack {stack.name!r}: {listed(stack.tables)} belong to different layers, so they "
+            "cannot share it. Pass --stack auto or --stack none."
+        )
 
 
 def _staging(destination: Destination, extras: Extras | None, step: int) -> _Staging:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.engine.source import Source, SourceTable, by_name
-from embtool.errors import BadInput, listed, log
+from embtool.errors import listed, log
+from embtool.formats.arrays.tables import no_table
 from embtool.formats.checkpoints.places import SlotKeys, table_origin, with_named_slots
 from embtool.formats.checkpoints.torch import collision, optimizers, plain
 from embtool.formats.checkpoints.torch.origin import Origin, Place, pack
@@ -111,10 +112,7 @@ class _Model:
                 named = [self._matrix(key, stem, wanted) for key in keys]
                 found.append(max(named, key=lambda item: (item.name in wanted, item.implied)))
         if not found:
-            held = listed(f"{key} {it}" for key, it in self.tensors.items()) or "no tensor"
-            raise BadInput(
-                f"{self._name} holds no table, which is a 2-D tensor of floats. It holds: {held}."
-            )
+            raise no_table(self._name, self.tensors)
         counts = Counter(item.name for item in found)
         found = [it if counts[it.name] == 1 else replace(it, name=it.key) for it in found]
         if any(item.implied for item in found):

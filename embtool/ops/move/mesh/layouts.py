@@ -1,16 +1,13 @@
-"""The layout that tables get on a mesh, and the arrays of each stack there."""
+"""The layout that tables get on a mesh."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from embtool.engine.source import Source
 from embtool.errors import BadInput
-from embtool.layout.layout import SPARSECORE, Layout, Stack
-from embtool.layout.stacking import PaddedStack
+from embtool.layout.layout import SPARSECORE, Layout
 from embtool.layout.target import Target, adopt_stacks, resolve_layout
 from embtool.layout.topology import GENERATIONS, parse_topology
-from embtool.tables.table import RowType, Table
 
 if TYPE_CHECKING:
     import jax
@@ -60,23 +57,3 @@ def _shard_count(mesh: "jax.sharding.Mesh", own: Layout, target: Target, name: s
             f"Pass target=Target(shards=...) with a multiple of {mesh.size}."
         )
     return shards
-
-
-def stack_arrays(
-    stack: Stack, tables: Mapping[str, Table], padded: PaddedStack
-) -> dict[str, RowType]:
-    """Give the padded row type of each array of a stack. Its tables must all have the same."""
-    first, *others = (
-        {
-            array: RowType(row.dtype, (padded.width,) if row.shape else ())
-            for array, row in tables[name].arrays.items()
-        }
-        for name in stack.tables
-    )
-    for name, arrays in zip(stack.tables[1:], others, strict=True):
-        if arrays != first:
-            raise BadInput(
-                f"stack {stack.name!r}: tables {stack.tables[0]!r} and {name!r} differ in slots or "
-                "dtype, so they cannot share arrays. Pass Target(stack='auto') or 'none'."
-            )
-    return first

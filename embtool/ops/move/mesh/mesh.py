@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-import xxhash
-
 from embtool.engine.run import DEFAULT_RUN, Run
-from embtool.engine.source import Keys, Source, SourceTable, by_name
+from embtool.engine.source import Source, SourceTable, by_name
 from embtool.errors import BadInput, listed
+from embtool.formats.checkpoints.tpu_slots import stack_arrays
 from embtool.layout.layout import Layout
 from embtool.layout.stacking import pad_stack
 from embtool.layout.target import KEEP_LAYOUT, adopt_stacks
 from embtool.ops.move.add_tables import MovedTables, layout_summary
-from embtool.ops.move.mesh.layouts import layout_on, stack_arrays
+from embtool.ops.move.mesh.layouts import layout_on
 from embtool.ops.move.relayout import at_batch_size
+from embtool.ops.read.matching import hash_of_keys
 from embtool.ops.settings import check_table_ids, with_table_settings
 from embtool.ops.shorthands import PickLike, TargetLike, as_pick, as_target
 from embtool.ops.sources import ALL, open_source, set_to_change
@@ -72,16 +71,8 @@ def to_mesh(
         raise BadInput(f"{opened.name}: two stacks have one name. Rename a table with Pick.")
     arrays = {stack.name: place_stack(stack, opened, layout, mesh, run) for stack in stacks}
     tables = at_batch_size(opened, layout.batch_size).specs
-    hashes = {name: _hash_of(table.keys) for name, table in opened.tables.items() if table.keys}
+    hashes = {name: hash_of_keys(table.keys) for name, table in opened.tables.items() if table.keys}
     return MeshTables(arrays, layout, tables, hashes)
-
-
-def _hash_of(keys: Keys) -> str:
-    text, lengths = xxhash.xxh3_64(), xxhash.xxh3_64()
-    for batch in keys():
-        text.update("".join(batch).encode(errors="surrogatepass"))
-        lengths.update(np.fromiter(map(len, batch), "<i8").tobytes())
-    return text.hexdigest() + lengths.hexdigest()
 
 
 def from_mesh(
@@ -137,7 +128,7 @@ def _fitted_to_set(
                 "Commit to a new set."
             )
         keys = draft.table(name).keys if name in specs and name in key_hashes else None
-        if keys and _hash_of(keys) != key_hashes[name]:
+        if keys and hash_of_keys(keys) != key_hashes[name]:
             raise BadInput(
                 f"{draft.root}: table {name!r} has other keys than the rows on the mesh, as after "
                 "a remap. Commit to a new set, or roll this one back."

@@ -15,15 +15,14 @@ from embtool.engine.run import Run
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput
 from embtool.formats.checkpoints.tpu_slots import (
-    check_stackable,
     padding_for,
+    stack_arrays,
     without_zero_accumulators,
 )
 from embtool.layout.layout import Layout, Stack
 from embtool.layout.placement import Block
 from embtool.layout.stacking import PaddedStack, pad_stack
 from embtool.ops.move.mesh.device_rows import Form, putter, trainers_format
-from embtool.ops.move.mesh.layouts import stack_arrays
 from embtool.ops.settings import initial_slots
 from embtool.tables.bounds import INT32_MAX
 from embtool.tables.ids import spans
@@ -38,8 +37,6 @@ def place_stack(
 ) -> dict[str, jax.Array]:
     padded = pad_stack(stack, source.specs, layout.shards)
     tables = [without_zero_accumulators(source.tables[name]) for name in stack.tables]
-    for table in tables:
-        check_stackable(table.spec)
     if padded.rows // mesh.size > INT32_MAX:
         raise BadInput(f"stack {stack.name!r} has more rows a device than JAX can index.")
     placed = {}
