@@ -69,6 +69,15 @@ def as_mask(flags: pa.Array) -> np.ndarray:
     return flags.to_numpy(zero_copy_only=False)
 
 
+def bytes_of(texts: pa.Array) -> memoryview:
+    """The bytes of these strings, without those of an array that they are a slice of."""
+    _, edges, data = texts.buffers()
+    if not len(texts) or data is None:
+        return memoryview(b"")
+    start, stop = np.frombuffer(edges, np.int32, len(texts) + 1, 4 * texts.offset)[[0, -1]]
+    return memoryview(data).cast("B")[start:stop]
+
+
 @dataclass
 class DecimalMark:
     """One file's decimal mark. It must keep to one, or `1.234` would be a guess.
@@ -207,12 +216,18 @@ class Cells:
                 raise self.error(bad[0], cause)
             return replace(self, values=self.values.storage).floats()
         if self._is_text:
-            return replace(self, values=pc.utf8_trim_whitespace(self.values))._floats_of_text()
+            return self._trimmed()._floats_of_text()
         return self._numbers()
 
     @property
     def _is_text(self) -> bool:
         return self.mark is not None and self.values.type == pa.string()
+
+    def _trimmed(self) -> "Cells":
+        # As signed numbers, the bytes beyond ASCII are below a space too.
+        if np.frombuffer(bytes_of(self.values), np.int8).min(initial=127) > ord(" "):
+            return self
+        return replace(self, values=pc.utf8_trim_whitespace(self.values))
 
     def _first(self, flags: pa.Array) -> int:
         return pc.index(flags, True).as_py()
@@ -250,10 +265,11 @@ class Cells:
     def _floats_of_text(self) -> np.ndarray:
         assert self.mark is not None
         texts = self.values
-        held = bytes(texts.buffers()[2] or b"")
-        for written, meant in ((",", "."), ("−", "-")):
-            if written.encode() in held:
-                texts = pc.replace_substring(texts, written, meant)
+        held = bytes_of(texts).tobytes()
+        if b"," in held:
+            texts = pc.replace_substring(texts, ",", ".")
+        if not held.isascii():
+            texts = pc.replace_substring(texts, "−", "-")
         try:
             numbers = texts.cast(pa.float64()).to_numpy()
         except pa.ArrowInvalid:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from embtool.containers.cells import DecimalMark, as_mask
+from embtool.containers.cells import DecimalMark, as_mask, bytes_of
 from embtool.containers.columns import type_of_cells
 from embtool.containers.detect import Container
 from embtool.containers.dialect import (
@@ -23,15 +23,19 @@ from embtool.containers.dialect import (
     has_quoting,
     wrong_width,
 )
-from embtool.containers.records import Batch, Records, by_position
+from embtool.containers.records import BYTES_AHEAD, Batch, Records, by_position
 from embtool.containers.spelling import has_decimal_comma, is_number
 from embtool.containers.text import TextBlock
+from embtool.engine.plan import worker_count
 from embtool.errors import BadInput, log
+from embtool.storage.threads import map_ahead
 from embtool.tables.bounds import MAX_LINE_LENGTH
 
 _SAMPLE_LENGTH = 1 << 19  # Characters. Of very long lines, a few are enough.
 _LEAST_SAMPLE_LINES = 3
 _LENGTH_A_COLUMN = 1 << 10
+_LOG_LENGTH_FACTOR = 96  # A log's columns are converted one by one, so each costs far more.
+_MOST_LOG_LENGTH = 4 << 20
 _MOST_ARROW_COLUMNS = 1 << 13  # Arrow's parser takes some kilobytes for each.
 _UNIT_SEPARATOR = "\x1f"  # Arrow splits at one character, so this stands in for longer ones.
 
@@ -44,7 +48,10 @@ class Lines(NamedTuple):
 
     @classmethod
     def of(cls, block: TextBlock) -> "Lines":
-        texts = pc.split_pattern(pa.array([block.text]), "\n").flatten()[:-1]
+        data, edges = block.utf8, np.append(0, block.line_ends).astype(np.int32)
+        buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
+        ended = pa.Array.from_buffers(pa.binary(), len(edges) - 1, buffers)
+        texts = pc.binary_replace_slice(ended, -1, len(data), b"").view(pa.string())
         return cls(texts, np.arange(len(texts)) + block.line)
 
     def without(self, unwanted: np.ndarray) -> "Lines":
@@ -94,35 +101,46 @@ class DelimitedRecords(Records):
             log.warning(warning)
         cells = itertools.chain.from_iterable(self.sample)
         mark = DecimalMark(separator == ";" or any(map(has_decimal_comma, cells)))
-        for rows in self._rows():
-            rows = self._without_header_copies(self._without_blanks(rows))
-            if len(rows.numbers):
-                data = by_position(self._columns(rows, wanted), wanted)
-                yield Batch(data, self.name, "line", rows.numbers, mark)
+
+        def parse(rows: Lines) -> Batch:
+            data = by_position(self._columns(rows, wanted), wanted)
+            return Batch(data, self.name, "line", rows.numbers, mark)
+
+        kept = (self._without_header_copies(self._without_blanks(rows)) for rows in self._rows())
+        filled = (rows for rows in kept if len(rows.numbers))
+        merged = _merged(filled, self._least_length())
+        yield from map_ahead(
+            parse, merged, worker_count(), lambda rows: rows.texts.nbytes / BYTES_AHEAD
+        )
 
     def _rows(self) -> Iterator[Lines]:
         """The rows below the header. What ends a block may go on in the next, so it waits."""
         rest = ""
-        line = self._dialect.first_line
-        # Each column of a batch has a fixed cost, which needs enough rows to be spread over.
-        least = _LENGTH_A_COLUMN * min(len(self.names), _MOST_ARROW_COLUMNS)
-        for block in _merged(_from_line(self._blocks, line), least):
-            text = rest + block.text
+        for block in _from_line(self._blocks, self._dialect.first_line):
+            if rest:
+                block = TextBlock(block.line - rest.count("\n"), rest + block.text)
+            text = block.text
             if '"' in text and has_quoting(self._dialect.separator):
-                rows, rest = self._quoted_rows(TextBlock(line, text))
+                rows, rest = self._quoted_rows(block)
             else:
-                rows, rest = Lines.of(TextBlock(line, text)), ""
-            if not rest:  # Blank lines count only if a row follows them.
+                rows, rest = Lines.of(block), ""
+            if not rest and text[-2:] in ("\n", "\n\n"):  # Blank lines wait for a row.
                 filled = text.rstrip("\n")
                 rest = text[len(filled) + 1 :] if filled else text
                 count = len(rows.numbers) - len(rest)
                 rows = Lines(rows.texts[:count], rows.numbers[:count])
             yield rows
-            line += text.count("\n") - rest.count("\n")
             if len(rest) > MAX_LINE_LENGTH and rest.strip():
                 break
         if rest.strip():
-            raise self._stray_quote(line)
+            raise self._stray_quote(block.line + text.count("\n") - rest.count("\n"))
+
+    def _least_length(self) -> int:
+        """Each column of a batch has a fixed cost, which needs enough rows to be spread over."""
+        least = _LENGTH_A_COLUMN * min(len(self.names), _MOST_ARROW_COLUMNS)
+        if self._sparse:
+            return max(least, min(least * _LOG_LENGTH_FACTOR, _MOST_LOG_LENGTH))
+        return least
 
     def _quoted_rows(self, block: TextBlock) -> tuple[Lines, str]:
         """The whole rows of a block, and the text from the first quote that is not closed well.
@@ -199,12 +217,15 @@ def _from_line(blocks: Iterable[TextBlock], first: int) -> Iterator[TextBlock]:
             yield TextBlock(first, text)
 
 
-def _merged(blocks: Iterator[TextBlock], least: int) -> Iterator[TextBlock]:
-    """Blocks of at least so many characters, but for the last."""
-    for line, text in blocks:
-        while len(text) < least and (more := next(blocks, None)):
-            text += more.text
-        yield TextBlock(line, text)
+def _merged(runs: Iterator[Lines], least: int) -> Iterator[Lines]:
+    """Runs of at least so many bytes, but for the last."""
+    for first in runs:
+        some, size = [first], first.texts.nbytes
+        while size < least and (more := next(runs, None)):
+            some.append(more)
+            size += more.texts.nbytes
+        texts, numbers = zip(*some, strict=True)
+        yield first if len(some) == 1 else Lines(pa.concat_arrays(texts), np.concatenate(numbers))
 
 
 def _parse(
@@ -223,9 +244,9 @@ def _parse(
         misfits[row.number - 1] = row.actual_columns
         return "skip"
 
-    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), "\n")[0].as_buffer()
-    # Arrow drops one byte-order mark, which must not be that of a key.
-    data = b"".join((codecs.BOM_UTF8, joined, b"\n"))
+    data = bytes_of(pc.binary_join_element_wise(rows, "", "\n"))
+    if data[:3] == codecs.BOM_UTF8:  # Arrow drops one byte-order mark, but this is a key's.
+        data = memoryview(codecs.BOM_UTF8 + data)
     names = [str(position) for position in included]
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),

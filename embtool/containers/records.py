@@ -11,6 +11,9 @@ from embtool.containers.cells import Cells, DecimalMark
 from embtool.containers.columns import ColumnType
 from embtool.containers.options import RecordOptions
 from embtool.containers.spelling import position_of
+from embtool.units import MIB
+
+BYTES_AHEAD = 8 * MIB  # Threads that work ahead of a reader get no more once they hold this much.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class Batch:
 
     def __getitem__(self, position: int) -> pa.Array:
         return self.data.column(str(position))
+
+    @property
+    def share_ahead(self) -> float:
+        """Its `share` for `map_ahead`, where threads convert the numbers of several batches.
+
+        Until a file's decimal mark is settled, a batch depends on those before it, so it takes all.
+        """
+        if self.mark is None or self.mark.mark is None:
+            return 1
+        return self.data.get_total_buffer_size() / BYTES_AHEAD
 
     def where(self, record: int) -> str:
         """The place of one of its records, for a message."""

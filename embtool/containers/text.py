@@ -1,12 +1,15 @@
 """Bytes as text, as lines and as a JSON document. All text that embtool reads is decoded here."""
 
 import codecs
+import functools
 import io
 import itertools
 import json
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from dataclasses import dataclass
+from typing import cast
 
+import numpy as np
 import webencodings
 
 from embtool.containers.options import NO_OPTIONS, RecordOptions
@@ -25,7 +28,8 @@ _NUL_ADVICE = "It holds a NUL. Is it damaged, or does it need an --encoding such
 _BLOCK_BYTES = MIB
 
 
-class TextBlock(NamedTuple):
+@dataclass(frozen=True)
+class TextBlock:
     """Whole lines, each ending in a newline. `line` is the number of the first."""
 
     line: int
@@ -34,6 +38,15 @@ class TextBlock(NamedTuple):
     def lines(self) -> list[str]:
         """The lines without their newlines. Unlike `str.splitlines`, only a newline ends one."""
         return self.text.split("\n")[:-1]
+
+    @functools.cached_property
+    def utf8(self) -> bytes:
+        return self.text.encode(errors="surrogatepass")
+
+    @functools.cached_property
+    def line_ends(self) -> np.ndarray:
+        """The offset in `utf8` behind each newline. This takes less time than `str.count`."""
+        return np.flatnonzero(np.frombuffer(self.utf8, np.uint8) == ord("\n")) + 1
 
 
 def _decoder(encoding: str, errors: str) -> io.IncrementalNewlineDecoder:
@@ -72,10 +85,11 @@ def text_blocks(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[
             )
         if at_end and text and not text.endswith("\n"):
             text += "\n"
-        whole, newline, rest = text.rpartition("\n")
-        if newline:
-            yield TextBlock(line, whole + newline)
-            line += whole.count("\n") + 1
+        end = text.rfind("\n") + 1
+        whole, rest = text[:end], text[end:]
+        if whole:
+            yield (block := TextBlock(line, whole))
+            line += len(block.line_ends)
 
 
 def _not_text(name: str, line: int, options: RecordOptions, advice: str) -> BadInput:

@@ -23,11 +23,13 @@ from embtool.containers.dialect import Expected
 from embtool.containers.held_batches import HeldBatches
 from embtool.containers.records import Batch, Records
 from embtool.containers.spelling import column_name, is_integer
+from embtool.engine.plan import worker_count
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.gradients.bags import Bags
 from embtool.gradients.keys import MatchedKeys, Vocabularies, each_once
 from embtool.gradients.steps import GradientTargets, Sparse, Step, checked_gradients
 from embtool.rows.sorting.key_lists import KeyList
+from embtool.storage.threads import map_ahead
 from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import PARAMETERS, Table
 
@@ -173,12 +175,18 @@ def _with_fields(records: Records, *, by_key: bool) -> _Batches:
 
 
 def _pieces(batches: _Batches, targets: GradientTargets, matches: _Matches) -> Iterator[_Piece]:
-    for batch, fields in batches:
-        steps = fields.steps(batch)
-        tables = [
+    def convert(item: tuple[Batch, _Fields]) -> tuple[np.ndarray, list[_TableRecords]]:
+        batch, fields = item
+        return fields.steps(batch), [
             _TableRecords(batch, chosen, fields, table, matches(table.name))
             for table, chosen in fields.tables(batch, targets)
         ]
+
+    def share(item: tuple[Batch, _Fields]) -> float:
+        batch, fields = item
+        return 1 if fields.by_key else batch.share_ahead  # Matched keys are taken in order.
+
+    for steps, tables in map_ahead(convert, batches, worker_count(), share):
         for start, stop in spans(starts_of_runs(steps)):
             for table in tables:
                 yield from table.pieces(start, stop, int(steps[start]), targets)
@@ -189,7 +197,7 @@ class _Fields:
 
     def __init__(self, records: Records, by_key: bool) -> None:
         columns, where = Columns(records), records.name
-        self.records, self.count = records, len(records.names)
+        self.records, self.count, self.by_key = records, len(records.names), by_key
         self.step = columns.named(("step",), "steps")
         self.table = columns.named(("table",), "table names")
         self.weights = columns.named(WEIGHT_NAMES, "weights")
@@ -220,7 +228,8 @@ class _Fields:
         steps = np.full(len(batch), _NO_STEP)
         if self.step is not None:
             given = as_mask(batch[self.step].is_valid())
-            steps[given] = batch.take(given).cells(self.step, "step").integers()
+            stepped = batch if given.all() else batch.take(given)
+            steps[given] = stepped.cells(self.step, "step").integers()
         return steps
 
     def tables(self, batch: Batch, targets: GradientTargets) -> list[tuple[Table, np.ndarray]]:

@@ -1,7 +1,8 @@
-"""Hiding a store's latency behind threads."""
+"""Threads that hide a store's latency, or work ahead of whoever reads a stream."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from embtool.storage.interface import Costs
@@ -19,3 +20,31 @@ def concurrently(costs: Costs, call: Callable[[T], R], items: Iterable[T]) -> li
         return [call(item) for item in items]
     with ThreadPoolExecutor(costs.concurrency, "embtool") as pool:
         return list(pool.map(call, items))
+
+
+def map_ahead(
+    call: Callable[[T], R], items: Iterable[T], threads: int, share: Callable[[T], float]
+) -> Generator[R, None, None]:
+    """Like `map`, but threads work on the next items meanwhile. Errors come in the same order.
+
+    share: how much of the memory for working ahead an item takes. At 1, no more are started.
+    """
+    started: deque[tuple[Future[R], float]] = deque()
+    items, failure = iter(items), None
+    with ThreadPoolExecutor(threads, "embtool") as pool:
+        while True:
+            try:
+                item = next(items)
+            except StopIteration:
+                break
+            except Exception as error:  # An earlier item may have an error of its own.
+                failure = error
+                break
+            taken = share(item)
+            started.append((pool.submit(call, item), taken))
+            while len(started) > threads or sum(part for _, part in started) >= 1:
+                yield started.popleft()[0].result()
+        while started:
+            yield started.popleft()[0].result()
+    if failure:
+        raise failure

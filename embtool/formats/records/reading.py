@@ -26,6 +26,7 @@ from embtool.containers.part_names import check_all_there, first_gap
 from embtool.containers.readers import joined
 from embtool.containers.records import Batch, Records
 from embtool.containers.spelling import column_name, is_whole, unguard
+from embtool.engine.plan import worker_count
 from embtool.engine.source import Keys, Source, SourceTable, by_name
 from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.arrays.details import with_details
@@ -34,6 +35,7 @@ from embtool.formats.records.decoding import Decoded, check_dim
 from embtool.formats.records.encoding import DETAILS, ID, KEY, VALUE_PREFIX
 from embtool.formats.records.vectors import BinaryVectors, TextVectors
 from embtool.rows.readers import LazyRows, RowReader
+from embtool.storage.threads import map_ahead
 from embtool.tables.dtypes import FLOATS, bits, dtype_named
 from embtool.tables.table import PARAMETERS, RowType, Table, table_from_json
 
@@ -239,8 +241,12 @@ class _Contents:
     def _decode(self) -> tuple[dict[str, RowReader], Keys | None]:
         decoded = Decoded(self._records.name, self._ids_advice)
         known = len(self._records.names)
-        for batch in self._records.batches(self._columns.positions):
-            arrays = {name: self._array(batch, name) for name in self._columns.arrays}
+
+        def convert(batch: Batch) -> tuple[Batch, dict[str, np.ndarray]]:
+            return batch, {name: self._array(batch, name) for name in self._columns.arrays}
+
+        batches = self._records.batches(self._columns.positions)
+        for batch, arrays in map_ahead(convert, batches, worker_count(), lambda b: b.share_ahead):
             decoded.add(batch, arrays, self._keys(batch, arrays[PARAMETERS]), self._ids(batch))
         if late := self._records.names[known:]:  # JSON's later lines may have more.
             log.warning(f"{self._records.name}: left out the columns {listed(late)}")

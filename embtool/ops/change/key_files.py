@@ -56,7 +56,8 @@ class VocabularyFile:
 
     def _keys(self, blocks: Iterable[TextBlock]) -> Iterator[Iterable[str]]:
         waiting, warned = 0, False  # Blank lines wait until a key follows them.
-        for line, text in blocks:
+        for block in blocks:
+            line, text = block.line, block.text
             keys = text.rstrip("\n").split("\n")
             if keys == [""]:
                 waiting += len(text)
