@@ -166,6 +166,27 @@ def test_per_shard_arrays_are_written(cli, shards):
     cli.fails("store t.emb out/host{shard}.npz --shards 2 --force", "host2.npz exists")
 
 
+@pytest.mark.parametrize("strategy", ["div", "mod"])
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz", "vec", "bin", "parquet"])
+def test_per_shard_records_read_back(cli, suffix, strategy):
+    pattern, values = f"part-{{shard}}.{suffix}", {"parameters": ARRAYS["parameters"]}
+    if suffix == "parquet":  # The others hold no slots.
+        values["ms"] = ARRAYS["ms"]
+    np.savez("w.npz", **values)
+    cli(f"store w.npz {pattern} --shards 11 --strategy {strategy}")
+    cli.fails(f"load back.emb {pattern}", "--source-layout")
+    cli.fails(f"load back.emb part-*.{suffix}", "both have the")
+    cli(f"load back.emb {pattern} --source-layout {strategy}")
+    assert_same_bits(arrays_of("back.emb"), values)
+
+
+@pytest.mark.parametrize(("label", "cause"), [("id", "need the ids 0 to 1"), ("key", "has keys")])
+def test_per_shard_records_that_name_their_own_rows_are_refused(cli, label, cause):
+    for shard in range(2):
+        Path(f"p{shard}.csv").write_text(f"{label},e0\n{shard},0.5\n{shard + 2},1.5\n")
+    cli.fails("load back.emb p{shard}.csv --source-layout div", "p0.csv", cause)
+
+
 def test_a_rotation_that_arrays_cannot_record_is_refused(cli):
     cli("create s.emb a:70:8 b:41:8 --topology v6e-4 --stack auto")
     cli.fails("store s.emb host{shard}.npz", "'b'", "rotated")

@@ -2,15 +2,17 @@
 
 import functools
 import glob
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from embtool.containers.arrays import StoredArray
-from embtool.containers.detect import Container
+from embtool.containers.arrays import StoredArray, array_in_file
+from embtool.containers.detect import Container, open_container
 from embtool.containers.kinds import Kind
+from embtool.containers.options import NO_OPTIONS, RecordOptions
 from embtool.engine.group import ALONE, Group
 from embtool.engine.plan import Plan, Transfer
 from embtool.engine.run import Run
@@ -18,6 +20,7 @@ from embtool.engine.shard_copies import ShardCopies
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, BrokenSource, listed, log
+from embtool.formats import records
 from embtool.formats.arrays.tables import source_from_arrays
 from embtool.formats.catalog import format_to_write, open_arrays
 from embtool.formats.interface import Destination, Format, Hints
@@ -28,6 +31,8 @@ from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows
 from embtool.storage.interface import Key, Location
 from embtool.storage.journal import Journal
+from embtool.storage.scratch import Scratch
+from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import PARAMETERS
 
 _PLACEHOLDER = re.compile(r"\{shard(?::0?([0-9])d?)?\}")
@@ -59,7 +64,7 @@ def _find(pattern: Location) -> list[Location]:
 
 
 def sharded_arrays(
-    pattern: Location, hint: SourceLayout | None
+    pattern: Location, hint: SourceLayout | None, options: RecordOptions = NO_OPTIONS
 ) -> tuple[dict[str, StoredArray], Layout, list[Location]]:
     """The files' arrays joined in id order, their layout, and the files."""
     paths = _find(pattern)
@@ -69,7 +74,8 @@ def sharded_arrays(
             "Pass --source-layout div, mod or a topology."
         )
     layout = hint.layout(len(paths), pattern)
-    shards = [_without_file_name(open_arrays(path), path) for path in paths]
+    scratch = functools.cache(Scratch)  # One for all, since there may be thousands of files.
+    shards = [_shard_arrays(path, options, scratch) for path in paths]
     for path, arrays in zip(paths, shards, strict=True):
         if arrays.keys() != shards[0].keys():
             raise BrokenSource(
@@ -83,10 +89,37 @@ def sharded_arrays(
     return joined, layout, paths
 
 
-def _without_file_name(
-    arrays: Mapping[str, StoredArray], path: Location
+def _shard_arrays(
+    path: Location, options: RecordOptions, scratch: Callable[[], Scratch]
 ) -> Mapping[str, StoredArray]:
+    with open_container(path, options) as container:
+        if any(container.kind in item.kinds for item in records.FORMATS):
+            return _decoded_arrays(container, scratch())
+    arrays = open_arrays(path)
     return {PARAMETERS: arrays[path.key.stem]} if list(arrays) == [path.key.stem] else arrays
+
+
+def _decoded_arrays(container: Container, scratch: Scratch) -> dict[str, StoredArray]:
+    """The arrays of a file with a record for each of one shard's rows, as copies in scratch."""
+    from embtool.formats.records.reading import read_table
+
+    source = read_table(container, NAME)
+    ((name, table),) = source.tables.items()
+    # word2vec and GloVe need keys, so they are written with the rows' numbers as such.
+    keys = itertools.chain.from_iterable(table.keys() if table.keys else ())
+    if any(key != str(number) for number, key in enumerate(keys)):
+        raise BadInput(
+            f"{container.name} has keys, which per-shard arrays cannot keep. To read the files "
+            "as parts of one table, put * in place of {shard}."
+        )
+    arrays = {}
+    for array, reader in table.readers.items():
+        start, row = scratch.size, reader.row_type
+        for chunk in reader.chunks():
+            scratch.append(raw_bytes(chunk))
+        key = array if source.unnamed else f"{name}/{array}"
+        arrays[key] = array_in_file(scratch, start, (reader.rows, *row.shape), row.dtype)
+    return arrays
 
 
 def _joined(
@@ -115,7 +148,7 @@ def _joined(
 
 def _read(container: Container, hints: Hints) -> Source:
     pattern = container.location
-    arrays, layout, paths = sharded_arrays(pattern, hints.layout)
+    arrays, layout, paths = sharded_arrays(pattern, hints.layout, container.options)
     stem = _PLACEHOLDER.sub("", pattern.key.stem).strip("-_. ") or "table"
     source = source_from_arrays(str(pattern), NAME, arrays, stem)
     for name, spec in source.specs.items():
