@@ -73,6 +73,11 @@ def damaged(file: object, cause: str) -> Damaged:
     return Damaged(Problem("damaged", f"{file} is damaged: {cause}", file=str(file)))
 
 
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error for a message of one line."""
+    return (str(error).splitlines() or [type(error).__name__])[0]
+
+
 def listed(names: Iterable[object], most: int = 8) -> str:
     """Join names for a message, cutting a long list short."""
     texts = [str(name) for name in names]

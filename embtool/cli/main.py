@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 from embtool.cli import interrupts
 from embtool.cli.cluster import supervisor
 from embtool.cli.output.progress import Progress, progress_bar
-from embtool.errors import BadInput, EmbtoolError, SystemFailure, log
+from embtool.errors import BadInput, EmbtoolError, SystemFailure, first_line, log
 
 if TYPE_CHECKING:
     from embtool.cli.app import Invocation
@@ -137,25 +137,19 @@ def explained(error: Exception) -> EmbtoolError:
         return BadInput(message) if error.errno in _BAD_PATH else SystemFailure(message)
     if isinstance(error, MemoryError):
         return SystemFailure("out of memory. Lower --memory.")
-    cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
+    cause = f"{type(error).__name__}: {first_line(error)}"
     return SystemFailure(f"a bug in embtool: {cause}. Set EMBTOOL_TRACEBACK=1 to see where.")
 
 
 def report_failure(code: int, message: str, as_json: bool) -> int:
-    from embtool.cli.output.replies import to_json
+    from embtool.cli.output.json_text import to_json
+    from embtool.cli.output.replies import print_to_stderr
 
-    _print_to_stderr(f"error: {message}")
+    print_to_stderr(f"error: {message}")
     if as_json:
         with contextlib.suppress(OSError):
             print(to_json({"error": {"code": code, "message": message}}), flush=True)
     return code
-
-
-def _print_to_stderr(message: str) -> None:
-    from embtool.cli.output.replies import escape_controls
-
-    with contextlib.suppress(OSError):  # Nobody reading stderr is no reason to stop the work.
-        print(escape_controls(f"embtool: {message}"), file=sys.stderr)
 
 
 class _WarningPrinter(logging.Handler):
@@ -164,9 +158,11 @@ class _WarningPrinter(logging.Handler):
         self.seen: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
+        from embtool.cli.output.replies import print_to_stderr
+
         if (message := record.getMessage()) not in self.seen:
             self.seen.append(message)
-            _print_to_stderr(f"warning: {message}")
+            print_to_stderr(f"warning: {message}")
 
 
 @contextlib.contextmanager

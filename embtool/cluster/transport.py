@@ -11,7 +11,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from embtool.cluster.roles import Cluster, split_address
-from embtool.errors import SystemFailure
+from embtool.errors import SystemFailure, first_line
 from embtool.units import KIB, MIB, ceil_div
 
 _AXIS = "processes"
@@ -39,7 +39,7 @@ def connect(cluster: Cluster) -> None:
             coordinator_bind_address=cluster.coordinator,
         )
     except (RuntimeError, ValueError) as error:
-        raise SystemFailure(f"cannot join the cluster: {_first_line(error)}") from None
+        raise SystemFailure(f"cannot join the cluster: {first_line(error)}") from None
     if cluster.coordinator:
         _bind_collectives(cluster.coordinator)
 
@@ -67,10 +67,6 @@ def _bind_collectives(coordinator: str) -> None:
 
 def disconnect() -> None:
     jax.distributed.shutdown()
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0]
 
 
 @contextlib.contextmanager

@@ -139,6 +139,11 @@ class QuantizedTable(Table):
         return Table(**{**vars(self), "arrays": arrays})
 
 
+def settings_text(settings: Mapping[str, object]) -> str:
+    """Spell settings as `--set` takes them."""
+    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
+
+
 def check_name(name: str, kind: str) -> None:
     """Refuse a name that is empty, very long or not printable. `kind` says what it names."""
     unprintable = any(ord(char) < 32 or 0xD800 <= ord(char) < 0xE000 for char in name)

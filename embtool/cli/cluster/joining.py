@@ -2,6 +2,8 @@
 
 import base64
 import io
+import itertools
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -12,8 +14,9 @@ from embtool.cli.cluster import supervisor
 from embtool.cli.commands.verify import one_line_reply
 from embtool.cli.declarations import Sharing
 from embtool.cli.flags import ClusterFlags
+from embtool.cli.output.json_text import to_json
 from embtool.cli.output.progress import Progress
-from embtool.cli.output.replies import Reply, to_json
+from embtool.cli.output.replies import Reply
 from embtool.cluster.processes import join_cluster
 from embtool.cluster.roles import Cluster
 from embtool.engine.group import Group
@@ -24,8 +27,6 @@ from embtool.storage.interface import STANDARD_STREAM
 from embtool.storage.traffic import TRAFFIC
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.units import counted, format_size
-
-_NO_REPLY = Reply({}, (), write_json=lambda out, warnings: None)
 
 
 def cluster_from_flags(flags: ClusterFlags) -> Cluster:
@@ -51,7 +52,7 @@ def cluster_from_flags(flags: ClusterFlags) -> Cluster:
 def run_in_cluster(
     invocation: Invocation, arguments: Sequence[str], progress: Progress | None
 ) -> Reply | int:
-    """Return the reply to show, or the exit code of a child process that has shown its own."""
+    """Return the reply to show, or just the exit code if another process shows it."""
     cluster, declaration = cluster_from_flags(invocation.cluster_flags), invocation.declaration
     if takes_cluster(invocation.function):
         return invocation.function(cluster=cluster)
@@ -60,7 +61,7 @@ def run_in_cluster(
             return invocation.call(progress)
         return _verify_new_versions(invocation, cluster)
     if not cluster.detect and (cluster.size == 1 or invocation.sharing is Sharing.CHIEF_ALONE):
-        return invocation.call(progress) if cluster.rank == 0 else _NO_REPLY
+        return invocation.call(progress) if cluster.rank == 0 else 0
     if not supervisor.is_supervised():
         return supervisor.supervise(arguments, cluster)
     if not (cluster.detect or invocation.evaluate(declaration.uses_accelerator)):
@@ -68,21 +69,31 @@ def run_in_cluster(
     with join_cluster(cluster, f"{invocation.name} {to_json(invocation.arguments)}") as group:
         reply = _run_as_member(invocation, group, progress)
         traffic = group.collect({"rank": group.rank, **TRAFFIC.totals()})
-    if not group.is_chief:
-        return replace(_NO_REPLY, exit_code=reply.exit_code)
+    if reply is None or not group.is_chief:
+        return reply.exit_code if reply else 0
     return replace(reply, data={**reply.data, "processes": traffic})
 
 
-def _run_as_member(invocation: Invocation, group: Group, progress: Progress | None) -> Reply:
+def _run_as_member(invocation: Invocation, group: Group, progress: Progress | None) -> Reply | None:
     if invocation.sharing is Sharing.CHIEF_ALONE:  # JAX has only now detected who the chief is.
         replies: list[Reply] = []
         group.from_chief(lambda: replies.append(invocation.call(progress)))
-        return replies[0] if replies else _NO_REPLY
+        return replies[0] if replies else None
     if invocation.sharing is Sharing.TOGETHER_WITH_CHIEFS_STDIN:
         data = base64.b64decode(group.from_chief(lambda: base64.b64encode(_read_stdin()).decode()))
         sys.stdin = io.TextIOWrapper(io.BytesIO(data))
-    log.disabled = not group.is_chief  # The chief gives the same warnings.
-    return invocation.call(progress if group.is_chief else None, group)
+    withheld: dict[str, None] = {}
+
+    def withhold(record: logging.LogRecord) -> bool:
+        withheld[record.getMessage()] = None
+        return False
+
+    if not group.is_chief:  # Most warnings are the same in all, so the chief prints each once.
+        log.addFilter(withhold)
+    reply = invocation.call(progress if group.is_chief else None, group)
+    for message in itertools.chain(*group.collect(list(withheld))):
+        log.warning(message)
+    return reply
 
 
 def _read_stdin() -> bytes:

@@ -11,8 +11,9 @@ from embtool.cli.flags import (
     SettingsOption,
     pairs,
 )
-from embtool.cli.output.replies import Reply, commit_reply, named_tables, settings_text
+from embtool.cli.output.replies import Reply, commit_reply, named_tables
 from embtool.ops.change.configure import Configured, TableChange, configure
+from embtool.tables.table import settings_text
 from embtool.units import counted
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)

@@ -6,11 +6,11 @@ from typing import Annotated, TypedDict
 from embtool.cli.declarations import Declaration, Section, source_if_set, usage
 from embtool.cli.flags import PickFromSource, Reading, SourceArgument
 from embtool.cli.output.bars import bar
-from embtool.cli.output.replies import Reply, settings_text, table
+from embtool.cli.output.replies import Reply, table
 from embtool.errors import listed
 from embtool.layout.layout import layout_to_json
 from embtool.ops.read.inspect import Inspection, inspect
-from embtool.tables.table import Table
+from embtool.tables.table import Table, settings_text
 from embtool.units import counted, format_size, natural_key
 
 DECLARATION = Declaration(Section.READ, watched_set=source_if_set)

@@ -1,23 +1,21 @@
 import itertools
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Annotated, TextIO, TypeVar
+from typing import Annotated, TypeVar
 
 import numpy as np
 
 from embtool.cli.declarations import Declaration, Section, source_if_set, usage
 from embtool.cli.flags import Flags, PickOneFromSource, SourceArgument
+from embtool.cli.output.json_text import SpooledList
 from embtool.cli.output.listings import key_cell
-from embtool.cli.output.replies import Reply, to_json
+from embtool.cli.output.replies import Reply
 from embtool.containers.spelling import parse_integer
 from embtool.engine.run import Run
 from embtool.errors import BadInput, log
 from embtool.ops.read.lookup.lookup import Rows, lookup_batches
 from embtool.ops.sources import split_version
-from embtool.storage.scratch import Scratch
 from embtool.tables.table import PARAMETERS
 from embtool.units import counted
 
@@ -89,7 +87,9 @@ def command(
     if show_keys and first.keys is None:
         log.warning(f"{source}: table {first.table.name!r} has no keys to show")
     pieces = (piece for batch in itertools.chain([first], batches) for piece in _pieces(batch))
-    return Reply({}, _lines(pieces, where), write_json=partial(_write_json, pieces, where))
+    if as_json:
+        return Reply({"table": first.table.name, **_json_lists(pieces, where)}, ())
+    return Reply({}, _lines(pieces, where))
 
 
 def _pieces(rows: Rows) -> Iterator[Rows]:
@@ -142,40 +142,18 @@ def _lines(pieces: Iterable[Rows], where: bool) -> Iterator[str]:
             yield "\n".join(map("\t".join, zip(*fields, strict=True)))
 
 
-def _json_lists(rows: Rows, where: bool) -> dict[tuple[bool, str], str]:
-    """Encode these rows' part of each JSON list. A key is (whether it is a slot, its name)."""
-    lists = {(False, "ids"): json.dumps(_by_row(rows, rows.ids.tolist()))}
-    if rows.keys is not None:
-        lists[False, "keys"] = json.dumps(_by_row(rows, list(rows.keys)))
-    if where:
-        places = {name: values.tolist() for name, values in rows.where().items()}
-        lists[False, "where"] = json.dumps(
-            [dict(zip(places, row, strict=True)) for row in zip(*places.values(), strict=True)]
-        )
-    for name, values in rows.arrays.items():
-        encode = json.dumps if np.isfinite(values).all() else to_json  # The first is faster.
-        lists[name != PARAMETERS, name] = encode(values.tolist())
-    return lists
-
-
-def _write_json(pieces: Iterable[Rows], where: bool, out: TextIO, warnings: Sequence[str]) -> None:
-    """Each list is spooled, so that memory stays bounded and a late error prints nothing."""
-    spools: dict[tuple[bool, str], Scratch] = defaultdict(Scratch)
-    sizes: dict[tuple[bool, str], int] = defaultdict(int)
+def _json_lists(pieces: Iterable[Rows], where: bool) -> dict[str, object]:
+    """A list for each field, with an entry for each row. Those of the slots are under `slots`."""
+    lists: dict[str, SpooledList] = defaultdict(SpooledList)
+    slots: dict[str, SpooledList] = defaultdict(SpooledList)
     for rows in pieces:
-        for key, text in _json_lists(rows, where).items():
-            items = ((", " if sizes[key] else "") + text[1:-1]).encode("ascii")
-            sizes[key] = spools[key].append(items) + len(items)
-    out.write(f'{{"table": {to_json(rows.table.name)}')
-    in_slots = False
-    for (is_slot, name), spool in spools.items():
-        out.write(', "slots": {' if is_slot and not in_slots else ", ")
-        in_slots = is_slot
-        out.write(f"{to_json(name)}: [")
-        out.writelines(chunk.decode("ascii") for chunk in spool.chunks(0, sizes[is_slot, name]))
-        out.write("]")
-    if in_slots:
-        out.write("}")
-    if warnings:
-        out.write(f', "warnings": {to_json(warnings)}')
-    out.write("}\n")
+        lists["ids"].extend(_by_row(rows, rows.ids.tolist()))
+        if rows.keys is not None:
+            lists["keys"].extend(_by_row(rows, list(rows.keys)))
+        if where:
+            places = {name: values.tolist() for name, values in rows.where().items()}
+            by_row = zip(*places.values(), strict=True)
+            lists["where"].extend([dict(zip(places, row, strict=True)) for row in by_row])
+        for name, values in rows.arrays.items():
+            (lists if name == PARAMETERS else slots)[name].extend(values.tolist())
+    return {**lists, "slots": slots} if slots else dict(lists)

@@ -1,14 +1,15 @@
 """What a command answers, as JSON and as text."""
 
 import contextlib
-import json
+import itertools
 import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
+from embtool.cli.output.json_text import json_pieces
 from embtool.engine.plan import Plan
 from embtool.layout.layout import Layout, layout_to_json
 from embtool.tableset import Commit
@@ -26,51 +27,39 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 class Reply:
     """A command's answer. With `--json` its `data` is printed, and otherwise its `lines`.
 
-    For more JSON than fits in memory, `write_json` writes it instead. It is given the list of
-    warnings, which may grow while it works. `remarks` follow the lines, on stderr.
+    A long list in `data` may be an iterator. `remarks` follow the lines, on stderr.
     """
 
     data: Mapping[str, object]
     lines: Iterable[str]
     exit_code: int = 0
     stdout_is_taken: bool = False
-    write_json: Callable[[TextIO, Sequence[str]], None] | None = None
     remarks: Sequence[str] = ()
 
     def show(self, as_json: bool, warnings: Sequence[str] = ()) -> None:
-        self.write(as_json, warnings)
-        sys.stdout.flush()
-        with contextlib.suppress(OSError):  # Nobody reading stderr is no reason to fail.
-            for remark in () if as_json else self.remarks:
-                print(escape_controls(f"embtool: {remark}"), file=sys.stderr)
-
-    def write(self, as_json: bool, warnings: Sequence[str]) -> None:
-        if not as_json:
-            out = sys.stderr if self.stdout_is_taken else sys.stdout
-            for line in self.lines:
-                print(escape_controls(line), file=out)
-        elif self.write_json:
-            self.write_json(sys.stdout, warnings)
+        if as_json:
+            data = {**self.data, "warnings": warnings} if warnings else dict(self.data)
+            sys.stdout.writelines(itertools.chain(json_pieces(data), "\n"))
         else:
-            print(to_json({**self.data, "warnings": warnings} if warnings else self.data))
+            self.write_lines()
+        sys.stdout.flush()
+        for remark in () if as_json else self.remarks:
+            print_to_stderr(remark)
+
+    def write_lines(self) -> None:
+        out = sys.stderr if self.stdout_is_taken else sys.stdout
+        for line in self.lines:
+            print(escape_controls(line), file=out)
+
+
+def print_to_stderr(message: str) -> None:
+    with contextlib.suppress(OSError):  # Nobody reading stderr is no reason to stop the work.
+        print(escape_controls(f"embtool: {message}"), file=sys.stderr)
 
 
 def escape_controls(text: str) -> str:
     """Text from files may hold escape sequences, which a terminal would obey."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
-
-
-def to_json(value: object) -> str:
-    """JSON has no NaN or infinity, so they become the strings that `float()` reads back."""
-    return json.dumps(_with_finite_numbers(value), allow_nan=False)
-
-
-def _with_finite_numbers(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _with_finite_numbers(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_finite_numbers(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -137,11 +126,6 @@ def tables_in_layout(details: "MovedTables") -> str:
 
 def named_tables(names: Sequence[str]) -> str:
     return ", ".join(names) if 0 < len(names) <= 3 else counted(len(names), "table")
-
-
-def settings_text(settings: Mapping[str, object]) -> str:
-    """Spell settings as `--set` takes them."""
-    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
 
 
 def written_reply(result: "Written") -> Reply:

@@ -1,12 +1,10 @@
 import collections
-import json
-from collections.abc import Iterator, Sequence
-from typing import TextIO
+from collections.abc import Iterator
 
 from embtool.cli.declarations import Declaration, set_argument
 from embtool.cli.flags import SetArgument
 from embtool.cli.output import fdo as shared
-from embtool.cli.output.replies import Reply, table, to_json
+from embtool.cli.output.replies import Reply, table
 from embtool.fdo.statistics.records import FIELDS
 from embtool.ops.fdo.records import record_rows
 from embtool.ops.fdo.selection import open_statistics
@@ -55,12 +53,5 @@ def command(
         if count > _MOST_RECORDS:
             yield f"The last {_MOST_RECORDS} of {count:,} records; --json has them all."
 
-    def write_json(out: TextIO, warnings: Sequence[str]) -> None:
-        out.write('{"records": [')
-        for number, row in enumerate(record_rows(source, found)):
-            out.write(", " if number else "")
-            out.write(json.dumps(dict(zip(FIELDS, row, strict=True))))
-        out.write(f'], "summaries": {to_json(summaries)}')
-        out.write(f', "warnings": {to_json(warnings)}}}\n' if warnings else "}\n")
-
-    return Reply({}, lines(), write_json=write_json)
+    records = (dict(zip(FIELDS, row, strict=True)) for row in record_rows(source, found))
+    return Reply({"records": records, "summaries": summaries}, lines())

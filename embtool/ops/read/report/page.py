@@ -23,7 +23,7 @@ from embtool.ops.read.report.markup import (
 )
 from embtool.ops.read.report.survey import Survey
 from embtool.ops.read.report.values import health_section, values_section
-from embtool.tables.table import PARAMETERS, Table
+from embtool.tables.table import PARAMETERS, Table, settings_text
 from embtool.units import counted, format_size
 
 _MOST_FINDINGS = 5  # Of each section.
@@ -138,5 +138,4 @@ def _layout(specs: Mapping[str, Table], layout: Layout) -> Iterator[Element]:
 def _optimizer(spec: Table) -> str:
     if spec.optimizer is None:
         return ""
-    pairs = (f"{key}={str(value).lower()}" for key, value in spec.optimizer.settings.items())
-    return " ".join([spec.optimizer.name, *pairs])
+    return f"{spec.optimizer.name} {settings_text(spec.optimizer.settings)}".rstrip()
