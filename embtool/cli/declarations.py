@@ -12,13 +12,15 @@ from embtool.storage.interface import STANDARD_STREAM
 from embtool.tableset import TableSet
 
 
-def usage(spelling: str, help: str) -> object:
+def usage(spelling: str, help: str, *, hidden: bool = False) -> object:
     """Declare an argument or an option as the help shows it: `DIR`, `--quick`, `--limit -n N`."""
     names = spelling.split()
     metavar = None if names[-1].startswith("-") else names.pop()
     if names:
         complete = COMPLETERS.get(names[0])
-        return typer.Option(*names, metavar=metavar, help=help, autocompletion=complete)
+        return typer.Option(
+            *names, metavar=metavar, help=help, hidden=hidden, autocompletion=complete
+        )
     return typer.Argument(metavar=metavar, help=help)
 
 

@@ -1,7 +1,7 @@
 from typing import Annotated
 
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
-from embtool.cli.flags import Committing, PickAndRename, SetArgument
+from embtool.cli.flags import Committing, PickForTerms, SetArgument
 from embtool.cli.output.replies import Reply, commit_reply, named_tables
 from embtool.errors import BadInput
 from embtool.ops.change.axpy.axpy import axpy
@@ -13,7 +13,7 @@ DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
 def command(
     path: SetArgument,
-    pick: PickAndRename,
+    pick: PickForTerms,
     run: Committing,
     terms: Annotated[
         list[str] | None, usage("--add ALPHA:X", "A source, or sparse rows (repeats).")

@@ -1,16 +1,25 @@
-from dataclasses import replace
 from typing import Annotated
 
-from embtool.cli.commands.resize import InitOption, ScaleOption, SeedOption, row_counts
+from embtool.cli.commands.resize import row_counts
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
-from embtool.cli.flags import Committing, PickForKeys, SetArgument
+from embtool.cli.flags import (
+    COMMIT,
+    Flags,
+    InitOption,
+    PickForKeys,
+    ScaleOption,
+    SeedOption,
+    SetArgument,
+)
 from embtool.cli.output.replies import Reply, commit_reply
+from embtool.engine.run import Run
 from embtool.ops.change.remap import remap
 
 _FORCE_HELP = (
     "Let --old-keys replace the table's own, and allow dropping "
     "a key that equals a new one but for spaces around it."
 )
+_Run = Annotated[Run, Flags("memory", *COMMIT, "force", force=_FORCE_HELP)]
 
 DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 
@@ -18,7 +27,7 @@ DECLARATION = Declaration(Section.CHANGE, watched_set=set_argument)
 def command(
     path: SetArgument,
     pick: PickForKeys,
-    run: Committing,
+    run: _Run,
     new_keys: Annotated[
         str | None, usage("--new-keys FILE", "The new vocabulary, one key a line.")
     ] = None,
@@ -34,7 +43,6 @@ def command(
     init: InitOption = "normal",
     seed: SeedOption = 0,
     init_scale: ScaleOption = None,
-    force: Annotated[bool, usage("--force", _FORCE_HELP)] = False,
 ) -> Reply:
     """Move rows and their slots to a new list of keys.
 
@@ -42,7 +50,6 @@ def command(
     embtool remap ads.emb --add-keys new.txt --drop-keys stale.txt
     embtool remap ads.emb --old-keys vocabulary.txt    # only attach keys
     """
-    run = replace(run, force=force)
     result = remap(
         path,
         new_keys,

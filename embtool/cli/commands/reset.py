@@ -1,8 +1,14 @@
 from typing import Annotated
 
-from embtool.cli.commands.resize import InitOption, ScaleOption, SeedOption
 from embtool.cli.declarations import Declaration, Section, set_argument, usage
-from embtool.cli.flags import Committing, PickOneFromSource, SetArgument
+from embtool.cli.flags import (
+    Committing,
+    InitOption,
+    PickOneFromSource,
+    ScaleOption,
+    SeedOption,
+    SetArgument,
+)
 from embtool.cli.output.replies import Reply, commit_reply
 from embtool.ops.change.reset import ResetDetails, reset
 from embtool.units import counted

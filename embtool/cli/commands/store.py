@@ -48,7 +48,7 @@ def command(
     ] = None,
     no_slots: Annotated[bool, usage("--no-slots", "Write the parameters only.")] = False,
     dtype: Annotated[
-        str | None, usage("--dtype T", "Parameters as bfloat16, float16, int8, ...")
+        str | None, usage("--dtype T", "The parameters' dtype, such as bfloat16 or int8.")
     ] = None,
     since: Annotated[
         int | None, usage("--since N", "Only the rows changed since version N.")

@@ -2,9 +2,17 @@ import os
 import sys
 from typing import Annotated
 
-from embtool.cli.commands.resize import InitOption, ScaleOption, SeedOption
 from embtool.cli.declarations import Declaration, Section, Sharing, set_argument, usage
-from embtool.cli.flags import Committing, PickForGradients, SetArgument, SettingsOption, pairs
+from embtool.cli.flags import (
+    Committing,
+    InitOption,
+    PickForGradients,
+    ScaleOption,
+    SeedOption,
+    SetArgument,
+    SettingsOption,
+    pairs,
+)
 from embtool.cli.output.replies import Reply, commit_reply, named_tables
 from embtool.ops.change.update import update
 from embtool.units import counted
