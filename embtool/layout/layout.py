@@ -26,6 +26,10 @@ class Limits:
     batch_size: int | None = None
     estimated: bool = False
 
+    def are_for(self, shards: int, batch_size: int | None) -> bool:
+        """Whether they were chosen for this many shards, and for this batch size if for any."""
+        return self.shards == shards and self.batch_size in (None, batch_size)
+
     def scaled_to(self, shards: int, batch_size: int | None) -> "Limits":
         """Limits that are safe on another slice. They never shrink.
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar
 
 import xxhash
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from embtool.formats.arrays.increment import Increment
     from embtool.formats.interface import Hints
 
-Item = TypeVar("Item")
+Item = TypeVar("Item", str, PathLike, int)
 
 _VERSIONED = re.compile(r"(.+)@([0-9]{1,18})")
 
@@ -71,7 +71,7 @@ def as_list(given: Item | Iterable[Item] | None) -> list[Item]:
     if given is None:
         return []
     if isinstance(given, str) or not isinstance(given, Iterable):
-        return [cast(Item, given)]
+        return [given]
     return list(given)
 
 

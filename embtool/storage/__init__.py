@@ -1,1 +1,1 @@
-"""Bytes on disk: file-system changes, open files, HDF5 and text. Nothing here knows of tables."""
+"""Bytes on a disk, in a bucket or in scratch, and publishing them. It knows no table."""

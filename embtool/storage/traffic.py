@@ -1,4 +1,4 @@
-"""How many bytes this process has moved through `File`, scratch files aside."""
+"""How many bytes this process has read from and written to its stores, scratch files aside."""
 
 import threading
 

@@ -2,6 +2,7 @@
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
+FLOAT32_MAX = 3.4028234663852886e38
 EXACT_FLOATS = 2**53  # From here on, neighbouring whole numbers round to the same float64.
 
 MAX_TABLES = 100_000

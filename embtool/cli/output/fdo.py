@@ -200,7 +200,7 @@ def verdict_lines(scans: Sequence[Scan], not_counted: Sequence[str]) -> Iterator
     for on in dict.fromkeys(scan.setup.slice for scan in scans):
         some = [scan for scan in scans if scan.setup.slice == on]
         first, *others = _findings(some)
-        yield f"{on.name}, {_batches(some[0].batches)} of {on.batch_size:,}: {first}."
+        yield f"{on.name}, {counted(some[0].batches, 'batch')} of {on.batch_size:,}: {first}."
         yield from (f"  {finding[0].upper()}{finding[1:]}." for finding in others)
         if not_counted:
             yield f"  This leaves out {listed(not_counted)}, which no column looks up."
@@ -228,7 +228,7 @@ def _findings(scans: Sequence[Scan]) -> Iterator[str]:
     if bare := [scan for scan in scans if not Trial.of(scan.recorded)]:
         which = f" for {counted(len(bare), 'stack')}" if own else ""
         over = int(np.any([scan.over(_LIBRARY_DEFAULT) for scan in bare], axis=0).sum())
-        outcome = f"drops ids in {_batches(over)}" if over else "is enough"
+        outcome = f"drops ids in {counted(over, 'batch')}" if over else "is enough"
         yield f"no limits are recorded{which}, and the library's default of 256/256 {outcome}"
 
 
@@ -244,18 +244,15 @@ def _caveats(scan: Scan) -> Iterator[str]:
     assert limits
     if limits.estimated:
         yield "they include estimates, made for another slice or from other stacks"
-    elif limits.shards != setup.shards or limits.batch_size not in (None, setup.batch_size):
+    elif not limits.are_for(setup.shards, setup.batch_size):
         size = f" and batches of {limits.batch_size:,}" if limits.batch_size else ""
         yield f"they were chosen for {limits.shards} SparseCores{size}"
 
 
-def _batches(count: int) -> str:
-    return "1 batch" if count == 1 else f"{count:,} batches"
-
-
 def result_lines(scan: Scan, *, per_batch: bool) -> Iterator[str]:
     setup, found = scan.setup, summary_json(scan)
-    title = f"{setup.stack} on {setup.slice_name}: {_batches(scan.batches)} of {setup.batch_size:,}"
+    batches = counted(scan.batches, "batch")
+    title = f"{setup.stack} on {setup.slice_name}: {batches} of {setup.batch_size:,}"
     if padding := _padding(scan):
         title += f", the last filled with {counted(padding, 'empty sample')}"
     yield title

@@ -10,19 +10,19 @@ import numpy as np
 from embtool.engine.plan import block_bytes
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import Recipe
-from embtool.errors import BadInput, listed, log, unknown
+from embtool.errors import BadInput, listed, log
 from embtool.layout.placement import Block
 from embtool.ops.change.axpy.arithmetic import Combination, Term
-from embtool.ops.change.axpy.terms import Operand, TermReader
+from embtool.ops.change.axpy.terms import Operand, TermReader, row_of
 from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, set_to_change
+from embtool.rows.readers import take_each
 from embtool.rows.sorting.sorted_ids import union
 from embtool.storage.inputs import PathLike
+from embtool.tables.bounds import FLOAT32_MAX
 from embtool.tables.dtypes import is_float
 from embtool.tables.table import PARAMETERS, Table
 from embtool.tableset import Commit, Draft
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Combined(TypedDict):
@@ -75,7 +75,7 @@ def _checked(value: float, what: str) -> float:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not abs(number) <= _FLOAT32_MAX:
+    if not abs(number) <= FLOAT32_MAX:
         raise BadInput(f"{what} must be a finite number that float32 can hold, not {value!r}.")
     return number
 
@@ -112,9 +112,7 @@ def _apply(draft: Draft, array: str, scale: float, by_table: Mapping[str, Sequen
 
 
 def _check_array(table: Table, array: str) -> None:
-    if array not in table.arrays:
-        raise unknown("array", array, table.arrays, f"table {table.name!r}")
-    if not is_float(dtype := table.arrays[array].dtype):
+    if not is_float(dtype := row_of(table, array).dtype):
         raise BadInput(f"table {table.name!r}: {array!r} is {dtype.name}, but axpy needs floats.")
 
 
@@ -135,7 +133,7 @@ def _put_delta(draft: Draft, combination: Combination) -> int:
     batches = functools.partial(union, combination.sparse_ids, most)
 
     def changed(ids: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        arrays = {name: reader.take(ids) for name, reader in readers.items()}
+        arrays = take_each(readers, ids)
         combination.apply(ids, arrays[combination.array], [])
         return ids, arrays
 

@@ -157,18 +157,22 @@ class TermReader:
         if ids is None:
             self._check_shape(values.shape, table, where)
             return Term(alpha, where, values.rows(1))
-        shape = (*ids.shape, *self._row(table).shape)
+        row = row_of(table, self._array)
+        shape = (*ids.shape, *row.shape)
         if not ids.shape or not is_number(ids.dtype) or values.shape != shape:
             raise BadInput(
                 f"{prefix} ids is {ids} and {keys[0]} is {values}, but they must be "
-                f"integers [n] and numbers [{listed(('n', *self._row(table).shape))}]."
+                f"integers [n] and numbers [{listed(('n', *row.shape))}]."
             )
         return self._sparse(alpha, ids, values, table, where)
 
     def _sparse(
         self, alpha: float, ids: StoredArray, values: StoredArray, table: Table, where: str
     ) -> Term:
-        sums, lead = RowSums(self._row(table), Scratch(), self._piece_bytes), len(ids.shape)
+        sums, lead = (
+            RowSums(row_of(table, self._array), Scratch(), self._piece_bytes),
+            len(ids.shape),
+        )
         chunks = (array.rows(lead).chunks(sums.piece_rows) for array in (ids, values))
         for some, rows in zip(*chunks, strict=True):
             sums.add(checked_ids(some, table, where), rows)
@@ -185,19 +189,14 @@ class TermReader:
         targets = GradientTargets(self._specs, self.picked, self._piece_bytes, default=default)
         for piece in itertools.chain.from_iterable(record_steps(records, targets)):
             assert isinstance(piece, Sparse)
-            if not (row := self._row(self._specs[piece.table])).shape:
+            if not (row := row_of(self._specs[piece.table], self._array)).shape:
                 raise BadInput(f"{where} has whole rows, but {self._array!r} has one number a row.")
             sums.setdefault(piece.table, RowSums(row, runs, self._piece_bytes))
             sums[piece.table].add(piece.ids, piece.gradients)
         return {name: item.term(alpha, where, self._scratch) for name, item in sums.items()}
 
-    def _row(self, table: Table) -> RowType:
-        if self._array not in table.arrays:
-            raise unknown("array", self._array, table.arrays, f"table {table.name!r}")
-        return table.arrays[self._array]
-
     def _check_shape(self, shape: tuple[int, ...], table: Table, where: str) -> None:
-        if shape != (own := (table.rows, *self._row(table).shape)):
+        if shape != (own := (table.rows, *row_of(table, self._array).shape)):
             raise BadInput(
                 f"{where} has shape {list(shape)}, but {self._array!r} of table {table.name!r} "
                 f"has {list(own)}. Sparse rows need an array named ids beside them."
@@ -208,6 +207,12 @@ class TermReader:
         if theirs.keys and not ours.keys:
             _check_not_ids(theirs.keys, theirs.spec.rows, where)
         check_same_keys(theirs, ours, where, self._draft.root)
+
+
+def row_of(table: Table, array: str) -> RowType:
+    if array not in table.arrays:
+        raise unknown("array", array, table.arrays, f"table {table.name!r}")
+    return table.arrays[array]
 
 
 def _check_not_ids(keys: Keys, rows: int, where: str) -> None:

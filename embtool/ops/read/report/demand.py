@@ -37,8 +37,7 @@ class _Demand:
 
     @property
     def length(self) -> str:
-        plural = "batches" if self.unit == "batch" else f"{self.unit}s"
-        return f"{self.scan.batches:,} {self.unit if self.scan.batches == 1 else plural}"
+        return counted(self.scan.batches, self.unit)
 
     @property
     def needs(self) -> str:
@@ -113,9 +112,7 @@ def _stored_limits(layout: Layout, scan: Scan) -> Trial:
     """Return the stack's own limits, if the scan tried them or they hold for its setup."""
     setup = scan.setup
     limits = next((item.limits for item in layout.stacks if item.name == setup.stack), None)
-    if limits and limits == scan.recorded:
-        return Trial.of(limits)
-    if limits and limits.shards == setup.shards and limits.batch_size in (None, setup.batch_size):
+    if limits and (limits == scan.recorded or limits.are_for(setup.shards, setup.batch_size)):
         return Trial.of(limits)
     return Trial()
 

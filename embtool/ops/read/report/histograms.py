@@ -5,9 +5,10 @@ import threading
 
 import numpy as np
 
+from embtool.tables.bounds import FLOAT32_MAX
+
 _SHIFT = 16  # What is left of a float32 is its sign, exponent and 7 bits: bins under 1% wide.
 _SIGN = 1 << (31 - _SHIFT)
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LOGARITHMIC_SPAN = 100
 _OUTLYING = 8  # The whole range, against that of all but the lowest and highest 5%.
 
@@ -26,7 +27,7 @@ class Histogram:
         usable = finite & (values != 0)
         some = values if usable.all() else values[usable]
         if some.dtype != np.float32:
-            some = np.clip(some.astype(np.float64), -_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+            some = np.clip(some.astype(np.float64), -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
         counts = np.bincount(some.view(np.uint32) >> _SHIFT)
         used, finite_count = np.flatnonzero(counts), int(np.count_nonzero(finite))
         low, high = float(some.min(initial=math.inf)), float(some.max(initial=-math.inf))
