@@ -3,9 +3,8 @@
 import contextlib
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -24,6 +23,7 @@ from embtool.engine.plan import (
 from embtool.engine.run import Run
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader, slowest
+from embtool.rows.sharded import ShardedRows
 from embtool.storage.journal import Journal
 from embtool.storage.threads import concurrently
 from embtool.units import ceil_div, round_up
@@ -117,6 +117,22 @@ class Task:
         self.transfer.write(self.block, values)
 
 
+class _ShardTask(Task):
+    """A block of a transfer that goes shard by shard."""
+
+    def read(self, values: list[np.ndarray]) -> None:
+        placement, (shard,) = self.block.placement, self.block.shards
+        first_id = int(placement.id_at(shard, self.block.rows.start))
+        for reader, out in zip(self.transfer.readers, values, strict=True):
+            assert isinstance(reader, ShardedRows)
+            reader.read_every(first_id, placement.shards, out)
+
+
+def _tasks(transfer: Transfer, blocks: Iterable[Block]) -> Iterator[Task]:
+    kind = _ShardTask if transfer.is_by_shard else Task
+    return (kind(transfer, block) for block in blocks)
+
+
 @dataclass(frozen=True)
 class Action:
     """Something to do between the writes of ordered tasks. It reads nothing."""
@@ -205,7 +221,7 @@ def _move_here(
     bundles: Iterable[_Bundle], writer: _Writer, ordered: bool, workers: int
 ) -> Generator[int, None, None]:
     """Yield the bytes of each bundle as it ends. No thread outlives a failure."""
-    running: deque[tuple[Future[list[_TaskValues]], np.ndarray, int]] = deque()
+    running: dict[Future[list[_TaskValues]], tuple[np.ndarray, int]] = {}  # The oldest first.
 
     def on_thread(bundle: _Bundle, buffer: np.ndarray) -> list[_TaskValues]:
         """Returns the blocks that are left for the calling thread to write."""
@@ -218,21 +234,26 @@ def _move_here(
         writer.write(blocks)
         return []
 
+    def end_one() -> tuple[np.ndarray, int]:
+        """Wait for a bundle, and return its buffer and its size."""
+        ended = running if ordered else wait(running, return_when=FIRST_COMPLETED).done
+        future = next(item for item in running if item in ended)
+        if future.exception():  # Of several faults, the one in the earliest rows is reported.
+            future = next(item for item in running if item.exception())
+        writer.write(future.result())
+        return running.pop(future)
+
     with ThreadPoolExecutor(workers, "embtool") as pool:
         for bundle in bundles:
             size, buffer = _buffer_bytes(bundle), np.empty(0, np.uint8)
-            if len(running) == workers:  # Wait for the oldest, and reuse its buffer.
-                oldest, buffer, moved = running.popleft()
-                writer.write(oldest.result())
-                del oldest  # Its values would keep a buffer that is too small from being freed.
+            if len(running) == workers:
+                buffer, moved = end_one()
                 yield moved
             if len(buffer) < size:
                 buffer = np.empty(size, np.uint8)
-            running.append((pool.submit(on_thread, bundle, buffer), buffer, size))
+            running[pool.submit(on_thread, bundle, buffer)] = buffer, size
         while running:
-            oldest, buffer, moved = running.popleft()
-            writer.write(oldest.result())
-            yield moved
+            yield end_one()[1]
 
 
 def _group_progress(moved: Iterator[int], group: Group) -> Iterator[int]:
@@ -262,8 +283,7 @@ def _own_tasks(transfers: Sequence[Transfer], run: Run) -> Iterator[Task]:
     for transfer in transfers:
         if transfer.files:
             shards = _owned_shards(transfer, group, group.rank)
-            for block in tile(transfer, run.memory, shards).blocks(shards):
-                yield Task(transfer, block)
+            yield from _tasks(transfer, tile(transfer, run.memory, shards).blocks(shards))
         else:
             for task in _shared_tasks(transfer, run):
                 if next(turns) % group.size == group.rank:
@@ -274,7 +294,7 @@ def _shared_tasks(transfer: Transfer, run: Run) -> Iterator[Task]:
     least = _BLOCKS_PER_PROCESS * run.group.size if run.group.size > 1 else 1
     tiling = tile(transfer, _fair_memory(transfer, run), least=least)
     # Take blocks across the shards, so that each round has some for every owner.
-    return (Task(transfer, block) for block in tiling.blocks(transfer.wanted_shards, across=True))
+    return _tasks(transfer, tiling.blocks(transfer.wanted_shards, across=True))
 
 
 def _fair_memory(transfer: Transfer, run: Run) -> int:

@@ -9,12 +9,14 @@ import numpy as np
 
 from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import RowReader, slowest
+from embtool.rows.sharded import ShardedRows
 from embtool.storage.interface import CHUNK_BYTES, Location
 from embtool.units import KIB, MIB, ceil_div
 
 _USUAL_BLOCK = 32 * MIB  # Larger blocks gain nothing, unless the source has very many shards.
 _LEAST_SOURCE_SLAB = 4 * KIB
 _LEAST_SLAB = 64 * KIB
+_LEAST_LONE_SHARD = MIB  # Smaller shards are better off sharing a block.
 _INDEX_BYTES_PER_ROW = 96  # Its id, and the temporaries of finding it in a sharded source.
 _COPIES = 2  # A block, and the temporaries of its reader or writer.
 MOST_WORKERS = 4  # Blocks are sized for so many on any machine, so that all cut work alike.
@@ -72,6 +74,23 @@ class Transfer:
     @property
     def row_cost(self) -> int:
         return self.cost_of_row(self.row_bytes)
+
+    @property
+    def is_by_shard(self) -> bool:
+        """Whether each block is best made of one shard, which is whole shards of every source.
+
+        Its rows are then never put in order with the other shards' rows, only to be parted again.
+        """
+        placement = self.placement
+        is_large = placement.longest_shard * self.row_bytes >= _LEAST_LONE_SHARD
+        if not (placement.interleaved and placement.shards > 1 and is_large):
+            return False
+        return all(
+            isinstance(reader, ShardedRows)
+            and reader.costs.concurrency == 1
+            and Reading.shards_of(reader) % placement.shards == 0
+            for reader in self.readers
+        )
 
     @property
     def wanted_shards(self) -> range:
@@ -224,6 +243,8 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     if not placement.interleaved:
         whole_shards = max(1, min(count, rows // placement.longest_shard))
         return Tiling(placement, whole_shards, aligned(rows))
+    if transfer.is_by_shard:
+        return Tiling(placement, 1, aligned(rows))
     if least > 1 and rows >= align * count:  # Parts of id ranges would be read more than once.
         return Tiling(placement, count, aligned(rows // count))
     is_remote = slowest(transfer.readers).concurrency > 1  # Then reads cost more than writes.

@@ -59,12 +59,15 @@ class Placement:
             return row * self.shards + self.unrotated(shards)
         return self.rows_before(shards) + row
 
-    def slabs(self, start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
-        """Cut the ids `start:stop` by shard: the shard, its first row, and which of the ids."""
+    def slabs(self, start: int, stop: int, step: int = 1) -> Iterator[tuple[int, int, slice]]:
+        """Cut the ids `start:stop:step` by shard: the shard, its first row, and which of the ids.
+
+        A `step` other than 1 must divide the number of interleaved shards.
+        """
         if self.interleaved and self.shards > 1:
-            for first in range(start, min(stop, start + self.shards)):
+            for index, first in enumerate(range(start, min(stop, start + self.shards), step)):
                 shard = (first + self.rotation) % self.shards
-                yield shard, first // self.shards, slice(first - start, None, self.shards)
+                yield shard, first // self.shards, slice(index, None, self.shards // step)
             return
         position = start
         shard, row = (int(found[0]) for found in self.locate(np.array([start])))

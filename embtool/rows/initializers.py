@@ -2,7 +2,6 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 import xxhash
 
@@ -37,7 +36,9 @@ def initial_rows(
     if init == "zeros":
         return ConstantRows(table.rows, table.arrays[PARAMETERS], 0)
     scale = 1 / math.sqrt(table.dim) if scale is None else scale
-    largest = min(float(ml_dtypes.finfo(dtype).max) for dtype in (table.dtype, np.float32))
+    # NumPy's `finfo` does not know bfloat16, and importing ml_dtypes for it can take a second.
+    edges = (np.array([np.inf, 0], dtype) for dtype in (table.dtype, np.float32))
+    largest = min(float(np.nextafter(infinity, zero)) for infinity, zero in edges)
     if scale * _MOST_DEVIATIONS > largest:
         raise BadInput(
             f"table {table.name!r}: --init-scale {scale:g} is too large for {table.dtype.name}."

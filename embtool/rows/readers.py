@@ -13,6 +13,10 @@ from embtool.storage.threads import concurrently
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import RowType
+from embtool.units import MIB
+
+_PIECE_BYTES = MIB
+_MOST_CHUNKS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +98,15 @@ class RowReader(ABC):
         step = rows or self.chunk_rows
         for start in range(0, self.rows, step):
             yield self.slice(start, min(start + step, self.rows))
+
+
+def pieces(values: np.ndarray) -> Iterator[slice]:
+    """Cut rows into pieces that stay in the CPU's cache while NumPy makes several passes.
+
+    Smaller pieces would gain little, since threads trade Python's lock at every pass.
+    """
+    step = max(1, _PIECE_BYTES // max(1, values[:1].nbytes))
+    return (slice(start, start + step) for start in range(0, len(values), step))
 
 
 def slowest(readers: Iterable[RowReader]) -> Costs:
@@ -226,10 +239,15 @@ class ConvertedRows(RowReader):
         self.gather(np.arange(start, start + len(out)), out)
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
-        inner = self._inner
+        inner, step = self._inner, self._inner.chunk_rows
+        if self.costs.concurrency == 1:
+            # Longer reads suit many shards. The budget has room for them beside so many ids.
+            step *= min(1 + 4 * ids.nbytes // CHUNK_BYTES, _MOST_CHUNKS)
 
         def convert(done: int) -> None:
-            some = ids[done : done + inner.chunk_rows]
-            out[done : done + len(some)] = self._convert(inner.fetch(some), some)
+            some, converted = ids[done : done + step], out[done : done + step]
+            values = inner.fetch(some)
+            for piece in pieces(values):
+                converted[piece] = self._convert(values[piece], some[piece])
 
-        concurrently(self.costs, convert, range(0, len(ids), inner.chunk_rows))
+        concurrently(self.costs, convert, range(0, len(ids), step))

@@ -1,5 +1,6 @@
 """Arrays that are stored shard by shard, read and written by id."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -16,7 +17,7 @@ from embtool.tables.table import RowType
 from embtool.units import KIB
 
 _SMALL_SLAB = 32 * KIB  # Below this, one gather for each part beats one read for each shard.
-_CACHED_BYTES = 512 * KIB  # Reordered and checksummed while it is still in the CPU's cache.
+_CACHED_BYTES = 2048 * KIB  # Reordered and checksummed while it is still in the CPU's cache.
 
 
 class _Where(Protocol):
@@ -62,26 +63,37 @@ class ShardedRows(RowReader):
         return cls(placement, row_type, where, shards.__getitem__, unpacks=unpacks, costs=costs)
 
     def read(self, start: int, out: np.ndarray) -> None:
-        placement = self.placement
-        slab_rows = len(out) // placement.shards if placement.interleaved else len(out)
+        self.read_every(start, 1, out)
+
+    def read_every(self, start: int, step: int, out: np.ndarray) -> None:
+        """Fill `out` with the rows `start`, `start + step` and so on.
+
+        A `step` other than 1 must divide the number of interleaved shards, so that the rows are
+        one slab in each shard that has any.
+        """
+        placement, stop = self.placement, start + len(out) * step
+        slab_rows = len(out) * step // placement.shards if placement.interleaved else len(out)
         if min(slab_rows, placement.longest_shard) * self.row_type.nbytes < _SMALL_SLAB:
-            self.gather(np.arange(start, start + len(out)), out)
+            self.gather(np.arange(start, stop, step), out)
             return
+        shards, rows, slices = zip(*placement.slabs(start, stop, step), strict=True)
+        numbers, firsts = self._where(np.array(shards))
+        part = functools.lru_cache(1)(self._part)  # Neighbouring shards often share one.
 
         def read_slab(item: tuple[int, int, slice]) -> None:
-            shard, row, which = item
-            number, first = self._where(shard)
-            reader, slab = self._part(int(number)), out[which]
+            number, first, which = item
+            reader, slab = part(number), out[which]
             if slab.flags.c_contiguous:
-                reader.read(int(first) + row, slab)
+                reader.read(first, slab)
                 return
             buffer = self.row_type.empty(min(self.chunk_rows, len(slab)))
             for done in range(0, len(slab), len(buffer)):
                 staged = buffer[: len(slab) - done]
-                reader.read(int(first) + row + done, staged)
+                reader.read(first + done, staged)
                 copy_rows(slab[done : done + len(staged)], staged)
 
-        concurrently(self.costs, read_slab, placement.slabs(start, start + len(out)))
+        slabs = zip(numbers.tolist(), (firsts + rows).tolist(), slices, strict=True)
+        concurrently(self.costs, read_slab, slabs)
 
     def gather(self, ids: np.ndarray, out: np.ndarray) -> None:
         shards, rows = self.placement.locate(ids)

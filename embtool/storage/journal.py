@@ -4,6 +4,7 @@ Nothing in it is trusted: work counts as done only if the bytes that it wrote ar
 """
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -67,9 +68,10 @@ class Journal:
     @contextlib.contextmanager
     def _noting(self) -> Iterator[list[Extent]]:
         extents: list[Extent] = []
+        name_of = functools.cache(self._name)
 
         def note(path: Path, offset: int, data: Bytes) -> None:
-            extents.append((self._name(path), offset, len(data), xxhash.xxh3_64_intdigest(data)))
+            extents.append((name_of(path), offset, len(data), xxhash.xxh3_64_intdigest(data)))
 
         with noting_writes(note):
             yield extents

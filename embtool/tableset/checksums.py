@@ -1,6 +1,8 @@
 """Datasets with a checksum for every few rows, and the arithmetic that finds those blocks."""
 
-from collections.abc import Callable, Iterator
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,10 +15,11 @@ from embtool.storage.interface import Blob
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import starts_of_runs
 from embtool.tables.table import RowType
-from embtool.units import KIB
+from embtool.units import KIB, ceil_div
 
 CHECKSUM = RowType(np.dtype("<u8"), ())
 _BLOCK_BYTES = 4 * KIB
+_RUNS_AT_ONCE = 32  # Their checksums take one request.
 
 
 def block_rows_for(row_bytes: int) -> int:
@@ -37,22 +40,49 @@ class Dataset:
         return cls(name, row_type, (rows,), block_rows_for(row_type.nbytes))
 
     @cached_property
+    def _first_rows(self) -> list[int]:
+        """The first row of each segment, and the total last."""
+        return [0, *itertools.accumulate(self.segments)]
+
+    @cached_property
+    def _first_blocks(self) -> list[int]:
+        """The first block of each segment, and the total last."""
+        counts = (ceil_div(rows, self.block_rows) for rows in self.segments)
+        return [0, *itertools.accumulate(counts)]
+
+    @cached_property
     def _edges(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first row and the first block of each segment, and the totals last."""
-        rows = np.array((0, *self.segments))
-        return rows.cumsum(), (-(-rows // self.block_rows)).cumsum()
+        return np.array(self._first_rows), np.array(self._first_blocks)
 
     @property
     def rows(self) -> int:
-        return int(self._edges[0][-1])
+        return self._first_rows[-1]
 
     @property
     def blocks(self) -> int:
-        return int(self._edges[1][-1])
+        return self._first_blocks[-1]
 
     def start_of(self, segment: int) -> tuple[int, int]:
         """A segment's first row and first block."""
-        return self._edges[0].item(segment), self._edges[1].item(segment)
+        return self._first_rows[segment], self._first_blocks[segment]
+
+    def block_at(self, row: int) -> int:
+        first_row, first_block = self.start_of(bisect.bisect_right(self._first_rows, row) - 1)
+        return first_block + (row - first_row) // self.block_rows
+
+    def first_row(self, block: int) -> int:
+        """The first row of a block. After the last block, that is `rows`."""
+        first_row, first_block = self.start_of(bisect.bisect_right(self._first_blocks, block) - 1)
+        return first_row + (block - first_block) * self.block_rows
+
+    def byte_edges(self, low: int, high: int) -> list[int]:
+        """Where each block of the rows `low:high` starts in their bytes, and their size last."""
+        firsts, size = self._first_rows, self.row_type.nbytes
+        inside = firsts[bisect.bisect_right(firsts, low) : bisect.bisect_left(firsts, high)]
+        edges: list[int] = []
+        for start, stop in itertools.pairwise([low, *inside, high]):
+            edges += range((start - low) * size, (stop - low) * size, self.block_rows * size)
+        return [*edges, (high - low) * size]
 
     def block_of(self, rows: np.ndarray) -> np.ndarray:
         first_rows, first_blocks = self._edges
@@ -83,12 +113,17 @@ class Placed:
         """
         row_bytes, block_rows = self.dataset.row_type.nbytes, self.dataset.block_rows
         first_row, first_block = self.dataset.start_of(segment)
-        block, step = first_block + row // block_rows, block_rows * row_bytes
-        pieces = [data[start : start + step] for start in range(0, len(data), step)]
-        seeds = range(self.seed + block, self.seed + block + len(pieces))
-        checksums = np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, seeds), CHECKSUM.dtype)
+        block = first_block + row // block_rows
+        edges = [*range(0, len(data), block_rows * row_bytes), len(data)]
+        checksums = _hashes(data, edges, itertools.count(self.seed + block))
         rows_offset = self.rows_offset + (first_row + row) * row_bytes
         return rows_offset, self.checksums_offset + block * CHECKSUM.nbytes, checksums.tobytes()
+
+
+def _hashes(data: memoryview, edges: list[int], seeds: Iterable[int]) -> np.ndarray:
+    """The checksum of the bytes between each edge and the next."""
+    blocks = [data[start:stop] for start, stop in itertools.pairwise(edges)]
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, blocks, seeds), CHECKSUM.dtype, len(blocks))
 
 
 def first_seed(batch_seed: str, file_number: int, dataset_name: str) -> int:
@@ -118,14 +153,14 @@ class CheckedRows(RowReader):
         self._chunk_blocks = max(1, self.costs.request_bytes // block_bytes)
 
     def read(self, start: int, out: np.ndarray) -> None:
-        stop = start + len(out)
-        first, last = self._dataset.block_of(np.array([start, stop - 1])).tolist()
-        for blocks in self._chunks(first, last + 1):
-            starts, stops = self._dataset.rows_of(blocks)
-            low, high = int(starts[0]), int(stops[-1])
+        start, stop = int(start), int(start) + len(out)
+        first, last = self._dataset.block_at(start), self._dataset.block_at(stop - 1)
+        for block, expected in self._runs(first, last + 1):
+            low, high = map(self._dataset.first_row, (block, block + len(expected)))
             inside = start <= low and high <= stop
             buffer = out[low - start : high - start] if inside else self.row_type.empty(high - low)
-            self._load(blocks, starts, stops, buffer)
+            if bad := self._read_run(block, expected, buffer):
+                raise self._damage(*bad[0])
             if not inside:
                 part = buffer[max(0, start - low) : stop - low]
                 out[max(0, low - start) :][: len(part)] = part
@@ -141,7 +176,8 @@ class CheckedRows(RowReader):
         for begin in range(0, len(wanted), self._chunk_blocks):
             some = slice(begin, begin + self._chunk_blocks)
             skipped = ends[begin - 1] if begin else 0
-            self._load(wanted[some], starts[some], stops[some], buffer[: ends[some][-1] - skipped])
+            filled = buffer[: ends[some][-1] - skipped]
+            self._read_apart(wanted[some], starts[some], stops[some], filled)
             low, high = np.searchsorted(which, [some.start, some.stop])
             np.take(buffer, positions[low:high] - skipped, axis=0, out=out[low:high], mode="clip")
 
@@ -149,43 +185,47 @@ class CheckedRows(RowReader):
         """Check every block, and go on after a bad one. Bad neighbours are reported as one."""
         buffer = self.row_type.empty(self._chunk_blocks * self._dataset.block_rows)
         run: list[int] = []
-        for blocks in self._chunks(0, self._dataset.blocks):
-            starts, stops = self._dataset.rows_of(blocks)
-            for bad in self._fetch(blocks, starts, stops, buffer[: stops[-1] - starts[0]]):
-                if run and run[1] != starts[bad]:
+        for block, expected in self._runs(0, self._dataset.blocks):
+            low, high = map(self._dataset.first_row, (block, block + len(expected)))
+            for start, stop in self._read_run(block, expected, buffer[: high - low]):
+                if run and run[1] != start:
                     yield self._damage(*run)
                     run = []
-                run = [run[0] if run else int(starts[bad]), int(stops[bad])]
+                run = [run[0] if run else start, stop]
         if run:
             yield self._damage(*run)
 
-    def _chunks(self, first: int, stop: int) -> Iterator[np.ndarray]:
-        for start in range(first, stop, self._chunk_blocks):
-            yield np.arange(start, min(start + self._chunk_blocks, stop))
+    def _runs(self, first: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Cut the blocks `first:stop` into runs: each one's first block, and its checksums."""
+        step = self._chunk_blocks
+        for start in range(first, stop, step * _RUNS_AT_ONCE):
+            expected = self._checksums.slice(start, min(start + step * _RUNS_AT_ONCE, stop))
+            for done in range(0, len(expected), step):
+                yield start + done, expected[done : done + step]
 
-    def _load(
+    def _read_run(self, block: int, expected: np.ndarray, out: np.ndarray) -> list[tuple[int, int]]:
+        """Read consecutive blocks into `out`. Returns the range of rows of each that is bad."""
+        placed, first_row, data = self._placed, self._dataset.first_row, raw_bytes(out)
+        low = first_row(block)
+        self._file.read_into(placed.rows_offset + low * self.row_type.nbytes, data)
+        edges = self._dataset.byte_edges(low, low + len(out))
+        actual = _hashes(data, edges, itertools.count(placed.seed + block))
+        if actual.tobytes() == expected.tobytes():
+            return []
+        bad = (block + np.flatnonzero(actual != expected)).tolist()
+        return [(first_row(number), first_row(number + 1)) for number in bad]
+
+    def _read_apart(
         self, blocks: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray
     ) -> None:
-        if len(bad := self._fetch(blocks, starts, stops, out)):
-            raise self._damage(int(starts[bad[0]]), int(stops[bad[0]]))
-
-    def _fetch(
-        self, blocks: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray
-    ) -> np.ndarray:
-        """Read the blocks into `out`, back to back. Returns the indices of those that are bad."""
+        """Read blocks that lie anywhere into `out`, back to back."""
         placed, row_bytes, data = self._placed, self.row_type.nbytes, raw_bytes(out)
         ends = ((stops - starts) * row_bytes).cumsum()
-        if blocks[-1] - blocks[0] == len(blocks) - 1:
-            self._file.read_into(placed.rows_offset + int(starts[0]) * row_bytes, data)
-            expected = self._checksums.slice(int(blocks[0]), int(blocks[-1]) + 1)
-        else:
-            apart = np.flatnonzero(starts[1:] != stops[:-1])
-            offsets = placed.rows_offset + starts[np.append(0, apart + 1)] * row_bytes
-            sizes = np.diff(ends[np.append(apart, -1)], prepend=0)
-            self._file.read_extents(offsets.tolist(), sizes.tolist(), data)
-            expected = self._checksums.take(blocks)
-        edges = ends.tolist()
-        pieces = [data[start:stop] for start, stop in zip([0, *edges], edges, strict=False)]
+        apart = np.flatnonzero(starts[1:] != stops[:-1])
+        offsets = placed.rows_offset + starts[np.append(0, apart + 1)] * row_bytes
+        sizes = np.diff(ends[np.append(apart, -1)], prepend=0)
+        self._file.read_extents(offsets.tolist(), sizes.tolist(), data)
         seeds = (blocks.astype(np.uint64) + np.uint64(placed.seed)).tolist()
-        actual = np.fromiter(map(xxhash.xxh3_64_intdigest, pieces, seeds), np.uint64, len(pieces))
-        return np.flatnonzero(actual != expected)
+        actual = _hashes(data, [0, *ends.tolist()], seeds)
+        if len(bad := np.flatnonzero(actual != self._checksums.take(blocks))):
+            raise self._damage(int(starts[bad[0]]), int(stops[bad[0]]))

@@ -59,6 +59,29 @@ def test_each_row_reaches_its_place_once_from_its_owner(source, shape, align, me
     }
 
 
+@pytest.mark.parametrize(
+    ("source_shards", "source_rotation", "shards", "rotation"),
+    [(2, 0, 2, 1), (6, 5, 3, 0), (8, 3, 2, 1), (128, 7, 2, 0)],
+)
+@pytest.mark.parametrize("processes", [1, 2])
+def test_large_shards_that_are_made_of_whole_shards_move_one_at_a_time(
+    source_shards, source_rotation, shards, rotation, processes
+):
+    rows = 400_003
+    source = sharded(Placement(rows, source_shards, True, source_rotation))
+    placement = Placement(rows, shards, True, rotation)
+    expected = ids_by_shard(placement)
+    written = [np.full(len(ids), -1) for ids in expected]
+
+    def write(block, values):
+        ((shard, slab),) = block.slabs(values[0])
+        written[shard][block.rows.start :][: len(slab)] = slab[:, 0]
+
+    transfer = Transfer([source], write, placement, align=7, files=shards)
+    in_group(processes, lambda group: move([transfer], Run(memory="32MiB", group=group), "moving"))
+    assert [ids.tolist() for ids in written] == expected
+
+
 @given(
     st.integers(1, 10**11),
     st.sampled_from([1, 64, 4096]),
@@ -125,6 +148,21 @@ def test_no_thread_writes_after_a_failure():
         move([Transfer.in_id_order([MemoryRows(np.arange(5000))], write)], Run(memory=9000), "work")
     assert sorted(ended) == sorted(began)
     assert 1 <= len(began) < 4  # Only those in flight, of more than a hundred.
+
+
+def test_a_slow_block_holds_up_no_other_but_its_fault_is_the_one_reported():
+    last_failed = threading.Event()
+
+    def write(block, values):
+        if block.start == 0:
+            assert last_failed.wait(60)
+            raise OSError("first")
+        if values[0][-1] == 4999:
+            last_failed.set()
+            raise OSError("last")
+
+    with pytest.raises(OSError, match="first"):
+        move([Transfer.in_id_order([MemoryRows(np.arange(5000))], write)], Run(memory=9000), "work")
 
 
 @pytest.mark.parametrize("most", [1, 700, 10**6])

@@ -175,6 +175,20 @@ def test_diff_reports_rows_size_and_first_ids_in_any_layout(cli):
     cli.fails("diff t.emb b.npy --atol -1", "0 or more")
 
 
+@pytest.mark.parametrize("shards", [2, 3, 8])
+def test_diff_of_large_shards_names_the_rows_by_id(cli, shards):
+    before = random_rows(20_001, 64)
+    after, ids = before[:-6].copy(), [3, 4, 9, 10_001, 19_994]
+    after[ids, [0, 63, 5, 5, 1]] = [1, 2, 3, 4, 5]
+    np.save("before.npy", before)
+    np.save("after.npy", after)
+    cli("load a.emb before.npy --shards 4 --strategy mod")
+    cli(f"load b.emb after.npy --shards {shards} --strategy mod")
+    (found,) = embtool.diff("a.emb", "b.emb", run=embtool.Run(memory="16MiB")).tables
+    assert (found.rows_changed, found.first_ids) == (len(ids), ids)
+    assert found.largest_difference == np.abs(after.astype(float) - before[:-6]).max()
+
+
 def test_diff_is_bit_for_bit_without_a_tolerance(cli):
     np.save("a.npy", np.array([[0.0], [np.nan], [np.inf]], np.float32))
     np.save("b.npy", np.array([[-0.0], [np.nan], [np.inf]], np.float32))

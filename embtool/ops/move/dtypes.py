@@ -61,7 +61,8 @@ class _Error:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, exact: np.ndarray, written: np.ndarray) -> None:
-        difference = np.abs(written - exact)
+        difference = written - exact
+        np.abs(difference, out=difference)
         largest, squares, signal = difference.max(initial=0), _squares(difference), _squares(exact)
         with self.lock:
             self.largest = max(self.largest, float(largest))
@@ -71,8 +72,15 @@ class _Error:
 
 
 def _squares(values: np.ndarray) -> float:
-    flat = values.reshape(-1)
-    return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
+    flat = values.reshape(-1).astype(np.float64, copy=False)
+    return float(np.einsum("i,i->", flat, flat))
+
+
+def _largest_in_rows(values: np.ndarray) -> np.ndarray:
+    """Each row's largest magnitude, or NaN if it has one."""
+    # As integers, magnitudes keep their order with NaN last, and NumPy compares them faster.
+    sizes = np.abs(values).reshape(-1).view(f"i{values.itemsize}")
+    return np.maximum.reduceat(sizes, np.arange(0, sizes.size, values.shape[1])).view(values.dtype)
 
 
 class Conversion:
@@ -189,7 +197,7 @@ def _quantized(table: SourceTable, error: _Error) -> SourceTable:
         raise BadInput(f"table {spec.name!r} has a slot named {ROW_SCALES!r}. Pass --no-slots.")
 
     def scales(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        found = (np.abs(values).max(axis=1) / _INT8_MAX).astype(np.float32)
+        found = (_largest_in_rows(values) / _INT8_MAX).astype(np.float32)
         if (too_large := ~np.isfinite(found * _INT8_MAX)).any():
             bad = ~np.isfinite(values.astype(np.float32))
             _refuse(f"table {spec.name!r}", bad, values, ids, INT8, _WIDER)
@@ -198,7 +206,8 @@ def _quantized(table: SourceTable, error: _Error) -> SourceTable:
 
     def levels(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
         scale = scales(values, ids)[:, None]
-        steps = np.rint(values / np.where(scale > 0, scale, 1)).clip(-_INT8_MAX, _INT8_MAX)
+        steps = values / np.where(scale > 0, scale, 1)
+        np.rint(steps, out=steps).clip(-_INT8_MAX, _INT8_MAX, out=steps)
         error.add(values, steps.astype(np.float32, copy=False) * scale)
         return steps
 

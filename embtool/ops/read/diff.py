@@ -3,12 +3,12 @@
 import math
 import threading
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from embtool.engine.move import move
-from embtool.engine.plan import Transfer
+from embtool.engine.plan import Reading, Transfer
 from embtool.engine.run import DEFAULT_RUN, Run
 from embtool.engine.source import CarriedArray, Source, SourceTable
 from embtool.errors import BadInput, listed
@@ -19,13 +19,12 @@ from embtool.ops.read.matching import first_other_key, named_like
 from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, open_source
 from embtool.reprs import brief_repr
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import RowReader, pieces
 from embtool.storage.inputs import PathLike
 from embtool.tables.dtypes import bits, per_row
 from embtool.tables.table import Table
 
 _FIRST_IDS = 10
-_PIECE_BYTES = 1 << 20
 
 
 @dataclass
@@ -203,38 +202,57 @@ class _Comparison:
         self._arrays, self._tolerance = list(pairs), tolerance
         self._lock = threading.Lock()
         readers = [reader for pair in pairs.values() for reader in pair]
-        common = Placement(min((reader.rows for reader in readers), default=1))
-        self.transfer = Transfer(readers, self._compare_block, common) if readers else None
+        self.transfer = self._transfer(readers) if readers else None
+
+    def _transfer(self, readers: Sequence[RowReader]) -> Transfer:
+        """Rows can be compared in any order, so they follow the shards that all sides share."""
+        rows = min(reader.rows for reader in readers)
+        shared = Placement(rows, math.gcd(*map(Reading.shards_of, readers)), interleaved=True)
+        by_shard = Transfer(readers, self._compare_block, shared)
+        return by_shard if by_shard.is_by_shard else replace(by_shard, placement=Placement(rows))
 
     def _compare_block(self, block: Block, values: list[np.ndarray]) -> None:
-        step = max(1, _PIECE_BYTES // values[0][:1].nbytes)
         # A carried array may have more axes, or complex numbers, whose two parts are compared.
         matrices = [item.reshape(len(item), -1).view(item.real.dtype) for item in values]
-        for start in range(0, len(block), step):
-            pieces = [item[start : start + step] for item in matrices]
-            found = self._compare(block.start + start, pieces)
-            with self._lock:
-                self.found._merge(found)
+        found, changed = TableDifference(self.found.name), np.zeros(len(block), bool)
+        for name, left, right in zip(self._arrays, matrices[::2], matrices[1::2], strict=True):
+            for piece in pieces(left):
+                rows, largest = self._compare(left[piece], right[piece])
+                found.largest_difference = max(found.largest_difference, largest)
+                if len(rows):
+                    changed[piece][rows] = True
+                    found.arrays.append(name)
+        if found.arrays:
+            ids = block.ids()[changed]
+            found.rows_changed, found.first_ids = len(ids), ids[:_FIRST_IDS].tolist()
+        with self._lock:
+            self.found._merge(found)
 
-    def _compare(self, first_id: int, values: list[np.ndarray]) -> TableDifference:
-        found, changed = TableDifference(self.found.name), np.zeros(len(values[0]), bool)
-        for name, left, right in zip(self._arrays, values[::2], values[1::2], strict=True):
-            if left.dtype == right.dtype and np.array_equal(bits(left), bits(right)):
-                continue
-            with np.errstate(invalid="ignore", over="ignore"):
-                one, other = left.astype(np.float64), right.astype(np.float64)
-                gaps = np.abs(one - other)
-            # A gap is NaN between equal infinities, and where either side is NaN.
-            one_is_nan = np.isnan(one) != np.isnan(other)
-            gaps = np.where(np.isnan(gaps), np.where(one_is_nan, math.inf, 0), gaps)
-            differs = self._tolerance.differences(left, right)
-            found.largest_difference = max(found.largest_difference, float(gaps.max()))
-            if differs.any():
-                found.arrays.append(name)
-            changed |= per_row(differs)
-        ids = np.flatnonzero(changed)
-        found.rows_changed, found.first_ids = len(ids), (first_id + ids[:_FIRST_IDS]).tolist()
-        return found
+    def _compare(self, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, float]:
+        """Which of these rows differ, and the largest gap between two values."""
+        rows = np.arange(len(left))
+        if left.dtype == right.dtype:
+            unequal = bits(left) != bits(right)
+            if not unequal.any():
+                return rows[:0], 0.0
+            rows = np.flatnonzero(per_row(unequal))
+            left, right = left[rows], right[rows]
+            if self._tolerance.is_exact:
+                return rows, _largest_gap(left, right)
+        return rows[per_row(self._tolerance.differences(left, right))], _largest_gap(left, right)
+
+
+def _largest_gap(left: np.ndarray, right: np.ndarray) -> float:
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = left.astype(np.float64)
+        gaps -= right.astype(np.float64, copy=False)
+        largest = float(np.abs(gaps, out=gaps).max())
+        if not math.isnan(largest):
+            return largest
+        # A gap is NaN between equal infinities, and where either side is NaN.
+        if (np.isnan(left) != np.isnan(right)).any():
+            return math.inf
+    return float(gaps.max(initial=0, where=~np.isnan(gaps)))
 
 
 def _mismatches(one: Table, other: Table, *, exact: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """`inspect`: what a source holds. It reads no rows unless asked for statistics."""
 
-import functools
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypedDict
@@ -20,13 +20,11 @@ from embtool.ops.read.norms import row_norms
 from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, open_whole, pick_tables
 from embtool.reprs import brief_repr
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import RowReader, pieces
 from embtool.rows.sharded import OneShard
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
 from embtool.tableset import DiskUse, SetSource
-
-_PIECE_VALUES = 1 << 16
 
 
 @dataclass
@@ -50,31 +48,76 @@ class Statistics:
     mean_norm: float = math.nan
     finite_rows: int = 0
 
-    def _add_norms(self, norms: np.ndarray) -> None:
-        if not len(norms := norms[np.isfinite(norms)]):
-            return
-        before = self.mean_norm if self.finite_rows else 0.0
-        self.finite_rows += len(norms)
-        self.mean_norm = before + float(((norms - before) / self.finite_rows).sum())
-        self.zero_rows += len(norms) - int(np.count_nonzero(norms))
-        self.min_norm = float(np.fmin(self.min_norm, norms.min()))
-        self.max_norm = float(np.fmax(self.max_norm, norms.max()))
+    def _add(self, other: "Statistics") -> None:
+        """Pool another part's figures, since a running sum of squares loses small differences."""
+        self.not_finite += other.not_finite
+        self.zeros += other.zeros
+        self.zero_rows += other.zero_rows
+        if other.count and not self.count:
+            self.min, self.max, self.mean, self.std = other.min, other.max, other.mean, other.std
+        elif other.count:
+            total, shift = self.count + other.count, other.mean - self.mean
+            old, new = self.count / total, other.count / total
+            spread = old * self.std * self.std + new * other.std * other.std
+            self.mean += new * shift
+            self.std = math.sqrt(spread + old * new * shift * shift)
+            self.min, self.max = min(self.min, other.min), max(self.max, other.max)
+        self.count += other.count
+        if other.finite_rows and not self.finite_rows:
+            self.min_norm, self.max_norm = other.min_norm, other.max_norm
+            self.mean_norm = other.mean_norm
+        elif other.finite_rows:
+            new = other.finite_rows / (self.finite_rows + other.finite_rows)
+            self.mean_norm += new * (other.mean_norm - self.mean_norm)
+            self.min_norm = min(self.min_norm, other.min_norm)
+            self.max_norm = max(self.max_norm, other.max_norm)
+        self.finite_rows += other.finite_rows
 
-    def _add(self, values: np.ndarray) -> None:
-        with np.errstate(invalid="ignore", over="ignore"):
-            finite = (wide := values.astype(np.float64))[np.isfinite(wide)]
-            self.not_finite += values.size - finite.size
-            if not finite.size:
-                return
-            total, mean, variance = self.count + finite.size, finite.mean(), finite.var()
-            if self.count:  # Pooled, since a running sum of squares loses the small differences.
-                old, new, shift = self.count / total, finite.size / total, mean - self.mean
-                variance = old * np.square(self.std) + new * variance + old * new * shift * shift
-                mean = self.mean + new * shift
-        self.count, self.mean, self.std = total, float(mean), float(np.sqrt(variance))
-        self.zeros += finite.size - int(np.count_nonzero(finite))
-        self.min = float(np.fmin(self.min, finite.min()))
-        self.max = float(np.fmax(self.max, finite.max()))
+
+def _statistics_of(rows: np.ndarray) -> Statistics:
+    found = Statistics()
+    with np.errstate(invalid="ignore", over="ignore"):
+        wide = rows.astype(np.float64)
+        norms = row_norms(rows, wide)
+        # NumPy compares float32 faster than float64, and 16-bit floats far more slowly.
+        values = rows if rows.dtype == np.float32 else wide
+        if not np.isfinite(norms.max()):
+            norms = norms[np.isfinite(norms)]
+            values = wide = wide[np.isfinite(wide)]
+        found.count, found.not_finite = values.size, rows.size - values.size
+        if len(norms):
+            found.finite_rows = len(norms)
+            found.min_norm, found.max_norm = float(norms.min()), float(norms.max())
+            found.mean_norm = float((norms / len(norms)).sum())
+            found.zero_rows = 0 if found.min_norm else int(np.count_nonzero(norms == 0))
+        if values.size:
+            found.min, found.max = float(values.min()), float(values.max())
+            found.zeros = int(np.count_nonzero(values == 0))
+            found.mean = float(wide.sum()) / wide.size
+            wide -= found.mean
+            found.std = math.sqrt(np.square(wide, out=wide).sum() / wide.size)
+    return found
+
+
+class _Tally:
+    """An array's statistics. Blocks come from several threads, and are pooled in order of id."""
+
+    def __init__(self) -> None:
+        self.total = Statistics()
+        self._next_id = 0
+        self._waiting: dict[int, tuple[int, Statistics]] = {}  # By first id: rows and figures.
+        self._lock = threading.Lock()
+
+    def add(self, block: Block, values: list[np.ndarray]) -> None:
+        found = Statistics()
+        for piece in pieces(values[0]):
+            found._add(_statistics_of(values[0][piece]))
+        with self._lock:
+            self._waiting[block.start] = len(block), found
+            while self._next_id in self._waiting:
+                rows, found = self._waiting.pop(self._next_id)
+                self.total._add(found)
+                self._next_id += rows
 
 
 class CarriedSummary(TypedDict):
@@ -135,25 +178,20 @@ def inspect(
 
 
 def _statistics(source: Source, run: Run) -> dict[str, dict[str, Statistics]]:
-    def add(statistics: Statistics, block: Block, values: list[np.ndarray]) -> None:
-        step = max(1, _PIECE_VALUES // values[0][:1].size)
-        for start in range(0, len(block), step):
-            rows = values[0][start : start + step]
-            statistics._add(rows)
-            statistics._add_norms(row_norms(rows))
-
     def held(reader: RowReader, table: Table) -> RowReader:
         if source.layout is None or source.only_shard is None:
             return reader
         return OneShard(reader, source.layout.placement(table), source.only_shard)
 
-    found = {
-        name: {array: Statistics() for array in spec.arrays} for name, spec in source.specs.items()
+    tallies = {
+        name: {array: _Tally() for array in spec.arrays} for name, spec in source.specs.items()
     }
     transfers = [
-        Transfer.in_id_order([held(reader, table.spec)], functools.partial(add, found[name][array]))
+        Transfer.in_id_order([held(reader, table.spec)], tallies[name][array].add)
         for name, table in source.tables.items()
         for array, reader in table.readers.items()
     ]
-    move(transfers, replace(run, group=ALONE), "reading", ordered=True)
-    return found
+    move(transfers, replace(run, group=ALONE), "reading")
+    return {
+        name: {array: tally.total for array, tally in own.items()} for name, own in tallies.items()
+    }

@@ -10,11 +10,11 @@ from embtool.engine.group import Group
 from embtool.errors import Problem
 from embtool.kernels.optimizers import all_rules
 from embtool.ops.settings import rule_of
+from embtool.rows.readers import pieces
 from embtool.tables.dtypes import bits, is_float, per_row
 from embtool.tables.table import Table
 from embtool.units import counted
 
-_PIECE_BYTES = 1 << 19
 _NEAR_THE_LIMIT = 0.9  # Of the largest exponent: about 5e34 in float32, and 21,600 in float16.
 
 
@@ -31,10 +31,9 @@ class Health:
     def add(self, first_id: int, values: np.ndarray) -> None:
         if not is_float(values.dtype):
             return
-        step = max(1, _PIECE_BYTES // values[:1].nbytes)
-        for start in range(0, len(values), step):
-            for fault, mask in self._faults(values[start : start + step]):
-                if len(ids := np.flatnonzero(per_row(mask)) + first_id + start):
+        for piece in pieces(values):
+            for fault, mask in self._faults(values[piece]):
+                if len(ids := np.flatnonzero(per_row(mask)) + first_id + piece.start):
                     self._count(fault, len(ids), int(ids[0]), int(ids[-1]))
 
     def faulty_rows(self, values: np.ndarray) -> np.ndarray:

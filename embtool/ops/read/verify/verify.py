@@ -175,7 +175,7 @@ class _TolerantRows(RowReader):
 
     def __init__(self, inner: RowReader, met: list[Problem]) -> None:
         super().__init__(inner.rows, inner.row_type)
-        self.placement = inner.placement
+        self.stored_like(inner)
         self._inner = inner
         self._met = met
 
