@@ -1,6 +1,7 @@
 """Byte counts and numbered names as people write them, and rounding."""
 
 import re
+from typing import SupportsIndex
 
 from embtool.errors import BadInput
 
@@ -17,6 +18,13 @@ def parse_size(text: str) -> int:
         if size := int(float(number[:30]) * (1000 if ending == "b" else 1024) ** power):
             return size
     raise BadInput(f"{text!r} is not a size. Write one like 512MiB or 2GB.")
+
+
+def whole_number(value: object, flag: str) -> int:
+    """A caller's count as a plain `int`, since JSON has no place for one of NumPy's."""
+    if isinstance(value, SupportsIndex) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    raise BadInput(f"{flag} must be a whole number, not {value!r}.")
 
 
 def format_size(size: float) -> str:

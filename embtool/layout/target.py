@@ -11,6 +11,7 @@ from embtool.layout.stacking import ACTIVATION_BYTES_LIMIT, auto_groups, rotated
 from embtool.layout.topology import parse_topology
 from embtool.tables.bounds import MAX_BATCH_SIZE
 from embtool.tables.table import Table
+from embtool.units import whole_number
 
 STACK_MODES = ("keep", "auto", "none")
 # In the `origin` of a table that no trainer has stacked yet, and that each slice stacks anew.
@@ -30,6 +31,9 @@ class Target:
     batch_size: int | None = None
 
     def __post_init__(self) -> None:
+        for name in ("shards", "hosts", "batch_size"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(value, f"--{name.replace('_', '-')}"))
         if self.topology is not None and (self.shards is not None or self.hosts is not None):
             raise BadInput("give --topology, or --shards and --hosts, but not both.")
         if self.stack not in (None, *STACK_MODES):

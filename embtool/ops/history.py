@@ -9,6 +9,7 @@ from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, picked_names, set_to_change, split_version
 from embtool.storage.inputs import PathLike
 from embtool.tableset import Commit, Draft, LogEntry, TableSet
+from embtool.units import whole_number
 
 
 class RolledBack(TypedDict):
@@ -42,6 +43,7 @@ def rollback(path: PathLike, version: int, *, run: Run = DEFAULT_RUN) -> Commit[
 
     No rows are copied. The `once` keys that were committed after `version` are forgotten.
     """
+    version = whole_number(version, "the version")
 
     def edit(draft: Draft) -> RolledBack:
         details: RolledBack = {"restored": version, "keys_forgotten": draft.restore(version)}
@@ -71,8 +73,7 @@ def prune(path: PathLike, *, keep: int, run: Run = DEFAULT_RUN) -> Commit[Pruned
 
     The set's own `keep` setting and its `once` keys stay. Files of killed writers go too.
     """
-    if keep < 1:
-        raise BadInput(f"--keep must be at least 1, not {keep}.")
+    keep = checked_keep(keep)
 
     def edit(draft: Draft) -> Pruned:
         before = draft.oldest_version
@@ -88,3 +89,10 @@ def prune(path: PathLike, *, keep: int, run: Run = DEFAULT_RUN) -> Commit[Pruned
         return details
 
     return set_to_change(path).commit(run, "prune", edit)
+
+
+def checked_keep(keep: int) -> int:
+    """How many versions to keep, for `prune` and for `configure`."""
+    if (keep := whole_number(keep, "--keep")) < 1:
+        raise BadInput(f"--keep must be at least 1, not {keep}.")
+    return keep

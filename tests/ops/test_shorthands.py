@@ -69,3 +69,25 @@ def test_one_number_or_path_stands_for_a_list():
 def test_a_reserve_may_be_text():
     (planned,) = embtool.plan("t:8:8", topologies="v5p-8", reserve="1GiB").slices
     assert planned.reserve == 2**30
+
+
+def test_a_number_given_as_a_key_is_no_id():
+    embtool.load("s", np.array([[1, 0], [0, 1], [1, 0.1]], np.float32))
+    Path("keys.txt").write_text("1\n2\n0\n")
+    embtool.remap("s", old_keys="keys.txt")
+    assert embtool.find("s", near_key=1).tables[0].ids.tolist() == [2, 1]
+    assert embtool.lookup("s", keys=[1, 0]).ids.tolist() == [0, 2]
+    embtool.reset("s", keys=[2], init="zeros")
+    assert embtool.lookup("s", range(3)).parameters.any(axis=1).tolist() == [True, False, True]
+    with pytest.raises(embtool.BadInput, match="--near must be a whole number"):
+        embtool.find("s", near="1")
+
+
+def test_counts_may_be_numpys():
+    two = np.int64(2)
+    embtool.create("s", "t:1:2", target=embtool.Target(shards=two, hosts=two, batch_size=two))
+    assert embtool.resize("s", two).details["rows"] == 2
+    assert embtool.configure("s", keep=two).details["keep"] == 2
+    assert embtool.rollback("s", two).version == 4
+    with pytest.raises(embtool.BadInput, match="--rows must be a whole number"):
+        embtool.resize("s", 2.5)

@@ -10,6 +10,7 @@ from embtool.errors import BadInput, listed, log
 from embtool.formats.checkpoints.equivalents import equivalence_to
 from embtool.kernels import optimizers
 from embtool.kernels.rule import Rule
+from embtool.ops.history import checked_keep
 from embtool.ops.settings import check_table_ids, configured, rule_of, with_config_read
 from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, picked_names, set_to_change
@@ -57,8 +58,7 @@ def configure(
     pick = as_pick(pick)
     if optimizer is None and not settings and keep is None:
         raise BadInput("configure needs something to change: --optimizer, --set or --keep.")
-    if keep is not None and not (isinstance(keep, int) and keep >= 1):
-        raise BadInput(f"--keep must be at least 1, not {keep!r}.")
+    keep = None if keep is None else checked_keep(keep)
 
     def edit(draft: Draft) -> Configured:
         names, changes = picked_names(draft.specs.values(), pick, draft.root), []

@@ -114,7 +114,7 @@ def _ids_of_keys(
         draft.depends_on(file.inputs)
         wanted = file.as_choice(known)
     else:
-        wanted = KeyList(in_batches(dict.fromkeys(keys)))
+        wanted = KeyList(in_batches(dict.fromkeys(map(str, keys))))
     if not len(wanted):
         return
     start = 0

@@ -14,6 +14,7 @@ from embtool.ops.sources import ALL, Pick, only_name, picked_names, set_to_chang
 from embtool.storage.inputs import PathLike
 from embtool.tables.table import Table
 from embtool.tableset import Commit, Draft
+from embtool.units import whole_number
 
 
 class RowCounts(TypedDict):
@@ -42,7 +43,7 @@ def resize(
     `init_scale="table"` is the table's own spread. A table with keys loses those of its dropped
     rows, and grows only through `remap`.
     """
-    pick = as_pick(pick)
+    pick, rows = as_pick(pick), whole_number(rows, "--rows")
     initializer = Initializer(init, seed, init_scale)
 
     def edit(draft: Draft) -> RowCounts:

@@ -22,13 +22,13 @@ from embtool.ops.read.keys import KeyFinder, keys_of_rows, required_keys
 from embtool.ops.shorthands import PickLike, as_pick
 from embtool.ops.sources import ALL, only_table, open_source
 from embtool.reprs import brief_repr
-from embtool.rows.readers import RowReader
+from embtool.rows.readers import RowReader, pieces
 from embtool.rows.sorting.key_lists import KEY_BATCH, KeyText
 from embtool.storage.inputs import PathLike
+from embtool.units import whole_number
 
 _USUAL_TOP = 10
 _FEW_KEYS = 1024  # These stay in memory, so that many small tables need no file each.
-_PIECE_VALUES = 1 << 16  # So few that they stay in a CPU's cache as float64.
 
 
 class FoundRow(TypedDict):
@@ -107,7 +107,10 @@ def find(
     Otherwise all rows come in id order. `only` asks for the `ids` or the `keys` of just one table.
     """
     pick = as_pick(pick)
-    rows = [row for row in (near, near_key) if row is not None]
+    # A hash table's keys are numbers too, so only the argument's name says which is meant.
+    rows: list[int | str] = [] if near is None else [whole_number(near, "--near")]
+    if near_key is not None:
+        rows.append(str(near_key))
     others = [other for other in (changed, unchanged) if other is not None]
     if unhealthy + untrained + largest + len(rows) + len(others) != 1:
         raise BadInput(
@@ -155,13 +158,11 @@ def _search(
     hits = TopHits(top, [item.nan_rank for item in asked.values()]) if top else AllHits(rows)
 
     def ask(table: int, question: Question, block: Block, values: list[np.ndarray]) -> None:
-        step = max(1, _PIECE_VALUES // values[0].shape[1])
-        for start in range(0, len(block), step):
-            pieces = [item[start : start + step] for item in values]
+        for part in pieces(values[0]):
+            rows = [item[part] for item in values]
+            first = block.start + part.start
             with np.errstate(all="ignore"):
-                ids, scores = question.answer(
-                    np.arange(len(pieces[0])) + (block.start + start), pieces
-                )
+                ids, scores = question.answer(np.arange(first, first + len(rows[0])), rows)
             if len(ids):
                 hits.add(table, ids, scores)
 

@@ -114,7 +114,7 @@ def lookup_batches(
     run: Run = DEFAULT_RUN,
 ) -> Iterator[Rows]:
     """Like `lookup`, in batches that fit `run.memory`. There is at least one, perhaps empty."""
-    pick, keys = as_pick(pick), as_list(keys)
+    pick, keys = as_pick(pick), [str(key) for key in as_list(keys)]
     if [ids is not None, bool(keys), shard_id is not None].count(True) != 1:
         raise BadInput("lookup needs one of: ids, --ids FILE, --key, --shard-id.")
     run.warn_of_guards("a lookup")

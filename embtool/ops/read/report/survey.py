@@ -11,10 +11,10 @@ from embtool.layout.placement import Block
 from embtool.ops.read.norms import row_norms
 from embtool.ops.read.report.histograms import Histogram
 from embtool.ops.read.verify.health import Health
+from embtool.rows.readers import pieces
 from embtool.tables.table import PARAMETERS
 
 _MOST_IDS = 20
-_PIECE_VALUES = 1 << 17
 
 
 class Survey:
@@ -32,10 +32,9 @@ class Survey:
         self._lock = threading.Lock()
 
     def _add(self, array: str, block: Block, values: list[np.ndarray]) -> None:
-        step = max(1, _PIECE_VALUES // values[0][0].size)
         with np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, len(values[0]), step):
-                self._add_rows(array, block.start + start, values[0][start : start + step])
+            for part in pieces(values[0]):
+                self._add_rows(array, block.start + part.start, values[0][part])
 
     def _add_rows(self, array: str, first_id: int, rows: np.ndarray) -> None:
         if array in self.histograms:
