@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from embtool.errors import BadInput, BrokenSource
 from embtool.rows.readers import FileRows, LazyRows, MemoryRows, RowReader
-from embtool.storage.interface import Blob
+from embtool.storage.interface import Blob, Costs
 from embtool.tables.table import RowType
 
 _PICKLED = np.dtype(object, metadata={"pickled": True})  # HDF5's strings are objects too.
@@ -55,14 +55,16 @@ def array_in_file(
 
 
 def lazy_array(
-    shape: tuple[int, ...], dtype: np.dtype, make: Callable[[], StoredArray]
+    shape: tuple[int, ...], dtype: np.dtype, make: Callable[[], StoredArray], costs: Costs
 ) -> StoredArray:
     """An array that is costly to reach: each reader calls `make` when it is first read."""
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
 
     def rows(lead: int) -> RowReader:
         row_type = RowType(native, shape[lead:])
-        return LazyRows(math.prod(shape[:lead]), row_type, lambda: make().rows(lead))
+        reader = LazyRows(math.prod(shape[:lead]), row_type, lambda: make().rows(lead))
+        reader.costs = costs
+        return reader
 
     return StoredArray(shape, dtype, rows)
 
@@ -95,6 +97,7 @@ class _FortranRows(RowReader):
 
     def __init__(self, flat: RowReader, lead: tuple[int, ...], rest: tuple[int, ...]) -> None:
         super().__init__(math.prod(lead), RowType(flat.row_type.dtype, rest))
+        self.costs = flat.costs
         self._flat = flat
         self._lead = lead
 

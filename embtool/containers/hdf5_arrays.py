@@ -65,7 +65,8 @@ def _array(path: Location, extent: Blob, key: str, dataset: "h5py.Dataset") -> S
         check_fits(shape, dtype, extent.size - offset, f"{path}: {key!r}")
         return array_in_file(extent, offset, shape, dtype)
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
-    return lazy_array(shape, native, functools.partial(_unpack, path, extent, key, native))
+    unpack = functools.partial(_unpack, path, extent, key, native)
+    return lazy_array(shape, native, unpack, Scratch.costs)
 
 
 def _unpack(path: Location, extent: Blob, key: str, dtype: np.dtype) -> StoredArray:

@@ -88,4 +88,4 @@ def _member_array(
     def locate() -> StoredArray:
         return array_in_file(members.locate(member), header_bytes, shape, dtype, fortran)
 
-    return lazy_array(shape, dtype, locate)
+    return lazy_array(shape, dtype, locate, members.costs_of(member))

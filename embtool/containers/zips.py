@@ -13,7 +13,8 @@ from typing import IO, cast
 
 from embtool.errors import BrokenSource
 from embtool.storage import unpacking
-from embtool.storage.interface import Blob, Location
+from embtool.storage.interface import Blob, Costs, Location
+from embtool.storage.scratch import Scratch
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
 _LZMA_HEADER = struct.Struct("<4xBI")  # Ends with lc, lp and pb in one byte, and the dictionary.
@@ -84,6 +85,10 @@ class ZipMembers:
         """Like `locate`, but without reading a stored member through to check it."""
         stored = member.compress_type == zipfile.ZIP_STORED
         return self._stored(member) if stored else self.locate(member)
+
+    def costs_of(self, member: zipfile.ZipInfo) -> Costs:
+        """What it costs to read the bytes that `locate` returns."""
+        return self._file.costs if member.compress_type == zipfile.ZIP_STORED else Scratch.costs
 
     def _stored(self, member: zipfile.ZipInfo) -> Blob:
         lengths = _LOCAL_HEADER.unpack(self._file.read(member.header_offset, _LOCAL_HEADER.size))

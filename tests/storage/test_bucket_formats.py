@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import embtool
+from embtool.ops.sources import open_source
+from embtool.storage.inputs import locate
 from tests.support.orbax import MIXED, assert_holds, unpack
 
 pytestmark = pytest.mark.oracle
@@ -87,3 +89,12 @@ def test_every_other_file_of_a_command_may_be_a_url(cli, gs, tableset):
 def test_python_takes_a_url_as_text_or_as_a_path(s3, tableset):
     assert embtool.store("t.emb", Path(f"{s3}/t.npy")).path == f"{s3}/t.npy"
     assert embtool.verify(f"{s3}/t.npy").ok
+
+
+@pytest.mark.parametrize("name", ["t.npz", "t.h5", "t.safetensors", "t.pt", "t.ckpt"])
+def test_a_reader_has_the_costs_of_its_bucket(cli, s3, name):
+    cli("create m.emb ads:64:8 --optimizer adagrad --shards 4 --strategy mod")
+    cli(f"store m.emb {s3}/{name}")
+    pick = embtool.Pick(source_layout="mod" if name == "t.ckpt" else None)
+    (table,) = open_source(f"{s3}/{name}", pick).tables.values()
+    assert {reader.costs for reader in table.readers.values()} == {locate(f"{s3}/t").store.costs}

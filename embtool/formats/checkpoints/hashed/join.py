@@ -59,10 +59,11 @@ def keyed_table(
         fresh = ConstantRows(own.keys.rows, saved.values.row_type, value)
         return MovedRows(saved.values, origins, fresh)
 
-    slots = {
-        slot: LazyRows(own.keys.rows, saved.values.row_type, functools.partial(joined, slot))
-        for slot, saved in chained.items()
-    }
+    slots = {}
+    for slot, saved in chained.items():
+        make = functools.partial(joined, slot)
+        slots[slot] = LazyRows(own.keys.rows, saved.values.row_type, make)
+        slots[slot].costs = saved.values.costs
     table = SourceTable.of(name, {PARAMETERS: own.values, **slots}, optimizer=optimizer)
     return replace(table, keys=lambda: keys().batches())
 
