@@ -60,7 +60,9 @@ def note_moved_rows(draft: Draft, moved: Sequence[Table], renewed: Collection[st
 
     renewed: the formats whose extras are being replaced along with the rows.
     """
-    for extras in draft.extras() if moved else ():
+    if not moved:
+        return
+    for extras in draft.extras():
         if extras.format in renewed:
             continue
         found = _tied_to(moved, _arrays_of(extras, [*moved, *draft.specs.values()]))

@@ -205,7 +205,7 @@ def _by_order(
     all_trained: bool,
 ) -> _Slots | None:
     """What all the candidates that fit agree on. None if none fits."""
-    fitting = (_dealt(state, weights, blocks, all_trained) for blocks in candidates)
+    fitting = (_slots_under(state, weights, blocks, all_trained) for blocks in candidates)
     readings = [reading for reading in fitting if reading is not None]
     if not readings:
         return None
@@ -219,7 +219,7 @@ def _by_order(
     return slots
 
 
-def _dealt(
+def _slots_under(
     state: Sequence[Variable], weights: Sequence[Variable], blocks: _Blocks, all_trained: bool
 ) -> _Slots | None:
     """The slots of the weights, if the optimizer has these blocks. None if it cannot have."""

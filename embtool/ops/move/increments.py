@@ -331,7 +331,8 @@ def _edited_keys(old: KeyText, added: KeyText, origins: RowReader) -> KeyText:
     ids, next_added = Spool(ID), len(old)
     for chunk in origins.chunks():
         new = np.flatnonzero(chunk == NO_ROW)
-        chunk[new], next_added = next_added + np.arange(len(new)), next_added + len(new)
+        chunk[new] = next_added + np.arange(len(new))
+        next_added += len(new)
         ids.append(chunk)
     old.extend(added)
     return KeyText(old.take_in_batches(ids.reader()))
@@ -359,8 +360,9 @@ def _check_whole(changes: ChangedRows, where: str, run: Run) -> None:
             raise BrokenSource(f"{where} is damaged: its vocabulary does not match its hash.")
     last = -1
     for ids in changes.ids.chunks():
-        if (np.diff(ids, prepend=last) <= 0).any() or (last := int(ids[-1])) >= changes.header.rows:
+        if (np.diff(ids, prepend=last) <= 0).any() or ids[-1] >= changes.header.rows:
             raise BrokenSource(f"{where} is damaged: its ids are out of order or of range.")
+        last = int(ids[-1])
 
 
 def _holds_already(table: SourceTable, changes: ChangedRows) -> bool:

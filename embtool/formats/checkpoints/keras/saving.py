@@ -127,7 +127,9 @@ def _sharded_files(
     size = sum(_size(array.values) for array in arrays.values())
     record = {
         "metadata": {"total_size": size},
-        "weight_map": {group: some if some[1:] else some[0] for group, some in weight_map.items()},
+        "weight_map": {
+            group: names[0] if len(names) == 1 else names for group, names in weight_map.items()
+        },
     }
     return {index: [json_reader(record)], **files}
 

@@ -17,6 +17,7 @@ from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.orbax import zarr
 from embtool.formats.checkpoints.orbax.checkpoint import (
     Leaf,
+    is_complete,
     is_counter,
     items_of,
     join,
@@ -159,9 +160,8 @@ def _arrays(extras: Extras) -> dict[str, tuple[Leaf, zarr.Array]]:
     stored: dict[Leaf, bool] = {}  # Whether its item says that it stored every chunk.
     for item in items_of(files):
         tree = json.loads(files[join(item, TREE_METADATA)].whole())
-        complete = bool(tree.get("store_array_data_equal_to_fill_value"))
         for entry in filter(stores_array, tree["tree_metadata"].values()):
-            stored[Leaf.from_entry(item, entry)] = complete
+            stored[Leaf.from_entry(item, entry)] = is_complete(tree)
     names = Counter(leaf.name for leaf in stored)
     return {
         leaf.name if leaf.name and names[leaf.name] == 1 else leaf.path: (

@@ -108,6 +108,11 @@ def stores_array(entry: Mapping[str, Any]) -> bool:
     return not value.get("skip_deserialize") and value["value_type"] != "string"
 
 
+def is_complete(tree: Mapping[str, object]) -> bool:
+    """Whether an item's metadata says that every chunk was stored, even those all zero."""
+    return bool(tree.get("store_array_data_equal_to_fill_value"))
+
+
 def is_counter(leaf: Leaf, array: Array) -> bool:
     """Whether this is the trainer's count of steps."""
     is_integer = array.dtype is not None and array.dtype.kind in "iu"
@@ -137,7 +142,7 @@ def open_step(step: Step) -> Checkpoint:
                 for path in inside:
                     del files[prefix + path]
                 files.update({prefix + path: blob for path, blob in plain.items()})
-            complete = bool(metadata.get("store_array_data_equal_to_fill_value"))
+            complete = is_complete(metadata)
             for entry in metadata["tree_metadata"].values():
                 leaf, value = Leaf.from_entry(item, entry), entry["value_metadata"]
                 if not stores_array(entry):

@@ -46,13 +46,13 @@ def plain_tables(
     if len({*names.values(), *reserved}) < len(names) + len(reserved):
         names = {leaf: leaf.path for leaf in matrices if leaf.path not in reserved}
     picked = [leaf for leaf, name in names.items() if name in hints.tables]
-    said = _said_slots(checkpoint, hints.slots)
-    free = {leaf: array for leaf, array in arrays.items() if leaf not in (*picked, *said)}
+    named = _named_slots(checkpoint, hints.slots)
+    free = {leaf: array for leaf, array in arrays.items() if leaf not in (*picked, *named)}
     states = optax_slots(checkpoint, matrices, free) | _keras_slots(checkpoint, matrices, free)
-    slots = {*said, *(leaf for _, own in states.values() for leaf in own.values())}
+    slots = {*named, *(leaf for _, own in states.values() for leaf in own.values())}
     tables = [leaf for leaf in names if leaf not in slots]
     implied = tables if len(tables) == 1 and not stacked else []
-    for leaf, slot in said.items():
+    for leaf, slot in named.items():
         owner = _owner(checkpoint, leaf, slot, picked or implied)
         own = states.setdefault(owner, (None, {}))[1]
         if slot in (PARAMETERS, *own):
@@ -93,16 +93,16 @@ def _array(checkpoint: Checkpoint, leaf: Leaf) -> Array:
     return array
 
 
-def _said_slots(checkpoint: Checkpoint, slots: Mapping[str, str]) -> dict[Leaf, str]:
+def _named_slots(checkpoint: Checkpoint, slots: Mapping[str, str]) -> dict[Leaf, str]:
     """The slot that the user says each of these arrays is."""
-    said, arrays = {}, checkpoint.arrays
+    named, arrays = {}, checkpoint.arrays
     for key, slot in slots.items():
         leaves = [leaf for leaf in arrays if key == leaf.path]
         leaves = leaves or [leaf for leaf in arrays if key == leaf.name]
         if len(leaves) != 1:
             raise unknown("array", key, (leaf.path for leaf in leaves or arrays), checkpoint.where)
-        said[leaves[0]] = slot
-    return said
+        named[leaves[0]] = slot
+    return named
 
 
 def _owner(checkpoint: Checkpoint, leaf: Leaf, slot: str, taken: Collection[Leaf]) -> Leaf:

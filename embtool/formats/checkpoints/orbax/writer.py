@@ -206,13 +206,13 @@ class CheckpointWriter(Sink):
             return self._root / grid.nth_path(files[number])
 
         count = len(files)
-        self.transfers.append(
-            stack_transfer(reader, placement, *member, write, count, count, path, fill)
-            if member
-            else Transfer([reader], into_slices(write), placement, files=count, path=path)
-        )
+        if member:
+            transfer = stack_transfer(reader, placement, *member, write, count, count, path, fill)
+        else:
+            transfer = Transfer([reader], into_slices(write), placement, files=count, path=path)
+        self.transfers.append(transfer)
         if fill:
-            self._filled.append(self.transfers[-1])
+            self._filled.append(transfer)
         size = math.prod(grid.file_shape) * reader.row_type.dtype.itemsize
         self._parts.append((grid, files, size))
 

@@ -333,8 +333,10 @@ def slice_key(key: bytes, extents: Extents) -> bytes:
 
 
 def _sortable(number: int) -> bytes:
+    """TensorFlow's ordered code: two's complement, with a leading bit flipped for each byte."""
     size = max(number, ~number).bit_length() // 7 + 1
-    return ((number % 256**size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size, "big")
+    leading_bits = ((1 << size) - 1) << (7 * size)
+    return ((number % 256**size) ^ leading_bits).to_bytes(size, "big")
 
 
 def bundle_index(variables: Iterable[Variable], file_count: int) -> bytes:

@@ -129,7 +129,7 @@ def _v1(table: Variable, ordered: Sequence[Variable]) -> Candidate:
     return Candidate(table.key, V1, _with_slots(table, *known, *rest.items()), optimizer, implied)
 
 
-def says_little(key: str) -> bool:
+def _is_generic(key: str) -> bool:
     """Whether the last part of an object's path is a layer's own word, and no name of a table."""
     last = names.split_object_key(key)[1]
     return last in TABLE_WORDS + _DENSE_WORDS or last.isdigit() or not last
@@ -149,7 +149,7 @@ def _v2(table: Variable, ordered: Sequence[Variable], marked: Collection[str]) -
     optimizer = names.optimizer_for([slot for slot, _ in own])
     is_named = table.key in marked or last in TABLE_WORDS
     implied = is_named or bool(own) or _is_partitioned_table(table, last)
-    name = path if says_little(table.key) else last
+    name = path if _is_generic(table.key) else last
     arrays = _with_slots(table, *own, *others)
     return Candidate(name, V2, arrays, optimizer, implied, under_optimizer=bool(others))
 
@@ -195,7 +195,7 @@ def _variable_at(key: object, variables: Mapping[str, Variable], where: str) -> 
     raise unknown("key", str(key), (key.removesuffix(VALUE) for key in variables), where)
 
 
-def with_told_slots(
+def with_named_slots(
     found: list[Candidate],
     slots: Mapping[str, str],
     wanted: Collection[str],
@@ -203,11 +203,11 @@ def with_told_slots(
     stacks: Collection[str],
 ) -> list[Candidate]:
     """Give each array that the user calls a slot to the one table whose rows it fits."""
-    told = {_variable_at(key, variables, "--slot").key: slot for key, slot in slots.items()}
-    tables = {item.key: item for item in found if item.key not in told or item.key in stacks}
+    named = {_variable_at(key, variables, "--slot").key: slot for key, slot in slots.items()}
+    tables = {item.key: item for item in found if item.key not in named or item.key in stacks}
     picked = [key for key, item in tables.items() if not item.spellings.isdisjoint(wanted)]
     picked = picked or [key for key, item in tables.items() if item.implied] or list(tables)
-    for key, slot in told.items():
+    for key, slot in named.items():
         variable, where = variables[key], f"--slot {slot}={key.removesuffix(VALUE)}"
         if number_type(variable.dtype) is None:
             raise BadInput(f"{where}: it does not hold numbers.")

@@ -206,7 +206,7 @@ def object_keys(table: Table, name: str) -> dict[str, str]:
 
 
 def _gets_new_keys(table: Table) -> bool:
-    """A key that Keras chose stays, as no trainer could look for another."""
+    """Whether it was renamed. A key that Keras chose stays, as no trainer would seek another."""
     origin = Origin.of(table)
     is_layers = origin.under_optimizer and _KERAS_OWN.search(origin.keys[PARAMETERS])
     return origin.name != table.name and not is_layers

@@ -43,7 +43,7 @@ def for_tensorflow(table: SourceTable, flavour: str, is_inherited: bool = False)
         return table
     what, settings = f"table {spec.name!r}", in_force(optimizer)
     # A table that is back from a SparseCore trainer, in the place of one that had RMSProp.
-    is_back = is_inherited and origin.optimizer == "rmsprop" != optimizer.name
+    is_back = is_inherited and origin.optimizer == "rmsprop" and optimizer.name != "rmsprop"
     if is_back and (way := equivalence_to(table, Optimizer("rmsprop"))):
         log.warning(f"{what}: its {optimizer.name} is written as the checkpoint's own rmsprop")
         return for_tensorflow(way.applied(table), flavour)

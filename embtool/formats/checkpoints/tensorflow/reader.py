@@ -15,8 +15,8 @@ from embtool.formats.checkpoints.tensorflow.candidates import (
     Candidate,
     find_candidates,
     specified,
+    with_named_slots,
     with_optimizer_slots,
-    with_told_slots,
 )
 from embtool.formats.checkpoints.tensorflow.hash_tables import (
     find_hash_tables,
@@ -122,7 +122,7 @@ def _warn_if_hash_table(item: Candidate, bundle: Bundle) -> None:
 def _candidates(
     bundle: Bundle, hints: Hints, nodes: Proto, optimizers: Sequence[OptimizerSlots]
 ) -> tuple[list[Candidate], list[str]]:
-    """What could be tables, and the keys of the SparseCore layouts that told."""
+    """What could be tables, and the keys of the SparseCore layouts that describe them."""
     marked = graph.keys_known_as(nodes, TABLE_WORDS)
     layouts = dict(stacks.read_layouts(bundle))
     members = {key: tables for some in layouts.values() for key, tables in some.items()}
@@ -135,7 +135,7 @@ def _candidates(
         raise Malformed(
             f"its SparseCore layouts name the stack {absent[0]!r}, which it does not hold"
         )
-    found = with_told_slots(found, hints.slots, hints.tables, bundle.variables, members)
+    found = with_named_slots(found, hints.slots, hints.tables, bundle.variables, members)
     found = _distinct([table for item in found for table in _unstack(item, members.get(item.key))])
     if len(found) == 1:
         found = [replace(found[0], implied=True)]
@@ -226,11 +226,11 @@ def _orders(chosen: Sequence[Candidate], hints: Hints, where: Location) -> dict[
     return orders
 
 
-def _check_mod_sizes(item: Candidate, shards: int, told: Container[str], where: Location) -> None:
+def _check_mod_sizes(item: Candidate, shards: int, named: Container[str], where: Location) -> None:
     runs = Placement(item.rows, shards)
     starts = [runs.rows_before(shard) for shard in range(shards)]
     for variable in item.arrays.values():
-        if variable.key in told and variable.row_starts != item.arrays[PARAMETERS].row_starts:
+        if variable.key in named and variable.row_starts != item.arrays[PARAMETERS].row_starts:
             raise BadInput(
                 f"{where}: {variable.key!r} is not partitioned as {item.name!r} is, so its rows "
                 "may not be in the same mod order, and it cannot be a slot of that table."

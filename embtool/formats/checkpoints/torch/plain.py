@@ -27,7 +27,7 @@ def checkpoint_of(source: Source) -> Checkpoint:
 
 
 def tables_in(checkpoint: Checkpoint, where: str) -> list[SourceTable]:
-    """None, unless the checkpoint has just the tensors that its note lists."""
+    """The tables that embtool's note lists, if the checkpoint has just their tensors."""
     nodes = nodes_of(checkpoint.tree)
     if _NOTE not in nodes or not isinstance(nodes[_NOTE].value, str):
         return []

@@ -59,7 +59,7 @@ class _Archive:
 
 
 class _ArchiveSink(StreamSink):
-    """Deals the bytes of `tensors` out to the members of archives, which hold them in order."""
+    """Writes the bytes of `tensors` into the members of archives, which hold them in order."""
 
     def __init__(
         self,
@@ -76,9 +76,9 @@ class _ArchiveSink(StreamSink):
         self._room = 0
 
     def begin(self, group: Group) -> None:
-        self.stream = appender(lambda _, data: self._deal(data))
+        self.stream = appender(lambda _, data: self._fill_members(data))
 
-    def _deal(self, data: memoryview) -> None:
+    def _fill_members(self, data: memoryview) -> None:
         while len(data):
             if not self._room:
                 self._member, self._room = next(self._members)

@@ -23,7 +23,9 @@ def tied_copies(
     copies: dict[str, str] = {}
     for keys in groups.values():
         tables = list(filter(is_table, keys))
-        for table in tables if len(tables) < len(keys) else ():
+        if len(tables) == len(keys):
+            continue
+        for table in tables:
             for key in keys:
                 if key == table or table in copies or key in copies:
                     continue
