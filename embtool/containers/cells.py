@@ -1,5 +1,6 @@
 """Arrow columns as ids, keys and numbers. An error names the line or row of the cell at fault."""
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -89,9 +90,7 @@ class DecimalMark:
     mark: str | None = None
 
     def check(self, cells: "Cells", mark: str) -> None:
-        """Take note that some of these numbers have this mark."""
-        if mark == self.mark:
-            return
+        """Take note that some of these numbers have this mark, which is not yet the file's."""
         has_mark = as_mask(pc.match_substring(cells.values, mark))
         first = int(has_mark.argmax())
         if self.mark is not None:
@@ -223,9 +222,18 @@ class Cells:
     def _is_text(self) -> bool:
         return self.mark is not None and self.values.type == pa.string()
 
+    @functools.cached_property
+    def _lowest_byte(self) -> int:
+        """Of the strings. It is negative if some are not ASCII. One fast pass spares slow ones."""
+        return int(np.frombuffer(bytes_of(self.values), np.int8).min(initial=127))
+
+    def _holds(self, char: str) -> bool:
+        """Whether any of the strings has this ASCII character."""
+        codes = np.frombuffer(bytes_of(self.values), np.int8)
+        return self._lowest_byte <= ord(char) and bool((codes == ord(char)).any())
+
     def _trimmed(self) -> "Cells":
-        # As signed numbers, the bytes beyond ASCII are below a space too.
-        if np.frombuffer(bytes_of(self.values), np.int8).min(initial=127) > ord(" "):
+        if self._lowest_byte > ord(" "):
             return self
         return replace(self, values=pc.utf8_trim_whitespace(self.values))
 
@@ -265,10 +273,9 @@ class Cells:
     def _floats_of_text(self) -> np.ndarray:
         assert self.mark is not None
         texts = self.values
-        held = bytes_of(texts).tobytes()
-        if b"," in held:
+        if self._holds(","):
             texts = pc.replace_substring(texts, ",", ".")
-        if not held.isascii():
+        if self._lowest_byte < 0:
             texts = pc.replace_substring(texts, "−", "-")
         try:
             numbers = texts.cast(pa.float64()).to_numpy()
@@ -281,7 +288,7 @@ class Cells:
                 first = int(overflows.argmax())
                 raise self.error(first, f"{self.shown(first)} is too large a number")
         for mark in ".,":
-            if mark.encode() in held:
+            if mark != self.mark.mark and self._holds(mark):
                 self.mark.check(self, mark)
         return numbers
 

@@ -41,17 +41,18 @@ _UNIT_SEPARATOR = "\x1f"  # Arrow splits at one character, so this stands in for
 
 
 class Lines(NamedTuple):
-    """Lines, or rows that may span several, with the number of the line that each starts at."""
+    """Lines, or rows that may span several, with the number of the line that each starts at.
+
+    Each keeps its newline, so that their bytes are text that Arrow can parse as it lies.
+    """
 
     texts: pa.Array
     numbers: np.ndarray
 
     @classmethod
     def of(cls, block: TextBlock) -> "Lines":
-        data, edges = block.utf8, np.append(0, block.line_ends).astype(np.int32)
-        buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
-        ended = pa.Array.from_buffers(pa.binary(), len(edges) - 1, buffers)
-        texts = pc.binary_replace_slice(ended, -1, len(data), b"").view(pa.string())
+        edges = pa.py_buffer(np.append(0, block.line_ends).astype(np.int32))
+        texts = pa.StringArray.from_buffers(len(block.line_ends), edges, pa.py_buffer(block.utf8))
         return cls(texts, np.arange(len(texts)) + block.line)
 
     def without(self, unwanted: np.ndarray) -> "Lines":
@@ -93,7 +94,7 @@ class DelimitedRecords(Records):
         # Where files were joined the header comes again, perhaps behind a byte-order mark.
         self._header_copies = []
         if header and width > 1 and not all(map(is_number, header.cells)):
-            self._header_copies = [mark + lines[header.line - 1] for mark in ("", "\ufeff")]
+            self._header_copies = [f"{mark}{lines[header.line - 1]}\n" for mark in ("", "\ufeff")]
 
     def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
         wanted, separator = self._wanted(positions), self._dialect.separator
@@ -150,13 +151,13 @@ class DelimitedRecords(Records):
         edge = re.escape(self._dialect.separator) + "\n"
         quoted = f'(?<![^{edge}])"(?:[^"]++|"")*+"(?=[{edge}])'
         row = f'(?:[^"\n]++|{quoted}|(?<=[^{edge}])")*+'
-        found = re.findall(f"({row})\n|((?s:.+))", block.text)
+        found = re.findall(f"({row}\n)|((?s:.+))", block.text)
         rest = found.pop()[1] if found[-1][1] else ""
         texts = pa.array([text for text, _ in found], pa.string())
-        breaks = pc.count_substring(texts, "\n").to_numpy()
+        breaks = pc.count_substring(texts, "\n").to_numpy() - 1
         numbers = block.line + np.arange(len(texts)) + breaks.cumsum() - breaks
         for index in np.flatnonzero(breaks):  # A stray quote swallows rows, up to the next one.
-            for cell in re.findall(quoted, found[index][0] + "\n"):
+            for cell in re.findall(quoted, found[index][0]):
                 if "\n" in cell and cell.count(self._dialect.separator) >= len(self.names) - 1:
                     raise self._stray_quote(numbers[index])
         return Lines(texts, numbers), rest
@@ -172,7 +173,7 @@ class DelimitedRecords(Records):
         if not self._sparse:
             blank = rf'^(?:\s|""|{separator})*$'
         elif len(self.names) > 1:
-            blank = "^ *$"
+            blank = "^ *\n$"
         else:
             return rows
         return rows.without(as_mask(pc.match_substring_regex(rows.texts, blank)))
@@ -189,19 +190,21 @@ class DelimitedRecords(Records):
         texts, separator, used = rows.texts, self._dialect.separator, self._dialect.used
         if separator == SPACES:
             words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(texts))
-            texts, separator = pc.binary_join(words, _UNIT_SEPARATOR), _UNIT_SEPARATOR
+            texts = pc.binary_join_element_wise(pc.binary_join(words, _UNIT_SEPARATOR), "\n", "")
+            separator = _UNIT_SEPARATOR
         elif not has_quoting(separator):
             texts = pc.replace_substring(texts, separator, _UNIT_SEPARATOR)
             separator = _UNIT_SEPARATOR
         included = [*range(used.start), *(used[position] for position in wanted)]
         columns, misfits = _parse(texts, separator, used.stop, included)
         if misfits:  # Empty cells to the right of the table are a margin too.
-            lines = texts.to_pylist()
+            lines = _without_newlines(texts)
             for index, cells in misfits.items():
                 lines[index], *extra = lines[index].rsplit(separator, max(0, cells - used.stop))
                 if cells < used.stop or "".join(extra).strip(' "'):
                     raise wrong_width(f"{self.name}, line {rows.numbers[index]}", cells, len(used))
-            columns, _ = _parse(pa.array(lines), separator, used.stop, included)
+            texts = pa.array([f"{line}\n" for line in lines])
+            columns, _ = _parse(texts, separator, used.stop, included)
         for margin in columns[: used.start]:
             if (filled := as_mask(pc.not_equal(pc.utf8_trim_whitespace(margin), ""))).any():
                 where = f"{self.name}, line {rows.numbers[filled.argmax()]}"
@@ -228,12 +231,16 @@ def _merged(runs: Iterator[Lines], least: int) -> Iterator[Lines]:
         yield first if len(some) == 1 else Lines(pa.concat_arrays(texts), np.concatenate(numbers))
 
 
+def _without_newlines(rows: pa.Array) -> list[str]:
+    return [row[:-1] for row in rows.to_pylist()]
+
+
 def _parse(
     rows: pa.Array, separator: str, width: int, included: Sequence[int]
 ) -> tuple[list[pa.Array], dict[int, int]]:
     """These columns of the rows. Or none, and how many cells each row has that lacks `width`."""
     if width > _MOST_ARROW_COLUMNS:
-        cells = [row.cells for row in cut_rows(rows.to_pylist(), separator)]
+        cells = [row.cells for row in cut_rows(_without_newlines(rows), separator)]
         if misfits := {index: len(row) for index, row in enumerate(cells) if len(row) != width}:
             return [], misfits
         by_column = pa.array(itertools.chain.from_iterable(zip(*cells, strict=True)), pa.string())
@@ -244,7 +251,7 @@ def _parse(
         misfits[row.number - 1] = row.actual_columns
         return "skip"
 
-    data = bytes_of(pc.binary_join_element_wise(rows, "", "\n"))
+    data = bytes_of(rows)
     if data[:3] == codecs.BOM_UTF8:  # Arrow drops one byte-order mark, but this is a key's.
         data = memoryview(codecs.BOM_UTF8 + data)
     names = [str(position) for position in included]
@@ -261,7 +268,10 @@ def _parse(
             invalid_row_handler=note,
         ),
         pyarrow.csv.ConvertOptions(
-            include_columns=names, column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+            include_columns=names,
+            column_types=dict.fromkeys(names, pa.string()),
+            check_utf8=False,
+            null_values=[],  # No string is null, but Arrow would index these for each column.
         ),
     )
     return [] if misfits else table.combine_chunks().to_batches()[0].columns, misfits

@@ -68,7 +68,7 @@ class Batch:
     def matrix(self, positions: Sequence[int], what: str) -> np.ndarray:
         """Columns of numbers as `[records, columns]`."""
         columns = self.data.select([str(position) for position in positions]).columns
-        if len({column.type for column in columns}) > 1:
+        if any(column.type != columns[0].type for column in columns):
             return np.stack([self.cells(at, what).floats() for at in positions], axis=1)
         # One conversion for them all, since there may be thousands.
         joined = pa.concat_arrays(columns)

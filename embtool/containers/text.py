@@ -41,7 +41,7 @@ class TextBlock:
 
     @functools.cached_property
     def utf8(self) -> bytes:
-        return self.text.encode(errors="surrogatepass")
+        return self.text.encode()
 
     @functools.cached_property
     def line_ends(self) -> np.ndarray:
@@ -70,6 +70,10 @@ def text_blocks(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[
     while not at_end:
         data = file.read(_BLOCK_BYTES)
         at_end = len(data) < _BLOCK_BYTES
+        if line == 1:
+            # Once glibc has freed this much in one piece, it keeps the pages of the blocks that
+            # follow for the next, and does not ask the kernel for each of them again.
+            np.empty(8 * _BLOCK_BYTES, np.uint8)
         try:
             text = rest + decoder.decode(data, final=at_end)
         except UnicodeDecodeError as error:
@@ -88,8 +92,13 @@ def text_blocks(stream: Input, options: RecordOptions = NO_OPTIONS) -> Iterator[
         end = text.rfind("\n") + 1
         whole, rest = text[:end], text[end:]
         if whole:
-            yield (block := TextBlock(line, whole))
-            line += len(block.line_ends)
+            block = TextBlock(line, whole)
+            try:
+                line += len(block.line_ends)
+            except UnicodeEncodeError as error:  # UTF-7 can spell half a character.
+                line += whole.count("\n", 0, error.start)
+                raise _not_text(stream.name, line, options, ENCODING_ADVICE) from None
+            yield block
 
 
 def _not_text(name: str, line: int, options: RecordOptions, advice: str) -> BadInput:

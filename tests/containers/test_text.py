@@ -189,6 +189,8 @@ def test_an_encoding_is_named_and_never_guessed():
     assert cells("key,v\né,1.5\n".encode("utf-16-le"), encoding="utf-16-le")[1] == ["é", "1.5"]
     with pytest.raises(BadInput, match="line 1: this is not UTF-8"):
         list(text_blocks(stream("a,b\n".encode("utf-16-le"))))
+    with pytest.raises(BadInput, match="line 2: this is not UTF-7"):
+        cells("key,v\n+2AA-,1.5\n", encoding="utf-7")
     with pytest.raises(BadInput, match="unknown --encoding 'zip'"):
         RecordOptions(encoding="zip")
 

@@ -95,7 +95,7 @@ class TextVectors(_Vectors):
         count = 0
         for block in self._blocks:
             texts, numbers = Lines.of(block)
-            texts = pc.ascii_rtrim(texts, " \t")
+            texts = pc.ascii_rtrim(texts, " \t\n")
             unwanted = as_mask(pc.equal(texts, "")) | (numbers < self._first_line)
             lines = Lines(texts, numbers).without(unwanted)
             if len(lines.numbers):
