@@ -1,5 +1,6 @@
 """The manual stays true: its examples run, its links lead somewhere, its reference is current."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -12,10 +13,12 @@ import pytest
 
 import embtool
 from tests.support import ROOT, child_environment
+from tests.support.buckets import free_port, running
 from tests.support.command_reference import PAGE, help_texts, reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-CONCEPTS = ROOT / "docs" / "guide" / "concepts.md"
+GUIDE = ROOT / "docs" / "guide"
+CONCEPTS = GUIDE / "concepts.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
@@ -32,20 +35,54 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
-)
-def test_the_examples_run(page, tmp_path_factory):
+@pytest.fixture
+def start(tmp_path_factory):
+    """Starts an example, with `embtool` and `python` on its path. None outlives the test."""
     tools = tmp_path_factory.mktemp("bin")
     for name, command in {"embtool": "-m embtool", "python": ""}.items():
         (tools / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {command} "$@"\n')
         (tools / name).chmod(0o755)
-    environment = child_environment(PATH=f"{tools}{os.pathsep}{os.environ['PATH']}")
-    for kind, code in examples(page):
-        command = ["bash", "-euo", "pipefail", "-c"] if kind == "sh" else [sys.executable, "-c"]
-        done = subprocess.run([*command, code], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+
+    def start_one(kind, code, **variables):
+        command = [sys.executable, "-c"] if kind == "python" else ["bash", "-euo", "pipefail", "-c"]
+        path = f"{tools}{os.pathsep}{os.environ['PATH']}"
+        environment = child_environment(PATH=path, **variables)
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return stack.enter_context(running([*command, code], env=environment, **output))
+
+    with contextlib.ExitStack() as stack:
+        yield start_one
+
+
+def assert_succeeds(process):
+    printed, _ = process.communicate()
+    assert process.returncode == 0, f"{process.args[-1]}\n{printed}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
+def test_the_examples_run(page, start):
+    for example in examples(page):
+        assert_succeeds(start(*example))
+
+
+@pytest.mark.oracle
+def test_the_examples_of_buckets_and_clusters_run_on_loopback(gs, start):
+    assert_succeeds(start(*examples(GUIDE / "new-slice.md")[0]))
+    gs.upload("ckpt", "ckpt")
+    (gs.root / "clicks/day-1/part-0.csv").put(Path("clicks.csv").read_bytes())
+    page = (GUIDE / "buckets-and-clusters.md").read_text().replace("gs://b/", f"{gs}/")
+    page = page.replace("host0:8476", f"127.0.0.1:{free_port()}")
+    alone, shared = FENCE.findall(page.replace("--num-processes 16", "--num-processes 2"))
+
+    assert_succeeds(start(*alone))
+    assert_succeeds(start("sh", f"embtool diff ckpt {gs}/new"))
+    (gs.root / "new").delete()
+    for process in [start(*shared, I=str(rank)) for rank in range(2)]:
+        assert_succeeds(process)
+    assert_succeeds(start("sh", f"embtool diff ckpt {gs}/new"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
