@@ -1,4 +1,4 @@
-"""The demo's input files, and the commands that take them through the whole job."""
+"""The demo: a small recommender's files, and the commands that take it through the whole job."""
 
 import numpy as np
 
@@ -11,25 +11,36 @@ from embtool.rows.readers import MemoryRows
 from embtool.storage.inputs import PathLike, locate
 from embtool.storage.publishing import Output, new_token
 
-_ROWS, _DIM, _STEPS, _BATCH = 100_000, 16, 3, 2048
-_COMMANDS = """
-load ads.emb weights.npy --table ads --optimizer rmsprop --topology v5p-16
-inspect ads.emb
-update ads.emb grads.npz --lr 0.01
-lookup ads.emb 1 99999 --where
-fdo record ads.emb --program-key demo --table ads --max-ids 96 --max-uniques 64 \
-    --sample-count 256 --num-replica 8 --feature-width 16 --num-sc-per-chip 4
-reshard ads.emb --topology v6e-8
-fdo show ads.emb
-shard ads.emb shards --shards 5 --strategy div
-store ads.emb ads.h5
-diff shards ads.h5
-verify ads.emb
-"""
+_TABLES = {"ads": 100_000, "user": 30_000}
+_DIM, _STEPS, _BATCH = 16, 3, 2048
+# What each part of the story is for, and its commands.
+STORY = {
+    "A recommender has two tables, ads and user. Lay them out for the v5p-16 that trains it.": [
+        "load model.emb ads.npy user.npy --optimizer adagrad --topology v5p-16 --stack auto "
+        f"--batch-size {_BATCH}",
+        "inspect model.emb",
+    ],
+    "Apply the gradients of a day's clicks, then see where two ads lie.": [
+        "update model.emb grads.npz --lr 0.01",
+        "lookup model.emb 1 99999 --table ads --where",
+    ],
+    "Training moves to a v6e-8. Move the rows, and find the limits that the clicks need there.": [
+        "reshard model.emb --topology v6e-8",
+        "fdo scan model.emb clicks.npz --save",
+    ],
+    "Write the new trainer's checkpoint, and check that every row arrived.": [
+        "store model.emb ckpt --format orbax",
+        "diff model.emb ckpt",
+    ],
+    "Export the ads for serving, and check the set's own files.": [
+        "store model.emb ads.h5 --table ads --no-slots",
+        "verify model.emb",
+    ],
+}
 
 
 def prepare_demo(directory: PathLike) -> list[list[str]]:
-    """Write seeded weights and gradients into a new or empty directory.
+    """Write a recommender's seeded weights, clicks and gradients into a new or empty directory.
 
     Returns the arguments of the commands to run there.
     """
@@ -39,12 +50,15 @@ def prepare_demo(directory: PathLike) -> list[list[str]]:
     if folder.names() or (folder.exists() and not folder.is_folder()):
         raise BadInput(f"{folder} is not an empty directory. Name a new one for the demo.")
     random = np.random.default_rng(0)
-    weights = MemoryRows(random.standard_normal((_ROWS, _DIM), np.float32))
-    gradients = {
-        "ids": MemoryRows(random.zipf(1.2, (_STEPS, _BATCH)) % _ROWS),
-        "grads": MemoryRows(random.standard_normal((_STEPS, _BATCH, _DIM), np.float32)),
-    }
-    npy, npz = (Output(folder / name, new_token()) for name in ("weights.npy", "grads.npz"))
-    write_output(npy_sink(npy, "weights", weights), [], DEFAULT_RUN)
-    write_output(NpzSink(npz, gradients), [], DEFAULT_RUN)
-    return [line.split() for line in _COMMANDS.strip().splitlines()]
+    clicks, gradients = {}, {}
+    for name, rows in _TABLES.items():
+        weights = MemoryRows(random.standard_normal((rows, _DIM), np.float32))
+        output = Output(folder / f"{name}.npy", new_token())
+        write_output(npy_sink(output, name, weights), [], DEFAULT_RUN)
+        ids = random.zipf(1.2, (_STEPS, _BATCH)) % rows
+        grads = random.standard_normal((*ids.shape, _DIM), np.float32)
+        clicks[name] = MemoryRows(ids.reshape(-1))
+        gradients |= {f"{name}/ids": MemoryRows(ids), f"{name}/grads": MemoryRows(grads)}
+    for name, arrays in {"clicks.npz": clicks, "grads.npz": gradients}.items():
+        write_output(NpzSink(Output(folder / name, new_token()), arrays), [], DEFAULT_RUN)
+    return [command.split() for commands in STORY.values() for command in commands]

@@ -206,8 +206,12 @@ def test_a_closed_pipe_ends_quietly():
 
 def test_the_demo_runs_the_whole_job(cli):
     out = run_process("demo", "kept").stdout.decode()
-    assert "$ embtool reshard ads.emb --topology v6e-8" in out
-    assert cli.json("diff kept/weights.npy kept/ads.h5 --no-slots", code=1)["rows_changed"] > 100
+    assert out.startswith("# A recommender has two tables")
+    assert "$ embtool reshard model.emb --topology v6e-8" in out
+    with np.load("kept/clicks.npz") as clicks:
+        clicked = len(np.unique(clicks["ads"]))
+    assert cli.json("diff kept/ads.npy kept/ads.h5", code=1)["rows_changed"] == clicked
+    assert list(embtool.inspect("kept/ckpt").tables) == ["ads", "user"]
     cli.fails("demo kept", "not an empty directory")
 
 

@@ -8,7 +8,7 @@ from embtool.cli.declarations import Declaration, Section, usage
 from embtool.cli.main import parse
 from embtool.cli.output.replies import Reply
 from embtool.errors import SystemFailure
-from embtool.ops.demo import prepare_demo
+from embtool.ops.demo import STORY, prepare_demo
 
 DECLARATION = Declaration(Section.OTHER)
 
@@ -19,7 +19,7 @@ def command(
         str | None, usage("[DIR]", "A new directory that keeps the files.")
     ] = None,
 ) -> Reply:
-    """Run the whole job on generated data, command by command.
+    """Run the whole job on a small recommender, command by command.
 
     embtool demo
     """
@@ -27,8 +27,11 @@ def command(
         folder = directory or scratch
         commands = prepare_demo(folder)
         with contextlib.chdir(folder):
-            for arguments in commands:
-                _run(arguments, quietly=as_json)
+            for purpose, lines in STORY.items():
+                if not as_json:
+                    print(f"# {purpose}")
+                for line in lines:
+                    _run(line.split(), quietly=as_json)
     data = {"directory": directory, "commands": [_typed(arguments) for arguments in commands]}
     ending = (
         f"The files are in {directory}." if directory else "To keep the files: embtool demo DIR"
