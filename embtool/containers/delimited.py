@@ -55,6 +55,11 @@ class Lines(NamedTuple):
         texts = pa.StringArray.from_buffers(len(block.line_ends), edges, pa.py_buffer(block.utf8))
         return cls(texts, np.arange(len(texts)) + block.line)
 
+    def first_bytes(self) -> bytes:
+        """The first byte of each."""
+        sizes = pc.binary_length(self.texts).to_numpy()
+        return np.frombuffer(bytes_of(self.texts), np.uint8)[sizes.cumsum() - sizes].tobytes()
+
     def without(self, unwanted: np.ndarray) -> "Lines":
         if not unwanted.any():
             return self
@@ -169,6 +174,8 @@ class DelimitedRecords(Records):
         )
 
     def _without_blanks(self, rows: Lines) -> Lines:
+        if not self._dialect.separator[0].isalnum() and rows.first_bytes().isalnum():
+            return rows  # This is much quicker to see than that no row matches below.
         separator = "".join(f"\\x{{{ord(char):x}}}" for char in self._dialect.separator)
         if not self._sparse:
             blank = rf'^(?:\s|""|{separator})*$'
@@ -252,7 +259,7 @@ def _parse(
         return "skip"
 
     data = bytes_of(rows)
-    if data[:3] == codecs.BOM_UTF8:  # Arrow drops one byte-order mark, but this is a key's.
+    if bytes(data[:3]) == codecs.BOM_UTF8:  # Arrow drops one byte-order mark, but this is a key's.
         data = memoryview(codecs.BOM_UTF8 + data)
     names = [str(position) for position in included]
     table = pyarrow.csv.read_csv(
