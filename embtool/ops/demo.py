@@ -50,7 +50,8 @@ def prepare_demo(directory: PathLike) -> list[list[str]]:
     if folder.names() or (folder.exists() and not folder.is_folder()):
         raise BadInput(f"{folder} is not an empty directory. Name a new one for the demo.")
     random = np.random.default_rng(0)
-    clicks, gradients = {}, {}
+    clicks: dict[str, MemoryRows] = {}
+    gradients: dict[str, MemoryRows] = {}
     for name, rows in _TABLES.items():
         weights = MemoryRows(random.standard_normal((rows, _DIM), np.float32))
         output = Output(folder / f"{name}.npy", new_token())
