@@ -36,6 +36,13 @@ def check_id(value: float, table: Table, where: object) -> None:
         )
 
 
+def remainders(values: np.ndarray, divisor: int) -> np.ndarray:
+    """`values % divisor`. NumPy has fast code for dividing by one number, but not for `%`."""
+    if divisor & (divisor - 1):
+        return values - values // divisor * divisor
+    return values & (divisor - 1)
+
+
 def distinct(ids: np.ndarray) -> np.ndarray:
     """The sorted distinct values. Sorting beats the hash table in `np.unique` severalfold."""
     ordered = np.sort(ids)

@@ -11,8 +11,9 @@ import numpy as np
 
 from embtool.engine.group import ALONE, Group
 from embtool.errors import BadInput
-from embtool.fdo.counting.hot import summary_of
-from embtool.fdo.counting.partitions import Lookup, Router, Sorted
+from embtool.fdo.counting.entries import Entries
+from embtool.fdo.counting.hot import RARE, summary_of
+from embtool.fdo.counting.partitions import Lookup, Router
 from embtool.fdo.counting.splits import FLAVORS, Flavor
 from embtool.fdo.counting.tally import Part, Tally
 from embtool.fdo.counting.trials import Outcome, dropped_under, exceeding, try_limits
@@ -20,11 +21,11 @@ from embtool.fdo.logs.batches import Samples
 from embtool.fdo.statistics.scans import Scan, Setup, Trial
 from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.slices import Slice
-from embtool.layout.stacking import PaddedStack, pad_stack
-from embtool.tables.ids import starts_of_runs
+from embtool.layout.stacking import pad_stack
 from embtool.tables.table import Table
 
 _PART_IDS = 1 << 17  # Sorted at once: few enough for the cache, enough to hide Python's share.
+_MOST_PART_IDS = 1 << 20
 _MOST_THREADS = 8
 
 
@@ -45,7 +46,6 @@ class Subject:
         assert layout.batch_size
         self.setup, self.trial = Setup.of(layout, stack), trial or Trial()
         self.recorded: Limits | None = stack.limits
-        self.has_dropped = False  # In the last part. It saves a second sort, and changes no count.
         self.padded = pad_stack(stack, tables, layout.shards)
         rotations = dict(zip(stack.tables, self.setup.rotations, strict=True))
         lookups = [
@@ -74,7 +74,9 @@ class Subject:
         """Split the senders into groups that are sorted together. Trials need whole devices."""
         router = self.router
         unit = router.per_device if self.trial else 1
-        fitting = _PART_IDS * router.shards // max(1, self.ids_in(batch))
+        # Rare columns can be told only where each shard has enough ids.
+        ids = max(_PART_IDS, min(2 * RARE * router.shards, _MOST_PART_IDS))
+        fitting = ids * router.shards // max(1, self.ids_in(batch))
         step = max(1, min(fitting, router.most_senders) // unit) * unit
         starts = range(0, router.shards, step)
         return [range(start, min(start + step, router.shards)) for start in starts]
@@ -84,28 +86,19 @@ def _count_part(
     subject: Subject, batch: Samples, flavor: Flavor, ids_before: int, senders: range
 ) -> Part:
     router, trial, recorded = subject.router, subject.trial, Trial.of(subject.recorded)
-    needs_samples = trial or subject.has_dropped
-    ids = router.sort(batch, senders) if needs_samples else router.count(batch, senders)
-    dropped = 0
-    subject.has_dropped = is_over = bool(exceeding(ids, recorded).any())
-    if is_over:
-        dropped = dropped_under(router.sort(batch, senders) if ids.is_merged else ids, recorded)
-    return Part(
-        np.array([ids.senders, ids.shards, ids.ids, ids.uniques]),
-        try_limits(ids, trial, flavor) if trial else Outcome(),
-        dropped,
-        summary_of(ids, ids_before),
-        _by_table(ids, subject.padded) if len(subject.setup.tables) > 1 else None,
-    )
-
-
-def _by_table(ids: Sorted, padded: PaddedStack) -> np.ndarray:
-    """Rows of shards, table numbers and entries. In a partition, each table's columns adjoin."""
-    starts = np.array(list(padded.row_offsets.values())) * padded.shards
-    tables = np.searchsorted(starts, ids.places(ids.column_starts), side="right") - 1
-    shards = np.repeat(ids.shards, ids.uniques)
-    firsts = np.flatnonzero(starts_of_runs(shards * len(starts) + tables))
-    return np.array([shards[firsts], tables[firsts], np.add.reduceat(ids.column_ids, firsts)])
+    entries = Entries(router, batch, senders)
+    partitions = entries.partitions()
+    is_over_trial = trial.buffer_size or exceeding(partitions[2], partitions[3], trial).any()
+    is_over_recorded = exceeding(partitions[2], partitions[3], recorded).any()
+    outcome, dropped = Outcome(), 0
+    if is_over_trial or is_over_recorded:  # What is dropped depends on the order in a partition.
+        ids = router.sort(batch, senders)
+        outcome = try_limits(ids, trial, flavor) if is_over_trial else outcome
+        dropped = dropped_under(ids, recorded) if is_over_recorded else dropped
+    offsets = list(subject.padded.row_offsets.values())
+    by_table = entries.by_table(offsets) if len(offsets) > 1 else None
+    hot = summary_of(entries.columns, router.shards, ids_before)
+    return Part(partitions, outcome, dropped, hot, by_table)
 
 
 def count_batches(
@@ -130,7 +123,7 @@ def count_batches(
             # The pool is given every subject's work before any result is awaited.
             parts = {
                 subject: map_parts(
-                    functools.partial(_count_part, subject, batch, rule, ids - size),
+                    functools.partial(_count_part, subject, batch, rule, number * size),
                     subject.sender_groups(batch),
                 )
                 for subject in tallies

@@ -3,22 +3,25 @@
 This is the Space-Saving summary, whose counts are never too high. Each shard has a floor: the most
 entries of any one column that were passed over or forgotten. Each column has a credit: the part of
 that floor which it is known not to have lost. So its count is short by `floor - credit` at most.
+
+What is forgotten depends on the order in which summaries are joined. So they are joined along one
+binary tree over the batches' numbers, whichever process counted which batches.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from embtool.fdo.counting.partitions import Sorted
 from embtool.fdo.statistics.scans import Setup
 from embtool.layout.stacking import PaddedStack
 from embtool.tables.ids import sorted_with_order, starts_of_runs
 
 SHOWN = 3  # For each shard.
-_MOST_KEPT = 1 << 16
-_MOST_WAITING = 1 << 18
-_COUNTED_IN_FULL = 1 << 21  # Ids at the start of the log.
-_RARE = 512  # After those, a column is passed over where it has one in this many of a partition.
+RARE = 512  # A column is passed over where it has one in this many of its shard's entries.
+_COUNTED_IN_FULL = 1 << 21  # But not in about this many ids at the start of the log.
+_MOST_EXACT = 1 << 16  # Columns that are held before any is forgotten.
+_KEPT = 1 << 13  # Columns that remain when the others are forgotten, on a small slice.
 
 
 class Summary(NamedTuple):
@@ -28,59 +31,59 @@ class Summary(NamedTuple):
     floors: np.ndarray
 
 
-def summary_of(ids: Sorted, ids_before: int) -> Summary:
-    """Summarise sorted ids. Passing over the rare columns of a long log saves most of the work."""
-    is_early = ids_before < _COUNTED_IN_FULL
-    rare = 0 if is_early else int(ids.ids.sum()) // (_RARE * max(1, len(ids.ids)))
-    kept = np.flatnonzero(ids.column_ids > rare)
-    counted = [ids.columns(ids.column_starts[kept]), ids.column_ids[kept], np.full(len(kept), rare)]
-    return Summary(np.array(counted), rare * np.bincount(ids.shards, minlength=ids.router.shards))
+def summary_of(columns: np.ndarray, shards: int, ids_before: int) -> Summary:
+    """Summarise sorted columns. Passing over the rare ones of a long log saves most of the work."""
+    rare = 0 if ids_before < _COUNTED_IN_FULL else len(columns) // (RARE * shards)
+    is_long = columns[rare:] == columns[: len(columns) - rare]  # The run goes on for `rare` more.
+    is_edge = np.append(starts_of_runs(columns), True)
+    starts = np.flatnonzero(is_long & is_edge[: len(is_long)])
+    counts = np.flatnonzero(is_long & is_edge[rare + 1 :]) + (rare + 1) - starts
+    counted = [columns[starts].astype(np.int64), counts, np.full(len(starts), rare)]
+    return Summary(np.array(counted), np.full(shards, rare))
 
 
 class HotColumns:
-    """Counts by column. When there are too many, each shard's rarest are forgotten."""
+    """Counts by column. When there are too many, each shard's rarest are forgotten.
+
+    nodes: the summary of each whole subtree, by its first batch and its number of batches.
+    """
 
     def __init__(self, shards: int) -> None:
         self._shards = shards
-        self._parts = [np.zeros((3, 0), np.int64)]
-        self._floors = np.zeros(shards, np.int64)
-        self._waiting = 0
+        self._each = max(16 * SHOWN, _KEPT // shards)
+        self.nodes: dict[tuple[int, int], Summary] = {}
 
-    def add(self, summary: Summary) -> None:
-        self._parts.append(summary.counted)
-        self._floors += summary.floors
-        self._waiting += summary.counted.shape[1]
-        if self._waiting > _MOST_WAITING:
-            self.summed()
+    def add(self, first: int, batches: int, parts: Sequence[Summary]) -> None:
+        """Add a subtree, which is a single batch unless it comes from another process."""
+        summary = self._joined(parts)
+        while (sibling := self.nodes.pop((first ^ batches, batches), None)) is not None:
+            summary = self._joined([sibling, summary])
+            first, batches = first & ~batches, 2 * batches
+        self.nodes[first, batches] = summary
 
-    def summed(self) -> Summary:
-        """Return the summary of all that was added, with each column once."""
-        columns, *figures = np.concatenate(self._parts, axis=1)
-        columns, order = sorted_with_order(columns)
-        firsts = np.flatnonzero(starts_of_runs(columns))
-        sums = (np.add.reduceat(values[order], firsts) for values in figures)
-        counted = np.stack([columns[firsts], *sums])
-        if len(firsts) > _MOST_KEPT:
-            counted = self._without_rarest(counted)
-        self._parts, self._waiting = [counted], 0
-        return Summary(counted, self._floors)
+    def _joined(self, parts: Sequence[Summary]) -> Summary:
+        counted = np.concatenate([part.counted for part in parts], axis=1)
+        floors = np.sum([part.floors for part in parts], axis=0)
+        most = max(2 * self._each * self._shards, 0 if floors.any() else _MOST_EXACT)
+        if counted.shape[1] > most:
+            counted = _summed(counted)
+        if counted.shape[1] > most:
+            return self._without_rarest(counted, floors)
+        return Summary(counted, floors)
 
-    def _without_rarest(self, counted: np.ndarray) -> np.ndarray:
+    def _without_rarest(self, counted: np.ndarray, floors: np.ndarray) -> Summary:
         columns, counts, credits = counted
         above_floor = counts - credits  # The most that each column can have, less its floor.
         # Most columns are as rare as the rarest. Ranking one in 16 of those shortens the sort.
         is_ranked = above_floor > max(1, above_floor.min())
         is_ranked[::16] = True
         ranked = np.flatnonzero(is_ranked)
-        each = max(16 * SHOWN, _MOST_KEPT // 4 // self._shards)
-        kept = ranked[self._highest(columns[ranked], above_floor[ranked].clip(0), each)]
+        kept = ranked[self._highest(columns[ranked], above_floor[ranked].clip(0), self._each)]
         above_floor[kept] = 0
-        rises = np.zeros_like(self._floors)
+        rises = np.zeros_like(floors)
         np.maximum.at(rises, columns % self._shards, above_floor)
-        self._floors += rises
-        return np.stack(
-            [columns[kept], counts[kept], credits[kept] + rises[columns[kept] % self._shards]]
-        )
+        raised = credits[kept] + rises[columns[kept] % self._shards]
+        return Summary(np.stack([columns[kept], counts[kept], raised]), floors + rises)
 
     def _highest(self, columns: np.ndarray, scores: np.ndarray, each: int) -> np.ndarray:
         """Index the `each` highest scores of every shard, by shard and then highest first."""
@@ -92,7 +95,9 @@ class HotColumns:
 
     def hottest(self, setup: Setup, padded: PaddedStack) -> tuple[np.ndarray, np.ndarray, int]:
         """Rows of shard, table number, id and count; each row's error; and that of any id."""
-        counted, floors = self.summed()
+        nothing = Summary(np.zeros((3, 0), np.int64), np.zeros(self._shards, np.int64))
+        counted, floors = self._joined([nothing, *self.nodes.values()])
+        counted = _summed(counted)
         columns, counts, credits = counted[:, self._highest(counted[0], counted[1], SHOWN)]
         rows, shards = np.divmod(columns, self._shards)
         offsets = np.array([padded.row_offsets[name] for name in setup.tables])
@@ -104,3 +109,11 @@ class HotColumns:
             floors[shards] - credits,
             int(floors.max()),
         )
+
+
+def _summed(counted: np.ndarray) -> np.ndarray:
+    """The same counts and credits, with each column once."""
+    columns, order = sorted_with_order(counted[0])
+    firsts = np.flatnonzero(starts_of_runs(columns))
+    sums = (np.add.reduceat(values[order], firsts) for values in counted[1:])
+    return np.stack([columns[firsts], *sums])

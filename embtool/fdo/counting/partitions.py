@@ -5,7 +5,6 @@ its stack's numbering. One sort of 64-bit keys, `shard | sender | place in the s
 sample`, brings each partition together, in the order in which the library keeps or drops entries.
 """
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,13 +44,14 @@ class Router:
                 "to count. SparseCore's ids have 32 bits."
             )
 
-    def _features(self, batch: Samples, senders: range) -> list[Bags]:
+    def features(self, batch: Samples, senders: range) -> list[Bags]:
+        """The samples of these senders, for each of the lookups."""
         start, stop = senders.start * self.samples, senders.stop * self.samples
         return [batch[lookup.feature].cut(start, stop) for lookup in self.lookups]
 
     def sort(self, batch: Samples, senders: range) -> "Sorted":
         """Sort the ids of these senders, of which there are `most_senders` at most."""
-        features = self._features(batch, senders)
+        features = self.features(batch, senders)
         keys = np.empty(sum(len(bags.ids) for bags in features), np.uint64)
         sender_bits = np.arange(len(senders), dtype=np.uint64)[:, None] << self.sender_shift
         sample_bits = (sender_bits + np.arange(self.samples, dtype=np.uint64)).reshape(-1)
@@ -64,52 +64,10 @@ class Router:
         keys.sort()
         return Sorted(self, keys, senders.start)
 
-    def count(self, batch: Samples, senders: range) -> "Sorted":
-        """Like `sort`, but limits cannot be tried on the result, whose repeats may be gone.
-
-        Where samples are equally long, their repeats are quickly found. Keys then need no sample,
-        and if that brings them to 32 bits they sort twice as fast.
-        """
-        features = self._features(batch, senders)
-        narrow = self._narrow
-        is_even = all(map(_are_equally_long, features))
-        if narrow is None or len(senders) > narrow.most_senders or not is_even:
-            return self.sort(batch, senders)
-        keys = np.empty(sum(len(bags.ids) for bags in features), np.uint32)
-        sender_bits = np.arange(len(senders), dtype=np.uint32)[:, None] << narrow.sender_shift
-        done = repeats = 0
-        for lookup, bags in zip(self.lookups, features, strict=True):
-            out, ids = keys[done : done + len(bags.ids)], bags.ids.astype(np.uint32)
-            width = int(bags.offsets[1])
-            ids.reshape(len(bags), width).sort(axis=1)
-            shared = narrow._spread(ids, lookup, out)
-            by_sender = out.reshape(len(senders), self.samples * width)
-            by_sender += sender_bits + np.uint32(shared)
-            if width > 1:
-                repeated = ids[1:] == ids[:-1]
-                repeated[width - 1 :: width] = False
-                places = np.flatnonzero(repeated)
-                out[places] = np.iinfo(np.uint32).max  # Sorted last, and cut off.
-                repeats += len(places)
-            done += len(out)
-        keys.sort()
-        return Sorted(narrow, keys[: len(keys) - repeats], senders.start, merged=True)
-
-    @cached_property
-    def _narrow(self) -> "Router | None":
-        """This router with keys of 32 bits and no samples in them, if the rest fits."""
-        narrow = copy.copy(self)
-        narrow.place_shift, narrow.shard_shift = 0, self.shard_shift - _KEY_BITS // 2
-        narrow.sender_shift = self.sender_shift - self.place_shift
-        if narrow.sender_shift > narrow.shard_shift:
-            return None
-        narrow.most_senders = 1 << (narrow.shard_shift - narrow.sender_shift)
-        return narrow
-
     def _spread(self, ids: np.ndarray, lookup: Lookup, out: np.ndarray) -> int:
         """Write each id's shard and place to `out`, but for a constant, which is returned."""
         offset = lookup.row_offset * self.shards << self.place_shift
-        if self.shards == 1 << (8 * out.itemsize - self.shard_shift):
+        if self.shards == 1 << (_KEY_BITS - self.shard_shift):
             # One product puts the id in its place and, by overflowing, its last bits on top.
             np.multiply(ids, (1 << self.shard_shift) + (1 << self.place_shift), out=out)
             return offset + (lookup.rotation << self.shard_shift)
@@ -118,29 +76,22 @@ class Router:
         return offset
 
 
-def _are_equally_long(bags: Bags) -> bool:
-    return bool((bags.lengths == bags.offsets[1]).all())
-
-
 class Sorted:
     """The partitions that hold any ids: their `senders`, `shards`, `ids` and `uniques`."""
 
-    def __init__(
-        self, router: Router, keys: np.ndarray, first_sender: int, *, merged: bool = False
-    ) -> None:
+    def __init__(self, router: Router, keys: np.ndarray, first_sender: int) -> None:
         self.router, self.keys = router, keys
         changes = np.empty_like(keys)
         np.bitwise_xor(keys[1:], keys[:-1], out=changes[1:])
         changes[:1] = np.iinfo(keys.dtype).max
-        self.starts_entry = np.ones(len(keys), bool) if merged else changes != 0
+        self.starts_entry = changes != 0
         self.starts_column = changes >= 1 << router.place_shift
         self.starts = np.flatnonzero(changes >= 1 << router.sender_shift)
         first = keys[self.starts]
         self.shards = (first >> router.shard_shift).astype(np.int64)
         senders = (first >> router.sender_shift) & (router.most_senders - 1)
         self.senders = senders.astype(np.int64) + first_sender
-        self.is_merged = merged
-        self.ids = self._entries_between(self.starts)
+        self.ids = _count_between(self.starts_entry, self.starts)
         self.uniques = _count_between(self.starts_column, self.starts)
 
     @cached_property
@@ -150,22 +101,13 @@ class Sorted:
     @cached_property
     def column_ids(self) -> np.ndarray:
         """The entries of each column of each partition."""
-        return self._entries_between(self.column_starts)
-
-    def _entries_between(self, starts: np.ndarray) -> np.ndarray:
-        if self.is_merged:
-            return np.diff(starts, append=len(self.keys))
-        return _count_between(self.starts_entry, starts)
-
-    def places(self, positions: np.ndarray) -> np.ndarray:
-        """The id at each position, plus the padded rows of the stack's earlier tables."""
-        router = self.router
-        within = self.keys[positions] & ((1 << router.sender_shift) - 1)
-        return (within >> router.place_shift).astype(np.int64)
+        return _count_between(self.starts_entry, self.column_starts)
 
     def columns(self, positions: np.ndarray) -> np.ndarray:
-        shards = (self.keys[positions] >> self.router.shard_shift).astype(np.int64)
-        return self.places(positions) // self.router.shards * self.router.shards + shards
+        router, keys = self.router, self.keys[positions]
+        places = (keys & ((1 << router.sender_shift) - 1)) >> router.place_shift
+        shards = keys >> router.shard_shift
+        return (places // router.shards * router.shards + shards).astype(np.int64)
 
 
 def _count_between(flags: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import array
 import functools
+import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,8 +57,8 @@ class Tally:
 
     def add(self, number: int, total: int, parts: Sequence[Part]) -> None:
         """Add batch `number`, which has `total` ids."""
+        self.hot.add(number, 1, [part.hot for part in parts])
         for part in parts:
-            self.hot.add(part.hot)
             if part.by_table is not None:
                 np.add.at(self.by_table, (part.by_table[0], part.by_table[1]), part.by_table[2])
         senders, shards, ids, uniques = np.concatenate([part.partitions for part in parts], axis=1)
@@ -95,19 +96,21 @@ class Tally:
         """Join the tallies of all processes. Each process gets the same result."""
         if group.size == 1:
             return self
-        arrays = [self.partitions_by_ids, self.partitions_by_uniques, *self.hot.summed()]
+        nodes = self.hot.nodes
+        arrays = [np.array(self._batches), self.partitions_by_ids, self.partitions_by_uniques]
         arrays += [values for _, values in self._combined_by()]
-        lists = [self._batches.tolist(), *(values.tolist() for values in arrays)]
+        arrays += [np.array(list(nodes)), *(values for node in nodes.values() for values in node)]
+        parcel = io.BytesIO()
+        np.savez(parcel, *arrays)
         whole = Tally(self._setup, self._padded)
-        for theirs in group.collect(lists):
-            batches, by_ids, by_uniques, hot, floors, *rest = (
-                np.array(each, np.int64) for each in theirs
-            )
-            whole._batches.extend(batches)
-            whole._add_histograms(by_ids, by_uniques)
-            whole.hot.add(Summary(hot, floors))
-            for (combine, ours), values in zip(whole._combined_by(), rest, strict=True):
-                combine(ours, values, out=ours)
+        for received in group.exchange([np.frombuffer(parcel.getvalue(), np.uint8)] * group.size):
+            theirs = iter(np.load(io.BytesIO(received.tobytes())).values())
+            whole._batches.extend(next(theirs).tolist())
+            whole._add_histograms(next(theirs), next(theirs))
+            for combine, ours in whole._combined_by():
+                combine(ours, next(theirs), out=ours)
+            for first, batches in next(theirs).tolist():
+                whole.hot.add(first, batches, [Summary(next(theirs), next(theirs))])
         return whole
 
     def scan(self, trial: Trial, flavor: str, program_key: str, samples: int) -> Scan:

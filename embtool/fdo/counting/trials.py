@@ -40,10 +40,10 @@ def _limits(trial: Trial) -> np.ndarray:
     return np.array([trial.max_ids or _NO_LIMIT, trial.max_uniques or _NO_LIMIT])
 
 
-def exceeding(ids: Sorted, trial: Trial) -> np.ndarray:
+def exceeding(ids: np.ndarray, uniques: np.ndarray, trial: Trial) -> np.ndarray:
     """Mark the partitions that are over a limit."""
     max_ids, max_uniques = _limits(trial)
-    return (ids.ids > max_ids) | (ids.uniques > max_uniques)
+    return (ids > max_ids) | (uniques > max_uniques)
 
 
 def _columns_of(ids: Sorted, marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,12 +54,13 @@ def _columns_of(ids: Sorted, marked: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def dropped_under(ids: Sorted, trial: Trial) -> int:
     """The ids that the two limits drop without minibatching."""
-    return _drop(ids, *_columns_of(ids, exceeding(ids, trial)), _limits(trial))[0]
+    over = exceeding(ids.ids, ids.uniques, trial)
+    return _drop(ids, *_columns_of(ids, over), _limits(trial))[0]
 
 
 def try_limits(ids: Sorted, trial: Trial, flavor: Flavor) -> Outcome:
     """`ids` must hold whole devices, since TensorFlow's rule looks at a chip at a time."""
-    limits, over = _limits(trial), exceeding(ids, trial)
+    limits, over = _limits(trial), exceeding(ids.ids, ids.uniques, trial)
     kept, outcome = ids.ids.copy(), Outcome()
     if over.any():
         columns, partitions = _columns_of(ids, over)

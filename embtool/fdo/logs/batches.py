@@ -1,5 +1,6 @@
 """Samples of ids, and cutting a stream of them into batches."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ class Bags:
         return self.offsets[1:] - self.offsets[:-1]
 
     def cut(self, start: int, stop: int) -> "Bags":
+        if start == 0 and stop == len(self):
+            return self
         offsets = self.offsets[start : stop + 1]
         return Bags(self.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
 
@@ -77,10 +80,11 @@ def in_batches(chunks: Iterable[Samples], size: int) -> Iterator[tuple[int, Samp
 def _joined(pieces: Sequence[Samples]) -> Samples:
     if len(pieces) == 1:
         return pieces[0]
-    return [
-        Bags.of(
-            np.concatenate([bags.ids for bags in feature]),
-            np.concatenate([bags.lengths for bags in feature]),
-        )
-        for feature in zip(*pieces, strict=True)
-    ]
+    return [_joined_bags(feature) for feature in zip(*pieces, strict=True)]
+
+
+def _joined_bags(pieces: Sequence[Bags]) -> Bags:
+    starts = itertools.accumulate((len(bags.ids) for bags in pieces), initial=0)
+    offsets = [bags.offsets[1:] + start for bags, start in zip(pieces, starts, strict=False)]
+    ids = np.concatenate([bags.ids for bags in pieces])
+    return Bags(ids, np.concatenate([np.zeros(1, np.int64), *offsets]))

@@ -1,5 +1,6 @@
 """A log's cells as ids: Arrow columns of numbers, of text or of lists, and Python's own values."""
 
+import binascii
 import contextlib
 import functools
 import json
@@ -25,7 +26,7 @@ from embtool.errors import BadInput, log
 from embtool.fdo.logs.batches import Bags, flattened
 from embtool.fdo.logs.columns import Column, Where, lengths_without
 from embtool.tables.bounds import EXACT_FLOATS
-from embtool.tables.ids import checked_ids
+from embtool.tables.ids import checked_ids, remainders
 
 _LIST_MARKS = b"[](){},;|\"'"
 _MARKS_TO_SPACES = bytes.maketrans(_LIST_MARKS, b" " * len(_LIST_MARKS))
@@ -61,8 +62,7 @@ def bags_of_cells(column: Column, cells: pa.Array, where: Where, *, is_json: boo
     if not is_text_type(items.type):
         raise BadInput(f"{column.place(where, 0)} holds {cells.type}, not ids.")
     if not in_lists:
-        lists = _split(column, _as_text(items))
-        items, lengths = lists.flatten(), _lengths(lists)
+        items, lengths = _words_of_texts(column, _as_text(items))
     return _bags_of_words(column, items, lengths, where, in_lists=True)
 
 
@@ -121,7 +121,7 @@ def _bags_of_words(
 ) -> Bags:
     """An empty or null word is no id."""
     words = _as_text(words)
-    absent = pc.binary_length(words).to_numpy() == 0
+    absent = np.diff(_offsets(words)) == 0
     if in_lists:
         column.count_missing(absent, lengths, where)
     if column.padding:
@@ -145,7 +145,22 @@ def _lengths(lists: pa.Array) -> np.ndarray:
 
 def _as_text(words: pa.Array) -> pa.Array:
     """Strings without nulls. Bytes stay as they are, UTF-8 or not, since they may be hashed."""
+    if words.type == pa.string() and not words.null_count:
+        return words
     return words.cast(pa.binary()).fill_null(b"").view(pa.string())
+
+
+def _words_of_texts(column: Column, texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """All the words of the cells, and how many each has."""
+    if not _bytes(texts).isalnum() or (column.separator or "").isalnum():
+        lists = _split(column, texts)
+        return lists.flatten(), _lengths(lists)
+    # No cell is a list, and the empty ones have no bytes, so only their offsets need to go.
+    offsets = _offsets(texts)
+    is_word = offsets[1:] != offsets[:-1]
+    kept = np.append(offsets[:-1][is_word], offsets[-1])
+    buffers = [None, pa.py_buffer(kept), texts.buffers()[2]]
+    return pa.Array.from_buffers(pa.string(), len(kept) - 1, buffers), is_word.astype(np.int64)
 
 
 def _split(column: Column, texts: pa.Array) -> pa.Array:
@@ -174,8 +189,17 @@ def _split(column: Column, texts: pa.Array) -> pa.Array:
     return lists
 
 
+def _offsets(texts: pa.Array) -> np.ndarray:
+    """Where each string starts in its buffer, and where the last one ends."""
+    if not len(texts):
+        return np.zeros(1, np.int32)
+    return np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+
+
 def _bytes(texts: pa.Array) -> bytes:
-    return bytes(texts.buffers()[2] or b"")
+    """The strings back to back."""
+    offsets = _offsets(texts)
+    return bytes(memoryview(texts.buffers()[2] or b"")[offsets[0] : offsets[-1]])
 
 
 def _null_where_empty(texts: pa.Array, trimmed: pa.Array) -> pa.Array:
@@ -191,8 +215,9 @@ def _trimmed(texts: pa.Array) -> pa.Array:
 
 def _with_spaces_for_marks(texts: pa.Array) -> pa.Array:
     # One pass over the bytes is many times faster than a regular expression.
-    buffers = [*texts.buffers()[:2], pa.py_buffer(_bytes(texts).translate(_MARKS_TO_SPACES))]
-    return pa.Array.from_buffers(pa.string(), len(texts), buffers, offset=texts.offset)
+    offsets, data = _offsets(texts), _bytes(texts).translate(_MARKS_TO_SPACES)
+    buffers = [None, pa.py_buffer(offsets - offsets[0]), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
 
 
 def _written_list(cell: bytes) -> list[bytes] | None:
@@ -231,11 +256,17 @@ def _ids(column: Column, words: pa.Array, where: str) -> np.ndarray:
 
 
 def _hex_ids(words: pa.Array, rows: int, where: str) -> np.ndarray:
-    try:
-        numbers = pc.binary_replace_slice(words, 0, 0, "0x").cast(pa.uint64())
-        return (numbers.to_numpy() % rows).astype(np.int64)
-    except (pa.ArrowInvalid, UnicodeError):  # Some have their own `0x`, or more than 64 bits.
-        texts = [word.decode(errors="replace") for word in words.view(pa.binary()).to_pylist()]
+    lengths = np.diff(_offsets(words))
+    longest = lengths.max(initial=0)
+    size = 4 if longest <= 8 and rows < 1 << 32 else 8  # Of a number, in bytes.
+    if longest <= 2 * size:
+        is_full = lengths.sum() == 2 * size * len(words)
+        digits = _bytes(words if is_full else pc.ascii_lpad(words, 2 * size, "0"))
+        with contextlib.suppress(binascii.Error):
+            numbers = np.frombuffer(binascii.unhexlify(digits), f">u{size}").astype(f"u{size}")
+            return remainders(numbers, rows).astype(np.int64)
+    # Some have their own `0x`, or more than 64 bits.
+    texts = [word.decode(errors="replace") for word in words.view(pa.binary()).to_pylist()]
     if not all(map(_HEX.fullmatch, texts)):
         raise BadInput(f"{where}: {texts[0][:40]!r} is not a hexadecimal id.")
     return np.array([int(text, 16) % rows for text in texts], np.int64)
