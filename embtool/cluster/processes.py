@@ -10,7 +10,7 @@ import numpy as np
 
 from embtool import errors
 from embtool.cluster.roles import Cluster, warn_if_loopback
-from embtool.engine.group import ALONE, NO_BYTES, Group, T
+from embtool.engine.group import ALONE, NO_BYTES, Group
 from embtool.errors import BadInput, Damaged, EmbtoolError, Problem, SystemFailure
 from embtool.version import __version__
 
@@ -22,7 +22,7 @@ _BUSY_SECONDS = 5.0
 
 
 class Processes(Group):
-    """Each exchange carries a signal: data, a busy chief's keepalive, or a failure."""
+    """Each exchange carries a signal: data, a busy process's keepalive, or a failure."""
 
     def __init__(self, transport: "Transport", servers: int) -> None:
         self.rank, self.size, self.servers = transport.rank, transport.size, servers
@@ -60,10 +60,9 @@ class Processes(Group):
             raise self._known_to_all[-1]
         return received, signals
 
-    def from_chief(self, compute: Callable[[], T]) -> T:
-        # A collective times out, so a chief with long work sends keepalives from a thread.
-        if not self.is_chief:
-            return super().from_chief(compute)
+    @contextlib.contextmanager
+    def working(self) -> Iterator[Callable[[], None]]:
+        # A collective times out, so a process with long work sends keepalives from a thread.
         done, heard = threading.Event(), list[EmbtoolError]()
 
         def send_keepalives() -> None:
@@ -73,16 +72,18 @@ class Processes(Group):
             except EmbtoolError as error:
                 heard.append(error)
 
+        def check() -> None:
+            if heard:
+                raise heard[0]
+
         thread = threading.Thread(target=send_keepalives, daemon=True)
         thread.start()
         try:
-            result = compute()
+            yield check
         finally:
             done.set()
             thread.join()
-            if heard:
-                raise heard[0]
-        return super().from_chief(lambda: result)
+            check()
 
     def fail(self, error: BaseException) -> bool:
         cause: BaseException | None = error

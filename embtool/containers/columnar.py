@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
@@ -65,15 +66,16 @@ class _TypedRecords(Records):
         self.name, self.options, self.schema = container.name, container.options, schema
         self.names, self.types = schema.names, [_column_type(kind) for kind in schema.types]
 
-    def _numbered(self, batches: Iterable[pa.RecordBatch], wanted: list[int]) -> Iterator[Batch]:
-        """Check, cut and number batches that hold just the wanted columns."""
+    def _numbered(
+        self, batches: Iterable[pa.RecordBatch], wanted: list[int], done: int = 0
+    ) -> Iterator[Batch]:
+        """Check, cut and number batches that hold just the wanted columns, after `done` rows."""
         for field in map(self.schema.field, wanted):
             if _is_permuted(field.type):
                 raise BadInput(
                     f"{self.name}: column {field.name!r} holds tensors with permuted axes, whose "
                     "values could be meant in either order. Save each as one list."
                 )
-        done = 0
         with _reading(self.name):
             for batch in batches:
                 batch.validate(full=True)
@@ -98,6 +100,7 @@ class ParquetRecords(_TypedRecords):
             )
             super().__init__(container, self._file.schema_arrow)
         self.has_rows = self.count() > 0
+        self._rows = container.rows
 
     def count(self) -> int:
         return self._file.metadata.num_rows
@@ -108,14 +111,28 @@ class ParquetRecords(_TypedRecords):
         if len(set(self.names)) < len(self.names):  # Parquet's columns are asked for by name.
             for name in names:
                 self.position(name)
-        groups = (self._row_group(n, names) for n in range(self._file.num_row_groups))
-        done = 0
-        for batch in self._numbered((batch for group in groups for batch in group), wanted):
-            done += len(batch)
-            yield batch
-        if wanted and done != self.count():
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        edges = [0, *itertools.accumulate(group.num_rows for group in groups)]
+        self._check_count(edges[-1])
+        rows = range(self.count()) if self._rows is None else self._rows
+        for number, (start, stop) in enumerate(itertools.pairwise(edges)):
+            if stop <= rows.start or rows.stop <= start:
+                continue
+            done = start
+            for batch in self._numbered(self._row_group(number, names), wanted, start):
+                own = batch.take(slice(max(0, rows.start - done), max(0, rows.stop - done)))
+                done += len(batch)
+                if len(own):
+                    yield own
+                if rows.stop <= done < stop:
+                    return
+            if wanted:
+                self._check_count(self.count() + done - stop)
+
+    def _check_count(self, held: int) -> None:
+        if held != self.count():
             raise BrokenSource(
-                f"{self.name}: its footer says {self.count()} rows, but it holds {done}."
+                f"{self.name}: its footer says {self.count()} rows, but it holds {held}."
             )
 
     def _row_group(self, number: int, names: list[str]) -> Iterator[pa.RecordBatch]:

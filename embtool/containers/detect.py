@@ -41,6 +41,8 @@ class Container:
     head: a file's first bytes, with gzip undone.
     names: all that a folder lists.
     parts: the files that a folder or a glob stands for, in natural order.
+    share: the files that this process reads rows from, if not all, with the `rows` of each.
+    rows: those that this process reads, if not all. Only a file that records its count has them.
     """
 
     def __init__(
@@ -60,6 +62,8 @@ class Container:
         self.head = stream.head if stream else b""
         self.names = names
         self.parts = parts
+        self.share: Mapping[Key, range | None] | None = None
+        self.rows: range | None = None
         self._stream = stream
         self._file: Location | None = None
         self._part: Container | None = None
@@ -129,6 +133,23 @@ class Container:
             if (info := location.stat()) and info.kind == "file":
                 location.open()
         return self._counted(_filled(self.parts, options or self.options))
+
+    def keep_to(self, share: Mapping[Key, range | None]) -> None:
+        """Leave the other files and rows to other processes. The first still gives the columns."""
+        if self.parts:
+            self.share = share
+        else:
+            self.rows = share[self.location.key]
+
+    def own_parts(self, options: RecordOptions | None = None) -> Iterator["Container"]:
+        """Like `opened_parts`, but only those of the share, if there is one."""
+        if self.share is None:
+            yield from self.opened_parts(options)
+            return
+        locations = map(self.location.at, self.share)
+        for part in self._counted(_filled(locations, options or self.options)):
+            part.rows = self.share[part.location.key]
+            yield part
 
     def _counted(self, parts: Iterable["Container"]) -> Iterator["Container"]:
         before = 0

@@ -52,12 +52,18 @@ def json_objects(blocks: Iterable[TextBlock], name: str) -> Iterator[tuple[int, 
 class JsonRecords(Records):
     """`names` are the keys of the first lines, and grow as later lines bring new ones."""
 
-    def __init__(self, container: Container, files: Iterable[Container]) -> None:
+    def __init__(
+        self, container: Container, files: Iterable[Container], share: Iterable[Container] | None
+    ) -> None:
         self.name, self.options, self.names, self.types = container.name, container.options, [], []
         self._seen: set[str] = set()
         chunks = self._chunks(files)
         first = list(itertools.islice(chunks, 1))
-        self._rest = itertools.chain(first, chunks)
+        self._is_whole = share is None
+        self._rest = itertools.chain(first, chunks) if share is None else self._chunks(share)
+
+    def found(self) -> dict[str, str | None]:
+        return {name: "" if name in self._seen else None for name in self.names}
 
     def position(self, name: str) -> int:
         """Any name may yet come, so one that never does is refused only after the last batch."""
@@ -72,7 +78,8 @@ class JsonRecords(Records):
             keys = [self.names[position] for position in wanted]
             columns = [_column([record.get(key) for record in records]) for key in keys]
             yield Batch(by_position(columns, wanted), file, "line", numbers, DecimalMark())
-        if unseen := [name for name in self.names if name not in self._seen]:
+        unseen = [name for name in self.names if name not in self._seen]
+        if unseen and self._is_whole:
             raise unknown("column", unseen[0], sorted(self._seen), self.name)
 
     def _chunks(

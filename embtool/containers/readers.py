@@ -30,12 +30,13 @@ def open_records(container: Container, expected: Expected) -> Records:
     if kind not in RECORDS:
         raise container.refusal("records: CSV, JSON Lines, Parquet, Arrow or TFRecord")
     files = _files(container) if container.parts else [container]
+    share = None if container.share is None else _files(container, only_own=True)
     if kind in JSON_TEXT:
-        return JsonRecords(container, files)
+        return JsonRecords(container, files, share)
     if kind is Kind.TFRECORD:
         from embtool.containers.tf_examples import ExampleRecords
 
-        return ExampleRecords(container, files)
+        return ExampleRecords(container, files, share)
     if kind in PLAIN_TEXT:
         reader: Reader = functools.partial(DelimitedRecords, expected=expected)
     else:
@@ -50,11 +51,13 @@ def joined(container: Container, reader: Reader, sparse: bool = False) -> Record
     return reader(container)
 
 
-def _files(container: Container, options: RecordOptions | None = None) -> Iterator[Container]:
+def _files(
+    container: Container, options: RecordOptions | None = None, *, only_own: bool = False
+) -> Iterator[Container]:
     """The parts, which must all be of one kind."""
     first = container.content
     alike = next((kinds for kinds in (PLAIN_TEXT, JSON_TEXT) if first in kinds), {first})
-    for part in container.opened_parts(options):
+    for part in container.own_parts(options) if only_own else container.opened_parts(options):
         if part.kind in WAYS_OUT:
             raise part.refusal("a part")
         if part.kind not in alike:
@@ -90,7 +93,8 @@ class Parts(Records):
         # A short part says little of its dialect, so the first one's holds.
         header = self.options.header if self.has_header else False
         options = replace(self.options, separator=self.separator, header=header)
-        firsts = [self._lone] if self._lone else map(self._reader, _files(self._container, options))
+        files = _files(self._container, options, only_own=True)
+        firsts = [self._lone] if self._lone else map(self._reader, files)
         for first in firsts:
             records: Records | None = first
             while records is not None:

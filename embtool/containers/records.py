@@ -113,6 +113,13 @@ class Records(ABC):
         """How many records there are, if that is recorded."""
         return None
 
+    def found(self) -> dict[str, str | None]:
+        """What a share of the parts held, where a column may first come in any record.
+
+        Each column has the kind of its values, '' if that is open, or None if it never came.
+        """
+        return {}
+
     def each(self) -> Iterator["Records"]:
         """The records of each part or Arrow stream apart, each with its own columns."""
         yield self

@@ -78,16 +78,25 @@ def _features(data: bytes, file: str, number: int) -> Mapping[str, message.Messa
 class ExampleRecords(Records):
     """`names` are the first records' features and those asked for. After reading, they are all."""
 
-    def __init__(self, container: Container, files: Iterable[Container]) -> None:
+    def __init__(
+        self, container: Container, files: Iterable[Container], share: Iterable[Container] | None
+    ) -> None:
         self.name, self.options = container.name, container.options
         self._kinds: dict[str, str] = {}
         chunks = (chunk for file in files for chunk in _chunks(file))
         first = list(itertools.islice(chunks, 1))
-        self._chunks = itertools.chain(first, chunks)
+        self._is_whole = share is None
+        self._chunks: Iterator[_Chunk] = itertools.chain(first, chunks)
+        if share is not None:
+            self._chunks = (chunk for file in share for chunk in _chunks(file))
         examples = first[0][2] if first else []
         self._seen = {name for example in examples for name in example}
         self.names = sorted(self._seen)
         self.types = [_column_type(name, examples) for name in self.names]
+
+    def found(self) -> dict[str, str | None]:
+        seen = {name: self._kinds.get(name, "") for name in self._seen}
+        return {name: seen.get(name) for name in self.names}
 
     def position(self, name: str) -> int:
         """Any name may yet come, so one that never does is refused only after the last batch."""
@@ -102,7 +111,8 @@ class ExampleRecords(Records):
             self._seen.update(*chunk[2])
             columns = [self._column(self.names[position], chunk) for position in wanted]
             yield Batch(by_position(columns, wanted), chunk[0], "record", chunk[1])
-        if unseen := [name for name in self.names if name not in self._seen]:
+        unseen = [name for name in self.names if name not in self._seen]
+        if unseen and self._is_whole:
             raise unknown("column", unseen[0], sorted(self._seen), self.name)
         late = sorted(self._seen.difference(self.names))
         self.names += late

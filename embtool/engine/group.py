@@ -1,7 +1,8 @@
 """The processes that share a job. One process is a group of one."""
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,9 +40,21 @@ class Group:
     def barrier(self) -> None:
         self.collect(None)
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[Callable[[], None]]:
+        """Around long work without an exchange, so that the others keep waiting at the next one.
+
+        It gives a function that raises the error of any process that has failed meanwhile.
+        """
+        yield lambda: None
+
     def from_chief(self, compute: Callable[[], T]) -> T:
         """Run `compute` on the chief alone, and give everyone its JSON result."""
-        return self.collect(compute() if self.is_chief else None)[0]
+        result: T | None = None
+        if self.is_chief:
+            with self.working():
+                result = compute()
+        return self.collect(result)[0]
 
     def agree(self, what: str, value: object) -> None:
         """Refuse to go on unless every process has the same JSON value."""

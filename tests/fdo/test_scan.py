@@ -310,7 +310,7 @@ def test_any_source_is_scanned_but_only_a_set_saves(cli, rising):
 @pytest.mark.parametrize("processes", [1, 3])
 @pytest.mark.parametrize("seed", range(3))
 def test_hot_ids_of_a_long_log_are_within_their_stated_error(cli, monkeypatch, seed, processes):
-    sizes = {"_COUNTED_IN_FULL": 2000, "_MOST_KEPT": 200, "_MOST_WAITING": 500, "_RARE": 8 << seed}
+    sizes = {"_COUNTED_IN_FULL": 2000, "_MOST_EXACT": 200, "_KEPT": 100, "RARE": 8 << seed}
     for name, value in sizes.items():
         monkeypatch.setattr(hot, name, value)
     rng = np.random.default_rng(seed)

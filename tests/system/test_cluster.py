@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 import embtool
@@ -140,6 +142,29 @@ def test_a_scan_counts_what_one_process_counts(table_set, cli):
     alone, together = cli.json(line), Job(f"{line} --save", 3).result()
     assert (together["results"], together["limits"]) == (alone["results"], alone["limits"])
     assert cli.json("fdo limits t.emb")["limits"][0]["basis"] == "measured"
+
+
+@pytest.mark.parametrize("log", ["log.parquet", "parts"])
+def test_each_process_reads_its_share_of_a_log(table_set, cli, log):
+    ids = np.random.default_rng(0).integers(0, ROWS, (2, 2_400_000))
+    table = pyarrow.table({"ads": ids[0], "other": ids[1]})
+    if log == "parts":
+        Path("parts").mkdir()
+        for number, rows in enumerate(np.split(np.arange(len(table)), [7, 800_001, 1_600_007])):
+            pyarrow.csv.write_csv(table.take(rows), f"parts/{number}.csv")
+        with Path("parts/3.csv").open("a") as last:
+            last.write('"ads","other"\n1,2\n')
+    else:
+        pyarrow.parquet.write_table(table, log, row_group_size=70_001)
+    size = sum(path.stat().st_size for path in [*Path().glob("parts/*"), *Path().glob("log.*")])
+    line = f"fdo scan t.emb {log} --batch-size 65536 --feature ads=ads --feature other=ads"
+    alone, together = cli.json(line), Job(line, 3).result()
+    reads = [item["bytes_read"] for item in together.pop("processes")]
+    assert together == alone
+    assert not alone["results"][0]["top_is_exact"]
+    assert any("copy of the header" in text for text in together["warnings"]) == (log == "parts")
+    assert sum(reads) >= 0.99 * size
+    assert max(reads) <= 0.45 * size
 
 
 def save_gradients(name, seed, steps=3, count=3000):

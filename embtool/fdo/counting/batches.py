@@ -2,22 +2,22 @@
 
 import copy
 import functools
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from embtool.engine.group import ALONE, Group
-from embtool.errors import BadInput
+from embtool.engine.plan import worker_count
 from embtool.fdo.counting.entries import Entries
 from embtool.fdo.counting.hot import RARE, summary_of
 from embtool.fdo.counting.partitions import Lookup, Router
 from embtool.fdo.counting.splits import FLAVORS, Flavor
 from embtool.fdo.counting.tally import Part, Tally
 from embtool.fdo.counting.trials import Outcome, dropped_under, exceeding, try_limits
-from embtool.fdo.logs.batches import Samples
+from embtool.fdo.logs.batches import Batch, Samples
 from embtool.fdo.statistics.scans import Scan, Setup, Trial
 from embtool.layout.layout import Layout, Limits, Stack
 from embtool.layout.slices import Slice
@@ -26,7 +26,6 @@ from embtool.tables.table import Table
 
 _PART_IDS = 1 << 17  # Sorted at once: few enough for the cache, enough to hide Python's share.
 _MOST_PART_IDS = 1 << 20
-_MOST_THREADS = 8
 
 
 class Subject:
@@ -102,36 +101,38 @@ def _count_part(
 
 
 def count_batches(
-    batches: Iterable[tuple[int, Samples]],
+    batches: Iterable[Batch],
     subjects: Iterable[Subject],
     *,
     flavor: str = "jax",
     program_key: str = "scan",
     group: Group = ALONE,
 ) -> dict[Subject, Scan]:
-    """Count the batches for each subject. Every process must be given all of them."""
+    """Count the batches for each subject. Each process of the group brings its own."""
     rule = FLAVORS[flavor]()
     tallies = {subject: Tally(subject.setup, subject.padded) for subject in subjects}
-    samples = ids = 0
-    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
-        for number, (real, batch) in enumerate(batches):
+    samples = 0
+    begun: deque[tuple[Tally, int, int, Iterator[Part]]] = deque()
+
+    def add_up(left: int) -> None:
+        while len(begun) > left:
+            tally, number, total, parts = begun.popleft()
+            tally.add(number, total, list(parts))
+
+    with group.working() as check_others, ThreadPoolExecutor(worker_count()) as pool:
+        for number, real, batch in batches:
+            check_others()
+            samples += real
             size = sum(len(bags.ids) for bags in batch)
-            samples, ids = samples + real, ids + size
-            if number % group.size != group.rank:
-                continue
             map_parts = pool.map if size > _PART_IDS else map
-            # The pool is given every subject's work before any result is awaited.
-            parts = {
-                subject: map_parts(
-                    functools.partial(_count_part, subject, batch, rule, number * size),
-                    subject.sender_groups(batch),
-                )
-                for subject in tallies
-            }
             for subject, tally in tallies.items():
-                tally.add(number, subject.ids_in(batch), list(parts[subject]))
-    if len({tuple(seen) for seen in group.collect((samples, ids))}) > 1:
-        raise BadInput("the processes read different logs. Give each the same files, in one order.")
+                # Of the ids before, every process knows only this estimate.
+                count = functools.partial(_count_part, subject, batch, rule, number * size)
+                parts = map_parts(count, subject.sender_groups(batch))
+                begun.append((tally, number, subject.ids_in(batch), parts))
+            add_up(left=len(tallies))  # The pool counts this batch while the next is read.
+        add_up(left=0)
+    samples = sum(group.collect(samples))
     scans = {
         subject: replace(
             tally.of_group(group).scan(subject.trial, flavor, program_key, samples),

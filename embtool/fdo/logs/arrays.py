@@ -55,12 +55,14 @@ class NpyLog:
         self.name, self._rows = container.name, array.rows(min(1, len(array.shape)))
         width = array.shape[1] if len(array.shape) > 1 else 1
         self.names = list(array.dtype.names or [_WHOLE_ROW, *map(str, range(width))])
+        self.samples = self._rows.rows
+        self._own = range(self.samples) if container.rows is None else container.rows
 
     def read(self, columns: Sequence[Column]) -> Iterator[Samples]:
         names = [self.names[position_of(column.name, self.names, self.name)] for column in columns]
         step = _rows_at_once(self._rows.row_type.nbytes)
-        for start in range(0, self._rows.rows, step):
-            rows = self._rows.slice(start, min(start + step, self._rows.rows))
+        for start in self._own[::step]:
+            rows = self._rows.slice(start, min(start + step, self._own.stop))
             where, pairs = _rows_from(self.name, start), zip(columns, names, strict=True)
             yield [_bags(column, _column_of(rows, name), None, where) for column, name in pairs]
 
@@ -78,6 +80,16 @@ class NpzLog:
         self.name, self._arrays = container.name, container.arrays()
         keys = (key for key in self._arrays if not key.endswith(_OFFSETS))
         self.names = [key.removesuffix(_VALUES) for key in keys]
+        self._own = container.rows
+
+    def samples(self, column: Column) -> int:
+        """How many a column has, going by the headers."""
+        name = self.names[position_of(column.name, self.names, self.name)]
+        if name in self._arrays:
+            return self._reader(name).rows
+        if name + _OFFSETS not in self._arrays:
+            raise self._bad_offsets(name)
+        return max(0, self._reader(name + _OFFSETS).rows - 1)
 
     def read(self, columns: Sequence[Column]) -> Iterator[Samples]:
         names = [self.names[position_of(column.name, self.names, self.name)] for column in columns]
@@ -87,9 +99,10 @@ class NpzLog:
             for name, (values, offsets) in readers.items()
         }
         _check_same_samples(sizes, self.name)
-        start, samples = 0, sizes[names[0]]
-        while start < samples:
-            stop = min(start + _MOST_ROWS, samples)
+        rows = range(sizes[names[0]]) if self._own is None else self._own
+        start = rows.start
+        while start < rows.stop:
+            stop = min(start + _MOST_ROWS, rows.stop)
             edges = {name: self._edges(name, *readers[name], start, stop) for name in readers}
             # A cell may hold thousands of ids, so a chunk ends where it has enough bytes.
             ends = np.sum([edges[name] * readers[name][0].row_type.nbytes for name in readers], 0)
@@ -128,7 +141,7 @@ class NpzLog:
         if offsets is None:
             return np.arange(start, stop + 1)
         edges = offsets.slice(start, stop + 1).astype(np.int64)
-        if np.diff(edges).min() < 0 or edges[-1] > values.rows:
+        if np.diff(edges, prepend=0).min() < 0 or edges[-1] > values.rows:
             raise self._bad_offsets(name)
         return edges
 

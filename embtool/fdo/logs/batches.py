@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,14 @@ class Bags:
 Samples = Sequence[Bags]  # A `Bags` for each feature, all of one length.
 
 
+class Batch(NamedTuple):
+    """Batch `number` of a log, from 0. Behind its `real` samples, empty ones fill the last."""
+
+    number: int
+    real: int
+    samples: Samples
+
+
 def flattened(cells: Iterable[object]) -> tuple[list[object], np.ndarray]:
     """All the items of the cells, and how many each has. A cell is a list, one item or missing."""
     items: list[object] = []
@@ -59,8 +68,18 @@ def _as_list(cell: object) -> Sequence[object]:
     return [] if is_missing else [cell]
 
 
-def in_batches(chunks: Iterable[Samples], size: int) -> Iterator[tuple[int, Samples]]:
-    """Batches of `size`, each with its number of real samples. Empty ones fill the last."""
+def without_first(chunks: Iterable[Samples], count: int) -> Iterator[Samples]:
+    """The chunks after their first `count` samples."""
+    for chunk in chunks:
+        length = len(chunk[0])
+        if count < length:
+            yield [bags.cut(count, length) for bags in chunk]
+        count = max(0, count - length)
+
+
+def in_batches(chunks: Iterable[Samples], size: int, first: int = 0) -> Iterator[Batch]:
+    """Batches of `size` samples, numbered from `first`."""
+    numbers = itertools.count(first)
     pieces: list[Samples] = []
     held = 0
     for chunk in chunks:
@@ -70,11 +89,11 @@ def in_batches(chunks: Iterable[Samples], size: int) -> Iterator[tuple[int, Samp
             pieces.append([bags.cut(start, stop) for bags in chunk])
             held, start = held + stop - start, stop
             if held == size:
-                yield size, _joined(pieces)
+                yield Batch(next(numbers), size, _joined(pieces))
                 pieces, held = [], 0
     if held:
         filler = Bags.of(np.zeros(0, np.int64), np.zeros(size - held, np.int64))
-        yield held, _joined([*pieces, [filler] * len(pieces[0])])
+        yield Batch(next(numbers), held, _joined([*pieces, [filler] * len(pieces[0])]))
 
 
 def _joined(pieces: Sequence[Samples]) -> Samples:

@@ -96,7 +96,7 @@ class Column:
         self.separator, self.padding = options.separator, options.padding
         self.is_numeric = self.id_format in ("int", "hex")
         self._keys = keys
-        self._missing, self._first_missing = 0, ""
+        self.missing = 0, ""  # How many items of lists were left out, and where the first was.
         if self.id_format == "key":
             keys.prepare(table.name)
 
@@ -149,15 +149,16 @@ class Column:
     def count_missing(self, missing: np.ndarray, lengths: np.ndarray, where: Where) -> None:
         """Take note of the items of lists that are null, NaN or empty."""
         if self.padding != "" and missing.any():
-            self._missing += int(missing.sum())
-            first = _sample_of(int(missing.argmax()), lengths)
-            self._first_missing = self._first_missing or where(first)
+            count, first = self.missing
+            first = first or where(_sample_of(int(missing.argmax()), lengths))
+            self.missing = count + int(missing.sum()), first
 
     def warn_of_missing(self) -> None:
-        if self._missing:
+        count, first = self.missing
+        if count:
             log.warning(
-                f"column {self.name!r}: left out {counted(self._missing, 'null, NaN or empty id')} "
-                f"in its lists, the first at {self._first_missing}. If they only fill short lists, "
+                f"column {self.name!r}: left out {counted(count, 'null, NaN or empty id')} "
+                f"in its lists, the first at {first}. If they only fill short lists, "
                 "pass --padding=''"
             )
 

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol, cast
 
 from embtool.containers.detect import Container, check_exists, open_container
 from embtool.containers.dialect import Expected
@@ -19,11 +19,19 @@ from embtool.fdo.logs.batches import Samples
 from embtool.fdo.logs.columns import ID_FORMATS, Column, IdOptions, KeyFinder
 from embtool.fdo.logs.position import Position
 from embtool.storage.inputs import PathLike, check_unchanged, locate
-from embtool.storage.interface import Location
+from embtool.storage.interface import Key, Location
 
-Batch = Mapping[str, object]
-LogInput = PathLike | Iterable[PathLike] | Batch | Iterable[Batch]
+_Given = Mapping[str, object]  # A caller's batch.
+LogInput = PathLike | Iterable[PathLike] | _Given | Iterable[_Given]
 Features = Sequence[tuple[str, str]]  # Each is a column and its table.
+Found = Mapping[str, str | None]  # As `Records.found` gives it.
+
+
+class Share(NamedTuple):
+    """A log, and unless all of it is read, the files to read. Each may have a range of rows."""
+
+    path: Location
+    files: Mapping[Key, range | None] | None = None
 
 
 class _Log(Protocol):
@@ -40,6 +48,7 @@ class _RecordLog:
         self._records = container.records(expected)
         self._is_json = container.content in JSON_TEXT
         self.name, self.names = container.name, self._records.names
+        self.is_share, self.found = container.share is not None, self._records.found
 
     def read(self, columns: Sequence[Column]) -> Iterator[Samples]:
         from embtool.fdo.logs.cells import bags_of_cells
@@ -85,6 +94,7 @@ class Logs:
     """Logs and how to read them. Without `features`, the first log's columns decide those.
 
     position: kept up to date while they are read.
+    paths: the inputs, once they are `checked`, unless they are a caller's batches.
     """
 
     inputs: LogInput
@@ -92,13 +102,34 @@ class Logs:
     ids: IdOptions
     records: RecordOptions
     position: Position | None = None
+    paths: Sequence[Location] = ()
+
+    def checked(self) -> "Logs":
+        """The same logs, with paths told from batches. Of batches, only the first is taken."""
+        if self.paths:
+            return self
+        given: object = self.inputs
+        # A DataFrame is one batch too, or the names of its columns would pass for paths.
+        is_one = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "columns")
+        rest = iter(given if isinstance(given, Iterable) and not is_one else [given])
+        if not (start := list(itertools.islice(rest, 1))):
+            raise BadInput("fdo scan needs a log of ids.")
+        if not isinstance(start[0], str | os.PathLike):
+            return replace(self, inputs=itertools.chain(start, rest))
+        options = self.records
+        if options.header is None and not self.features:  # A table's name may be a number.
+            options = replace(options, header=True)
+        return replace(self, records=options, paths=_checked_paths([*start, *rest]))
+
+    def can_be_reopened(self) -> bool:
+        return bool(self.paths) and not any(path.is_stream() for path in self.paths)
 
     @contextlib.contextmanager
     def open(self, source: Source, memory: int) -> Iterator[tuple[list[Column], Iterator[Samples]]]:
         """The columns, and all the logs' samples. `memory` is for holding the source's keys."""
         keys, usual = KeyFinder(source, memory), _usual_features(source)
         columns = [self._column(source, keys, *feature) for feature in self.features]
-        with contextlib.closing(self._each([name for name, _ in self.features or usual])) as logs:
+        with contextlib.closing(self.checked()._each(usual)) as logs:
             first = next(logs)
             if not columns:
                 columns = [self._column(source, keys, *item) for item in _present(usual, first)]
@@ -121,35 +152,48 @@ class Logs:
             for column in columns:
                 column.warn_of_missing()
 
-    def _each(self, wanted: Sequence[str]) -> Generator[_Log, None, None]:
+    def read(
+        self,
+        source: Source,
+        columns: Sequence[Column],
+        shares: Sequence[Share],
+        found: list[tuple[str, Found]],
+    ) -> Iterator[Samples]:
+        """The samples of some shares. `found` gets what each held of a family of parts."""
+        usual = _usual_features(source)
+        with contextlib.closing(self._opened(shares, usual)) as logs:
+            for item in logs:
+                yield from item.read(columns)
+                if not self.features:
+                    _warn_of_latecomers(usual, item, columns)
+                if isinstance(item, _RecordLog) and item.is_share:
+                    found.append((item.name, item.found()))
+
+    def _each(self, usual: Features) -> Generator[_Log, None, None]:
         """Open each log in turn. A caller's batches are taken one at a time."""
-        given: object = self.inputs
-        # A DataFrame is one batch too, or the names of its columns would pass for paths.
-        is_one = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "columns")
-        rest = iter(given if isinstance(given, Iterable) and not is_one else [given])
-        if not (start := list(itertools.islice(rest, 1))):
-            raise BadInput("fdo scan needs a log of ids.")
-        if not isinstance(start[0], str | os.PathLike):
-            yield from map(BatchLog, itertools.chain(start, rest), itertools.count(1))
+        if not self.paths:
+            yield from map(BatchLog, cast(Iterable[object], self.inputs), itertools.count(1))
             return
-        options = self.records
-        if options.header is None and not self.features:  # A table's name may be a number.
-            options = replace(options, header=True)
-        paths = _checked_paths([*start, *rest])
+        if self.position:
+            self.position.measure(self.paths, self.records)
+        yield from self._opened([Share(path) for path in self.paths], usual)
+
+    def _opened(self, shares: Sequence[Share], usual: Features) -> Generator[_Log, None, None]:
+        wanted = [name for name, _ in self.features or usual]
         expected = Expected(wanted, sparse=True, list_separator=self.ids.separator)
         read: list[Location] = []
-        if self.position:
-            self.position.measure(paths, options)
-        for path in paths:
-            with open_container(path, options) as container:
+        for path, files in shares:
+            with open_container(path, self.records) as container:
                 if self.position:
                     self.position.move_to(container)
                 read += container.inputs
-                if container.kind is Kind.EMPTY and len(paths) > 1:
+                if container.kind is Kind.EMPTY and len(self.paths) > 1:
                     raise BadInput(
                         f"{container.name} is empty. To pass over empty parts, "
                         "give their directory or a quoted glob."
                     )
+                if files is not None:
+                    container.keep_to(files)
                 yield from _logs_in(container, expected)
         check_unchanged(read)
 
@@ -163,7 +207,7 @@ class Logs:
         return Column(name, source.tables[table].spec, options, keys)
 
 
-def _checked_paths(names: Sequence[object]) -> list[PathLike]:
+def _checked_paths(names: Sequence[object]) -> list[Location]:
     paths = [name for name in names if isinstance(name, str | os.PathLike)]
     if len(paths) < len(names):
         raise BadInput("the logs mix paths and batches. Pass one or the other.")
@@ -171,14 +215,28 @@ def _checked_paths(names: Sequence[object]) -> list[PathLike]:
         raise BadInput("stdin can be read only once, but - is named twice.")
     for path in paths:
         check_exists(path)
-    return paths
+    return [locate(path).pinned() for path in paths]
+
+
+def samples_in(file: Location, columns: Sequence[Column], options: RecordOptions) -> int | None:
+    """How many samples a file has, if it records that."""
+    with open_container(file, options) as container:
+        if container.kind is Kind.EMPTY:
+            return 0
+        if container.kind is Kind.PARQUET:
+            return container.records(Expected()).count()
+        if container.kind is Kind.NPY:
+            return NpyLog(container).samples
+        if container.kind is Kind.ZIP and container.has_arrays:
+            return NpzLog(container).samples(columns[0])
+        return None
 
 
 def _logs_in(container: Container, expected: Expected) -> Iterator[_Log]:
     if container.content in RECORDS:
         yield _RecordLog(container, expected)
     elif container.parts and container.content in (Kind.NPY, Kind.ZIP):
-        for part in container.opened_parts():
+        for part in container.own_parts():
             yield from _logs_in(part, expected)
     elif container.kind is Kind.NPY:
         yield NpyLog(container)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from embtool.containers.detect import Container, open_container
 from embtool.containers.kinds import JSON_TEXT, PLAIN_TEXT, Kind
 from embtool.containers.options import RecordOptions
-from embtool.storage.inputs import PathLike, locate
+from embtool.storage.interface import Location
 
 _READ_FRONT_TO_BACK = PLAIN_TEXT | JSON_TEXT | {Kind.TFRECORD, Kind.ARROW_STREAM}
 
@@ -22,11 +22,11 @@ class Position:
     def done(self) -> int:
         return self._earlier + (self._current.bytes_read if self._current else 0)
 
-    def measure(self, paths: Sequence[PathLike], options: RecordOptions) -> None:
+    def measure(self, paths: Sequence[Location], options: RecordOptions) -> None:
         """Set `total`. It stays 0 if a log is a pipe, or is not read front to back."""
         total = 0
         for path in paths:
-            if locate(path).is_stream():
+            if path.is_stream():
                 return
             with open_container(path, options) as container:
                 if container.content not in _READ_FRONT_TO_BACK:

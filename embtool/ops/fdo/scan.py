@@ -1,6 +1,5 @@
 """`fdo scan`: what slices would see of a log of ids, from one pass over it."""
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +12,10 @@ from embtool.fdo.counting.batches import Subject, count_batches
 from embtool.fdo.counting.replay import Replay
 from embtool.fdo.counting.splits import FLAVORS
 from embtool.fdo.limits.advice import FdoLimits, Margin, recommend
-from embtool.fdo.logs.batches import Samples, in_batches
+from embtool.fdo.logs.batches import Batch
 from embtool.fdo.logs.columns import Column, IdOptions
-from embtool.fdo.logs.features import read_features
+from embtool.fdo.logs.dealing import Batching, open_batches
+from embtool.fdo.logs.features import parse_feature, read_features
 from embtool.fdo.logs.opening import LogInput, Logs
 from embtool.fdo.logs.position import Position
 from embtool.fdo.statistics import scans
@@ -24,7 +24,7 @@ from embtool.layout.layout import Layout, Stack
 from embtool.layout.target import Target
 from embtool.ops.fdo.selection import slice_layout
 from embtool.ops.shorthands import PickLike, as_pick
-from embtool.ops.sources import ALL, open_shapes, set_to_change
+from embtool.ops.sources import ALL, as_list, open_shapes, set_to_change
 from embtool.reprs import brief_repr
 from embtool.storage.inputs import PathLike
 from embtool.tables.bounds import INT32_MAX
@@ -84,7 +84,7 @@ def fdo_scan(
     source: PathLike,
     logs: LogInput,
     *,
-    features: Mapping[str, str] | Sequence[tuple[str, str]] | PathLike = (),
+    features: Mapping[str, str] | Sequence[tuple[str, str] | str] | PathLike = (),
     topologies: Sequence[str] = (),
     batch_size: int | None = None,
     max_batches: int | None = None,
@@ -120,7 +120,8 @@ def fdo_scan(
     options = _Options(margin, trial, check, flavor, program_key, max_batches)
     if isinstance(features, str | os.PathLike):
         features = read_features(features)
-    pairs = list(features.items() if isinstance(features, Mapping) else features)
+    given = features.items() if isinstance(features, Mapping) else features
+    pairs = [parse_feature(item) if isinstance(item, str) else item for item in given]
     ids = IdOptions(id_format, list_separator, None if padding is None else str(padding))
     position = Position() if run.progress and max_batches is None else None
     inputs = Logs(logs, pairs, ids, pick.records, position)
@@ -139,12 +140,12 @@ def _scan(
     source: Source, logs: Logs, layouts: Sequence[Layout], options: _Options, run: Run
 ) -> FdoScan:
     replay = Replay(run.group)
-    with logs.open(source, run.memory) as (columns, samples):
+    batching = Batching(layouts[0].batch_size or 0, options.max_batches)
+    with open_batches(logs, source, batching, run) as (columns, start):
         subjects = [
             item for layout in layouts for item in _subjects(source, layout, columns, options)
         ]
-        every_batch = in_batches(samples, layouts[0].batch_size or 0)
-        batches = _reported(itertools.islice(every_batch, options.max_batches), logs.position, run)
+        batches = _reported(start(), logs.position, run)
         found = count_batches(
             batches if options.margin.covers_all else replay.keeping(batches),
             subjects,
@@ -164,8 +165,7 @@ def _scan(
 
 
 def _layouts(source: Source, topologies: Sequence[str], target: Target) -> list[Layout]:
-    names = [topologies] if isinstance(topologies, str) else topologies
-    targets = [replace(target, topology=name) for name in names] or [target]
+    targets = [replace(target, topology=name) for name in as_list(topologies)] or [target]
     layouts = list(dict.fromkeys(slice_layout(source, item) for item in targets))
     for layout in layouts:
         size, shards, name = layout.batch_size, layout.shards, layout.topology or source.name
@@ -229,17 +229,15 @@ def _recorded(stack: Stack) -> Trial:
     return Trial.of(limits)
 
 
-def _reported(
-    batches: Iterable[tuple[int, Samples]], position: Position | None, run: Run
-) -> Iterator[tuple[int, Samples]]:
+def _reported(batches: Iterable[Batch], position: Position | None, run: Run) -> Iterator[Batch]:
     done = 0
-    for real, batch in batches:
-        done += sum(bags.ids.nbytes for bags in batch)
+    for batch in batches:
+        done += sum(bags.ids.nbytes for bags in batch.samples)
         if position and position.total:
             run.report("counting ids", position.done, position.total)
         else:
             run.report("counting ids", done, 0)
-        yield real, batch
+        yield batch
 
 
 def _warn_if_thin(found: Sequence[Scan]) -> None:
