@@ -120,21 +120,25 @@ class ExampleRecords(Records):
 
     def _column(self, name: str, chunk: _Chunk) -> pa.Array:
         file, numbers, examples = chunk
-        lists: list[list[int | float | bytes] | None] = []
+        items: list[int | float | bytes] = []
+        ends, is_absent = [0], np.zeros(len(examples), bool)
+        kind = self._kinds.get(name)
         for index, example in enumerate(examples):
-            if name not in example:
-                lists.append(None)
-                continue
-            feature = example[name]
-            kind = feature.WhichOneof("kind")
-            items = getattr(feature, kind).value[:] if kind else []
-            if kind and items and kind != self._kinds.setdefault(name, kind):
-                raise BadInput(
-                    f"{file}, record {numbers[index]}: feature {name!r} has its values in "
-                    f"{kind}, but earlier records have them in {self._kinds[name]}."
-                )
-            lists.append(items)
-        return pa.array(lists, pa.list_(_ITEM_TYPES.get(self._kinds.get(name, ""), pa.null())))
+            if (feature := example.get(name)) is None:
+                is_absent[index] = True
+            elif kind and (values := getattr(feature, kind).value[:]):
+                items += values
+            elif (own := feature.WhichOneof("kind")) and (values := getattr(feature, own).value):
+                if kind:
+                    raise BadInput(
+                        f"{file}, record {numbers[index]}: feature {name!r} has its values in "
+                        f"{own}, but earlier records have them in {kind}."
+                    )
+                kind = self._kinds[name] = own
+                items += values
+            ends.append(len(items))
+        flat = pa.array(items, _ITEM_TYPES.get(kind or "", pa.null()))
+        return pa.ListArray.from_arrays(pa.array(ends, pa.int32()), flat, mask=pa.array(is_absent))
 
 
 def _chunks(file: Container) -> Iterator[_Chunk]:

@@ -1,5 +1,6 @@
 """The framing of a TFRecord file: each record's length and data, each with its masked CRC32C."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ def is_tfrecord(head: bytes) -> bool:
     return len(head) >= _HEADER.size and _length(head[: _HEADER.size]) is not None
 
 
+@functools.lru_cache(maxsize=1 << 12)  # A log's records have few different lengths.
 def _length(header: bytes) -> int | None:
     length, checksum = _HEADER.unpack(header)
     return length if mask(google_crc32c.value(header[:8])) == checksum else None

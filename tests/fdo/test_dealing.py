@@ -112,7 +112,7 @@ def test_unequal_files_give_the_scan_of_their_samples(write):
     expected = scan(whole, **options)
     assert not expected[1][0][0]["hottest_is_exact"]
     assert expected[2][0]["drop_rate"] > 0
-    for logs, size in (("parts", 2), (paths, 3), ("parts/*", 5), ("parts", 20)):
+    for logs, size in (("parts", 2), (paths, 3), ("parts/*", 5), ("parts", 17)):
         assert scan(logs, size, **options) == expected
 
 

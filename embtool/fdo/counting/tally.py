@@ -2,11 +2,11 @@
 
 import array
 import functools
-import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embtool.engine.group import Group
 from embtool.fdo.counting.hot import HotColumns, Summary
@@ -97,20 +97,21 @@ class Tally:
         if group.size == 1:
             return self
         nodes = self.hot.nodes
-        arrays = [np.array(self._batches), self.partitions_by_ids, self.partitions_by_uniques]
+        arrays: list[ArrayLike] = [
+            self._batches,
+            self.partitions_by_ids,
+            self.partitions_by_uniques,
+        ]
         arrays += [values for _, values in self._combined_by()]
-        arrays += [np.array(list(nodes)), *(values for node in nodes.values() for values in node)]
-        parcel = io.BytesIO()
-        np.savez(parcel, *arrays)
+        arrays += [list(nodes), *(values for node in nodes.values() for values in node)]
         whole = Tally(self._setup, self._padded)
-        for received in group.exchange([np.frombuffer(parcel.getvalue(), np.uint8)] * group.size):
-            theirs = iter(np.load(io.BytesIO(received.tobytes())).values())
+        for theirs in _collected(group, arrays):
             whole._batches.extend(next(theirs).tolist())
-            whole._add_histograms(next(theirs), next(theirs))
+            whole._add_histograms(next(theirs).copy(), next(theirs).copy())
             for combine, ours in whole._combined_by():
-                combine(ours, next(theirs), out=ours)
-            for first, batches in next(theirs).tolist():
-                whole.hot.add(first, batches, [Summary(next(theirs), next(theirs))])
+                combine(ours, next(theirs).reshape(ours.shape), out=ours)
+            for first, batches in next(theirs).reshape(-1, 2).tolist():
+                whole.hot.add(first, batches, [Summary(next(theirs).reshape(3, -1), next(theirs))])
         return whole
 
     def scan(self, trial: Trial, flavor: str, program_key: str, samples: int) -> Scan:
@@ -153,6 +154,15 @@ class Tally:
             partitions_by_ids=self.partitions_by_ids,
             partitions_by_uniques=self.partitions_by_uniques,
         )
+
+
+def _collected(group: Group, arrays: Sequence[ArrayLike]) -> Iterator[Iterator[np.ndarray]]:
+    """Every process's arrays of integers, flattened. They are too large to travel as JSON."""
+    flat = [np.asarray(values, np.int64).reshape(-1) for values in arrays]
+    ends = group.collect(np.cumsum([len(values) for values in flat]).tolist())
+    parcels = group.exchange([np.concatenate(flat).view(np.uint8)] * group.size)
+    for parcel, theirs in zip(parcels, ends, strict=True):
+        yield iter(np.split(parcel.view(np.int64), theirs[:-1]))
 
 
 def _added(one: np.ndarray, other: np.ndarray) -> np.ndarray:
