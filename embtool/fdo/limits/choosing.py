@@ -78,8 +78,8 @@ def _measured(
     ]
     if not found:
         return None
-    old, sizes = stack.limits, (None, layout.batch_size)
-    if old and not old.estimated and old.shards == layout.shards and old.batch_size in sizes:
+    old = stack.limits
+    if old and not old.estimated and old.are_for(layout.shards, layout.batch_size):
         found.append(old)  # Limits that were chosen for this very slice may hold headroom.
     new = _largest(found, layout, estimated=False)
     _warn_if_lower(source, stack, new)

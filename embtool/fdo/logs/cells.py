@@ -17,6 +17,7 @@ from embtool.containers.cells import (
     Cells,
     DecimalMark,
     as_mask,
+    bytes_of,
     is_list_type,
     is_text_type,
     json_values,
@@ -197,9 +198,7 @@ def _offsets(texts: pa.Array) -> np.ndarray:
 
 
 def _bytes(texts: pa.Array) -> bytes:
-    """The strings back to back."""
-    offsets = _offsets(texts)
-    return bytes(memoryview(texts.buffers()[2] or b"")[offsets[0] : offsets[-1]])
+    return bytes(bytes_of(texts))
 
 
 def _null_where_empty(texts: pa.Array, trimmed: pa.Array) -> pa.Array:

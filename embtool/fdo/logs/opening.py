@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from embtool.containers.detect import Container, check_exists, open_container
 from embtool.containers.dialect import Expected
@@ -20,6 +20,10 @@ from embtool.fdo.logs.columns import ID_FORMATS, Column, IdOptions, KeyFinder
 from embtool.fdo.logs.position import Position
 from embtool.storage.inputs import PathLike, check_unchanged, locate
 from embtool.storage.interface import Key, Location
+from embtool.storage.threads import map_ahead
+
+if TYPE_CHECKING:
+    from embtool.containers.records import Batch
 
 _Given = Mapping[str, object]  # A caller's batch.
 LogInput = PathLike | Iterable[PathLike] | _Given | Iterable[_Given]
@@ -63,11 +67,16 @@ class _RecordLog:
                 f"{self.name}: {separator!r} is taken to separate its columns, and not only ids. "
                 "To say what does, pass --separator"
             )
-        for batch in self._records.batches([position for _, position in pairs]):
-            yield [
+
+        def convert(batch: "Batch") -> Samples:
+            return [
                 bags_of_cells(column, batch[position], batch.where, is_json=self._is_json)
                 for column, position in pairs
             ]
+
+        # One thread, since the columns take note of what they meet in the log's order.
+        batches = self._records.batches([position for _, position in pairs])
+        yield from map_ahead(convert, batches, threads=1, share=lambda _: 0)
 
     def _warn_of_header(self, positions: Sequence[int]) -> None:
         """Warn of a name above whole numbers. Under `hash` it would pass for an id."""
@@ -211,8 +220,6 @@ def _checked_paths(names: Sequence[object]) -> list[Location]:
     paths = [name for name in names if isinstance(name, str | os.PathLike)]
     if len(paths) < len(names):
         raise BadInput("the logs mix paths and batches. Pass one or the other.")
-    if sum(locate(path).is_standard_stream for path in paths) > 1:
-        raise BadInput("stdin can be read only once, but - is named twice.")
     for path in paths:
         check_exists(path)
     return [locate(path).pinned() for path in paths]

@@ -4,7 +4,6 @@ from embtool.cli.declarations import Declaration, source_if_set, together, usage
 from embtool.cli.flags import Committing, PickFromSource, SourceArgument
 from embtool.cli.output import fdo as shared
 from embtool.cli.output.replies import Reply, commit_reply
-from embtool.errors import BadInput
 from embtool.fdo.logs.features import parse_feature, read_features
 from embtool.ops.fdo.scan import fdo_scan
 from embtool.units import counted
@@ -63,8 +62,6 @@ def command(
       --topology v5p-16 --topology v6e-8 --batch-size 4096 --headroom 1.2
     embtool fdo scan ads.emb clicks.csv --max-ids 256 --max-uniques 64 --check
     """
-    if features == "-" and "-" in (source, *logs):
-        raise BadInput("stdin can be read only once, but - is named twice.")
     pairs = [] if features is None else read_features(features)
     result = fdo_scan(
         source,
