@@ -102,6 +102,21 @@ def test_hex_is_never_a_float():
     assert read(written(lines), id_format="hex") == expected
 
 
+@pytest.mark.parametrize("digits", [[8], [1, 7, 8], [9, 16], [8, 17]], ids=str)
+def test_hex_of_any_width_beside_empty_cells(digits):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("09afAF"), n)) for n in rng.choice([0, *digits], 200)]
+    log = written("ads,user\n" + "".join(f"{text},1\n" for text in texts))
+    expected = [[int(text, 16) % 1000] if text else [] for text in texts]
+    assert read(log, [("ads", "ads")], "hex") == [expected]
+    with pytest.raises(embtool.BadInput, match=r"line 3, .*'1234567g' is not a hexadecimal"):
+        read(written("ads\n12345678\n1234567g\n"), id_format="hex")
+
+
+def test_a_letter_may_separate_ids():
+    assert read(written("ads\n1x2\n3\n"), separator="x") == [[[1, 2], [3]]]
+
+
 def test_hash_takes_the_same_text_from_every_format():
     huge = 2**70 + 1
     (ids,) = read(written(f"ads\n{huge}\n{huge + 1}\n12\na\n"), id_format="hash")

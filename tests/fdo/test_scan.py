@@ -85,6 +85,26 @@ def test_samples_of_equal_length_match_the_model(cli, seed, monkeypatch):
             assert_matches_model(result, batches, shards, 4)
 
 
+@pytest.mark.parametrize("rows", [(1 << 27) - 256, (1 << 30) + 7])
+@pytest.mark.parametrize("longest", [1, 3])
+def test_hex_ids_of_large_tables_match_the_model(cli, rows, longest):
+    """The stack's keys take all of 32 bits, or more."""
+    sizes, rng = {"a": rows, "b": 200}, np.random.default_rng(0)
+    tables = [{"name": n, "vocabulary_size": size, "embedding_dim": 8} for n, size in sizes.items()]
+    Path("tables.json").write_text(json.dumps({"tables": tables}))
+    pool = [0, rows - 1, *rng.integers(0, 1 << 32, 40).tolist()]
+    log = [[rng.choice(pool, rng.integers(longest + 1)).tolist() for _ in range(256)] for _ in "ab"]
+    cells = ([" ".join(f"{id:08x}" for id in ids) for ids in column] for column in log)
+    Path("log.csv").write_text("a,b\n" + "".join(f"{a},{b}\n" for a, b in zip(*cells, strict=True)))
+    batch = [
+        (name, [[id % size for id in ids] for ids in column])
+        for (name, size), column in zip(sizes.items(), log, strict=True)
+    ]
+    flags = "--id-format hex --topology v5p-16 --batch-size 256 --per-batch"
+    for result in cli.json(f"fdo scan tables.json log.csv {flags}")["results"]:
+        assert_matches_model(result, [batch], 32, 4)
+
+
 def test_several_slices_in_one_pass_and_a_partial_batch(cli):
     ids = np.random.default_rng(0).integers(0, 5000, (2000, 3))
     np.savez("log.npz", ads=ids)
@@ -239,6 +259,7 @@ def test_features_from_a_file(cli, encoding):
     scan = "fdo scan t.emb log.csv --feature z=b"
     found = cli.json(f"{scan} --features f.txt")
     assert found == cli.json(f"{scan} --feature x=a --feature y=b:hex")
+    assert fdo_scan("t.emb", "log.csv", features=["y=b:hex"]).scans[0].hottest[0, 2] == 55
     assert [item["samples"] for item in found["limits"]] == [2, 4]
     assert fdo_scan("t.emb", "log.csv", features="f.txt").scans[1].hottest[0, 2] == 55
     for text, words in (("x=a\ny b\n", "f.txt, line 2"), ("\n", "no features")):

@@ -72,7 +72,8 @@ class Entries:
         """Rows of senders, shards, ids and uniques, for the partitions that hold any ids."""
         count = self._router.shards << self._sender_bits
         # The lowest bit marks the first entry of each column in its partition.
-        marked = remainders(self._keys, count) << 1
+        marked = remainders(self._keys, count)
+        marked <<= 1
         marked |= starts_of_runs(self._keys)
         values, counts = _histogram(marked, 2 * count)
         lasts = np.flatnonzero(values & 1)
@@ -86,8 +87,8 @@ class Entries:
         shards = self._router.shards
         starts = np.array(row_offsets, self.columns.dtype) * shards
         sizes = np.diff(np.searchsorted(self.columns, starts), append=len(self.columns))
-        cells = np.repeat(np.arange(len(starts)) * shards, sizes)
-        np.add(cells, remainders(self.columns, shards), out=cells, dtype=np.int64)
+        cells = np.repeat(np.arange(len(starts), dtype=starts.dtype) * shards, sizes)
+        cells += remainders(self.columns, shards)
         values, counts = _histogram(cells, len(starts) * shards)
         return np.array([values % shards, values // shards, counts])
 

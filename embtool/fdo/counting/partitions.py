@@ -58,7 +58,7 @@ class Router:
         done = 0
         for number, (lookup, bags) in enumerate(zip(self.lookups, features, strict=True)):
             out = keys[done : done + len(bags.ids)]
-            shared = self._spread(bags.ids.view(np.uint64), lookup, out) + number * self.samples
+            shared = self._spread(bags.ids.astype(np.uint64), lookup, out) + number * self.samples
             out += np.repeat(sample_bits + np.uint64(shared), bags.lengths)
             done += len(out)
         keys.sort()

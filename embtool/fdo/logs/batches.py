@@ -7,18 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embtool.tables.bounds import INT32_MAX
+
 
 @dataclass(frozen=True)
 class Bags:
-    """One feature of some samples: sample i has `ids[offsets[i]:offsets[i + 1]]`, as int64."""
+    """One feature of some samples: sample i has `ids[offsets[i]:offsets[i + 1]]`.
+
+    Both are integers of 32 or 64 bits. The narrow ones halve the memory that a scan passes over.
+    """
 
     ids: np.ndarray
     offsets: np.ndarray
 
     @classmethod
     def of(cls, ids: np.ndarray, lengths: np.ndarray) -> "Bags":
-        offsets = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=offsets[1:])
+        offsets = _new_offsets(len(lengths), len(ids))
+        np.cumsum(lengths, dtype=offsets.dtype, out=offsets[1:])
         return cls(ids, offsets)
 
     def __len__(self) -> int:
@@ -33,6 +38,10 @@ class Bags:
             return self
         offsets = self.offsets[start : stop + 1]
         return Bags(self.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+def _new_offsets(samples: int, ids: int) -> np.ndarray:
+    return np.zeros(samples + 1, np.int32 if ids <= INT32_MAX else np.int64)
 
 
 Samples = Sequence[Bags]  # A `Bags` for each feature, all of one length.
@@ -103,7 +112,9 @@ def _joined(pieces: Sequence[Samples]) -> Samples:
 
 
 def _joined_bags(pieces: Sequence[Bags]) -> Bags:
-    starts = itertools.accumulate((len(bags.ids) for bags in pieces), initial=0)
-    offsets = [bags.offsets[1:] + start for bags, start in zip(pieces, starts, strict=False)]
     ids = np.concatenate([bags.ids for bags in pieces])
-    return Bags(ids, np.concatenate([np.zeros(1, np.int64), *offsets]))
+    offsets, done = _new_offsets(sum(map(len, pieces)), len(ids)), 0
+    for bags in pieces:
+        np.add(bags.offsets, offsets[done], out=offsets[done : done + len(bags.offsets)])
+        done += len(bags)
+    return Bags(ids, offsets)

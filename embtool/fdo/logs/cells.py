@@ -27,7 +27,7 @@ from embtool.errors import BadInput, log
 from embtool.fdo.logs.batches import Bags, flattened
 from embtool.fdo.logs.columns import Column, Where, lengths_without
 from embtool.tables.bounds import EXACT_FLOATS
-from embtool.tables.ids import checked_ids, remainders
+from embtool.tables.ids import checked_ids, remainders, starts_of_runs
 
 _LIST_MARKS = b"[](){},;|\"'"
 _MARKS_TO_SPACES = bytes.maketrans(_LIST_MARKS, b" " * len(_LIST_MARKS))
@@ -122,7 +122,8 @@ def _bags_of_words(
 ) -> Bags:
     """An empty or null word is no id."""
     words = _as_text(words)
-    absent = np.diff(_offsets(words)) == 0
+    offsets = _offsets(words)
+    absent = offsets[1:] == offsets[:-1]
     if in_lists:
         column.count_missing(absent, lengths, where)
     if column.padding:
@@ -158,10 +159,10 @@ def _words_of_texts(column: Column, texts: pa.Array) -> tuple[pa.Array, np.ndarr
         return lists.flatten(), _lengths(lists)
     # No cell is a list, and the empty ones have no bytes, so only their offsets need to go.
     offsets = _offsets(texts)
-    is_word = offsets[1:] != offsets[:-1]
-    kept = np.append(offsets[:-1][is_word], offsets[-1])
+    is_new = starts_of_runs(offsets)
+    kept = offsets[is_new]
     buffers = [None, pa.py_buffer(kept), texts.buffers()[2]]
-    return pa.Array.from_buffers(pa.string(), len(kept) - 1, buffers), is_word.astype(np.int64)
+    return pa.Array.from_buffers(pa.string(), len(kept) - 1, buffers), is_new[1:].astype(np.int32)
 
 
 def _split(column: Column, texts: pa.Array) -> pa.Array:
@@ -255,15 +256,15 @@ def _ids(column: Column, words: pa.Array, where: str) -> np.ndarray:
 
 
 def _hex_ids(words: pa.Array, rows: int, where: str) -> np.ndarray:
-    lengths = np.diff(_offsets(words))
-    longest = lengths.max(initial=0)
+    offsets, digits = _offsets(words), bytes_of(words)
+    longest = (offsets[1:] - offsets[:-1]).max(initial=0)
     size = 4 if longest <= 8 and rows < 1 << 32 else 8  # Of a number, in bytes.
     if longest <= 2 * size:
-        is_full = lengths.sum() == 2 * size * len(words)
-        digits = _bytes(words if is_full else pc.ascii_lpad(words, 2 * size, "0"))
+        if len(digits) < 2 * size * len(words):
+            digits = bytes_of(pc.ascii_lpad(words, 2 * size, "0"))
         with contextlib.suppress(binascii.Error):
             numbers = np.frombuffer(binascii.unhexlify(digits), f">u{size}").astype(f"u{size}")
-            return remainders(numbers, rows).astype(np.int64)
+            return remainders(numbers, rows).view(np.uint32 if size == 4 else np.int64)
     # Some have their own `0x`, or more than 64 bits.
     texts = [word.decode(errors="replace") for word in words.view(pa.binary()).to_pylist()]
     if not all(map(_HEX.fullmatch, texts)):
