@@ -16,7 +16,7 @@ from embtool.fdo.counting import hot, tally
 from embtool.fdo.counting.splits import highway_hash
 from embtool.fdo.statistics import scans
 from embtool.ops.fdo.scan import fdo_scan
-from tests.support import files_under, in_group, peak_memory
+from tests.support import files_under, in_group, peak_memory, run_process
 from tests.support.fdo_cases import SLICES, model_partitions, random_case
 
 
@@ -302,7 +302,6 @@ def test_text_has_a_bar_for_each_shard(cli, rising):
         ("--max-ids 0", "--max-ids"),
         ("--max-batches 0", "--max-batches"),
         ("--features missing.txt", "does not exist"),
-        ("- --features -", "only once"),
         ("--flavor torch", "jax"),
         ("--id-format float", "hash"),
         ("--feature ads", "COLUMN=TABLE"),
@@ -315,6 +314,11 @@ def test_bad_usage_changes_nothing(cli, rising, flags, words):
     before = files_under("t.emb")
     cli.fails(f"{rising} --save {flags}", words)
     assert files_under("t.emb") == before
+
+
+def test_stdin_holds_the_features_or_a_log_but_not_both(rising):
+    done = run_process(*rising.split(), "-", "--features", "-", input=b"ads=ads\n", code=2)
+    assert b"only once" in done.stderr
 
 
 def test_any_source_is_scanned_but_only_a_set_saves(cli, rising):

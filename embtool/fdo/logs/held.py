@@ -19,7 +19,7 @@ def packed(samples: Samples) -> bytes:
     return out.getvalue()
 
 
-def unpacked(data: bytes) -> Samples:
+def unpacked(data: bytes | bytearray) -> Samples:
     stream = io.BytesIO(data)
     lengths, ids = np.load(stream).astype(np.int64), np.load(stream).astype(np.int64)
     return list(map(Bags.of, np.split(ids, lengths.sum(axis=1).cumsum()[:-1]), lengths))
