@@ -19,7 +19,7 @@ def reports_of(logs, **options):
 
 def write_logs(suffix):
     Path("days").mkdir()
-    for day in range(2):
+    for day in range(3):
         ids = np.random.default_rng(day).integers(1000, size=2000)
         text = ("t\n" + "".join(f"{item}\n" for item in ids)).encode()
         Path(f"days/{day}{suffix}").write_bytes(gzip.compress(text) if "gz" in suffix else text)
@@ -30,10 +30,12 @@ def write_logs(suffix):
 @pytest.mark.parametrize("as_folder", [False, True])
 def test_progress_counts_the_bytes_on_disk(suffix, as_folder):
     paths = write_logs(suffix)
-    first, second = (path.stat().st_size for path in paths)
+    first, second, third = (path.stat().st_size for path in paths)
     reports = reports_of("days" if as_folder else paths)
     assert reports == sorted(reports)
-    assert (reports[0], reports[-1]) == ((first, first + second), (first + second,) * 2)
+    total = first + second + third
+    assert reports[0] in ((first, total), (first + second, total))  # Reading runs a little ahead.
+    assert reports[-1] == (total, total)
 
 
 def test_there_is_no_total_for_a_scan_that_stops_early():

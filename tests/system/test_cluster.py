@@ -162,7 +162,7 @@ def test_each_process_reads_its_share_of_a_log(table_set, cli, log):
     reads = [item["bytes_read"] for item in together.pop("processes")]
     assert together == alone
     assert not alone["results"][0]["top_is_exact"]
-    assert any("copy of the header" in text for text in together["warnings"]) == (log == "parts")
+    assert ("copy of the header" in str(together.get("warnings"))) == (log == "parts")
     assert sum(reads) >= 0.99 * size
     assert max(reads) <= 0.45 * size
 
