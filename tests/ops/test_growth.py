@@ -1,5 +1,6 @@
 """Adding and evicting keys, gradients by key, and the spread of new rows."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_dropping_closes_the_gaps(cli, keyed):
     assert_same_bits(arrays_of("t.emb")["parameters"][:-1], keyed["parameters"][kept])
 
 
-def test_lists_that_change_nothing_or_are_refused(cli, keyed):
+def test_lists_that_change_nothing_or_are_refused(cli, keyed, monkeypatch):
     before = files_under("t.emb")
     Path("empty").touch()
     write_keys("spaced", ["k1 "])
@@ -66,6 +67,7 @@ def test_lists_that_change_nothing_or_are_refused(cli, keyed):
     cli.fails("remap t.emb --drop-keys one --add-keys keys", "'k1' is in both")
     cli.fails("remap t.emb --drop-keys one --add-keys spaced", "spaces around")
     cli.fails("remap t.emb --new-keys keys --add-keys one", "whole vocabulary")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"new\n")))
     cli.fails("remap t.emb --add-keys - --drop-keys -", "stdin")
     for scale in ("-1", "nan", "wide", "1e38", "1 --init zeros"):
         cli.fails(f"remap t.emb --add-keys spaced --init-scale {scale}", "--init-scale")
