@@ -2,6 +2,7 @@
 
 import fnmatch
 import io
+import threading
 import tokenize
 import zipfile
 from typing import IO
@@ -21,6 +22,7 @@ from embtool.storage.interface import Location
 
 NPY_SUFFIX = ".npy"
 _MOST_HEADER_BYTES = 1 << 16
+_parsing = threading.Lock()  # NumPy uses `ast`, which in Python 3.11 can fail on two threads.
 
 
 def read_header(stream: IO[bytes], where: object) -> tuple[tuple[int, ...], bool, np.dtype, int]:
@@ -33,7 +35,8 @@ def read_header(stream: IO[bytes], where: object) -> tuple[tuple[int, ...], bool
             if major == 1
             else np.lib.format.read_array_header_2_0
         )
-        shape, fortran, dtype = parse(head)
+        with _parsing:
+            shape, fortran, dtype = parse(head)
         if any(type(size) is not int for size in shape):  # NumPy lets True pass for 1.
             raise ValueError
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
