@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from embtool.engine.plan import worker_count
 from embtool.engine.run import Run
 from embtool.errors import Damaged, Problem
+from embtool.storage.threads import concurrently
 from embtool.tableset import attachments, rescue, versions
 from embtool.tableset.checksums import CheckedRows
 from embtool.tableset.deltas import DeltaFile
@@ -87,13 +87,10 @@ class Audit:
         return self._run_checks([functools.partial(check, item) for item in datasets])
 
     def _run_checks(self, checks: Sequence[_Check]) -> list[Problem]:
-        group = self._run.group
-        pool = ThreadPoolExecutor(max(worker_count(), self._snapshot.root.store.costs.concurrency))
-        try:
-            results = pool.map(_problems_of, checks[group.rank :: group.size])
-            found = [vars(problem) for problems in results for problem in problems]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        group, costs = self._run.group, self._snapshot.root.store.costs
+        costs = replace(costs, concurrency=max(worker_count(), costs.concurrency))
+        results = concurrently(costs, _problems_of, checks[group.rank :: group.size])
+        found = [vars(problem) for problems in results for problem in problems]
         records = (record for theirs in group.collect(found) for record in theirs)
         return list(dict.fromkeys(map(Problem.from_json, records)))
 

@@ -250,6 +250,7 @@ class ChunkedRows(RowReader):
         self._lock = threading.Lock()
         self._forget_chunks()
         self._ever_read = False
+        self._is_foreseen = False  # A chunk was opened for it before it was first read.
 
     def _forget_chunks(self) -> None:
         self._chunks: dict[Position, Future[RowReader]] = {}
@@ -318,22 +319,33 @@ class ChunkedRows(RowReader):
 
     def _reader(self, position: Position, all_needed: bool = False) -> RowReader:
         future = self._open_once(position)
-        # Rather than wait for another thread's chunk, decode one that is needed soon.
         # A bucket's chunk takes so long that the whole model might be decoded meanwhile.
-        works_ahead = all_needed and self.unpacks and self.costs.concurrency == 1
-        while works_ahead and not future.done() and self._work_ahead():
-            pass
+        if all_needed and self.unpacks and self.costs.concurrency == 1:
+            with self._lock:
+                was_foreseen, self._is_foreseen = self._is_foreseen, False
+            if was_foreseen:  # Arrays are being read in turn, so stay one ahead of the writers.
+                self._open_following()
+            # Rather than wait for another thread's chunk, decode one that is needed soon.
+            while not future.done() and (self._open_next() or self._open_following()):
+                pass
         return future.result()
 
-    def _work_ahead(self) -> bool:
+    def _open_next(self) -> bool:
+        """Open the next chunk that nobody has opened, if there is one."""
         with self._lock:
             unopened = (item for item in self._upcoming if item not in self._chunks)
             position = next((item for item in unopened if item not in self._served_by_chunk), None)
         if position is not None:
             self._open_once(position)
-            return True
+        return position is not None
+
+    def _open_following(self) -> bool:
+        """Open a chunk of the next array. Going further would only push scratch out to the disk."""
         following = self.following
-        return following is not None and not following._ever_read and following._work_ahead()
+        if following is None or following._ever_read:
+            return False
+        following._is_foreseen = True
+        return following._open_next()
 
     def _open_once(self, position: Position) -> "Future[RowReader]":
         """Open a chunk, unless another thread has. A failure waits for whoever needs it."""
