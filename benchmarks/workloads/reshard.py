@@ -1,40 +1,77 @@
-"""Reshard a 3.2 GB set, against copying it; then look at it, and look rows up in it."""
+"""Reshard a 3.2 GB set, against copying it. Then read it in several ways."""
 
-import shutil
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 import embtool as library
-from benchmarks.harness import MIB, Result, Sample, call, embtool, in_turns, process
+from benchmarks.harness import EMBTOOL, MIB, Result, Sample, call, embtool, in_turns, process
 
 ROWS, DIM = 4_194_304, 64
+
+
+def level(output: Path, *inputs: Path) -> None:
+    """Start every side alike: no output, nothing left to write, and the inputs in the cache."""
+    process("rm", "-rf", output)
+    os.sync()
+    process("cat", *(path for folder in inputs for path in folder.rglob("*") if path.is_file()))
 
 
 def run(scratch: Path) -> Iterator[Result]:
     source, copy = scratch / "source.emb", scratch / "copy.emb"
     layout = ("--shards", 32, "--hosts", 2, "--strategy", "mod")
     embtool("create", source, f"t:{ROWS}:{DIM}", "--optimizer", "rmsprop", *layout)
+    yield _reshard(source, copy)
+    yield from _whole_reads(source, copy, scratch / "int8.safetensors")
+    yield _inspect(source)
+    yield _lookup(source, scratch / "plain.h5")
 
-    def then_remove(sample: Sample) -> Sample:
-        shutil.rmtree(copy)
-        process("sync")
-        return sample
+
+def _reshard(source: Path, copy: Path, rounds: int = 5) -> Result:
+    """Leaves the resharded set at `copy`."""
+
+    def timed(*command: object) -> Sample:
+        level(copy, source)
+        return process(*command)
 
     times = in_turns(
         {
-            "ours": lambda: then_remove(embtool("reshard", source, copy, "--shards", 16)),
-            "cp": lambda: then_remove(process("sh", "-c", 'cp -r "$0" "$1" && sync', source, copy)),
+            "cp": lambda: timed("sh", "-c", 'cp -r "$0" "$1" && sync', source, copy),
+            "ours": lambda: timed(*EMBTOOL, "reshard", source, copy, "--shards", 16),
         },
-        rounds=5,
+        rounds,
     )
     rival = Sample(times["cp"].seconds)
-    yield Result("Reshard 3.2 GB", times["ours"], "`cp -r` and `sync`", rival, 1.5, 768 * MIB)
-    yield _inspect(source)
-    yield _lookup(source, scratch / "plain.h5")
+    return Result("Reshard 3.2 GB", times["ours"], "`cp -r` and `sync`", rival, 1.2, 768 * MIB)
+
+
+def _whole_reads(source: Path, copy: Path, export: Path, rounds: int = 5) -> Iterator[Result]:
+    def timed(*arguments: object) -> Callable[[], Sample]:
+        def measure() -> Sample:
+            level(export, source, *([copy] if copy in arguments else []))
+            return embtool(*arguments)
+
+        return measure
+
+    int8 = ("store", source, export, "--dtype", "int8")
+    times = in_turns(
+        {
+            "verify": timed("verify", source),
+            "`diff` of the set and its resharded copy": timed("diff", source, copy),
+            "`inspect --stats`": timed("inspect", source, "--stats"),
+            "int8 export, without slots": timed(*int8, "--no-slots"),
+            "int8 export, with 2.1 GB of slots": timed(*int8),
+        },
+        rounds,
+    )
+    export.unlink()
+    verify = times.pop("verify")
+    for work, sample in times.items():
+        yield Result(work, sample, "`verify`", verify, 1.5, 768 * MIB)
 
 
 def _inspect(source: Path) -> Result:

@@ -243,8 +243,8 @@ def tile(transfer: Transfer, memory: int, shards: range | None = None, least: in
     if not placement.interleaved:
         whole_shards = max(1, min(count, rows // placement.longest_shard))
         return Tiling(placement, whole_shards, aligned(rows))
-    if transfer.is_by_shard:
-        return Tiling(placement, 1, aligned(rows))
+    if transfer.is_by_shard:  # A power of two seldom cuts through a source's checksum blocks.
+        return Tiling(placement, 1, aligned(1 << (max(1, rows).bit_length() - 1)))
     if least > 1 and rows >= align * count:  # Parts of id ranges would be read more than once.
         return Tiling(placement, count, aligned(rows // count))
     is_remote = slowest(transfer.readers).concurrency > 1  # Then reads cost more than writes.
