@@ -13,7 +13,7 @@ from benchmarks.peers.step_peer import EPSILON, LR, MOMENTUM, RHO
 
 ROWS, DIM, BATCH = 1 << 22, 64, 65_536
 _BATCHES, _ROUNDS = 8, 7
-_SETTINGS = {
+SETTINGS = {
     "rmsprop": {"lr": LR, "epsilon": EPSILON, "rho": RHO, "momentum": MOMENTUM},
     "adagrad": {"lr": LR, "epsilon": EPSILON},
 }
@@ -48,19 +48,26 @@ def run(scratch: Path) -> Iterator[Result]:
 
 
 def _ours(optimizer: str, ids: np.ndarray, grads: np.ndarray) -> Callable[[], Sample]:
+    from embtool.gradients.steps import Sparse
     from embtool.kernels.devices import pick_device
     from embtool.kernels.optimizers import rule_named, settings_for_step
     from embtool.kernels.working_set import Kernel, WorkingSet
+    from embtool.stepping.runs import SortedRun, steps_of_rows
     from embtool.tables.table import PARAMETERS, Optimizer, RowType, Table
 
     initial = {PARAMETERS: 0.5, **rule_named(optimizer).slots}
     arrays = dict.fromkeys(initial, RowType(grads.dtype, (DIM,)))
-    table = Table("t", ROWS, arrays, Optimizer(optimizer, _SETTINGS[optimizer]))
+    table = Table("t", ROWS, arrays, Optimizer(optimizer, SETTINGS[optimizer]))
     kernel = Kernel(table, *settings_for_step(table, {}), grads.dtype, pick_device("cpu"))
-    rows = WorkingSet(kernel, np.arange(ROWS), initial.get, room=(ROWS, BATCH))
+    rows, all_ids = WorkingSet(kernel, ROWS), np.arange(ROWS)
+    rows.load({name: np.broadcast_to(value, (ROWS, DIM)) for name, value in initial.items()})
+
+    def step(batch: np.ndarray) -> None:
+        rows.step(*steps_of_rows([SortedRun([(0, Sparse("t", batch, grads))])], all_ids))
+        rows.finish()
 
     def seconds(batch: np.ndarray) -> float:
-        return call(lambda: (rows.step(batch, [grads], 0), rows.wait())).seconds
+        return call(lambda: step(batch)).seconds
 
     return lambda: Sample(statistics.median(map(seconds, ids)))
 

@@ -1,30 +1,35 @@
 """Whole commands: read gradients, gather rows, step, commit. And the same after many updates."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import h5py
 import numpy as np
 
-from benchmarks.harness import Result, embtool, in_turns, process
-from benchmarks.workloads.step import BATCH, DIM, ROWS, random_gradients, zipf_ids
+from benchmarks.harness import MIB, ROOT, Result, Sample, embtool, in_turns, peer_python, process
+from benchmarks.workloads.step import BATCH, DIM, ROWS, SETTINGS, random_gradients, zipf_ids
 
+STEPS, MOST_BYTES = 100, 768 * MIB
 _ROUNDS = 5
-_STEPS = 100
+_LONG_ROUNDS = 2
 _SMALL_UPDATES, _SMALL_BATCH, _SMALL_ROWS = 1000, 256, 1 << 20
 
 
 def run(scratch: Path) -> Iterator[Result]:
     yield from _one_step(scratch)
-    yield _many_steps(scratch)
     for name in ("large.emb", "small.emb"):
         shutil.rmtree(scratch / name)
     yield from _after_many_updates(scratch)
+    yield _many_steps(scratch)
 
 
 def _create(path: Path, rows: int) -> Path:
-    embtool("create", path, f"t:{rows}:{DIM}", "--optimizer", "rmsprop", "--topology", "v5p-16")
+    settings = (f"--set={name}={value}" for name, value in SETTINGS["rmsprop"].items())
+    shape = f"t:{rows}:{DIM}"
+    embtool("create", path, shape, "--optimizer", "rmsprop", "--topology", "v5p-16", *settings)
     return path
 
 
@@ -54,11 +59,47 @@ def _one_step(scratch: Path) -> Iterator[Result]:
     yield Result(work, taken["large"], "on a tenth of the rows", taken["small"], 1.3)
 
 
+def table_and_steps(scratch: Path) -> tuple[Path, Path]:
+    """A new set, and a file of 100 steps for it."""
+    steps = _gradients(scratch / "many.npz", zipf_ids((STEPS, BATCH), ROWS, 1000))
+    return _create(scratch / "start.emb", ROWS), steps
+
+
+def update_copy(start: Path, copy: Path, *gradients: Path) -> Sample:
+    """Update a new copy of a set. Its files never change, so links will do."""
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(start, copy, copy_function=os.link)
+    os.sync()
+    return embtool("update", copy, *gradients)
+
+
 def _many_steps(scratch: Path) -> Result:
-    steps = _gradients(scratch / "many.npz", zipf_ids((_STEPS, BATCH), ROWS, 1000))
-    taken = embtool("update", scratch / "large.emb", steps)
-    steps.unlink()
-    return Result(f"update, {_STEPS} such steps in one commit", taken)
+    start, steps = table_and_steps(scratch)
+    plain, ours, theirs = (scratch / name for name in ("start.h5", "ours.emb", "theirs.h5"))
+    embtool("store", start, plain)
+    script = ROOT / "benchmarks" / "peers" / "update_peer.py"
+
+    def tensorflow() -> Sample:
+        theirs.unlink(missing_ok=True)
+        os.sync()
+        return process(peer_python("tensorflow"), script, plain, steps, theirs)
+
+    rivals = {"ours": lambda: update_copy(start, ours, steps), "theirs": tensorflow}
+    taken = in_turns(rivals, _LONG_ROUNDS)
+    _check_same_rows(ours, theirs)
+    work, rival = f"update, {STEPS} such steps in one commit", "an in-memory TensorFlow script"
+    return Result(work, taken["ours"], rival, taken["theirs"], 0.5, MOST_BYTES)
+
+
+def _check_same_rows(ours: Path, theirs: Path) -> None:
+    """Compare a sixteenth of the rows, from all over the table."""
+    from embtool import lookup
+
+    with h5py.File(theirs) as file:
+        for start in range(0, ROWS, ROWS // 16):
+            stop = start + ROWS // 256
+            for name, rows in lookup(ours, np.arange(start, stop), slots=True).arrays.items():
+                np.testing.assert_allclose(rows, file["t"][name][start:stop], 1e-4, 1e-5)
 
 
 def _after_many_updates(scratch: Path) -> Iterator[Result]:

@@ -6,14 +6,14 @@ from embtool.tables.bounds import INT32_MAX
 from embtool.tables.ids import sorted_with_order, starts_of_runs
 from embtool.units import ceil_div
 
-_NOWHERE = INT32_MAX  # Past the end of any array, so kernels drop what goes there.
-_CHUNK_VALUES = 1 << 16
-_MOST_CHUNK_ROWS = 1024
+NOWHERE = INT32_MAX  # Past the end of any array, so kernels drop what goes there.
+_STAGED_VALUES = 1 << 18
+_MOST_STAGED_ROWS = 4096
 
 
-def chunk_rows(dim: int) -> int:
-    """How many rows are stepped at a time: so few that they stay in a CPU's cache."""
-    return min(1 << (max(1, _CHUNK_VALUES // dim).bit_length() - 1), _MOST_CHUNK_ROWS)
+def staged_rows(dim: int) -> int:
+    """How many rows go to the device at a time: so few that they stay in a CPU's cache."""
+    return min(1 << (max(4, _STAGED_VALUES // dim).bit_length() - 1), _MOST_STAGED_ROWS)
 
 
 def padded_size(count: int, chunk: int) -> int:
@@ -21,13 +21,6 @@ def padded_size(count: int, chunk: int) -> int:
     chunks = max(1, ceil_div(count, chunk))
     size = 1 << (chunks - 1).bit_length()
     return chunk * (size // 4 * 3 if chunks <= size // 4 * 3 else size)
-
-
-def padded_indices(indices: np.ndarray, size: int) -> np.ndarray:
-    """The indices as int32, filled up to `size` with one that the kernels drop."""
-    result = np.empty(size, np.int32)
-    result[: len(indices)], result[len(indices) :] = indices, _NOWHERE
-    return result
 
 
 def distinct_with_places(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

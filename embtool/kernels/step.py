@@ -1,7 +1,7 @@
 """The kernels: pure JAX, the same for every device. They see positions, never ids.
 
 `state` holds each row's parameters and slots side by side, so that a row is fetched from one
-place in memory. It and `sums` may have spare columns. Both kernels work in the buffers that
+place in memory. It and `sums` may have spare columns. All kernels work in the buffers that
 they are given.
 """
 
@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from embtool.kernels.common import full_step
-from embtool.kernels.indices import chunk_rows
+from embtool.kernels.indices import NOWHERE
 from embtool.kernels.rule import Rule, Settings
 from embtool.tables.table import PARAMETERS, Setting
 
@@ -32,16 +32,23 @@ class Program:
     variants: the settings that are not traced.
     dtypes: the name and stored dtype of each array in `state`.
     ends: the column at which each of them ends.
+    chunk: how many rows are stepped at a time.
     """
 
     rule: Rule
     variants: tuple[tuple[str, Setting], ...]
     dtypes: tuple[tuple[str, str], ...]
     ends: tuple[int, ...]
+    chunk: int
 
     @property
     def dim(self) -> int:
         return self.ends[0]
+
+
+@functools.partial(_jit, donate_argnames="state")
+def put_rows(state: jax.Array, start: jax.Array, rows: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(state, rows, start, 0)
 
 
 @functools.partial(_jit, donate_argnames="sums")
@@ -56,36 +63,45 @@ def step_rows(
     state: jax.Array,
     sums: jax.Array,
     positions: jax.Array,
-    chunks: jax.Array,
+    edges: jax.Array,
+    steps: jax.Array,
+    count: jax.Array,
     numbers: Mapping[str, ArrayLike],
-    step: jax.Array,
     program: Program,
 ) -> tuple[jax.Array, jax.Array]:
-    """Step the rows at the first `chunks` chunks of `positions`, and clear their `sums`.
+    """Take the first `count` of `steps`, and clear their `sums`.
 
-    A chunk at a time, a step needs no large temporary, and its arithmetic has the same shape
-    whatever the size of the working set.
+    Step k has the `positions` and `sums` from `edges[k]` up to `edges[k + 1]`. Both go on for a
+    chunk after the last edge. A chunk at a time, a step needs no large temporary, and its
+    arithmetic has the same shape whatever the size of the working set.
     """
-    chunk, settings = chunk_rows(program.dim), {**numbers, **dict(program.variants)}
+    chunk, settings = program.chunk, {**numbers, **dict(program.variants)}
 
-    def step_chunk(number: jax.Array, state: jax.Array) -> jax.Array:
-        where = lax.dynamic_slice_in_dim(positions, number * chunk, chunk)
-        gradient = lax.dynamic_slice_in_dim(sums, number * chunk, chunk)[:, : program.dim]
-        rows = state.at[where].get(mode="clip", wrap_negative_indices=False)
-        rows = _widened(_stepped(rows, gradient, settings, step, program), state)
-        return state.at[where].set(rows, mode="drop", wrap_negative_indices=False)
+    def take_step(number: jax.Array, state: jax.Array) -> jax.Array:
+        first, stop, step = edges[number], edges[number + 1], steps[number]
 
-    def clear_chunk(number: jax.Array, sums: jax.Array) -> jax.Array:
+        def step_chunk(index: jax.Array, state: jax.Array) -> jax.Array:
+            start = first + index * chunk
+            where = lax.dynamic_slice_in_dim(positions, start, chunk)
+            where = jnp.where(start + jnp.arange(chunk, dtype=jnp.int32) < stop, where, NOWHERE)
+            gradient = lax.dynamic_slice_in_dim(sums, start, chunk)[:, : program.dim]
+            rows = state.at[where].get(mode="clip", wrap_negative_indices=False)
+            rows = _widened(_stepped(rows, gradient, settings, step, program), state)
+            return state.at[where].set(rows, mode="drop", wrap_negative_indices=False)
+
+        return lax.fori_loop(jnp.int32(0), (stop - first + chunk - 1) // chunk, step_chunk, state)
+
+    def clear_chunk(index: jax.Array, sums: jax.Array) -> jax.Array:
         zeros = jnp.zeros_like(sums, shape=(chunk, sums.shape[1]))
-        return lax.dynamic_update_slice_in_dim(sums, zeros, number * chunk, 0)
+        return lax.dynamic_update_slice_in_dim(sums, zeros, index * chunk, 0)
 
     # Counting on from the first loop orders the two, or XLA would clear a copy of `sums`.
     done, state = lax.while_loop(
-        lambda carried: carried[0] < chunks,
-        lambda carried: (carried[0] + 1, step_chunk(*carried)),
+        lambda carried: carried[0] < count,
+        lambda carried: (carried[0] + 1, take_step(*carried)),
         (jnp.int32(0), state),
     )
-    return state, lax.fori_loop(jnp.int32(0), done, clear_chunk, sums)
+    return state, lax.fori_loop(jnp.int32(0), (edges[done] + chunk - 1) // chunk, clear_chunk, sums)
 
 
 def _stepped(

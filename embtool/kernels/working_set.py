@@ -3,26 +3,36 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from typing import Protocol
 
 import jax
 import numpy as np
 
-from embtool.kernels.indices import chunk_rows, distinct_with_places, padded_indices, padded_size
+from embtool.kernels.indices import NOWHERE, padded_size, staged_rows
 from embtool.kernels.optimizers import is_traced
 from embtool.kernels.rule import Rule
-from embtool.kernels.step import Program, add_gradients, step_rows
+from embtool.kernels.step import Program, add_gradients, put_rows, step_rows
 from embtool.tables.dtypes import per_row
+from embtool.tables.ids import starts_of_runs
 from embtool.tables.table import PARAMETERS, Setting, Table
-from embtool.units import ceil_div, round_up
+from embtool.units import round_up
 
-# Gradient rows, each with its place among the rows that take the step.
-PlacedGradients = Iterable[tuple[np.ndarray, np.ndarray]]
 _ALIGNMENT = 64  # On a CPU, JAX reads an array that is aligned so without copying it.
-_CHUNKS_PER_ADD = 4
+# A step of few rows costs a whole chunk. Only on a CPU is a small chunk as quick for its size.
+_CHUNKS_PER_STAGE, _CHUNKS_PER_STAGE_ON_CPU = 4, 16
+_LEAST_STAGES_OF_SUMS = 2
 # With rows of any other width, a TPU copies the whole array into another layout at each step.
 _WIDTH_MULTIPLES = {"tpu": 128}
+
+
+class GradientRows(Protocol):
+    def read(self, start: int, out: np.ndarray) -> None: ...
+
+
+# Gradient rows, each with its place among the rows that take a step.
+PlacedGradients = Iterable[tuple[np.ndarray, GradientRows]]
 
 
 class Kernel:
@@ -39,7 +49,8 @@ class Kernel:
         self.dtype = dtype
         self.device = device
         self.dim = table.dim
-        self.chunk = chunk_rows(table.dim)
+        self.staged_rows = staged_rows(table.dim)
+        chunks = _CHUNKS_PER_STAGE_ON_CPU if device.platform == "cpu" else _CHUNKS_PER_STAGE
         self.arrays = (PARAMETERS, *rule.slots)
         self._shapes = [table.arrays[name].shape for name in self.arrays]
         ends = tuple(itertools.accumulate(map(math.prod, self._shapes)))
@@ -53,6 +64,7 @@ class Kernel:
             tuple(sorted(item for item in settings.items() if item[0] not in traced)),
             tuple((name, table.arrays[name].dtype.name) for name in self.arrays),
             ends,
+            chunk=max(1, self.staged_rows // chunks),
         )
 
     def precision(self) -> AbstractContextManager[object]:
@@ -61,7 +73,7 @@ class Kernel:
 
     def zeros(self, rows: int, width: int) -> np.ndarray:
         """An aligned array of at least `rows` rows, padded to one of a few shapes."""
-        size = padded_size(rows, self.chunk) * width * self.dtype.itemsize
+        size = padded_size(rows, self.staged_rows) * width * self.dtype.itemsize
         memory = np.zeros(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
         return memory[start : start + size].view(self.dtype).reshape(-1, width)
@@ -76,103 +88,131 @@ class Kernel:
 
 
 class WorkingSet:
-    """The rows `ids`, which are sorted, stepped in place. `read` gives an array's rows by name.
+    """Room on the device for `room` rows, which are loaded, stepped in place and stored.
 
-    room: how many rows to make room for, and how many for one step, so that working sets of
-        different sizes can share their compiled kernels.
+    It can be loaded again and again, which spares the page faults of new buffers.
     """
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        ids: np.ndarray,
-        read: Callable[[str], np.ndarray],
-        room: tuple[int, int],
-    ) -> None:
+    def __init__(self, kernel: Kernel, room: int) -> None:
         self._kernel = kernel
-        self._ids = ids
-        state = kernel.zeros(room[0], kernel.state_width)
-        with np.errstate(invalid="ignore"):  # A signalling NaN.
-            for name, part in kernel.split(state[: len(ids)]).items():
-                part[...] = read(name)
-        self._staged, self._spare = (
-            kernel.zeros(kernel.chunk * _CHUNKS_PER_ADD, kernel.dim) for _ in range(2)
-        )
-        self._were_finite = self._finite_rows(state)
-        # With a single chunk of sums, XLA would move products of the gradient out of the step's
-        # loop. They would then miss their fused multiply-add, and round differently.
-        sums = kernel.zeros(max(room[1], 2 * kernel.chunk), kernel.sums_width)
-        with kernel.precision():
-            self._state = jax.device_put(state, kernel.device)
-            self._sums = jax.device_put(sums, kernel.device)
+        self._were_finite = np.empty(0, bool)
+        self._state = self._zeros(room, kernel.state_width)
+        self._staged, self._spare = (kernel.zeros(1, kernel.dim) for _ in range(2))
+        self._staged_places = np.full(kernel.staged_rows, NOWHERE, np.int32)
+        self._staged_count = 0
+        self._make_sums(_LEAST_STAGES_OF_SUMS * kernel.staged_rows)
 
-    def step(self, ids: np.ndarray, gradients: Sequence[np.ndarray], step: int) -> None:
-        """Step some rows. `gradients` has a row for each id, in parts. Repeats are summed."""
-        touched, places = distinct_with_places(ids)
-        is_whole = self._ids[-1] == len(self._ids) - 1
-        positions = touched if is_whole else np.searchsorted(self._ids, touched)
-        split = np.split(places, np.cumsum([len(part) for part in gradients[:-1]], dtype=int))
-        self._step(positions, zip(split, gradients, strict=True), step)
+    def _zeros(self, rows: int, width: int) -> jax.Array:
+        with self._kernel.precision():
+            return jax.device_put(self._kernel.zeros(rows, width), self._kernel.device)
 
-    def step_all(self, gradients: PlacedGradients, step: int) -> None:
-        """Step every row, with a gradient of zero where it has none."""
-        self._step(np.arange(len(self._ids)), gradients, step)
+    def _make_sums(self, rows: int) -> None:
+        self._sums = self._zeros(1 << (rows - 1).bit_length(), self._kernel.sums_width)
+        self._empty_queue()
 
-    def _step(self, positions: np.ndarray, gradients: PlacedGradients, step: int) -> None:
+    def _empty_queue(self) -> None:
+        """The arrays are new each time, since the device may still be reading the last ones."""
+        self._positions, self._edges = np.zeros((2, len(self._sums)), np.int32)
+        self._steps = np.zeros(len(self._sums), self._kernel.dtype)
+        self._queued_steps = 0
+
+    def _stages(self) -> Iterator[slice]:
+        rows, most = len(self._were_finite), self._kernel.staged_rows
+        return (slice(start, min(start + most, rows)) for start in range(0, rows, most))
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         kernel = self._kernel
-        with kernel.precision():
-            self._add(gradients)
-            self._state, self._sums = step_rows(
-                self._state,
-                self._sums,
-                padded_indices(positions, len(self._sums)),
-                np.int32(ceil_div(len(positions), kernel.chunk)),
-                kernel.numbers,
-                kernel.dtype.type(step),
-                kernel.program,
-            )
+        self._were_finite = np.empty(len(arrays[PARAMETERS]), bool)
+        staged = kernel.zeros(1, kernel.state_width)
+        with kernel.precision(), np.errstate(invalid="ignore"):  # A signalling NaN.
+            for some in self._stages():
+                rows = staged[: some.stop - some.start]
+                for name, part in kernel.split(rows).items():
+                    part[...] = arrays[name][some]
+                self._were_finite[some] = _finite_rows(rows)
+                self._state = put_rows(self._state, np.int32(some.start), staged)
+                self._state.block_until_ready()
 
-    def _add(self, gradients: PlacedGradients) -> None:
+    def step(self, steps: np.ndarray, positions: np.ndarray, gradients: PlacedGradients) -> None:
+        """Have the row at each of `positions` take the step beside it. `steps` never fall.
+
+        Gradients with the same place are summed, and a row without any has a gradient of zero.
+        Steps queue up until `sums` is full, so that one call of a kernel takes many small ones.
+        """
+        needed = len(positions) + self._kernel.program.chunk
+        if self._edges[self._queued_steps] + needed > len(self._sums):
+            self._take_queued()
+        if needed > len(self._sums):
+            self._make_sums(needed)
+        queued, firsts = self._queued_steps, np.flatnonzero(starts_of_runs(steps))
+        start, self._queued_steps = int(self._edges[queued]), queued + len(firsts)
+        self._positions[start : start + len(positions)] = positions
+        self._steps[queued : self._queued_steps] = steps[firsts]
+        self._edges[queued : self._queued_steps] = start + firsts
+        self._edges[self._queued_steps] = start + len(positions)
+        for places, rows in gradients:
+            self._stage(start + places, rows)
+
+    def _stage(self, places: np.ndarray, rows: GradientRows) -> None:
         """Pass gradients of any number and size to the device through two buffers."""
-        size, filled = len(self._staged), 0
-        staged_places = np.empty(size, np.int32)
-        for places, values in gradients:
-            while len(places):
-                count = min(size - filled, len(places))
-                staged_places[filled : filled + count] = places[:count]
-                self._staged[filled : filled + count] = values[:count]
-                places, values, filled = places[count:], values[count:], filled + count
-                if filled == size:
-                    self._add_staged(staged_places.copy())
-                    filled = 0
-        if filled:
-            self._add_staged(padded_indices(staged_places[:filled], size))
+        done = 0
+        while done < len(places):
+            count = min(len(self._staged) - self._staged_count, len(places) - done)
+            free = slice(self._staged_count, self._staged_count + count)
+            self._staged_places[free] = places[done : done + count]
+            rows.read(done, self._staged[free])
+            done, self._staged_count = done + count, free.stop
+            if self._staged_count == len(self._staged):
+                self._add_staged()
 
-    def _add_staged(self, places: np.ndarray) -> None:
+    def _add_staged(self) -> None:
+        places = self._staged_places
         # The host fills one buffer while the device reads the other, which is free only now.
-        self._sums = add_gradients(self._sums.block_until_ready(), places, self._staged)
+        with self._kernel.precision():
+            self._sums = add_gradients(self._sums.block_until_ready(), places, self._staged)
         self._staged, self._spare = self._spare, self._staged
+        self._staged_places, self._staged_count = np.full_like(places, NOWHERE), 0
 
-    def wait(self) -> None:
+    def _take_queued(self) -> None:
+        if self._staged_count:
+            self._add_staged()
+        if self._queued_steps:
+            with self._kernel.precision():
+                self._state, self._sums = step_rows(
+                    self._state,
+                    self._sums,
+                    self._positions,
+                    self._edges,
+                    self._steps,
+                    np.int32(self._queued_steps),
+                    self._kernel.numbers,
+                    self._kernel.program,
+                )
+            self._empty_queue()
+
+    def finish(self) -> None:
+        """Return once every step has been taken."""
+        self._take_queued()
         self._state.block_until_ready()
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The rows in the kernel's dtype, already rounded to their stored dtypes."""
-        return self._kernel.split(np.asarray(self._state)[: len(self._ids)])
+    def store(self, arrays: Mapping[str, np.ndarray]) -> tuple[int, str] | None:
+        """Put the stepped rows into `arrays`.
 
-    def first_non_finite(self) -> tuple[int, str] | None:
-        """The id and array of a row that was finite and no longer is, as after 0/0."""
-        state = np.asarray(self._state)
-        if not (rows := self._were_finite & ~self._finite_rows(state)).any():
-            return None
-        row = int(rows.argmax())
-        column = int(np.isfinite(state[row]).argmin())
-        array = bisect.bisect_right(self._kernel.program.ends, column)
-        return int(self._ids[row]), self._kernel.arrays[array]
+        If a row was finite and no longer is, as after 0/0, return its position and the array.
+        """
+        self.finish()
+        kernel, state = self._kernel, np.asarray(self._state)
+        for some in self._stages():
+            rows = state[some]
+            if (spoiled := self._were_finite[some] & ~_finite_rows(rows)).any():
+                row = int(spoiled.argmax())
+                array = bisect.bisect_right(kernel.program.ends, np.isfinite(rows[row]).argmin())
+                return some.start + row, kernel.arrays[array]
+            for name, part in kernel.split(rows).items():
+                arrays[name][some] = part
+        return None
 
-    def _finite_rows(self, state: np.ndarray) -> np.ndarray:
-        rows, finite = state[: len(self._ids)], np.ones(len(self._ids), bool)
-        for start in range(0, len(rows), chunk := self._kernel.chunk):
-            if not (values := np.isfinite(rows[start : start + chunk])).all():
-                finite[start : start + chunk] = ~per_row(~values)
-        return finite
+
+def _finite_rows(rows: np.ndarray) -> np.ndarray:
+    finite = np.isfinite(rows)
+    return np.ones(len(rows), bool) if finite.all() else ~per_row(~finite)

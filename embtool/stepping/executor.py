@@ -1,15 +1,14 @@
-"""Doing the work that `Windows` schedules."""
+"""Doing the work that the `Scheduler` gives."""
 
-import functools
-from collections import Counter, defaultdict
+import contextlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from embtool.engine.run import Run
 from embtool.gradients.steps import Step
 from embtool.kernels.devices import pick_device
-from embtool.stepping.spill import Spill
+from embtool.stepping.scheduler import FullPass, Profile, Scheduler
 from embtool.stepping.stepper import EditedTables, Stepper
-from embtool.stepping.windows import FullPass, LargeStep, Profile, SparseWindow, Windows
-from embtool.storage.scratch import Scratch
 
 
 class Executor:
@@ -34,27 +33,20 @@ class Executor:
     def profile(self, name: str) -> Profile:
         return self._stepper(name).profile
 
-    def run(self, steps: Iterable[Step], memory: int) -> Counter[str]:
+    def run(self, steps: Iterable[Step], run: Run) -> Counter[str]:
         """Take all the steps. Returns how many each table took."""
-        windows = Windows(memory, self.profile, _new_spills)
-        for work in windows.schedule(steps):
-            match work:
-                case SparseWindow():
-                    self._stepper(work.table).window(work.steps)
-                case LargeStep():
-                    self._stepper(work.table).large_step(work.gradients, work.most_rows)
-                case FullPass():
+        scheduler = Scheduler(run.memory, self.profile)
+        with contextlib.closing(scheduler.schedule(steps)) as scheduled:
+            for work in scheduled:
+                if isinstance(work, FullPass):
                     self._full_pass(work)
-            del work  # Its scratch files go before more gradients are read.
-        return windows.step_counts
+                else:
+                    self._stepper(work.table).sparse_pass(work, run)
+                del work  # Its scratch goes before more gradients are read.
+        return scheduler.step_counts
 
     def _full_pass(self, work: FullPass) -> None:
         self._tables.pool_deltas()
         self._tables.rewrite(
             [self._stepper(name).full_steps(steps) for name, steps in work.steps.items()]
         )
-
-
-def _new_spills() -> defaultdict[str, Spill]:
-    """The spills of one step share a scratch file, however many tables it has."""
-    return defaultdict(functools.partial(Spill, Scratch()))

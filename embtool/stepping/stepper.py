@@ -1,27 +1,34 @@
-"""Steps on one table: gather the rows they touch, step them on the device, write them back."""
+"""Steps on one table: read a range of rows, take all its steps on the device, write it back."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+import threading
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 import jax
 import numpy as np
 
+from embtool.engine.run import Run
 from embtool.engine.source import Recipe, SourceTable
 from embtool.errors import BadInput
-from embtool.gradients.steps import Dense, Sparse, checked_gradients, table_dtype
+from embtool.gradients.steps import Dense, checked_gradients, table_dtype
 from embtool.kernels.optimizers import settings_for_step
 from embtool.kernels.working_set import Kernel, PlacedGradients, WorkingSet
 from embtool.layout.placement import Block
-from embtool.stepping.spill import Spill
-from embtool.stepping.windows import Profile
-from embtool.tables.ids import distinct
+from embtool.rows.readers import MemoryRows, take_each
+from embtool.stepping.runs import distinct_ids, steps_of_rows
+from embtool.stepping.scheduler import FullStep, Profile, SparsePass
+from embtool.storage.threads import map_ahead
 from embtool.tables.table import Table
 from embtool.units import MIB
 
-_PADDING = 1.5  # The most that `padded_size` adds.
+_THREADS = 2  # Each steps a range, while the calling thread writes the range before theirs.
 _INDEX_BYTES = 64
 _FULL_STEP_BYTES = 2 * MIB
+
+_Change = tuple[np.ndarray, Mapping[str, np.ndarray]]  # Sorted ids, and their rows in each array.
 
 
 class EditedTables(Protocol):
@@ -30,7 +37,7 @@ class EditedTables(Protocol):
     def spec(self, name: str) -> Table: ...
     def table(self, name: str) -> SourceTable: ...
     def describe(self, spec: Table) -> None: ...
-    def put_rows(self, name: str, ids: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None: ...
+    def put_batches(self, name: str, rows: int, changes: Iterable[_Change]) -> None: ...
     def pool_deltas(self) -> None: ...
     def rewrite(self, tables: Sequence[tuple[Table, Sequence[Recipe]]]) -> None: ...
 
@@ -41,58 +48,69 @@ class Stepper:
     ) -> None:
         self._tables = tables
         self._name = name
-        self._room = (0, 0)
         spec = self.spec
         rule, settings = settings_for_step(spec, overrides)
         self._kernel = Kernel(spec, rule, settings, table_dtype(spec), device)
         gradient_bytes = self._kernel.sums_width * self._kernel.dtype.itemsize
         self._state_bytes = self._kernel.state_width * self._kernel.dtype.itemsize
-        # A row is held as gathered, then padded on the device, beside the sum of its gradients.
-        held = (1 + _PADDING) * self._state_bytes + gradient_bytes
-        row_cost = int(max(held, 2 * spec.row_bytes)) + _INDEX_BYTES
-        self.profile = Profile(spec.rows, row_cost, is_lazy=bool(settings["lazy"]))
+        # A thread holds a row as read and on the device, beside the sum of its gradients.
+        held = spec.row_bytes + self._state_bytes + gradient_bytes + _INDEX_BYTES
+        row_cost = _THREADS * held + spec.row_bytes
+        self.profile = Profile(spec.rows * spec.row_bytes, row_cost, bool(settings["lazy"]))
 
     @property
     def spec(self) -> Table:
         return self._tables.spec(self._name)
 
-    def window(self, steps: list[list[Sparse]]) -> None:
-        """Take several steps and write their rows once. Empties `steps` to free their memory."""
-        step_ids = [np.concatenate([item.ids for item in step]) for step in steps]
-        touched = [distinct(ids) for ids in step_ids]
-        if len(ids := distinct(np.concatenate(touched))):
-            rows = self._gather(ids, max(map(len, touched)))
-            for index, some in enumerate(step_ids):
-                gradients, steps[index] = [item.gradients for item in steps[index]], []
-                if len(some):
-                    rows.step(some, gradients, self.spec.step + index)
-            self._write(ids, rows)
-        self._count(len(steps))
+    def sparse_pass(self, work: SparsePass, run: Run) -> None:
+        """Read each row that the steps touch once, and write them all as one delta."""
+        spec, readers = self.spec, self._tables.table(self._name).readers
+        runs = list(itertools.chain.from_iterable(work.batches))
+        count = sum(map(len, distinct_ids(runs, work.range_rows)))
+        own = threading.local()
 
-    def large_step(self, spill: Spill, most_rows: int) -> None:
-        """Take one step that does not fit in memory, a range of ids at a time."""
-        for ids in spill.distinct_ids(most_rows):
-            rows = self._gather(ids, len(ids))
-            rows.step_all(spill.gradients_for(ids), self.spec.step)
-            self._write(ids, rows)
-            del rows  # Before the next are gathered.
-        self._count(1)
+        def stepped(ids: np.ndarray) -> _Change:
+            if not hasattr(own, "rows"):
+                own.rows = WorkingSet(self._kernel, min(count, work.range_rows))
+            rows: WorkingSet = own.rows
+            rows.load(arrays := take_each(readers, ids))
+            for batch in work.batches:
+                steps, positions, gradients = steps_of_rows(batch, ids)
+                rows.step(spec.step + steps, positions, gradients)
+            self._store(rows, ids, arrays)
+            return ids, arrays
 
-    def full_steps(self, steps: Sequence[Dense | Spill]) -> tuple[Table, list[Recipe]]:
+        def changes() -> Generator[_Change, None, None]:
+            ranges, done = distinct_ids(runs, work.range_rows), 0
+            run.report("stepping", done, count * spec.row_bytes)
+            with contextlib.closing(map_ahead(stepped, ranges, _THREADS, lambda _: 0)) as results:
+                for ids, arrays in results:
+                    yield ids, arrays
+                    done += len(ids) * spec.row_bytes
+                    run.report("stepping", done, count * spec.row_bytes)
+
+        with contextlib.closing(changes()) as batches:
+            self._tables.put_batches(self._name, count, batches)
+            for _ in batches:  # A dry run has asked for none, but it checks the results too.
+                pass
+        self._tables.describe(replace(self.spec, step=spec.step + work.steps))
+
+    def full_steps(self, steps: Sequence[FullStep]) -> tuple[Table, list[Recipe]]:
         """What `EditedTables.rewrite` needs to take these steps on every row, in one pass."""
         spec, table, names = self.spec, self._tables.table(self._name), self._kernel.arrays
-        most = min(spec.rows, max(self._kernel.chunk, _FULL_STEP_BYTES // self._state_bytes))
+        most = max(self._kernel.staged_rows, _FULL_STEP_BYTES // self._state_bytes)
 
         def compute(block: Block, values: list[np.ndarray]) -> list[np.ndarray]:
-            block_ids = block.ids()
+            block_ids, rows = block.ids(), WorkingSet(self._kernel, min(most, spec.rows))
             for start in range(0, len(block_ids), most):
                 some = slice(start, start + most)
+                ids = block_ids[some]
                 arrays = {name: array[some] for name, array in zip(names, values, strict=True)}
-                rows = WorkingSet(self._kernel, block_ids[some], arrays.__getitem__, (most, most))
+                rows.load(arrays)
                 for number, step in enumerate(steps, spec.step):
-                    rows.step_all(_gradients_for(step, block_ids[some], spec), number)
-                for name, stepped in self._results(rows).items():
-                    arrays[name][...] = stepped
+                    gradients = _gradients_for(step, ids, spec)
+                    rows.step(np.full(len(ids), number), np.arange(len(ids)), gradients)
+                self._store(rows, ids, arrays)
             return values
 
         def check() -> None:
@@ -104,37 +122,20 @@ class Stepper:
         carried = [recipe for recipe in table.copies() if recipe.arrays[0] not in names]
         return replace(spec, step=spec.step + len(steps)), [stepped, *carried]
 
-    def _gather(self, ids: np.ndarray, most_in_a_step: int) -> WorkingSet:
-        # Room never shrinks, so a stream soon stops asking for new shapes.
-        self._room = max(self._room[0], len(ids)), max(self._room[1], most_in_a_step)
-        readers = self._tables.table(self._name).readers
-        return WorkingSet(self._kernel, ids, lambda name: readers[name].take(ids), self._room)
-
-    def _write(self, ids: np.ndarray, rows: WorkingSet) -> None:
-        arrays = self._results(rows)
-        if carried := [name for name in self.spec.arrays if name not in arrays]:
-            readers = self._tables.table(self._name).readers
-            arrays |= {name: readers[name].take(ids) for name in carried}
-        self._tables.put_rows(self._name, ids, arrays)
-
-    def _results(self, rows: WorkingSet) -> dict[str, np.ndarray]:
-        if found := rows.first_non_finite():
-            row_id, array = found
+    def _store(self, rows: WorkingSet, ids: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
+        if found := rows.store(arrays):
+            position, array = found
             raise BadInput(
                 f"table {self._name!r}: the update would leave NaN or infinity in {array!r} "
-                f"of id {row_id}. Check the gradients, lr and epsilon."
+                f"of id {ids[position]}. Check the gradients, lr and epsilon."
             )
-        return rows.arrays()
-
-    def _count(self, steps: int) -> None:
-        self._tables.describe(replace(self.spec, step=self.spec.step + steps))
 
 
-def _gradients_for(step: Dense | Spill, ids: np.ndarray, spec: Table) -> PlacedGradients:
-    if isinstance(step, Spill):
-        return step.gradients_for(ids)
-    values = checked_gradients(step.reader.fetch(ids), ids, spec, step.where)
-    return [(np.arange(len(ids)), values)]
+def _gradients_for(step: FullStep, ids: np.ndarray, spec: Table) -> PlacedGradients:
+    if isinstance(step, Dense):
+        values = checked_gradients(step.reader.fetch(ids), ids, spec, step.where)
+        return [(np.arange(len(ids)), MemoryRows(values))]
+    return (run.find(ids)[1:] for run in step)
 
 
 def _check_dense(step: Dense, spec: Table) -> None:

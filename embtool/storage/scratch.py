@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import threading
 from collections import defaultdict
@@ -28,6 +29,10 @@ from embtool.storage.staging import already_exists
 from embtool.storage.traffic import Traffic
 
 _ADVICE = "Point TMPDIR at a larger disk."
+
+
+def free_scratch_bytes() -> int:
+    return shutil.disk_usage(tempfile.gettempdir()).free
 
 
 class Scratch(LocalFile):

@@ -251,12 +251,8 @@ class Draft(Snapshot):
             self.put_batches(name, stop - start, changes())
         self.pool_deltas()
 
-    def put_rows(self, name: str, ids: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
-        """Give the rows `ids`, which are sorted and distinct, new values in every array."""
-        self.put_batches(name, len(ids), [(ids, arrays)])
-
     def put_batches(self, name: str, rows: int, changes: Changes) -> None:
-        """Like `put_rows`, for `rows` rows that come in ascending batches."""
+        """Give `rows` rows new values in every array. They come in batches of ascending ids."""
         stored = self.manifest.tables[name]
         self.plan += Plan(files=1 if rows else 0, bytes=rows * (stored.spec.row_bytes + 8))
         if rows and not self.run.dry_run:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from embtool.kernels.optimizers import all_rules, settings_for_step
-from embtool.kernels.step import add_gradients, step_rows
+from embtool.kernels.step import add_gradients, put_rows, step_rows
 from embtool.kernels.working_set import Kernel
 from embtool.tables.dtypes import dtype_named
 from embtool.tables.table import Optimizer, RowType, Table
@@ -38,12 +38,14 @@ def kernels(device):
         table = Table("t", ROWS, arrays, Optimizer(name, {"lr": 0.1, **given}))
         kernel = Kernel(table, *settings_for_step(table, {}), FLOAT, device)
         state, sums = shaped((ROWS, kernel.state_width)), shaped((TOUCHED, kernel.sums_width))
-        indices = shaped((TOUCHED,), np.int32), shaped((), np.int32)
+        indices, count = shaped((TOUCHED,), np.int32), shaped((), np.int32)
+        queue = indices, indices, shaped((TOUCHED,)), count
         numbers = dict.fromkeys(kernel.numbers, shaped(()))
-        lowered = step_rows.lower(state, sums, *indices, numbers, shaped(()), kernel.program)
+        lowered = step_rows.lower(state, sums, *queue, numbers, kernel.program)
         yield f"{name} {dtype}", (state.size + sums.size) * 4, lowered
     piece = shaped((PIECE,), np.int32), shaped((PIECE, DIM))
     yield "add", sums.size * 4, add_gradients.lower(sums, *piece)
+    yield "put", state.size * 4, put_rows.lower(state, count, shaped((PIECE, kernel.state_width)))
 
 
 def main(topology):

@@ -108,7 +108,7 @@ def update(
                 for name, count in _add_new_keys(draft, keys, initializer).items():
                     specs[name], keys_added = draft.spec(name), keys_added + count
                     executor.forget(name)
-            step_counts += executor.run(router.steps(steps), run.memory)
+            step_counts += executor.run(router.steps(steps), run)
         draft.pool_deltas()
         draft.merge_pooled_deltas()
         details: Updated = {

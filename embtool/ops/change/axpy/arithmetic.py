@@ -9,7 +9,7 @@ from embtool.errors import BadInput
 from embtool.gradients.steps import Sparse
 from embtool.rows.readers import FileRows, RowReader
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds
-from embtool.stepping.spill import Spill
+from embtool.stepping.runs import SortedRun, distinct_ids
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import arithmetic_dtype, per_row, raw_bytes
 from embtool.tables.table import ID, RowType, Table
@@ -33,23 +33,27 @@ class RowSums:
 
     def __init__(self, stored: RowType, runs: Scratch, piece_bytes: int) -> None:
         self._row = RowType(arithmetic_dtype(stored.dtype), stored.shape)
-        self._spill = Spill(runs)
+        self._scratch = runs
+        self._runs: list[SortedRun] = []
         self._total = 0
         self.piece_rows = max(1, piece_bytes // (self._row.nbytes + ID.nbytes))
 
     def add(self, ids: np.ndarray, values: np.ndarray) -> None:
         with np.errstate(over="ignore", invalid="ignore"):
-            self._spill.add(Sparse("", ids, values.astype(self._row.dtype, copy=False)))
+            run = SortedRun([(0, Sparse("", ids, values.astype(self._row.dtype, copy=False)))])
+        run.move_to(self._scratch)
+        self._runs.append(run)
         self._total += len(ids)
 
     def term(self, alpha: float, where: str, scratch: Scratch) -> Term:
         """The sums go to `scratch`, after which the runs are not needed."""
         row, count, fences = self._row, 0, [ID.empty(0)]
         ids_at, sums_at = (scratch.allocate(self._total * item.nbytes) for item in (ID, row))
-        for ids in self._spill.distinct_ids(self.piece_rows):
+        for ids in distinct_ids(self._runs, self.piece_rows):
             sums = np.zeros((len(ids), *row.shape), row.dtype)
-            for places, values in self._spill.gradients_for(ids):
-                _add_at(sums, places, values)
+            for run in self._runs:
+                _, places, values = run.find(ids)
+                _add_at(sums, places, values.slice(0, values.rows))
             scratch.write(ids_at + count * ID.nbytes, raw_bytes(ids))
             scratch.write(sums_at + count * row.nbytes, raw_bytes(sums))
             fences.append(ids[-count % FENCE_ROWS :: FENCE_ROWS].copy())

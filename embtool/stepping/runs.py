@@ -1,0 +1,115 @@
+"""Gradient rows sorted by id, in memory or in scratch, so that a range of ids can read its own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from embtool.gradients.steps import Sparse
+from embtool.kernels.indices import distinct_with_places
+from embtool.rows.readers import ConstantRows, FileRows, MemoryRows, OffsetRows, RowReader
+from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
+from embtool.storage.scratch import Scratch
+from embtool.tables.dtypes import raw_bytes
+from embtool.tables.ids import distinct, sorted_with_order
+from embtool.tables.table import ID, RowType
+
+_MERGED_BATCHES = 8  # An id is much smaller than its row, so more are merged at a time.
+
+
+class SortedRun:
+    """Pieces of gradients, each with the number of its step. There is at least one piece.
+
+    The sort is stable, so a repeated id's gradients are summed in the order in which they came.
+    """
+
+    def __init__(self, pieces: Sequence[tuple[int, Sparse]]) -> None:
+        ids, order = sorted_with_order(_joined([item.ids for _, item in pieces]))
+        self._fences = ids[::FENCE_ROWS].copy()
+        self.ids = SortedIds(MemoryRows(ids), self._fences)
+        gradients = _joined([item.gradients for _, item in pieces])
+        self._gradients: RowReader = _ReorderedRows(gradients, order)
+        self._steps: RowReader = ConstantRows(len(ids), ID, pieces[0][0])
+        if pieces[0][0] != pieces[-1][0]:
+            steps = np.repeat([step for step, _ in pieces], [len(item.ids) for _, item in pieces])
+            self._steps = MemoryRows(steps[order])
+
+    def move_to(self, scratch: Scratch) -> None:
+        self.ids = SortedIds(_stored(self.ids.reader, scratch), self._fences)
+        self._gradients = _stored(self._gradients, scratch)
+        if not isinstance(self._steps, ConstantRows):
+            self._steps = _stored(self._steps, scratch)
+
+    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, RowReader]:
+        """For each gradient of these sorted ids: its step, its id's index among them, its row."""
+        first, last = int(ids[0]), int(ids[-1])
+        start, stop = self.ids.position(first), self.ids.position(last + 1)
+        found, steps = self.ids.reader.slice(start, stop), self._steps.slice(start, stop)
+        gradients = OffsetRows(self._gradients, start, stop - start)
+        if last - first == len(ids) - 1:
+            return steps, found - first, gradients
+        places = np.searchsorted(ids, found)
+        wanted = np.flatnonzero(ids[places] == found)
+        if len(wanted) == len(found):
+            return steps, places, gradients
+        return steps[wanted], places[wanted], MemoryRows(gradients.take(wanted))
+
+
+class _ReorderedRows(RowReader):
+    """Row i is `values[order[i]]`. Rows are copied only when they are read."""
+
+    def __init__(self, values: np.ndarray, order: np.ndarray) -> None:
+        super().__init__(len(order), RowType(values.dtype, values.shape[1:]))
+        self._values = values
+        self._order = order
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        np.take(self._values, self._order[start : start + len(out)], axis=0, out=out, mode="clip")
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
+
+
+def _stored(rows: RowReader, scratch: Scratch) -> FileRows:
+    start = offset = scratch.allocate(rows.rows * rows.row_type.nbytes)
+    for chunk in rows.chunks():
+        scratch.write(offset, raw_bytes(chunk))
+        offset += chunk.nbytes
+    return FileRows(scratch, start, rows.rows, rows.row_type)
+
+
+def distinct_ids(runs: Iterable[SortedRun], most: int) -> Iterator[np.ndarray]:
+    """The ids of the runs, ascending, in full batches of `most` but for the last."""
+    waiting = ID.empty(0)
+    for ids in union([run.ids for run in runs], most * _MERGED_BATCHES):
+        waiting = np.concatenate([waiting, ids])
+        while len(waiting) >= most:
+            yield waiting[:most]
+            waiting = waiting[most:]
+    if len(waiting):
+        yield waiting
+
+
+def steps_of_rows(
+    runs: Sequence[SortedRun], ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, Iterable[tuple[np.ndarray, RowReader]]]:
+    """Which of the sorted `ids` take which of the steps that these runs hold.
+
+    Returns the step and the id's index for each such pair, in the order of steps, and then the
+    gradient rows, each with the index of its pair.
+    """
+
+    def keyed(run: SortedRun) -> tuple[np.ndarray, RowReader]:
+        steps, positions, gradients = run.find(ids)
+        return steps * len(ids) + positions, gradients
+
+    if len(runs) == 1:
+        keys, gradients = keyed(runs[0])
+        pairs, places = distinct_with_places(keys)
+        return *np.divmod(pairs, len(ids)), [(places, gradients)]
+    # One step can have any number of runs, so they are read twice rather than held.
+    pairs = ID.empty(0)
+    for keys, _ in map(keyed, runs):
+        pairs = distinct(np.concatenate([pairs, keys]))
+    placed = ((np.searchsorted(pairs, keys), gradients) for keys, gradients in map(keyed, runs))
+    return *np.divmod(pairs, len(ids)), placed
