@@ -50,7 +50,9 @@ class Kernel:
         self.device = device
         self.dim = table.dim
         self.staged_rows = staged_rows(table.dim)
-        chunks = _CHUNKS_PER_STAGE_ON_CPU if device.platform == "cpu" else _CHUNKS_PER_STAGE
+        # XLA adds up a row's values in another order in a small chunk, which changes the last bit.
+        is_small = device.platform == "cpu" and not rule.per_row
+        chunks = _CHUNKS_PER_STAGE_ON_CPU if is_small else _CHUNKS_PER_STAGE
         self.arrays = (PARAMETERS, *rule.slots)
         self._shapes = [table.arrays[name].shape for name in self.arrays]
         ends = tuple(itertools.accumulate(map(math.prod, self._shapes)))

@@ -24,7 +24,7 @@ def test_every_kernel_compiles_and_its_buffers_are_donated(topology, kind):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout.splitlines()[-1])
     assert report["device"] == kind
-    assert {name.split()[0] for name in report["kernels"]} == {"add", *all_rules()}
+    assert {name.split()[0] for name in report["kernels"]} == {"add", "put", *all_rules()}
     for name, memory in report["kernels"].items():
         assert memory["donated"] >= memory["held"], name
         assert memory["temporary"] < memory["held"] / 2, name  # So nothing is copied whole.
