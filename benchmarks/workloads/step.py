@@ -52,14 +52,14 @@ def _ours(optimizer: str, ids: np.ndarray, grads: np.ndarray) -> Callable[[], Sa
     from embtool.kernels.devices import pick_device
     from embtool.kernels.optimizers import rule_named, settings_for_step
     from embtool.kernels.working_set import Kernel, WorkingSet
-    from embtool.stepping.runs import SortedRun, steps_of_rows
+    from embtool.stepping.runs import IdIndex, SortedRun, steps_of_rows
     from embtool.tables.table import PARAMETERS, Optimizer, RowType, Table
 
     initial = {PARAMETERS: 0.5, **rule_named(optimizer).slots}
     arrays = dict.fromkeys(initial, RowType(grads.dtype, (DIM,)))
     table = Table("t", ROWS, arrays, Optimizer(optimizer, SETTINGS[optimizer]))
     kernel = Kernel(table, *settings_for_step(table, {}), grads.dtype, pick_device("cpu"))
-    rows, all_ids = WorkingSet(kernel, ROWS), np.arange(ROWS)
+    rows, all_ids = WorkingSet(kernel, ROWS), IdIndex(np.arange(ROWS))
     rows.load({name: np.broadcast_to(value, (ROWS, DIM)) for name, value in initial.items()})
 
     def step(batch: np.ndarray) -> None:

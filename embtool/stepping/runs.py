@@ -14,6 +14,29 @@ from embtool.tables.ids import distinct, sorted_with_order
 from embtool.tables.table import ID, RowType
 
 _MERGED_BATCHES = 8  # An id is much smaller than its row, so more are merged at a time.
+_MOST_SPAN_PER_ID = 16
+
+
+class IdIndex:
+    """Finds the places of ids among `ids`, which are sorted and distinct."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        self.ids = ids
+        self.first, self.stop = int(ids[0]), int(ids[-1]) + 1
+        self._places: np.ndarray | None = None
+        # Where the ids are close together, a table of their places beats searching.
+        if len(ids) < (span := self.stop - self.first) <= _MOST_SPAN_PER_ID * len(ids):
+            self._places = np.full(span, -1, np.int32)
+            self._places[ids - self.first] = np.arange(len(ids))
+
+    def places_of(self, ids: np.ndarray) -> np.ndarray:
+        """For ids from `first` up to `stop`. The place of one that is absent is -1."""
+        if self.stop - self.first == len(self.ids):
+            return ids - self.first
+        if self._places is not None:
+            return self._places.take(ids - self.first)
+        places = np.searchsorted(self.ids, ids)
+        return np.where(self.ids[places] == ids, places, -1)
 
 
 class SortedRun:
@@ -39,18 +62,15 @@ class SortedRun:
         if not isinstance(self._steps, ConstantRows):
             self._steps = _stored(self._steps, scratch)
 
-    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, RowReader]:
-        """For each gradient of these sorted ids: its step, its id's index among them, its row."""
-        first, last = int(ids[0]), int(ids[-1])
-        start, stop = self.ids.position(first), self.ids.position(last + 1)
+    def find(self, wanted_ids: IdIndex) -> tuple[np.ndarray, np.ndarray, RowReader]:
+        """For each gradient of these ids: its step, its id's place among them, and its row."""
+        start, stop = self.ids.position(wanted_ids.first), self.ids.position(wanted_ids.stop)
         found, steps = self.ids.reader.slice(start, stop), self._steps.slice(start, stop)
         gradients = OffsetRows(self._gradients, start, stop - start)
-        if last - first == len(ids) - 1:
-            return steps, found - first, gradients
-        places = np.searchsorted(ids, found)
-        wanted = np.flatnonzero(ids[places] == found)
-        if len(wanted) == len(found):
+        places = wanted_ids.places_of(found)
+        if places.min(initial=0) >= 0:
             return steps, places, gradients
+        wanted = np.flatnonzero(places >= 0)
         return steps[wanted], places[wanted], MemoryRows(gradients.take(wanted))
 
 
@@ -91,25 +111,26 @@ def distinct_ids(runs: Iterable[SortedRun], most: int) -> Iterator[np.ndarray]:
 
 
 def steps_of_rows(
-    runs: Sequence[SortedRun], ids: np.ndarray
+    runs: Sequence[SortedRun], index: IdIndex
 ) -> tuple[np.ndarray, np.ndarray, Iterable[tuple[np.ndarray, RowReader]]]:
-    """Which of the sorted `ids` take which of the steps that these runs hold.
+    """Which of the ids take which of the steps that these runs hold.
 
-    Returns the step and the id's index for each such pair, in the order of steps, and then the
+    Returns the step and the id's place for each such pair, in the order of steps, and then the
     gradient rows, each with the index of its pair.
     """
+    shift = len(index.ids).bit_length()  # A pair is one integer, with the step in its high bits.
 
     def keyed(run: SortedRun) -> tuple[np.ndarray, RowReader]:
-        steps, positions, gradients = run.find(ids)
-        return steps * len(ids) + positions, gradients
+        steps, positions, gradients = run.find(index)
+        return steps << shift | positions, gradients
 
     if len(runs) == 1:
         keys, gradients = keyed(runs[0])
         pairs, places = distinct_with_places(keys)
-        return *np.divmod(pairs, len(ids)), [(places, gradients)]
+        return pairs >> shift, pairs & (1 << shift) - 1, [(places, gradients)]
     # One step can have any number of runs, so they are read twice rather than held.
     pairs = ID.empty(0)
     for keys, _ in map(keyed, runs):
         pairs = distinct(np.concatenate([pairs, keys]))
     placed = ((np.searchsorted(pairs, keys), gradients) for keys, gradients in map(keyed, runs))
-    return *np.divmod(pairs, len(ids)), placed
+    return pairs >> shift, pairs & (1 << shift) - 1, placed

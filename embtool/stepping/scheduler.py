@@ -1,6 +1,6 @@
 """Scheduling a stream of steps as few passes over their tables. No table's row is touched here."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -110,8 +110,10 @@ class Scheduler:
             yield from self._full_pass()
 
     def _sparse_passes(self) -> Iterator[Work]:
-        yield from map(self._sparse.release, list(self._sparse.backlogs))
+        passes = deque(map(self._sparse.release, list(self._sparse.backlogs)))
         self._sparse = _SparseSteps(self._memory, self._thread)
+        while passes:
+            yield passes.popleft()
 
     def _full_pass(self) -> Iterator[Work]:
         if self._full:

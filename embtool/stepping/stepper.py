@@ -18,14 +18,14 @@ from embtool.kernels.optimizers import settings_for_step
 from embtool.kernels.working_set import Kernel, PlacedGradients, WorkingSet
 from embtool.layout.placement import Block
 from embtool.rows.readers import MemoryRows, take_each
-from embtool.stepping.runs import distinct_ids, steps_of_rows
+from embtool.stepping.runs import IdIndex, distinct_ids, steps_of_rows
 from embtool.stepping.scheduler import FullStep, Profile, SparsePass
 from embtool.storage.threads import map_ahead
 from embtool.tables.table import Table
 from embtool.units import MIB
 
 _THREADS = 2  # Each steps a range, while the calling thread writes the range before theirs.
-_INDEX_BYTES = 64
+_INDEX_BYTES = 128
 _FULL_STEP_BYTES = 2 * MIB
 
 _Change = tuple[np.ndarray, Mapping[str, np.ndarray]]  # Sorted ids, and their rows in each array.
@@ -74,8 +74,9 @@ class Stepper:
                 own.rows = WorkingSet(self._kernel, min(count, work.range_rows))
             rows: WorkingSet = own.rows
             rows.load(arrays := take_each(readers, ids))
+            index = IdIndex(ids)
             for batch in work.batches:
-                steps, positions, gradients = steps_of_rows(batch, ids)
+                steps, positions, gradients = steps_of_rows(batch, index)
                 rows.step(spec.step + steps, positions, gradients)
             self._store(rows, ids, arrays)
             return ids, arrays
@@ -88,6 +89,9 @@ class Stepper:
                     yield ids, arrays
                     done += len(ids) * spec.row_bytes
                     run.report("stepping", done, count * spec.row_bytes)
+            # Scratch goes before the delta is synced and merged, and so need never reach the disk.
+            runs.clear()
+            work.batches.clear()
 
         with contextlib.closing(changes()) as batches:
             self._tables.put_batches(self._name, count, batches)
@@ -107,8 +111,9 @@ class Stepper:
                 ids = block_ids[some]
                 arrays = {name: array[some] for name, array in zip(names, values, strict=True)}
                 rows.load(arrays)
+                index = IdIndex(ids)
                 for number, step in enumerate(steps, spec.step):
-                    gradients = _gradients_for(step, ids, spec)
+                    gradients = _gradients_for(step, index, spec)
                     rows.step(np.full(len(ids), number), np.arange(len(ids)), gradients)
                 self._store(rows, ids, arrays)
             return values
@@ -131,14 +136,17 @@ class Stepper:
             )
 
 
-def _gradients_for(step: FullStep, ids: np.ndarray, spec: Table) -> PlacedGradients:
+def _gradients_for(step: FullStep, index: IdIndex, spec: Table) -> PlacedGradients:
     if isinstance(step, Dense):
-        values = checked_gradients(step.reader.fetch(ids), ids, spec, step.where)
-        return [(np.arange(len(ids)), MemoryRows(values))]
-    return (run.find(ids)[1:] for run in step)
+        return [(np.arange(len(index.ids)), MemoryRows(_dense_rows(step, index.ids, spec)))]
+    return (run.find(index)[1:] for run in step)
+
+
+def _dense_rows(step: Dense, ids: np.ndarray, spec: Table) -> np.ndarray:
+    return checked_gradients(step.reader.fetch(ids), ids, spec, step.where)
 
 
 def _check_dense(step: Dense, spec: Table) -> None:
     for start in range(0, spec.rows, step.reader.chunk_rows):
         ids = np.arange(start, min(start + step.reader.chunk_rows, spec.rows))
-        _gradients_for(step, ids, spec)
+        _dense_rows(step, ids, spec)

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from embtool.gradients.steps import Dense, Sparse
+from embtool.stepping.runs import IdIndex
 from embtool.stepping.scheduler import FullPass, Profile, Scheduler, SparsePass
 from tests.support import child_environment
 
-ROWS, ROW_COST = 10_000, 100
+ALL_IDS, ROW_COST = IdIndex(np.arange(10_000)), 100
 PROFILES = {
     "a": Profile(10**7, ROW_COST, is_lazy=True),
     "b": Profile(10**7, ROW_COST, is_lazy=True),
@@ -39,7 +40,7 @@ def dense(table, *, closing=False):
 def rows_in(runs):
     """The step, the id and the first value of each gradient row."""
     for run in runs:
-        steps, ids, gradients = run.find(np.arange(ROWS))
+        steps, ids, gradients = run.find(ALL_IDS)
         yield from zip(steps, ids, gradients.slice(0, gradients.rows)[:, 0], strict=True)
 
 

@@ -9,7 +9,7 @@ from embtool.errors import BadInput
 from embtool.gradients.steps import Sparse
 from embtool.rows.readers import FileRows, RowReader
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds
-from embtool.stepping.runs import SortedRun, distinct_ids
+from embtool.stepping.runs import IdIndex, SortedRun, distinct_ids
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import arithmetic_dtype, per_row, raw_bytes
 from embtool.tables.table import ID, RowType, Table
@@ -51,8 +51,9 @@ class RowSums:
         ids_at, sums_at = (scratch.allocate(self._total * item.nbytes) for item in (ID, row))
         for ids in distinct_ids(self._runs, self.piece_rows):
             sums = np.zeros((len(ids), *row.shape), row.dtype)
+            index = IdIndex(ids)
             for run in self._runs:
-                _, places, values = run.find(ids)
+                _, places, values = run.find(index)
                 _add_at(sums, places, values.slice(0, values.rows))
             scratch.write(ids_at + count * ID.nbytes, raw_bytes(ids))
             scratch.write(sums_at + count * row.nbytes, raw_bytes(sums))
