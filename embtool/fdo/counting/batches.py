@@ -24,7 +24,7 @@ from embtool.layout.slices import Slice
 from embtool.layout.stacking import pad_stack
 from embtool.tables.table import Table
 
-_PART_IDS = 1 << 17  # Sorted at once: few enough for the cache, enough to hide Python's share.
+_PART_IDS = 1 << 18  # Sorted at once: few enough for the cache, enough to hide Python's share.
 _MOST_PART_IDS = 1 << 20
 
 
