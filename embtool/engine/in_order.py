@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from embtool.engine.move import Action, Task, run_tasks
@@ -62,21 +63,43 @@ def move_in_order(
         for path in _paths(files, wave)
     }
 
-    def complete(paths: Sequence[Location]) -> None:
-        tags = concurrently(temporary.store.costs, Location.sync, paths)
-        if finished and paths:
-            finished.record(dict(zip(paths, tags, strict=True)))
-
-    def tasks() -> Iterator[Task | Action]:
+    def tasks(completer: _Completer) -> Iterator[Task | Action]:
         for files in order.groups:
             transfers = {id(it): replace(it, readers=readers[id(it)]) for it in files.transfers}
             for wave in waves[files]:
                 yield from _tasks_of(files, wave, transfers)
                 full = [path for path in _paths(files, wave) if last_user[path] is files]
-                yield Action(functools.partial(complete, full))
+                yield Action(functools.partial(completer.start, full))
+                if len(full) * files.held_bytes > 2 * memory:  # Too much beside the next wave's.
+                    yield Action(completer.wait)
+        yield Action(completer.wait)
 
     total = sum(files.file_bytes * count for files, count in totals.items())
-    run_tasks(tasks(), run, "writing", total, memory, ordered=True)
+    with ThreadPoolExecutor(1, "embtool") as thread:
+        completer = _Completer(thread, finished)
+        run_tasks(tasks(completer), run, "writing", total, memory, ordered=True)
+
+
+class _Completer:
+    """Completes a wave's files, which takes several round trips, while the next wave is written."""
+
+    def __init__(self, thread: ThreadPoolExecutor, finished: FinishedFiles | None) -> None:
+        self._thread, self._finished = thread, finished
+        self._running: Future[None] | None = None
+
+    def start(self, paths: Sequence[Location]) -> None:
+        if paths:
+            self.wait()
+            self._running = self._thread.submit(self._complete, paths)
+
+    def wait(self) -> None:
+        if self._running:
+            self._running.result()
+
+    def _complete(self, paths: Sequence[Location]) -> None:
+        tags = concurrently(paths[0].store.costs, Location.sync, paths)
+        if self._finished:
+            self._finished.record(dict(zip(paths, tags, strict=True)))
 
 
 def _paths(files: SharedFiles, wave: Wave) -> list[Location]:

@@ -70,7 +70,7 @@ class SharedFiles:
         return math.lcm(common, self._per_file(largest)) // self._per_file(largest)
 
     @property
-    def _held(self) -> int:
+    def held_bytes(self) -> int:
         """What an open file holds: the part being filled, and one on its way."""
         return 2 * min(self.file_bytes, self._part_bytes)
 
@@ -79,7 +79,7 @@ class SharedFiles:
         """Each file of a wave is open, and has some rows in every block."""
         least_slab = max(transfer.align * transfer.row_cost for transfer in self.transfers)
         return max(
-            1, min(self._memory // 2 // self._held, block_memory(self._memory) // least_slab)
+            1, min(self._memory // 2 // self.held_bytes, block_memory(self._memory) // least_slab)
         )
 
     def _waves(self, group: Group, rank: int) -> Iterator[Wave]:
@@ -139,7 +139,7 @@ class SharedFiles:
     def uploading(self) -> Plan:
         parts = ceil_div(self.file_bytes, self._part_bytes)
         each = parts + 2 if parts > 1 else 1  # An upload in parts is begun and completed.
-        return Plan(requests=len(self.files) * each, peak_memory=self._widest * self._held)
+        return Plan(requests=len(self.files) * each, peak_memory=self._widest * self.held_bytes)
 
 
 @dataclass(frozen=True, eq=False)
