@@ -11,6 +11,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -132,13 +133,20 @@ class _Part(Blob):
 
 
 class _ReadAhead(Blob):
-    """For one reader that takes little at a time. Requests grow for as long as it reads on."""
+    """For one reader that takes little at a time. Requests grow for as long as it reads on.
+
+    Once they have their full size, the next ones are made while the reader works on the last.
+    """
 
     _LEAST_BYTES = 64 * KIB
+    _REQUESTS_AHEAD = 2
 
     def __init__(self, blob: Blob) -> None:
         self.name, self.size, self._blob = blob.name, blob.size, blob
         self._start, self._held = 0, bytearray()
+        # The threads start on use, and end with this object.
+        self._threads = ThreadPoolExecutor(self._REQUESTS_AHEAD, "embtool")
+        self._following: dict[int, Future[bytearray]] = {}
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
         for offset, size in zip(offsets, sizes, strict=True):
@@ -146,17 +154,28 @@ class _ReadAhead(Blob):
             out = out[size:]
 
     def _fill(self, offset: int, out: memoryview) -> None:
-        if self._start <= offset:
+        while len(out):
+            if not self._start <= offset < self._start + len(self._held):
+                self._fetch(offset, len(out))
             held = memoryview(self._held)[offset - self._start :][: len(out)]
             out[: len(held)] = held
             offset, out = offset + len(held), out[len(held) :]
-        if not len(out):
-            return
-        grown = 4 * len(self._held) if offset == self._start + len(self._held) else 0
-        ahead = min(max(self._LEAST_BYTES, grown), 2 * self._blob.costs.request_bytes)
-        size = max(len(out), min(ahead, self.size - offset))
-        self._start, self._held = offset, self._blob.read(offset, size)
-        out[:] = memoryview(self._held)[: len(out)]
+
+    def _fetch(self, offset: int, needed: int) -> None:
+        most = self._blob.costs.request_bytes
+        reads_on = bool(self._held) and offset == self._start + len(self._held)
+        if reads_on and (following := self._following.pop(offset, None)):
+            self._start, self._held = offset, following.result()
+        else:
+            self._following.clear()
+            ahead = min(max(self._LEAST_BYTES, 4 * len(self._held) if reads_on else 0), most)
+            size = max(needed, min(ahead, self.size - offset))
+            self._start, self._held = offset, self._blob.read(offset, size)
+        if reads_on and len(self._held) == most:
+            for start in range(offset + most, self.size, most)[: self._REQUESTS_AHEAD]:
+                if start not in self._following:
+                    size = min(most, self.size - start)
+                    self._following[start] = self._threads.submit(self._blob.read, start, size)
 
 
 class _BlobStream(io.RawIOBase):

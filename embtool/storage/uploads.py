@@ -10,7 +10,7 @@ from embtool.storage import client
 from embtool.storage.interface import CHUNK_BYTES, Blob, Bytes, Key, Upload
 from embtool.storage.scratch import Scratch
 from embtool.storage.traffic import TRAFFIC
-from embtool.units import MIB
+from embtool.units import MIB, ceil_div
 
 if TYPE_CHECKING:
     from obstore import PutMode
@@ -72,7 +72,7 @@ class BucketUpload(Upload):
         self.key, self.tag = key, ""
         self.is_held = self.if_absent = False
         self._size = size
-        self._part_bytes = max(PART_BYTES, -(-(size or 4 * estimate) // MOST_PARTS))
+        self._part_bytes = max(PART_BYTES, ceil_div(size or 4 * estimate, MOST_PARTS))
         self._early: dict[int, bytes | Blob | int] = {}
         self._front = 0  # All bytes before it have been passed on.
         self._first_part = bytearray()

@@ -444,9 +444,8 @@ def _decoded(array: Array, stored: Blob, size: int, scratch: Scratch) -> Blob:
     """Decode a chunk to scratch. No more than a chunk's size is ever written."""
     offset, done = scratch.reserve(size, f"a chunk of {array.where}"), 0
     buffer = memoryview(bytearray(min(_DECODE_BYTES, size)))
-    read_bytes = _DECODE_BYTES if stored.costs.concurrency == 1 else 2 * stored.costs.request_bytes
     reader = zstandard.ZstdDecompressor().stream_reader(
-        stored.stream(), read_bytes, read_across_frames=True
+        stored.stream(), _DECODE_BYTES, read_across_frames=True
     )
     while done <= size and (got := reader.readinto(buffer)):
         if done + got <= size:
