@@ -168,4 +168,5 @@ def test_sparsecore_weights_are_never_guessed_at(cli, sparsecore):
     cli.fails(f"inspect {short_spec(table_stacking=None)}", "Check --source-layout and --spec")
     cli.fails(f"inspect {short_spec(table_stacking=['itm'])}", "Did you mean 'item'")
     cli.fails(f"inspect {short_spec(table_stacking=7)}", "config")
+    cli.fails(f"inspect {short_spec(table_stacking=['item', 'geo'], rotation=1)}", "rotation")
     cli.fails(f"inspect {short_spec(tables=[{'name': 'a'}])}", "vocabulary_size")

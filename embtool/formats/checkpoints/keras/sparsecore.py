@@ -95,6 +95,11 @@ def _told(model: Model, groups: Sequence[str], hints: Hints) -> tuple[Layout, di
         )
     config = read_json(hints.spec) if hints.spec else model.config
     configs = {group: _config_of(model, group, config, len(groups) == 1) for group in groups}
+    if any("rotation" in found for found in configs.values()):
+        raise BadInput(
+            '--spec gives a "rotation", which keras-rs never takes, and '
+            f"{model.path} is from keras-rs. Leave it out if these are this model's tables."
+        )
     return said.layout(said.shards, model.path), configs
 
 
