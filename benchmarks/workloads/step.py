@@ -63,7 +63,9 @@ def _ours(optimizer: str, ids: np.ndarray, grads: np.ndarray) -> Callable[[], Sa
     rows.load({name: np.broadcast_to(value, (ROWS, DIM)) for name, value in initial.items()})
 
     def step(batch: np.ndarray) -> None:
-        rows.step(*steps_of_rows([SortedRun([(0, Sparse("t", batch, grads))])], all_ids))
+        run = SortedRun([(0, Sparse("t", batch, grads))])
+        for part in steps_of_rows([run], all_ids, kernel.staged_rows):
+            rows.step(*part)
         rows.finish()
 
     def seconds(batch: np.ndarray) -> float:

@@ -62,7 +62,7 @@ class Bags:
 
     def split(self, most: int) -> Iterator["Bags"]:
         """Runs of at most `most` bags, with at most as many ids if they allow."""
-        return itertools.starmap(self.slice, _runs(self.edges, most))
+        return itertools.starmap(self.slice, runs_of_bags(self.edges, most))
 
     def entries(self, combiner: str, most: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Some ids at a time, with the bag of each and what its row is multiplied by."""
@@ -91,7 +91,7 @@ class Bags:
             yield Sparse(table.name, ids, rows)
 
 
-def _runs(edges: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+def runs_of_bags(edges: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
     """The `(start, stop)` of each run of bags. There is at least one, perhaps empty."""
     start, count = 0, len(edges) - 1
     while True:
@@ -137,7 +137,7 @@ class StoredBags:
         """Whole bags, at most `most` with as many ids if they allow, and the first's number."""
         for first in range(0, max(1, self._count), most):
             edges = self._edges(step, first, min(first + most, self._count), where)
-            for start, stop in _runs(edges, most):
+            for start, stop in runs_of_bags(edges, most):
                 yield first + start, self._bags(step, edges[start : stop + 1], where)
 
     def _bags(self, step: int, edges: np.ndarray, where: str) -> Bags:

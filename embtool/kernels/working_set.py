@@ -139,7 +139,7 @@ class WorkingSet:
         """Have the row at each of `positions` take the step beside it. `steps` never fall.
 
         Gradients with the same place are summed, and a row without any has a gradient of zero.
-        Steps queue up until `sums` is full, so that one call of a kernel takes many small ones.
+        Small steps queue up until `sums` is full, so that one call of a kernel takes many.
         """
         needed = len(positions) + self._kernel.program.chunk
         if self._edges[self._queued_steps] + needed > len(self._sums):
@@ -154,6 +154,8 @@ class WorkingSet:
         self._edges[self._queued_steps] = start + len(positions)
         for places, rows in gradients:
             self._stage(start + places, rows)
+        if 2 * len(positions) >= self._kernel.staged_rows:
+            self._take_queued()
 
     def _stage(self, places: np.ndarray, rows: GradientRows) -> None:
         """Pass gradients of any number and size to the device through two buffers."""

@@ -1,20 +1,24 @@
 """Gradient rows sorted by id, in memory or in scratch, so that a range of ids can read its own."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from embtool.gradients.bags import runs_of_bags
 from embtool.gradients.steps import Sparse
 from embtool.kernels.indices import distinct_with_places
 from embtool.rows.readers import ConstantRows, FileRows, MemoryRows, OffsetRows, RowReader
 from embtool.rows.sorting.sorted_ids import FENCE_ROWS, SortedIds, union
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import raw_bytes
-from embtool.tables.ids import distinct, sorted_with_order
+from embtool.tables.ids import distinct, sorted_with_order, starts_of_runs
 from embtool.tables.table import ID, RowType
 
 _MERGED_BATCHES = 8  # An id is much smaller than its row, so more are merged at a time.
 _MOST_SPAN_PER_ID = 16
+
+_Placed = Iterable[tuple[np.ndarray, RowReader]]  # Gradient rows, each with its key's index.
+_Keyed = tuple[np.ndarray, _Placed]  # Sorted and distinct keys, and their gradients.
 
 
 class IdIndex:
@@ -111,26 +115,41 @@ def distinct_ids(runs: Iterable[SortedRun], most: int) -> Iterator[np.ndarray]:
 
 
 def steps_of_rows(
-    runs: Sequence[SortedRun], index: IdIndex
-) -> tuple[np.ndarray, np.ndarray, Iterable[tuple[np.ndarray, RowReader]]]:
-    """Which of the ids take which of the steps that these runs hold.
+    runs: Sequence[SortedRun], index: IdIndex, part_rows: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, _Placed]]:
+    """Which of the ids take which of the steps that these runs hold, in the order of the steps.
 
-    Returns the step and the id's place for each such pair, in the order of steps, and then the
-    gradient rows, each with the index of its pair.
+    Each part has steps, the place of the id that takes each, and the gradients for those.
     """
-    shift = len(index.ids).bit_length()  # A pair is one integer, with the step in its high bits.
+    shift = len(index.ids).bit_length()  # A step and a place are one key, with the step on top.
 
     def keyed(run: SortedRun) -> tuple[np.ndarray, RowReader]:
-        steps, positions, gradients = run.find(index)
-        return steps << shift | positions, gradients
+        steps, places, gradients = run.find(index)
+        return steps << shift | places, gradients
 
-    if len(runs) == 1:
-        keys, gradients = keyed(runs[0])
-        pairs, places = distinct_with_places(keys)
-        return pairs >> shift, pairs & (1 << shift) - 1, [(places, gradients)]
-    # One step can have any number of runs, so they are read twice rather than held.
-    pairs = ID.empty(0)
+    parts = _of_one_run(*keyed(runs[0]), part_rows) if len(runs) == 1 else _of_runs(runs, keyed)
+    for keys, gradients in parts:
+        yield keys >> shift, keys & (1 << shift) - 1, gradients
+
+
+def _of_one_run(keys: np.ndarray, gradients: RowReader, part_rows: int) -> Iterator[_Keyed]:
+    if (keys[1:] < keys[:-1]).any():
+        distinct_keys, places = distinct_with_places(keys)
+        yield distinct_keys, [(places, gradients)]
+        return
+    # One step is in order already. In parts, the device steps one while the host reads the next.
+    edges = np.append(np.flatnonzero(starts_of_runs(keys)), len(keys))
+    for start, stop in runs_of_bags(edges, part_rows):
+        some = edges[start : stop + 1]
+        places = np.repeat(np.arange(stop - start), np.diff(some))
+        yield keys[some[:-1]], [(places, OffsetRows(gradients, int(some[0]), len(places)))]
+
+
+def _of_runs(
+    runs: Sequence[SortedRun], keyed: Callable[[SortedRun], tuple[np.ndarray, RowReader]]
+) -> Iterator[_Keyed]:
+    """One step can have any number of runs, so they are read twice rather than held."""
+    all_keys = ID.empty(0)
     for keys, _ in map(keyed, runs):
-        pairs = distinct(np.concatenate([pairs, keys]))
-    placed = ((np.searchsorted(pairs, keys), gradients) for keys, gradients in map(keyed, runs))
-    return pairs >> shift, pairs & (1 << shift) - 1, placed
+        all_keys = distinct(np.concatenate([all_keys, keys]))
+    yield all_keys, ((np.searchsorted(all_keys, keys), rows) for keys, rows in map(keyed, runs))

@@ -67,7 +67,7 @@ class Stepper:
         spec, readers = self.spec, self._tables.table(self._name).readers
         runs = list(itertools.chain.from_iterable(work.batches))
         count = sum(map(len, distinct_ids(runs, work.range_rows)))
-        own = threading.local()
+        own, part_rows = threading.local(), self._kernel.staged_rows
 
         def stepped(ids: np.ndarray) -> _Change:
             if not hasattr(own, "rows"):
@@ -76,8 +76,8 @@ class Stepper:
             rows.load(arrays := take_each(readers, ids))
             index = IdIndex(ids)
             for batch in work.batches:
-                steps, positions, gradients = steps_of_rows(batch, index)
-                rows.step(spec.step + steps, positions, gradients)
+                for steps, places, gradients in steps_of_rows(batch, index, part_rows):
+                    rows.step(spec.step + steps, places, gradients)
             self._store(rows, ids, arrays)
             return ids, arrays
 
