@@ -60,7 +60,7 @@ Work = SparsePass | FullPass
 class Scheduler:
     """Holds steps back for as long as that saves work, and keeps each table's in order.
 
-    Sparse steps wait in a quarter of the memory, and beyond that in scratch. Steps on all rows
+    Sparse steps wait in an eighth of the memory, and beyond that in scratch. Steps on all rows
     (dense ones, and all of an optimizer that is not lazy) wait on disk. A table has steps of only
     one kind waiting.
     """
@@ -129,7 +129,7 @@ class _SparseSteps:
     def __init__(self, memory: int, thread: Executor) -> None:
         self.backlogs: dict[str, _Backlog] = {}
         self._memory = memory
-        self._allowance = memory // 4
+        self._allowance = memory // 8
         self._thread = thread
         self._scratch = Scratch()
         self._spilling: Future[None] | None = None
@@ -190,8 +190,8 @@ class _Backlog:
         self.profile = profile
         self.steps = 0
         self.batches: list[list[SortedRun]] = []
-        # Ranges get the memory that waiting steps leave. A power of two needs no padding.
-        self.range_rows = 1 << max(1, memory * 3 // 4 // profile.row_cost).bit_length() - 1
+        # Half, since what reading has freed may stay resident. A power of two needs no padding.
+        self.range_rows = 1 << max(1, memory // 2 // profile.row_cost).bit_length() - 1
         self._run_bytes = memory // _RUNS_PER_BUDGET
         self._pieces: list[tuple[int, Sparse]] = []
         self._piece_bytes = 0

@@ -24,7 +24,7 @@ from embtool.storage.threads import map_ahead
 from embtool.tables.table import Table
 from embtool.units import MIB
 
-_THREADS = 2  # Each steps a range, while the calling thread writes the range before theirs.
+_THREADS = 3  # Each steps a range, while the calling thread writes the range before theirs.
 _INDEX_BYTES = 128
 _FULL_STEP_BYTES = 2 * MIB
 
