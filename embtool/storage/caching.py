@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from embtool.storage.interface import Blob, MemoryBlob
 from embtool.storage.threads import concurrently
-from embtool.units import KIB, MIB
+from embtool.units import KIB, MIB, round_up
 
 SMALL_FILE_BYTES = MIB
 _PAGE_BYTES = 128 * KIB
@@ -16,12 +16,18 @@ class _Page:
     """Threads that want the same page share one request."""
 
     def __init__(self, blob: Blob, offset: int, size: int) -> None:
-        self._read = functools.cache(lambda: memoryview(blob.read(offset, size)))
+        self._read = functools.partial(blob.read, offset, size)
+        self._data: bytearray | None = None
         self._lock = threading.Lock()
+
+    def fill(self, data: bytearray) -> None:
+        self._data = data
 
     def data(self) -> memoryview:
         with self._lock:
-            return self._read()
+            if self._data is None:
+                self._data = self._read()
+            return memoryview(self._data)
 
 
 # Each holds at most 32 MiB for the whole process.
@@ -34,6 +40,16 @@ def cached(blob: Blob) -> Blob:
     if blob.size <= SMALL_FILE_BYTES:
         return MemoryBlob(_small_file(blob, 0, blob.size).data(), blob.name)
     return _PagedBlob(blob)
+
+
+def cache_start(blob: Blob, size: int) -> None:
+    """Fetch the pages that hold the first `size` bytes, if one request can bring them all."""
+    size = min(round_up(size, _PAGE_BYTES), blob.size)
+    if blob.size > SMALL_FILE_BYTES and size <= blob.costs.request_bytes:
+        data = blob.read(0, size)
+        for offset in range(0, size, _PAGE_BYTES):
+            page = data[offset : offset + _PAGE_BYTES]
+            _page(blob, offset, len(page)).fill(page)
 
 
 class _PagedBlob(Blob):

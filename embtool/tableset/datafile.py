@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import h5py
 
 _RUN_BYTES = 16 << 10
+_METADATA_BYTES = 32 << 10  # More than HDF5 puts before and between a few datasets.
 _INDEX_DTYPE = np.dtype("<i8")
 _INDEX_COLUMNS = 3  # The offset of a dataset's rows, their size, and the offset of its checksums.
 _ENTRY_BYTES = _INDEX_COLUMNS * _INDEX_DTYPE.itemsize
@@ -210,6 +211,16 @@ class StoredFile(Blob):
     def _frame(self) -> Blob:
         """The file, for reading its index and its checksums."""
         return caching.cached(self) if self._is_remote else self
+
+    def expect_reads_of(self, first_datasets: Sequence[Dataset]) -> None:
+        """In a bucket, fetch the index and these datasets together, where they are small."""
+        if self._is_remote:
+            sizes = (
+                item.rows * item.row_type.nbytes + item.blocks * CHECKSUM.nbytes
+                for item in first_datasets
+            )
+            with contextlib.suppress(Damaged):  # Reading them will say which rows are affected.
+                caching.cache_start(self, sum(sizes) + _METADATA_BYTES)
 
     def read_extents(self, offsets: Iterable[int], sizes: Iterable[int], out: memoryview) -> None:
         with self._as_damage():

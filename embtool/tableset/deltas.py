@@ -22,6 +22,7 @@ Changes = Iterable[tuple[np.ndarray, Mapping[str, np.ndarray]]]
 _FIRST_ARRAY = 2  # After `ids` and `fences`.
 _MERGE_RATIO = 2
 _MOST_DELTAS_EACH = 8  # For each process of a group.
+_MOST_IN_A_BUCKET = 4  # Each costs every reader a request.
 _CHEAP_BYTES = 8 * MIB  # In a bucket, rewriting this much takes as long as a few requests.
 
 
@@ -49,6 +50,7 @@ class DeltaFile:
 
     @cached_property
     def ids(self) -> SortedIds:
+        self._files.file(self._delta.stem).expect_reads_of(self._datasets[:_FIRST_ARRAY])
         fences = self.dataset(1)
         return SortedIds(self.dataset(0), fences.slice(0, fences.rows))
 
@@ -157,9 +159,16 @@ class DeltaWriter:
         """From which delta on this process should merge, if its new deltas have piled up."""
         # In a group, the older deltas hold the other processes' rows too, and so are left alone.
         first = len(self._pooled(table)) if self._group.size > 1 else 0
-        # In a bucket each delta costs every reader some requests, so small ones merge at once.
-        cheap_rows = _CHEAP_BYTES // table.spec.row_bytes if self._files.root.store.is_remote else 0
-        return merge_start([delta.rows for delta in table.deltas], first, cheap_rows)
+        sizes = [delta.rows for delta in table.deltas]
+        if not self._files.root.store.is_remote:
+            return merge_start(sizes, first)
+        start = merge_start(sizes, first, _CHEAP_BYTES // table.spec.row_bytes)
+        left = len(sizes) if start is None else start + 1
+        if left - first <= _MOST_IN_A_BUCKET:
+            return start
+        # Merge from the delta that the newer ones have come closest to outgrowing.
+        starts = range(first, first + _MOST_IN_A_BUCKET)
+        return max(starts, key=lambda index: sum(sizes[index + 1 :]) / sizes[index])
 
     def start_of_pooled_merge(self, table: StoredTable) -> int | None:
         """From which delta on the chief should merge, if a group has left very many."""

@@ -14,7 +14,7 @@ import pytest
 import embtool
 from embtool.storage import client, fs, lease
 from embtool.storage.inputs import locate
-from embtool.tableset import TableSet, manifest, versions
+from embtool.tableset import TableSet, deltas, manifest, versions
 from tests.support import FIXTURES, arrays_of, assert_same_bits, random_rows
 
 SECOND = "00000002.json"
@@ -181,6 +181,23 @@ def test_inspect_and_lookup_take_ten_requests_after_a_long_history(cli, s3):
         info.size for _, info in locate(name).walk()
     )
     cli(f"diff {name} t.emb")
+
+
+@pytest.mark.oracle
+def test_lookup_takes_ten_requests_however_many_large_updates_came_before(cli, s3, monkeypatch):
+    monkeypatch.setattr(deltas, "_CHEAP_BYTES", 0)
+    name, expected = f"{s3}/t.emb", np.zeros((400_000, 16), np.float32)
+    cli(f"create {name} ads:400000:16 --init zeros --optimizer sgd --shards 4 --hosts 2")
+    # On a disk none of these would be merged, since each is small beside the one before.
+    for seed, count in enumerate([200_000, 100_000, 50_000, 30_000, 20_000, 9000, 4000]):
+        ids = np.random.default_rng(seed).choice(399_999, count, replace=False)
+        embtool.update(name, {"ids": ids, "grads": -np.ones((count, 16), np.float32)}, lr=1)
+        expected[ids] += 1
+        for id in (399_999, int(ids[0]), int(np.flatnonzero(expected[:, 0] == 1)[-1])):
+            s3.requests()
+            assert float(cli(f"lookup {name} {id}").out.split()[-1]) == expected[id, 0]
+            assert len(s3.requests()) <= 10
+    assert_same_bits(arrays_of(name)["parameters"], expected)
 
 
 @pytest.mark.oracle
