@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -13,13 +14,19 @@ from tests.support import ROOT, child_environment, peer_python, without_network
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("topology", "kind"),
-    [("v5p:2x2x1", "TPU v5"), ("v6e:2x4", "TPU v6 lite"), ("v5e:2x2", "TPU v5 lite")],
+    [
+        ("v5p:2x2x1", "TPU v5"),
+        ("v6e:2x4", "TPU v6 lite"),
+        ("v5e:2x2", "TPU v5 lite"),
+        ("cpu", "cpu"),
+    ],
 )
 def test_every_kernel_compiles_and_its_buffers_are_donated(topology, kind):
     script = ROOT / "tests" / "oracles" / "compile_for_tpu.py"
     environment = child_environment(**OFFLINE)
     del environment["JAX_COMPILATION_CACHE_DIR"]
-    command = [*without_network(), peer_python("tpu"), "-P", script, topology]
+    python = sys.executable if topology == "cpu" else peer_python("tpu")
+    command = [*without_network(), python, "-P", script, topology]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout.splitlines()[-1])

@@ -1,6 +1,7 @@
 """Compile every kernel with the real TPU compiler, and print what each does with memory.
 
-Runs in the Python that has libtpu. No TPU is needed, and nothing is executed.
+Runs in the Python that has libtpu. No TPU is needed, and nothing is executed. The topology
+`cpu` asks the CPU's compiler, which every machine has.
 """
 
 import json
@@ -50,7 +51,11 @@ def kernels(device):
 
 def main(topology):
     assert os.environ["TPU_SKIP_MDS_QUERY"] == "1", "libtpu would ask a cloud metadata server"
-    device, found = topologies.get_topology_desc(topology, "tpu").devices[0], {}
+    if topology == "cpu":
+        device = jax.devices("cpu")[0]
+    else:
+        device = topologies.get_topology_desc(topology, "tpu").devices[0]
+    found = {}
     for name, held, lowered in kernels(device):
         memory = lowered.compile().memory_analysis()
         found[name] = {
