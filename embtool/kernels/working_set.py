@@ -145,6 +145,8 @@ class WorkingSet:
         if self._edges[self._queued_steps] + needed > len(self._sums):
             self._take_queued()
         if needed > len(self._sums):
+            # New sums are ready at once, so they would not show when the spare buffer is free.
+            self._sums.block_until_ready()
             self._make_sums(needed)
         queued, firsts = self._queued_steps, np.flatnonzero(starts_of_runs(steps))
         start, self._queued_steps = int(self._edges[queued]), queued + len(firsts)
