@@ -3,12 +3,13 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from embtool.engine.run import Run
 from embtool.gradients.steps import Step
 from embtool.kernels.devices import pick_device
 from embtool.stepping.scheduler import FullPass, Profile, Scheduler
-from embtool.stepping.stepper import EditedTables, Stepper
+from embtool.stepping.stepper import THREADS, EditedTables, Stepper
 
 
 class Executor:
@@ -19,6 +20,8 @@ class Executor:
         self._tables = tables
         self._overrides = overrides
         self._steppers: dict[str, Stepper] = {}
+        # malloc keeps what a thread has freed, so with new threads for each pass memory would grow.
+        self._pool = ThreadPoolExecutor(THREADS, "embtool")
 
     def _stepper(self, name: str) -> Stepper:
         # On first use, since a table that gets no gradients needs no optimizer.
@@ -41,7 +44,7 @@ class Executor:
                 if isinstance(work, FullPass):
                     self._full_pass(work)
                 else:
-                    self._stepper(work.table).sparse_pass(work, run)
+                    self._stepper(work.table).sparse_pass(work, run, self._pool)
                 del work  # Its scratch goes before more gradients are read.
         return scheduler.step_counts
 

@@ -190,8 +190,8 @@ class _Backlog:
         self.profile = profile
         self.steps = 0
         self.batches: list[list[SortedRun]] = []
-        # Half, since what reading has freed may stay resident. A power of two needs no padding.
-        self.range_rows = 1 << max(1, memory // 2 // profile.row_cost).bit_length() - 1
+        # Ranges get the memory that reading leaves. A power of two needs no padding.
+        self.range_rows = 1 << max(1, memory * 3 // 4 // profile.row_cost).bit_length() - 1
         self._run_bytes = memory // _RUNS_PER_BUDGET
         self._pieces: list[tuple[int, Sparse]] = []
         self._piece_bytes = 0

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol
 
@@ -24,7 +25,7 @@ from embtool.storage.threads import map_ahead
 from embtool.tables.table import Table
 from embtool.units import MIB
 
-_THREADS = 3  # Each steps a range, while the calling thread writes the range before theirs.
+THREADS = 2  # Each steps a range, while the calling thread writes the range before theirs.
 _INDEX_BYTES = 128
 _FULL_STEP_BYTES = 2 * MIB
 
@@ -55,14 +56,14 @@ class Stepper:
         self._state_bytes = self._kernel.state_width * self._kernel.dtype.itemsize
         # A thread holds a row as read and on the device, beside the sum of its gradients.
         held = spec.row_bytes + self._state_bytes + gradient_bytes + _INDEX_BYTES
-        row_cost = _THREADS * held + spec.row_bytes
+        row_cost = THREADS * held + spec.row_bytes
         self.profile = Profile(spec.rows * spec.row_bytes, row_cost, bool(settings["lazy"]))
 
     @property
     def spec(self) -> Table:
         return self._tables.spec(self._name)
 
-    def sparse_pass(self, work: SparsePass, run: Run) -> None:
+    def sparse_pass(self, work: SparsePass, run: Run, pool: ThreadPoolExecutor) -> None:
         """Read each row that the steps touch once, and write them all as one delta."""
         spec, readers = self.spec, self._tables.table(self._name).readers
         runs = list(itertools.chain.from_iterable(work.batches))
@@ -81,10 +82,13 @@ class Stepper:
             self._store(rows, ids, arrays)
             return ids, arrays
 
+        def on_pool(ids: np.ndarray) -> _Change:
+            return pool.submit(stepped, ids).result()
+
         def changes() -> Generator[_Change, None, None]:
             ranges, done = distinct_ids(runs, work.range_rows), 0
             run.report("stepping", done, count * spec.row_bytes)
-            with contextlib.closing(map_ahead(stepped, ranges, _THREADS, lambda _: 0)) as results:
+            with contextlib.closing(map_ahead(on_pool, ranges, THREADS, lambda _: 0)) as results:
                 for ids, arrays in results:
                     yield ids, arrays
                     done += len(ids) * spec.row_bytes
