@@ -157,8 +157,11 @@ def _kind_of_text(text: str, name: str, options: RecordOptions) -> Kind:
         return _kind_of_json(lines, name)
     if options.separator is not None:
         return Kind.DELIMITED
-    if spaced.HEADER.fullmatch(next(itertools.dropwhile(spaced.is_title, lines), "")):
-        return Kind.WORD2VEC
+    titles = len(list(itertools.takewhile(spaced.is_title, lines)))
+    if titles < len(lines) and spaced.HEADER.fullmatch(lines[titles]):
+        # Under the names of two columns, two whole numbers are a row, and not `ROWS DIM`.
+        is_tsv = titles and all(line.count("\t") == 1 for line in lines[titles - 1 :])
+        return Kind.DELIMITED if is_tsv else Kind.WORD2VEC
     array = _ARRAY_CELL.search(text)
     # pandas wraps a quoted array over lines, which then look like rows of values.
     if spaced.are_rows(lines) and not (array and array[1]):

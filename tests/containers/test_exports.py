@@ -116,6 +116,25 @@ def test_ids_before_spaces_do_not_pass_for_glove_keys(cli, header, flags):
     assert rows_of("s") == TABLE
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_a_first_row_of_two_whole_numbers_is_no_word2vec_header(cli, order):
+    """`2 1` above two more rows would even pass the check of a header's counts."""
+    values = ["0", "2.5", "1"]
+    text = "id\te0\n" + "".join(f"{row}\t{values[row]}\n" for row in order)
+    Path("x.tsv").write_text(text)
+    cli("load s x.tsv")
+    assert rows_of("s") == [[0], [2.5], [1]]
+    Path("x.txt").write_text(text.replace("\t", " "))
+    cli.fails("load t x.txt", "--separator ' '")
+    cli("load t x.txt --separator ' '")
+    assert rows_of("t") == [[0], [2.5], [1]]
+
+
+def test_damaged_settings_in_parquet_are_refused(cli):
+    pq.write_table(pa.table({"e0": [0.5]}, metadata={"embtool": "{}"}), "x.parquet")
+    cli.fails("load s x.parquet", "the settings of table 'x' is damaged")
+
+
 def test_quotes_around_every_glove_key_get_a_warning(cli):
     write("x.txt", "", '"k{id}" {a} {b}')
     assert "quotes are part of each key" in cli("load s x.txt").err

@@ -60,6 +60,8 @@ class TextVectors(_Vectors):
         if container.kind is Kind.WORD2VEC and (header := spaced.HEADER.fullmatch(sample[0])):
             self.claimed_rows, self._dim = map(int, header.groups())
             self._first_line += 1
+            if self._titles and all(len(line.split()) == 2 for line in sample):  # It may be a row.
+                self._check_keys([spaced.words(line)[0] for line in sample], container)
         elif all(is_whole(word) for line in sample for word in line.split()):
             raise BadInput(
                 f"{self.name} holds only whole numbers, so its first column may be keys or values. "
