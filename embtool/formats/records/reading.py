@@ -1,7 +1,6 @@
 """A table from records, whatever file holds them: a record for each row."""
 
 import functools
-import json
 import math
 import threading
 from collections import Counter
@@ -28,8 +27,8 @@ from embtool.containers.records import Batch, Records
 from embtool.containers.spelling import column_name, is_whole, unguard
 from embtool.engine.plan import worker_count
 from embtool.engine.source import Keys, Source, SourceTable, by_name
-from embtool.errors import BadInput, BrokenSource, listed, log
-from embtool.formats.arrays.details import with_details
+from embtool.errors import BadInput, listed, log
+from embtool.formats.arrays.details import parse_details, with_details
 from embtool.formats.arrays.tables import check_slot_shape
 from embtool.formats.records.decoding import Decoded, check_dim
 from embtool.formats.records.encoding import DETAILS, ID, KEY, VALUE_PREFIX
@@ -37,7 +36,7 @@ from embtool.formats.records.vectors import BinaryVectors, TextVectors
 from embtool.rows.readers import LazyRows, RowReader
 from embtool.storage.threads import map_ahead
 from embtool.tables.dtypes import FLOATS, bits, dtype_named
-from embtool.tables.table import PARAMETERS, RowType, Table, table_from_json
+from embtool.tables.table import PARAMETERS, RowType, Table
 
 _TOTAL = r"(?is)\s*(?:grand )?(?:total|sum).*"
 _PADDED = r"(?s)[\s\pZ].*|.*[\s\pZ]"
@@ -48,7 +47,7 @@ def read_table(container: Container, format: str) -> Source:
     records = _open(container)
     metadata = records.schema.metadata if records.schema else None
     details = (metadata or {}).get(DETAILS, b"").decode(errors="replace") or None
-    recorded = _recorded_table(details, records.name)
+    recorded = parse_details(details, container.stem, records.name) if details else None
     columns = _own_columns(records, recorded) or _find_columns(records)
     check_all_there(container.parts)
     if columns.id is None and (gap := first_gap(container.parts)) is not None:
@@ -85,13 +84,6 @@ class _TableColumns:
     def positions(self) -> list[int]:
         labels = [at for at in (self.id, self.key) if at is not None]
         return [*labels, *(at for values in self.arrays.values() for at in values.positions)]
-
-
-def _recorded_table(details: str | None, where: str) -> Table | None:
-    try:
-        return table_from_json(json.loads(details)) if details else None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise BrokenSource(f"{where}: the settings of its table are damaged.") from None
 
 
 def _own_columns(records: Records, recorded: Table | None) -> _TableColumns | None:
