@@ -251,6 +251,14 @@ def test_max_batches_reads_no_further(cli, rising):
     assert next(endless)["ads"][0] == [5]
 
 
+@pytest.mark.parametrize("features", [[("x",)], [3], [(0, "a")], {"x": 3}, [("x", "a", "hex")]])
+def test_a_feature_that_is_no_pair_of_names_is_refused(cli, features):
+    cli("create t.emb a:100:4 --topology v6e-1 --batch-size 2")
+    Path("log.csv").write_text("x\n1\n2\n")
+    with pytest.raises(embtool.BadInput, match="a pair of two strings"):
+        fdo_scan("t.emb", "log.csv", features=features)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_features_from_a_file(cli, encoding):
     cli("create t.emb a:100:4 b:100:4 --topology v6e-1 --batch-size 2")

@@ -1,5 +1,7 @@
 """`COLUMN=TABLE`, from a flag or from the lines of a file."""
 
+from collections.abc import Iterable
+
 from embtool.containers.text import whole_text
 from embtool.errors import BadInput
 from embtool.storage.inputs import PathLike, locate, open_input
@@ -11,6 +13,16 @@ def parse_feature(text: str, where: str = "--feature") -> tuple[str, str]:
     if not (column and table):
         raise BadInput(f"{where} takes COLUMN=TABLE, not {text[:80]!r}.")
     return column, table
+
+
+def as_feature(item: object) -> tuple[str, str]:
+    """One of a Python caller's features."""
+    if isinstance(item, str):
+        return parse_feature(item)
+    pair = list(item) if isinstance(item, Iterable) else []
+    if len(pair) != 2 or not all(isinstance(name, str) for name in pair):
+        raise BadInput(f"a feature is 'COLUMN=TABLE' or a pair of two strings, not {item!r:.80}.")
+    return pair[0], pair[1]
 
 
 def read_features(path: PathLike) -> list[tuple[str, str]]:

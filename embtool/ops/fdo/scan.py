@@ -15,7 +15,7 @@ from embtool.fdo.limits.advice import FdoLimits, Margin, recommend
 from embtool.fdo.logs.batches import Batch
 from embtool.fdo.logs.columns import Column, IdOptions
 from embtool.fdo.logs.dealing import Batching, open_batches
-from embtool.fdo.logs.features import parse_feature, read_features
+from embtool.fdo.logs.features import as_feature, read_features
 from embtool.fdo.logs.opening import LogInput, Logs
 from embtool.fdo.logs.position import Position
 from embtool.fdo.statistics import scans
@@ -121,7 +121,7 @@ def fdo_scan(
     if isinstance(features, str | os.PathLike):
         features = read_features(features)
     given = features.items() if isinstance(features, Mapping) else features
-    pairs = [parse_feature(item) if isinstance(item, str) else item for item in given]
+    pairs = [as_feature(item) for item in given]
     ids = IdOptions(id_format, list_separator, None if padding is None else str(padding))
     position = Position() if run.progress and max_batches is None else None
     inputs = Logs(logs, pairs, ids, pick.records, position)
