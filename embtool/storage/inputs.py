@@ -25,7 +25,8 @@ HEAD_BYTES = 64 * KIB
 _GZIP_MAGIC = b"\x1f\x8b"
 _URL = re.compile(r"(gs|gcs|s3[an]?|https?|hdfs):/+([^/]*)")  # pathlib eats the second slash.
 _BUCKET = re.compile(r"[\w.-]+", re.ASCII)
-_OPENED_STDIN: list[BinaryIO] = []  # The stream itself, since a program may replace `sys.stdin`.
+# Whether the last reader of stdin came to its end. By stream, since a program may replace that.
+_STDIN_ENDED: dict[BinaryIO, bool] = {}
 
 
 def locate(name: PathLike | Location) -> Location:
@@ -93,6 +94,7 @@ class Input(io.RawIOBase):
         zipped: "Input | None" = None,
     ) -> None:
         self.name = name
+        self.has_ended = False
         self._zipped = zipped
         self._position = 0
         self._stream = cast(io.BufferedIOBase, stream)
@@ -120,6 +122,7 @@ class Input(io.RawIOBase):
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise BrokenSource(f"{self.name} is cut short or damaged: {error}.") from None
         self._position += count
+        self.has_ended = count < len(view)
         return count
 
     def buffered(self) -> BinaryIO:
@@ -133,14 +136,20 @@ class Input(io.RawIOBase):
         return self._file
 
 
-def _unread_stdin() -> BinaryIO:
-    """A second reader would find it empty, and might take that for an empty list or config."""
+@contextlib.contextmanager
+def _open_stdin() -> Iterator[Input]:
+    """A second reader would get what the first has left, unless stdin was rewound or refilled."""
     if sys.stdin is None or sys.stdin.isatty():
         raise BadInput("- means stdin, but nothing is piped in.")
-    if sys.stdin.buffer in _OPENED_STDIN:
+    buffer = sys.stdin.buffer
+    is_unread = buffer not in _STDIN_ENDED or (buffer.seekable() and buffer.tell() == 0)
+    stream = Input(buffer, "stdin") if is_unread or _STDIN_ENDED[buffer] else None
+    if stream is None or not (is_unread or stream.head):
         raise BadInput("stdin can be read only once, but - is named twice.")
-    _OPENED_STDIN[:] = [sys.stdin.buffer]
-    return sys.stdin.buffer
+    _STDIN_ENDED.clear()
+    _STDIN_ENDED[buffer] = False
+    yield stream
+    _STDIN_ENDED[buffer] = stream.has_ended
 
 
 @contextlib.contextmanager
@@ -150,7 +159,7 @@ def open_input(location: Location, *, gunzip: bool = True) -> Iterator[Input]:
     check_exists(location)
     with contextlib.ExitStack() as stack:
         if location.is_standard_stream:
-            stream = Input(_unread_stdin(), "stdin")
+            stream = stack.enter_context(_open_stdin())
         elif location.is_stream():
             stream = Input(stack.enter_context(open(location.key, "rb")), name)
         elif location.is_folder():

@@ -1,6 +1,7 @@
 """Files of ids mean to `lookup` and `reset` what they mean to `update`."""
 
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -76,3 +77,23 @@ def test_stdin_serves_one_input(cli, monkeypatch, line):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data.getvalue())))
     cli.fails(line, "- is named twice")
     assert not Path("new").exists()
+
+
+def test_a_program_may_rewind_stdin(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"4\n2\n")))
+    for _ in range(2):
+        sys.stdin.seek(0)
+        assert embtool.lookup("s", "-", pick="ads").ids.tolist() == [4, 2]
+    with pytest.raises(embtool.BadInput, match="named twice"):
+        embtool.lookup("s", "-", pick="ads")
+
+
+def test_a_pipe_on_stdin_may_be_filled_again(monkeypatch):
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        for row in (4, 2):
+            Path("pipe").write_text(f"{row}\n")
+            assert embtool.lookup("s", "-", pick="ads").ids.tolist() == [row]
+        with pytest.raises(embtool.BadInput, match="named twice"):
+            embtool.lookup("s", "-", pick="ads")
