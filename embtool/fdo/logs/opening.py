@@ -124,7 +124,7 @@ class Logs:
         if not (start := list(itertools.islice(rest, 1))):
             raise BadInput("fdo scan needs a log of ids.")
         if not isinstance(start[0], str | os.PathLike):
-            return replace(self, inputs=itertools.chain(start, rest))
+            return replace(self, inputs=cast(LogInput, itertools.chain(start, rest)))
         options = self.records
         if options.header is None and not self.features:  # A table's name may be a number.
             options = replace(options, header=True)
