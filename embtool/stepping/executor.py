@@ -44,7 +44,8 @@ class Executor:
                 if isinstance(work, FullPass):
                     self._full_pass(work)
                 else:
-                    self._stepper(work.table).sparse_pass(work, run, self._pool)
+                    with run.group.working():  # A process that owns few rows waits all this time.
+                        self._stepper(work.table).sparse_pass(work, run, self._pool)
                 del work  # Its scratch goes before more gradients are read.
         return scheduler.step_counts
 

@@ -1,9 +1,12 @@
 """A group takes the steps that one process takes, and leaves few deltas."""
 
+import threading
+
 import numpy as np
 import pytest
 
 import embtool
+from embtool.cluster import processes
 from tests.support import arrays_of, assert_same_bits, in_group
 from tests.support.update_model import random_steps
 
@@ -32,3 +35,30 @@ def test_the_chief_merges_the_deltas_that_many_updates_leave():
         in_group(2, lambda group: embtool.update("t", step, lr=1, run=embtool.Run(group=group)))
     assert embtool.inspect("t").disk.deltas == 1
     assert (arrays_of("t")["parameters"] == -9).all()
+
+
+def test_a_server_keeps_the_workers_waiting_through_a_long_pass(monkeypatch):
+    embtool.create("t", "t:8:2", optimizer="sgd", init="zeros", target=embtool.Target(shards=2))
+    exchanged, send, heard = threading.Event(), processes.Processes._send, []
+
+    def noted(self, *arguments):
+        result = send(self, *arguments)
+        if not self.is_chief:
+            exchanged.set()
+        return result
+
+    def stall(work, done, total):
+        if work == "stepping" and total and not done:  # Only the server has rows to step.
+            exchanged.clear()
+            heard.append(exchanged.wait(10))
+
+    monkeypatch.setattr(processes, "_BUSY_SECONDS", 0.001)
+    monkeypatch.setattr(processes.Processes, "_send", noted)
+    step = {"ids": np.arange(8), "grads": np.ones((8, 2))}
+
+    def update(group):
+        embtool.update("t", step, lr=1, run=embtool.Run(group=group, progress=stall))
+
+    in_group(2, update, servers=1)
+    assert heard == [True]
+    assert (arrays_of("t")["parameters"] == -1).all()
