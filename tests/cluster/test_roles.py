@@ -107,9 +107,9 @@ def test_the_chief_reports_the_gradients_that_all_workers_read():
     gradients = {"ids": np.arange(90), "grads": np.ones((90, 8), np.float32)}
 
     def work(group):
-        reports = []
-        run = embtool.Run(group=group, progress=lambda _, done, total: reports.append(done))
+        last = {}
+        run = embtool.Run(group=group, progress=lambda work, done, _: last.update({work: done}))
         embtool.update("t.emb", gradients, run=run)
-        return reports[-1]
+        return last["updating"]
 
     assert in_group(3, work)[0] == gradients["grads"].nbytes

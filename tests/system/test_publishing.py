@@ -183,16 +183,17 @@ def test_a_source_that_is_saved_again_while_it_is_read_is_refused(name, how, whe
     assert embtool.inspect("old.emb").version == 1
 
 
-def test_logs_that_are_saved_again_during_a_scan_give_no_limits(cli):
+@pytest.mark.parametrize("names", [["a.csv"], ["a.csv", "b.csv"]])
+def test_logs_that_are_saved_again_during_a_scan_give_no_limits(cli, names):
     cli("create t.emb ads:10:8 --topology v6e-1 --batch-size 4")
 
-    def save(row):
-        for name in ("a.csv", "b.csv"):
+    def save(row, names):
+        for name in names:
             Path(name).write_text("ads\n" + f"{row}\n" * 400_000)
 
-    save(1)
-    run = midway(lambda: save(2))
-    with pytest.raises(embtool.BadInput, match="a.csv changed"):
+    save(1, ["a.csv", "b.csv"])
+    run = midway(lambda: save(2, names))
+    with pytest.raises(embtool.BadInput, match=f"({'|'.join(names)}) changed"):
         embtool.fdo_scan("t.emb", ["a.csv", "b.csv"], batch_size=100_000, save=True, run=run)
     assert embtool.inspect("t.emb").version == 1
 

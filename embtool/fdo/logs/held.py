@@ -21,7 +21,7 @@ def packed(samples: Samples) -> bytes:
 
 def unpacked(data: bytes | bytearray) -> Samples:
     stream = io.BytesIO(data)
-    lengths, ids = np.load(stream).astype(np.int64), np.load(stream).astype(np.int64)
+    lengths, ids = (np.lib.format.read_array(stream).astype(np.int64) for _ in range(2))
     return list(map(Bags.of, np.split(ids, lengths.sum(axis=1).cumsum()[:-1]), lengths))
 
 
