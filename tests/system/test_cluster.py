@@ -349,7 +349,7 @@ def test_a_cluster_runs_twice_over_one_compilation_cache(table_set, monkeypatch)
     for version in (2, 3):
         assert Job("update t.emb g.npz", 2).result()["version"] == version
     kernels = {name.partition("-")[0] for name in os.listdir("cache")}
-    assert kernels == {"jit_add_gradients", "jit_step_rows"}
+    assert kernels == {"jit_add_gradients", "jit_put_rows", "jit_step_rows"}
 
 
 OWN_PROGRAM = """
