@@ -120,7 +120,6 @@ def serving(parent=None):
     program = subprocess.check_output([ROOT / ".ci/peer", "minio"], text=True).strip()
     port = free_port()
     settings = {"ROOT_USER": USER, "ROOT_PASSWORD": PASSWORD}
-    settings["API_DELETE_CLEANUP_INTERVAL"] = "1s"  # Or deleted objects pile up for five minutes.
     settings |= dict.fromkeys(("UPDATE", "BROWSER", "CALLHOME_ENABLE"), "off")
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(tempfile.TemporaryDirectory(dir=parent))
