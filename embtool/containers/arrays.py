@@ -62,9 +62,7 @@ def lazy_array(
 
     def rows(lead: int) -> RowReader:
         row_type = RowType(native, shape[lead:])
-        reader = LazyRows(math.prod(shape[:lead]), row_type, lambda: make().rows(lead))
-        reader.costs = costs
-        return reader
+        return LazyRows(math.prod(shape[:lead]), row_type, lambda: make().rows(lead), costs)
 
     return StoredArray(shape, dtype, rows)
 

@@ -70,12 +70,19 @@ def as_mask(flags: pa.Array) -> np.ndarray:
     return flags.to_numpy(zero_copy_only=False)
 
 
+def offsets_of(texts: pa.Array) -> np.ndarray:
+    """Where each string starts in its buffer, and where the last one ends."""
+    if not len(texts):
+        return np.zeros(1, np.int32)
+    return np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+
+
 def bytes_of(texts: pa.Array) -> memoryview:
     """The bytes of these strings, without those of an array that they are a slice of."""
-    _, edges, data = texts.buffers()
+    data = texts.buffers()[2]
     if not len(texts) or data is None:
         return memoryview(b"")
-    start, stop = np.frombuffer(edges, np.int32, len(texts) + 1, 4 * texts.offset)[[0, -1]]
+    start, stop = offsets_of(texts)[[0, -1]]
     return memoryview(data).cast("B")[start:stop]
 
 

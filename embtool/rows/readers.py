@@ -185,8 +185,15 @@ class FileRows(RowReader):
 class LazyRows(RowReader):
     """A reader that is costly to make, such as one that first decodes to scratch: made once."""
 
-    def __init__(self, rows: int, row_type: RowType, make: Callable[[], RowReader]) -> None:
+    def __init__(
+        self,
+        rows: int,
+        row_type: RowType,
+        make: Callable[[], RowReader],
+        costs: Costs = RowReader.costs,
+    ) -> None:
         super().__init__(rows, row_type)
+        self.costs = costs
         self._make = make
         self._made: RowReader | None = None
         self._lock = threading.Lock()

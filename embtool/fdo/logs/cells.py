@@ -21,6 +21,7 @@ from embtool.containers.cells import (
     is_list_type,
     is_text_type,
     json_values,
+    offsets_of,
     plain,
 )
 from embtool.errors import BadInput, log
@@ -122,7 +123,7 @@ def _bags_of_words(
 ) -> Bags:
     """An empty or null word is no id."""
     words = _as_text(words)
-    offsets = _offsets(words)
+    offsets = offsets_of(words)
     absent = offsets[1:] == offsets[:-1]
     if in_lists:
         column.count_missing(absent, lengths, where)
@@ -158,7 +159,7 @@ def _words_of_texts(column: Column, texts: pa.Array) -> tuple[pa.Array, np.ndarr
         lists = _split(column, texts)
         return lists.flatten(), _lengths(lists)
     # No cell is a list, and the empty ones have no bytes, so only their offsets need to go.
-    offsets = _offsets(texts)
+    offsets = offsets_of(texts)
     is_new = starts_of_runs(offsets)
     kept = offsets[is_new]
     buffers = [None, pa.py_buffer(kept), texts.buffers()[2]]
@@ -191,13 +192,6 @@ def _split(column: Column, texts: pa.Array) -> pa.Array:
     return lists
 
 
-def _offsets(texts: pa.Array) -> np.ndarray:
-    """Where each string starts in its buffer, and where the last one ends."""
-    if not len(texts):
-        return np.zeros(1, np.int32)
-    return np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
-
-
 def _bytes(texts: pa.Array) -> bytes:
     return bytes(bytes_of(texts))
 
@@ -215,7 +209,7 @@ def _trimmed(texts: pa.Array) -> pa.Array:
 
 def _with_spaces_for_marks(texts: pa.Array) -> pa.Array:
     # One pass over the bytes is many times faster than a regular expression.
-    offsets, data = _offsets(texts), _bytes(texts).translate(_MARKS_TO_SPACES)
+    offsets, data = offsets_of(texts), _bytes(texts).translate(_MARKS_TO_SPACES)
     buffers = [None, pa.py_buffer(offsets - offsets[0]), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.string(), len(texts), buffers)
 
@@ -256,7 +250,7 @@ def _ids(column: Column, words: pa.Array, where: str) -> np.ndarray:
 
 
 def _hex_ids(words: pa.Array, rows: int, where: str) -> np.ndarray:
-    offsets, digits = _offsets(words), bytes_of(words)
+    offsets, digits = offsets_of(words), bytes_of(words)
     longest = (offsets[1:] - offsets[:-1]).max(initial=0)
     size = 4 if longest <= 8 and rows < 1 << 32 else 8  # Of a number, in bytes.
     if longest <= 2 * size:

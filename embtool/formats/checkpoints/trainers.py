@@ -1,12 +1,12 @@
 """What a table loses or is given on its way into a trainer's checkpoint, with a warning of each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log
 from embtool.rows.readers import ConstantRows, RowReader
-from embtool.tables.table import Optimizer, RowType, Setting
+from embtool.tables.table import Optimizer, RowType, Setting, settings_text
 
 # The settings that every optimizer has, each with the value that switches it off.
 UNCLIPPED: Mapping[str, Setting] = {
@@ -18,7 +18,7 @@ PLAIN: Mapping[str, Setting] = {**UNCLIPPED, "weight_decay": 0.0, "lazy": True}
 def differing(settings: Mapping[str, Setting], fixed: Mapping[str, Setting]) -> str:
     """The settings that differ from the `fixed` ones, as `--set` spells them."""
     other = (key for key, value in fixed.items() if settings.get(key, value) != value)
-    return listed(spelled(settings, other), len(fixed))
+    return listed((settings_text({key: settings[key]}) for key in other), len(fixed))
 
 
 def in_force(optimizer: Optimizer) -> dict[str, Setting]:
@@ -28,11 +28,6 @@ def in_force(optimizer: Optimizer) -> dict[str, Setting]:
         "adagrad_momentum": {"momentum": 0.0, "initial_accumulators": 0.0},
     }
     return {**defaults.get(optimizer.name, {}), **optimizer.settings}
-
-
-def spelled(settings: Mapping[str, Setting], names: Iterable[str]) -> list[str]:
-    """These settings as `--set` spells them."""
-    return [f"{name}={str(settings[name]).lower()}" for name in names]
 
 
 def with_momentum_buffer(readers: Mapping[str, RowReader]) -> dict[str, RowReader]:

@@ -62,8 +62,7 @@ def keyed_table(
     slots = {}
     for slot, saved in chained.items():
         make = functools.partial(joined, slot)
-        slots[slot] = LazyRows(own.keys.rows, saved.values.row_type, make)
-        slots[slot].costs = saved.values.costs
+        slots[slot] = LazyRows(own.keys.rows, saved.values.row_type, make, saved.values.costs)
     table = SourceTable.of(name, {PARAMETERS: own.values, **slots}, optimizer=optimizer)
     return replace(table, keys=lambda: keys().batches())
 

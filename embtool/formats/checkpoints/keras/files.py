@@ -14,9 +14,7 @@ from embtool.containers.hdf5_arrays import stored_arrays
 from embtool.containers.kinds import Kind
 from embtool.containers.text import parse_json, read_json, whole_text
 from embtool.errors import BadInput, BrokenSource, listed
-from embtool.formats.byte_rows import (
-    file_reader,
-)
+from embtool.formats.byte_rows import file_reader
 from embtool.formats.metadata import Malformed, check_path, parsing
 from embtool.rows.readers import LazyRows, RowReader
 from embtool.storage.inputs import Input

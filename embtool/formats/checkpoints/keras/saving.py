@@ -12,10 +12,7 @@ from embtool.engine.sink import Sink
 from embtool.engine.source import Source
 from embtool.errors import BadInput, listed, log
 from embtool.formats.arrays.streams import StreamSink, ZipSink
-from embtool.formats.byte_rows import (
-    bytes_reader,
-    json_reader,
-)
+from embtool.formats.byte_rows import bytes_reader, json_reader
 from embtool.formats.checkpoints.keras.files import CONFIG, INDEX_SUFFIX, WEIGHTS, Form, group_of
 from embtool.formats.checkpoints.keras.origin import FORMAT_NAME, Origin
 from embtool.formats.interface import Destination

@@ -9,10 +9,7 @@ import numpy as np
 from embtool.engine.sink import Sink
 from embtool.engine.source import Extras, Source, SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.byte_rows import (
-    json_of,
-    json_reader,
-)
+from embtool.formats.byte_rows import json_of, json_reader
 from embtool.formats.checkpoints.counters import counter_at
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.keras.files import CONFIG, group_of

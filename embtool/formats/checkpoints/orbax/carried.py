@@ -9,9 +9,7 @@ from dataclasses import asdict, replace
 
 from embtool.engine.source import CarriedArray, Extras, Source
 from embtool.errors import listed, log
-from embtool.formats.byte_rows import (
-    json_of,
-)
+from embtool.formats.byte_rows import json_of
 from embtool.formats.checkpoints.counters import counter_at
 from embtool.formats.checkpoints.keras import configs
 from embtool.formats.checkpoints.orbax import zarr

@@ -8,12 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from embtool.engine.source import Extras
-from embtool.formats.byte_rows import (
-    bytes_reader,
-    file_reader,
-    json_of,
-    json_reader,
-)
+from embtool.formats.byte_rows import bytes_reader, file_reader, json_of, json_reader
 from embtool.formats.checkpoints.orbax.checkpoint import Key, Leaf, LeafJson
 from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.checkpoints.orbax.textproto import Message

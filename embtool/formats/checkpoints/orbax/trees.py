@@ -10,12 +10,7 @@ import numpy as np
 
 from embtool.engine.source import Extras
 from embtool.errors import BadInput
-from embtool.formats.byte_rows import (
-    bytes_reader,
-    json_of,
-    json_reader,
-    under_prefix,
-)
+from embtool.formats.byte_rows import bytes_reader, json_of, json_reader, under_prefix
 from embtool.formats.checkpoints.orbax import shardings, zarr
 from embtool.formats.checkpoints.orbax.checkpoint import TUPLE_KEY, Leaf, items_of, join, outside
 from embtool.formats.checkpoints.orbax.origin import StepOrigin, unpack

@@ -9,11 +9,7 @@ from embtool.engine.plan import Transfer
 from embtool.engine.sink import Sink
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log
-from embtool.formats.byte_rows import (
-    bytes_of,
-    bytes_reader,
-    json_reader,
-)
+from embtool.formats.byte_rows import bytes_of, bytes_reader, json_reader
 from embtool.formats.checkpoints.orbax.checkpoint import Leaf, join
 from embtool.formats.checkpoints.orbax.optimizers import TrainerTable, for_trainer
 from embtool.formats.checkpoints.orbax.origin import FORMAT_NAME, NOTE_FILE, Origin, StepOrigin

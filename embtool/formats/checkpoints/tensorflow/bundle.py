@@ -11,9 +11,7 @@ import numpy as np
 
 from embtool.containers.tfrecord import mask
 from embtool.errors import BrokenSource
-from embtool.formats.byte_rows import (
-    bytes_of,
-)
+from embtool.formats.byte_rows import bytes_of
 from embtool.formats.checkpoints.tensorflow import crc, protos
 from embtool.formats.checkpoints.tensorflow.index import (
     index_bytes,
@@ -216,9 +214,7 @@ def _as_rows(stored: RowReader, row_type: RowType) -> RowReader:
     if not isinstance(stored, SliceBytes):
         return RetypedRows(stored, row_type)
     count = stored.rows // row_type.nbytes
-    rows = LazyRows(count, row_type, functools.partial(stored.checked_rows, row_type))
-    rows.costs = stored.costs
-    return rows
+    return LazyRows(count, row_type, functools.partial(stored.checked_rows, row_type), stored.costs)
 
 
 class Bundle:

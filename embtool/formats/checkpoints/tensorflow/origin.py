@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from embtool.engine.source import Extras
-from embtool.formats.byte_rows import (
-    bytes_reader,
-)
+from embtool.formats.byte_rows import bytes_reader
 from embtool.formats.checkpoints.counters import counter_at, step_in
 from embtool.formats.checkpoints.tensorflow import crc
 from embtool.formats.checkpoints.tensorflow.bundle import (

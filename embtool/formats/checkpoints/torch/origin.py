@@ -7,11 +7,7 @@ from dataclasses import dataclass, field, replace
 from embtool.containers import pickles
 from embtool.containers.pickles import Call, Persistent, Value
 from embtool.engine.source import CarriedArray, Extras
-from embtool.formats.byte_rows import (
-    bytes_of,
-    bytes_reader,
-    under_prefix,
-)
+from embtool.formats.byte_rows import bytes_of, bytes_reader, under_prefix
 from embtool.formats.checkpoints.places import saved_keys
 from embtool.formats.checkpoints.torch.files import Storage
 from embtool.formats.checkpoints.torch.tensors import Tensor, as_shape, item_type, recut

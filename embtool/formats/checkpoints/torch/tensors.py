@@ -99,9 +99,8 @@ def lazy_tensor(dtype: str, shape: Shape, costs: Costs, make: Callable[[], Tenso
     """A tensor that is costly to reach. `make` is called when a reader is first read."""
 
     def cut(row_type: RowType) -> RowReader:
-        reader = LazyRows(tensor.nbytes // row_type.nbytes, row_type, lambda: make().cut(row_type))
-        reader.costs = costs
-        return reader
+        rows = tensor.nbytes // row_type.nbytes
+        return LazyRows(rows, row_type, lambda: make().cut(row_type), costs)
 
     tensor = Tensor(dtype, shape, cut)
     return tensor

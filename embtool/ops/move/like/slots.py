@@ -7,7 +7,7 @@ from dataclasses import replace
 from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.formats.checkpoints.equivalents import equivalence_to
-from embtool.formats.checkpoints.trainers import spelled, with_momentum_buffer
+from embtool.formats.checkpoints.trainers import with_momentum_buffer
 from embtool.kernels import optimizers
 from embtool.kernels.rule import Rule
 from embtool.ops.carried import readable_carried_arrays
@@ -15,7 +15,7 @@ from embtool.ops.move.dtypes import cast_rows
 from embtool.ops.settings import rule_of
 from embtool.rows.readers import RowReader
 from embtool.tables.dtypes import arithmetic_dtype, is_float
-from embtool.tables.table import Optimizer, RowType, Setting, Table
+from embtool.tables.table import Optimizer, RowType, Setting, Table, settings_text
 
 _STEP_DEPENDENT = ("adam", "partial_rowwise_adam", "laprop", "f2a")
 _BORROWED = ("lr", "momentum", "multiply_linear_by_lr")  # All that conversions read.
@@ -76,8 +76,9 @@ def _with_settings(table: SourceTable, settings: Mapping[str, object]) -> Source
     knobs, own = optimizers.knobs_of(rule), spec.optimizer.settings if spec.optimizer else {}
     fitting = {name: value for name, value in settings.items() if name in knobs}
     given = optimizers.parse_settings(rule, fitting, spec.name)
-    if other := spelled(own, _differing(own, {name: given[name] for name in fitting})):
-        log.warning(f"table {spec.name!r} records {' '.join(other)}, which holds over --set")
+    if other := _differing(own, {name: given[name] for name in fitting}):
+        recorded = settings_text({name: own[name] for name in other})
+        log.warning(f"table {spec.name!r} records {recorded}, which holds over --set")
     return table.with_spec(optimizer=Optimizer(rule.name, {**given, **own}))
 
 
@@ -168,7 +169,7 @@ def _converted(table: SourceTable, target: Table) -> SourceTable | None:
     if borrowed and not {"mom", "linears"}.isdisjoint({*table.readers, *target.slots}):
         log.warning(
             f"{what}: its slots are converted as if it had been trained with the template's "
-            f"{' '.join(spelled(borrowed, borrowed))}. Say otherwise with --set"
+            f"{settings_text(borrowed)}. Say otherwise with --set"
         )
     if "mom" in {*table.readers, *optimizers.rule_named(wanted.name).slots} and (
         "momentum" not in {*own.settings, *borrowed}
