@@ -8,7 +8,7 @@ import typer
 
 from embtool.cli.completion import COMPLETERS
 from embtool.ops.sources import split_version
-from embtool.storage.interface import STANDARD_STREAM
+from embtool.storage.location import STANDARD_STREAM
 from embtool.tableset import TableSet
 
 

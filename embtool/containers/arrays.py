@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from embtool.errors import BadInput, BrokenSource
 from embtool.rows.readers import FileRows, LazyRows, MemoryRows, RowReader
-from embtool.storage.interface import Blob, Costs
+from embtool.storage.blobs import Blob, Costs
 from embtool.tables.table import RowType
 
 _PICKLED = np.dtype(object, metadata={"pickled": True})  # HDF5's strings are objects too.

@@ -12,7 +12,7 @@ from embtool.containers.columns import ColumnType
 from embtool.containers.detect import Container
 from embtool.containers.records import Batch, Records, by_position
 from embtool.errors import BadInput, BrokenSource
-from embtool.storage.interface import CHUNK_BYTES, appender
+from embtool.storage.blobs import CHUNK_BYTES, appender
 from embtool.storage.scratch import Scratch
 
 _MOST_ROWS = 1 << 16

@@ -18,7 +18,8 @@ from embtool.containers.text import TextBlock, text_blocks
 from embtool.containers.zips import open_zip
 from embtool.errors import BadInput, listed
 from embtool.storage.inputs import HEAD_BYTES, Input, PathLike, locate, open_input
-from embtool.storage.interface import Key, Location
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.units import natural_key
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from embtool.errors import BadInput, BrokenSource
-from embtool.storage.interface import Blob, Bytes, Location
+from embtool.storage.blobs import Blob, Bytes
+from embtool.storage.location import Location
 from embtool.tables.dtypes import dtype_named
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import RowType

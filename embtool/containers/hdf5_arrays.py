@@ -14,7 +14,8 @@ from embtool.containers import hdf5
 from embtool.containers.arrays import StoredArray, array_in_file, check_fits, lazy_array
 from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.storage import unpacking
-from embtool.storage.interface import Blob, Location
+from embtool.storage.blobs import Blob
+from embtool.storage.location import Location
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import is_number, raw_bytes
 from embtool.tables.table import RowType, Table

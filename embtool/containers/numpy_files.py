@@ -18,7 +18,7 @@ from embtool.containers.arrays import (
     pickled_array,
 )
 from embtool.errors import BadInput, BrokenSource
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 
 NPY_SUFFIX = ".npy"
 _MOST_HEADER_BYTES = 1 << 16

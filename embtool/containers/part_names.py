@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from embtool.errors import BadInput
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 
 _SPARK = re.compile(r"(.*\bpart-)([0-9]{5,9})(?:[-.][^/]*)?")
 _COUNTED = re.compile(r"(.*[-_])[0-9]+(-of-([0-9]{1,9})[^/]*)")

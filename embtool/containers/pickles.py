@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
 from embtool.errors import BrokenSource
-from embtool.storage.interface import Blob
+from embtool.storage.blobs import Blob
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.units import format_size
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from embtool.containers.arrays import StoredArray, array_in_file
 from embtool.errors import BadInput, BrokenSource
-from embtool.storage.interface import Blob, Location
+from embtool.storage.blobs import Blob
+from embtool.storage.location import Location
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.tables.dtypes import dtype_named
 

@@ -15,7 +15,7 @@ import webencodings
 from embtool.containers.options import NO_OPTIONS, RecordOptions
 from embtool.errors import BadInput
 from embtool.storage.inputs import Input, open_input
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_LINE_LENGTH
 from embtool.units import MIB
 

@@ -13,7 +13,8 @@ from typing import IO, cast
 
 from embtool.errors import BrokenSource
 from embtool.storage import unpacking
-from embtool.storage.interface import Blob, Costs, Location
+from embtool.storage.blobs import Blob, Costs
+from embtool.storage.location import Location
 from embtool.storage.scratch import Scratch
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.

@@ -12,8 +12,9 @@ from embtool.engine.plan import Transfer
 from embtool.engine.regrouping import RegroupedRows, first_pass
 from embtool.engine.run import Run
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Key, Location
+from embtool.storage.interface import Key
 from embtool.storage.journal import FinishedFiles
+from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
 
 

@@ -19,7 +19,7 @@ from embtool.engine.group import Group
 from embtool.engine.plan import MOST_WORKERS, Plan, Reading, Tiling, Transfer, unpacked_bytes
 from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import Packing, RowReader
-from embtool.storage.interface import CHUNK_BYTES, Costs
+from embtool.storage.blobs import CHUNK_BYTES, Costs
 from embtool.storage.uploads import MOST_PARTS
 from embtool.tables.ids import spans
 from embtool.units import KIB, MIB, ceil_div

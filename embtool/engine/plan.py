@@ -10,7 +10,8 @@ import numpy as np
 from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import RowReader, slowest
 from embtool.rows.sharded import ShardedRows
-from embtool.storage.interface import CHUNK_BYTES, Location
+from embtool.storage.blobs import CHUNK_BYTES
+from embtool.storage.location import Location
 from embtool.units import KIB, MIB, ceil_div
 
 _USUAL_BLOCK = 32 * MIB  # Larger blocks gain nothing, unless the source has very many shards.

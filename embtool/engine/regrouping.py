@@ -20,7 +20,7 @@ from embtool.errors import SystemFailure
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import as_items
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import sorted_with_order, spans, starts_of_runs

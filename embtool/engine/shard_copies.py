@@ -15,8 +15,9 @@ from embtool.engine.sink import Sink
 from embtool.layout.placement import Block, Placement
 from embtool.rows.readers import FileRows, RowReader
 from embtool.rows.sharded import OneShard, write_slabs
-from embtool.storage.interface import Location, Upload
+from embtool.storage.blobs import Upload
 from embtool.storage.journal import hidden_beside
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 from embtool.storage.threads import concurrently
 

@@ -11,8 +11,8 @@ from embtool.engine.ordering import FileOrder
 from embtool.engine.plan import Plan, Transfer, plan_transfers
 from embtool.engine.run import Run
 from embtool.errors import BadInput
-from embtool.storage.interface import Location
 from embtool.storage.journal import FinishedFiles, Journal, hidden_beside
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 from embtool.storage.threads import concurrently
 

@@ -11,7 +11,8 @@ from embtool.layout.layout import Layout
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
 from embtool.storage.inputs import innermost
-from embtool.storage.interface import Info, Location
+from embtool.storage.interface import Info
+from embtool.storage.location import Location
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import Feature, Optimizer, RowType, Table
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from embtool.rows.readers import FileRows, MemoryRows, RowReader
-from embtool.storage.interface import Blob
+from embtool.storage.blobs import Blob
 from embtool.tables.table import BYTE
 
 

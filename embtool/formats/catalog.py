@@ -11,7 +11,7 @@ from embtool.containers.numpy_files import NPY_SUFFIX, npy_arrays
 from embtool.errors import BadInput, listed, unknown
 from embtool.formats import records
 from embtool.formats.interface import Format
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.table import PARAMETERS
 
 # The first format that claims a container reads it, so a special case precedes its general one.

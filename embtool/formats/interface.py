@@ -11,7 +11,7 @@ from embtool.engine.source import CarriedArray, Extras, Source
 from embtool.errors import BadInput
 from embtool.layout.layout import Layout
 from embtool.layout.target import KEEP_LAYOUT, SourceLayout, Target
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 from embtool.tables.table import Table
 

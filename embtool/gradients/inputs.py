@@ -19,7 +19,7 @@ from embtool.errors import log
 from embtool.gradients.arrays import array_steps
 from embtool.gradients.steps import GradientTargets, InputStep, Step
 from embtool.storage.inputs import locate
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.dtypes import is_number, raw_bytes
 
 Gradients = str | os.PathLike[str] | Mapping[str, ArrayLike]

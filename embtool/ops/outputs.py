@@ -17,8 +17,8 @@ from embtool.formats.interface import Destination
 from embtool.layout.layout import Layout
 from embtool.reprs import brief_repr
 from embtool.storage.inputs import PathLike, check_unchanged, locate
-from embtool.storage.interface import Location
 from embtool.storage.journal import Journal, hidden_beside
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output, check_places, is_unfinished, new_token, publishing
 from embtool.storage.threads import concurrently
 from embtool.tableset import TableSet

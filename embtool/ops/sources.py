@@ -12,7 +12,7 @@ from embtool.engine.source import Source, SourceTable
 from embtool.errors import BadInput, listed, log, unknown
 from embtool.layout.target import parse_source_layout
 from embtool.storage.inputs import PathLike, locate
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.publishing import new_token
 from embtool.tables.bounds import INT32_MAX, MAX_TABLES
 from embtool.tables.table import Table

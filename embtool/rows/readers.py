@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embtool.layout.placement import Placement
-from embtool.storage.interface import CHUNK_BYTES, Blob, Costs
+from embtool.storage.blobs import CHUNK_BYTES, Blob, Costs
 from embtool.storage.threads import concurrently
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import spans, starts_of_runs

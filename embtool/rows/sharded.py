@@ -9,7 +9,7 @@ import numpy as np
 
 from embtool.layout.placement import Block, Index, Placement
 from embtool.rows.readers import Packing, RowReader, slowest
-from embtool.storage.interface import Costs
+from embtool.storage.blobs import Costs
 from embtool.storage.threads import concurrently
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import spans, starts_of_runs

@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager
 
 from embtool.errors import EmbtoolError
 from embtool.storage import client, lease
+from embtool.storage.blobs import Blob, Costs, Upload
 from embtool.storage.in_place import InPlace, OpenUploads
-from embtool.storage.interface import Blob, Costs, Info, Key, Pieces, Store, Upload
+from embtool.storage.interface import Info, Key, Pieces, Store
 from embtool.storage.traffic import TRAFFIC
 from embtool.storage.uploads import PART_BYTES
 from embtool.units import KIB, MIB

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Iterable
 
-from embtool.storage.interface import Blob, MemoryBlob
+from embtool.storage.blobs import Blob, MemoryBlob
 from embtool.storage.threads import concurrently
 from embtool.units import KIB, MIB, round_up
 

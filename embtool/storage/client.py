@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from embtool.errors import BadInput, SourceChanged
 from embtool.storage import credentials
-from embtool.storage.interface import Bytes, Info, Key
+from embtool.storage.blobs import Bytes
+from embtool.storage.interface import Info, Key
 from embtool.units import MIB
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from embtool.errors import BadInput, SystemFailure
-from embtool.storage.interface import Bytes
+from embtool.storage.blobs import Bytes
 from embtool.units import format_size
 
 NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 
 from embtool.errors import BadInput, BrokenSource, SourceChanged
 from embtool.storage.bucket import BUCKETS
-from embtool.storage.interface import Key, Location
+from embtool.storage.interface import Key
 from embtool.storage.local import LOCAL
+from embtool.storage.location import Location
 from embtool.storage.scratch import Scratch, ScratchStore
 from embtool.units import KIB
 

@@ -16,8 +16,10 @@ import xxhash
 
 from embtool.errors import BrokenSource
 from embtool.storage import fs
-from embtool.storage.interface import Blob, Bytes, Key, Location
+from embtool.storage.blobs import Blob, Bytes
+from embtool.storage.interface import Key
 from embtool.storage.local import LocalFile, noting_writes
+from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
 
 Extent = tuple[str, int, int, int]  # The file's name in the journal, an offset, a size, a hash.

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from embtool.errors import BadInput, Conflict, SourceChanged, log
 from embtool.storage import fs
-from embtool.storage.interface import Blob, Bytes, Info, Key, Pieces, Store, Upload
+from embtool.storage.blobs import Blob, Bytes, Upload
+from embtool.storage.interface import Info, Key, Pieces, Store
 from embtool.storage.staging import Stage, Staged
 from embtool.storage.traffic import TRAFFIC
 from embtool.storage.turns import waiting

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 from embtool.errors import BadInput
+from embtool.storage.blobs import Bytes, appender
 from embtool.storage.inputs import locate
-from embtool.storage.interface import Bytes, Key, Location, appender
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.storage.scratch import ScratchStore
 from embtool.storage.staging import already_exists
 

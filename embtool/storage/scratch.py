@@ -12,19 +12,10 @@ from typing import IO
 
 from embtool.errors import Conflict, SystemFailure
 from embtool.storage import fs
-from embtool.storage.interface import (
-    CHUNK_BYTES,
-    Blob,
-    Bytes,
-    Info,
-    Key,
-    Location,
-    MemoryBlob,
-    Pieces,
-    Store,
-    Upload,
-)
+from embtool.storage.blobs import CHUNK_BYTES, Blob, Bytes, MemoryBlob, Upload
+from embtool.storage.interface import Info, Key, Pieces, Store
 from embtool.storage.local import LocalFile
+from embtool.storage.location import Location
 from embtool.storage.staging import already_exists
 from embtool.storage.traffic import Traffic
 

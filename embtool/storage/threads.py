@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from embtool.storage.interface import Costs
+from embtool.storage.blobs import Costs
 
 T = TypeVar("T")
 R = TypeVar("R")

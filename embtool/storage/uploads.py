@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from embtool.errors import Conflict
 from embtool.storage import client
-from embtool.storage.interface import CHUNK_BYTES, Blob, Bytes, Key, Upload
+from embtool.storage.blobs import CHUNK_BYTES, Blob, Bytes, Upload
+from embtool.storage.interface import Key
 from embtool.storage.scratch import Scratch
 from embtool.storage.traffic import TRAFFIC
 from embtool.units import MIB, ceil_div

@@ -5,7 +5,7 @@ import xxhash
 from embtool.containers import hdf5
 from embtool.engine.source import Extras
 from embtool.rows.readers import LazyRows, RowReader
-from embtool.storage.interface import MemoryBlob
+from embtool.storage.blobs import MemoryBlob
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import BYTE
 from embtool.tableset.checksums import Dataset

@@ -11,7 +11,7 @@ import xxhash
 
 from embtool.errors import Damaged
 from embtool.rows.readers import FileRows, RowReader
-from embtool.storage.interface import Blob
+from embtool.storage.blobs import Blob
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.ids import starts_of_runs
 from embtool.tables.table import RowType

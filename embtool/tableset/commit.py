@@ -13,7 +13,7 @@ from embtool.engine.run import Run
 from embtool.errors import BadInput, Conflict, Damaged, log
 from embtool.reprs import brief_repr
 from embtool.storage.inputs import check_unchanged
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.publishing import new_token
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft

@@ -17,7 +17,8 @@ import xxhash
 from embtool.containers import hdf5
 from embtool.errors import BrokenSource, Damaged, Problem, damaged
 from embtool.storage import caching, unpacking
-from embtool.storage.interface import CHUNK_BYTES, Blob, Location, Upload
+from embtool.storage.blobs import CHUNK_BYTES, Blob, Upload
+from embtool.storage.location import Location
 from embtool.tables.dtypes import raw_bytes
 from embtool.tableset import versions
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed, first_seed

@@ -17,8 +17,8 @@ from embtool.engine.source import Extras, Keys, LeftBehind, Recipe, SourceTable
 from embtool.errors import BadInput, Damaged
 from embtool.layout.layout import Layout
 from embtool.rows.sorting.key_lists import KeyText
-from embtool.storage.interface import Location
 from embtool.storage.journal import Journal
+from embtool.storage.location import Location
 from embtool.storage.publishing import new_token
 from embtool.tables.bounds import MAX_TABLES
 from embtool.tables.statistics import Sheet

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from embtool.rows.readers import FileRows, RowReader
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.publishing import new_token
 from embtool.tables.dtypes import raw_bytes
 from embtool.tableset.checksums import Dataset

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from embtool.errors import BadInput, damaged
-from embtool.storage.interface import Info, Location
+from embtool.storage.interface import Info
+from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
 from embtool.tableset import versions
 from embtool.tableset.manifest import FOLDERS, STEM, History, Manifest

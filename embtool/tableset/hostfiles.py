@@ -15,7 +15,7 @@ from embtool.layout.layout import Layout
 from embtool.layout.placement import Block, Index
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows, write_slabs
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
 from embtool.tableset.checksums import CHECKSUM, CheckedRows, Dataset, Placed
 from embtool.tableset.datafile import Blank, NewFile

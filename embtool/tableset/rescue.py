@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from embtool.errors import Damaged, Problem, damaged
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
 from embtool.tableset import versions
 from embtool.tableset.history import absent_stems, batch_files

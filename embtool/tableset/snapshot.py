@@ -8,7 +8,7 @@ import xxhash
 from embtool.engine.source import Extras, Source, SourceTable
 from embtool.layout.layout import Layout
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import Table
 from embtool.tableset import attachments, versions

@@ -10,7 +10,7 @@ from embtool.engine.run import Run
 from embtool.errors import BadInput, Damaged, log
 from embtool.reprs import brief_repr
 from embtool.storage.inputs import check_exists
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
 from embtool.tableset import rescue, versions
 from embtool.tableset.audit import Audit

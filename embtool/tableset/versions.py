@@ -7,7 +7,7 @@ from dataclasses import replace
 import xxhash
 
 from embtool.errors import BadInput, Conflict, Damaged, EmbtoolError, SystemFailure, damaged
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tableset.manifest import FOLDERS, STEM, Manifest, decode
 
 VERSIONS = "versions"

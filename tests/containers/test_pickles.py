@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from embtool.containers import pickles
 from embtool.containers.pickles import Call, Global
 from embtool.errors import BrokenSource
-from embtool.storage.interface import MemoryBlob
+from embtool.storage.blobs import MemoryBlob
 
 PROTOCOLS = st.integers(0, pickle.HIGHEST_PROTOCOL)
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

@@ -24,8 +24,10 @@ from embtool.layout.placement import Placement
 from embtool.layout.stacking import PaddedStack
 from embtool.rows.readers import FileRows, Packing
 from embtool.rows.sharded import ShardedRows, write_slabs
-from embtool.storage.interface import Costs, Key, Location, MemoryBlob, Upload
+from embtool.storage.blobs import Costs, MemoryBlob, Upload
+from embtool.storage.interface import Key
 from embtool.storage.local import LOCAL, LocalStore
+from embtool.storage.location import Location
 from embtool.storage.scratch import Scratch, ScratchStore
 from embtool.tables.table import RowType
 from embtool.units import GIB, KIB, MIB

@@ -17,7 +17,7 @@ from embtool.containers.pickles import Call, Global, Persistent
 from embtool.formats.checkpoints.torch import saving, tensors
 from embtool.ops.carried import carried_arrays
 from embtool.ops.sources import open_source
-from embtool.storage.interface import MemoryBlob
+from embtool.storage.blobs import MemoryBlob
 from tests.support import ROOT, arrays_of, assert_same_bits, random_rows
 
 DATA = ROOT.parent / "shared" / "data" / "torch"

@@ -18,7 +18,7 @@ from embtool.rows.readers import ConstantRows, ConvertedRows, MemoryRows, Offset
 from embtool.rows.retyped import RetypedRows
 from embtool.rows.sharded import OneShard, ShardedRows
 from embtool.rows.sorting.reorder import MovedRows
-from embtool.storage.interface import Costs
+from embtool.storage.blobs import Costs
 from embtool.tables.table import RowType
 from tests.support import assert_same_bits, random_rows
 

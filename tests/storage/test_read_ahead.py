@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embtool.errors import SourceChanged
-from embtool.storage.interface import Costs, MemoryBlob
+from embtool.storage.blobs import Costs, MemoryBlob
 
 REQUEST = 128 << 10
 DATA = random.Random(0).randbytes(12 * REQUEST + 777)

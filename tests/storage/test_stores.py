@@ -10,7 +10,8 @@ import embtool
 from embtool.errors import BadInput, BrokenSource, Conflict, SourceChanged
 from embtool.storage import fs
 from embtool.storage.inputs import check_unchanged, locate
-from embtool.storage.interface import Key, Location
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output, new_token, publishing
 from embtool.storage.scratch import ScratchStore
 

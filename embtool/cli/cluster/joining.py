@@ -23,7 +23,7 @@ from embtool.engine.group import Group
 from embtool.errors import BadInput, log, unknown
 from embtool.ops.read.verify.verify import follow
 from embtool.storage.inputs import locate, open_input
-from embtool.storage.interface import STANDARD_STREAM
+from embtool.storage.location import STANDARD_STREAM
 from embtool.storage.traffic import TRAFFIC
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.units import counted, format_size

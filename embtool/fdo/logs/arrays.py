@@ -11,7 +11,7 @@ from embtool.errors import BadInput, listed
 from embtool.fdo.logs.batches import Bags, Samples, flattened
 from embtool.fdo.logs.columns import Column, Where
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import CHUNK_BYTES
+from embtool.storage.blobs import CHUNK_BYTES
 
 _MOST_ROWS = 1 << 13
 _VALUES, _OFFSETS = "/values", "/offsets"

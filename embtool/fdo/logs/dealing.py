@@ -24,7 +24,7 @@ from embtool.fdo.logs.batches import Batch, Samples, in_batches, without_first
 from embtool.fdo.logs.columns import Column
 from embtool.fdo.logs.held import HeldSamples, packed, unpacked
 from embtool.fdo.logs.opening import Found, Logs, Share, samples_in
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.units import ceil_div
 
 # Called once by every process, it gives the batches that the process is to count.

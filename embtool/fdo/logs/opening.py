@@ -19,7 +19,8 @@ from embtool.fdo.logs.batches import Samples
 from embtool.fdo.logs.columns import ID_FORMATS, Column, IdOptions, KeyFinder
 from embtool.fdo.logs.position import Position
 from embtool.storage.inputs import PathLike, check_unchanged, locate
-from embtool.storage.interface import Key, Location
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.storage.threads import map_ahead
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from embtool.containers.detect import Container, open_container
 from embtool.containers.kinds import JSON_TEXT, PLAIN_TEXT, Kind
 from embtool.containers.options import RecordOptions
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 
 _READ_FRONT_TO_BACK = PLAIN_TEXT | JSON_TEXT | {Kind.TFRECORD, Kind.ARROW_STREAM}
 

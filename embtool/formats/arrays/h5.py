@@ -27,7 +27,8 @@ from embtool.layout.layout import Layout, layout_from_json, layout_to_json
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.key_lists import KeyList, in_batches
-from embtool.storage.interface import CHUNK_BYTES, Location
+from embtool.storage.blobs import CHUNK_BYTES
+from embtool.storage.location import Location
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.statistics import Sheet
 from embtool.tables.table import PARAMETERS, RowType

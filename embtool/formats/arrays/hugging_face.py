@@ -11,7 +11,7 @@ from embtool.containers.safetensors import open_safetensors
 from embtool.containers.text import parse_json, whole_text
 from embtool.errors import BadInput, BrokenSource, listed
 from embtool.formats.metadata import check_path
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 
 _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
 _USUAL_NAMES = (f"model{_SUFFIX}", f"model{_INDEX_SUFFIX}")

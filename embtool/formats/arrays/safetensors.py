@@ -30,7 +30,8 @@ from embtool.formats.interface import Destination, Format, Hints, named_together
 from embtool.formats.metadata import reading_back
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.key_lists import KeyText
-from embtool.storage.interface import Location, MemoryBlob
+from embtool.storage.blobs import MemoryBlob
+from embtool.storage.location import Location
 from embtool.units import round_up
 
 

@@ -8,7 +8,7 @@ from embtool.formats.checkpoints.stacked_rows import into_slices
 from embtool.layout.placement import Placement
 from embtool.layout.stacking import PaddedStack
 from embtool.rows.readers import ConstantRows, RowReader
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.dtypes import raw_bytes
 
 

@@ -20,7 +20,7 @@ from embtool.containers.spelling import column_name, has_decimal_comma, is_fract
 from embtool.containers.text import ENCODING_ADVICE
 from embtool.errors import BadInput, BrokenSource, log
 from embtool.formats.records.decoding import check_dim
-from embtool.storage.interface import CHUNK_BYTES
+from embtool.storage.blobs import CHUNK_BYTES
 from embtool.tables.bounds import MAX_LINE_LENGTH
 
 

@@ -29,8 +29,9 @@ from embtool.layout.placement import Block, Placement
 from embtool.layout.target import SourceLayout
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows
-from embtool.storage.interface import Key, Location
+from embtool.storage.interface import Key
 from embtool.storage.journal import Journal
+from embtool.storage.location import Location
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import PARAMETERS

@@ -29,7 +29,9 @@ from embtool.layout.layout import SPARSECORE, Layout, Stack, layout_from_json, l
 from embtool.layout.placement import Block
 from embtool.rows.readers import RowReader
 from embtool.rows.sharded import ShardedRows, write_slabs
-from embtool.storage.interface import Key, Location, MemoryBlob
+from embtool.storage.blobs import MemoryBlob
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.storage.scratch import ScratchStore
 from embtool.tables.ids import spans
 from embtool.tables.table import PARAMETERS, RowType, Table

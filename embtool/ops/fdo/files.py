@@ -21,7 +21,7 @@ from embtool.ops.outputs import Written, destination_for, write_output
 from embtool.ops.shorthands import TargetLike, as_target
 from embtool.ops.sources import as_list, set_to_change
 from embtool.storage.inputs import PathLike, locate
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 from embtool.tables.table import check_name
 from embtool.tableset import Commit, Draft

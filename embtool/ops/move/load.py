@@ -36,7 +36,7 @@ from embtool.ops.sources import (
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.sharded import OneShard
 from embtool.storage.inputs import PathLike, locate
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.dtypes import is_number, raw_bytes
 from embtool.tables.table import PARAMETERS, Table
 from embtool.tableset import Commit, Draft, SetSource

@@ -12,7 +12,7 @@ import xxhash
 
 from embtool.rows.readers import FileRows, RowReader
 from embtool.rows.sorting.reorder import BUCKETS, NO_ROW, Buckets, Moves, Spool
-from embtool.storage.interface import CHUNK_BYTES
+from embtool.storage.blobs import CHUNK_BYTES
 from embtool.storage.scratch import Scratch
 from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import BYTE, ID

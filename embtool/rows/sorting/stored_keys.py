@@ -7,7 +7,7 @@ import numpy as np
 
 from embtool.rows.readers import RowReader
 from embtool.rows.sorting.key_lists import decode_batches
-from embtool.storage.interface import CHUNK_BYTES
+from embtool.storage.blobs import CHUNK_BYTES
 from embtool.tables.ids import spans, starts_of_runs
 
 

@@ -10,7 +10,7 @@ from embtool.formats.checkpoints.hashed.join import KeyedPart, keyed_table
 from embtool.formats.checkpoints.hashed.names import ADDONS, KEYS, VALUES, hash_tables
 from embtool.formats.interface import Hints
 from embtool.rows.readers import FileRows
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.dtypes import FLOATS, dtype_named
 from embtool.tables.table import PARAMETERS, RowType
 

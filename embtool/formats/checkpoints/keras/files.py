@@ -17,8 +17,9 @@ from embtool.errors import BadInput, BrokenSource, listed
 from embtool.formats.byte_rows import file_reader
 from embtool.formats.metadata import Malformed, check_path, parsing
 from embtool.rows.readers import LazyRows, RowReader
+from embtool.storage.blobs import Blob
 from embtool.storage.inputs import Input
-from embtool.storage.interface import Blob, Location
+from embtool.storage.location import Location
 from embtool.tables.table import BYTE
 
 WEIGHTS = "model.weights.h5"

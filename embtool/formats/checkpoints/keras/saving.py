@@ -18,7 +18,7 @@ from embtool.formats.checkpoints.keras.origin import FORMAT_NAME, Origin
 from embtool.formats.interface import Destination
 from embtool.formats.metadata import check_path
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 
 if TYPE_CHECKING:

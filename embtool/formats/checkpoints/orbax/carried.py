@@ -30,7 +30,7 @@ from embtool.formats.checkpoints.orbax.textproto import string
 from embtool.formats.metadata import parsing
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.retyped import RetypedRows
-from embtool.storage.interface import Blob, MemoryBlob
+from embtool.storage.blobs import Blob, MemoryBlob
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import BYTE, Table
 

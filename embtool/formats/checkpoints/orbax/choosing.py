@@ -20,7 +20,7 @@ from embtool.formats.checkpoints.orbax.stacks import Variables, shapes_of
 from embtool.formats.checkpoints.tables_file import TablesFile
 from embtool.layout.target import SourceLayout
 from embtool.storage.inputs import Input, open_input
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from embtool.errors import BrokenSource
 from embtool.formats.checkpoints.orbax.steps import Files
 from embtool.formats.metadata import check_path, parsing
-from embtool.storage.interface import Blob, MemoryBlob
+from embtool.storage.blobs import Blob, MemoryBlob
 
 MANIFEST = "manifest.ocdbt"
 

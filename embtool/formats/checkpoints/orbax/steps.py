@@ -11,7 +11,9 @@ from embtool.containers.detect import Container
 from embtool.containers.kinds import Kind
 from embtool.errors import BadInput, BrokenSource, listed, log
 from embtool.formats.metadata import check_path, parsing
-from embtool.storage.interface import CHUNK_BYTES, Blob, Key, Location
+from embtool.storage.blobs import CHUNK_BYTES, Blob
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.storage.scratch import Scratch, ScratchStore
 
 STEP_METADATA, TREE_METADATA = "_CHECKPOINT_METADATA", "_METADATA"

@@ -47,8 +47,9 @@ from embtool.layout.placement import Placement
 from embtool.layout.stacking import PaddedStack, auto_stacks_alike, pad_stack
 from embtool.layout.target import Target, resolve_layout
 from embtool.rows.readers import OffsetRows, RowReader
+from embtool.storage.blobs import Upload
 from embtool.storage.inputs import Input
-from embtool.storage.interface import Location, Upload
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 from embtool.tables.dtypes import dtype_named, raw_bytes
 from embtool.tables.table import PARAMETERS, RowType

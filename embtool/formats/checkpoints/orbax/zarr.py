@@ -23,7 +23,7 @@ from embtool.formats.metadata import parsing
 from embtool.layout.placement import Index
 from embtool.rows.readers import ConstantRows, FileRows, LazyRows, Packing, RowReader
 from embtool.storage import unpacking
-from embtool.storage.interface import Blob, Costs
+from embtool.storage.blobs import Blob, Costs
 from embtool.storage.scratch import Scratch
 from embtool.tables.dtypes import FLOATS, INTEGERS, dtype_named
 from embtool.tables.ids import spans, starts_of_runs

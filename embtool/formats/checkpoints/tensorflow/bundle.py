@@ -25,7 +25,8 @@ from embtool.formats.metadata import Malformed, parsing
 from embtool.rows.readers import FileRows, LazyRows, RowReader
 from embtool.rows.retyped import RetypedRows
 from embtool.rows.tiled import TiledRows
-from embtool.storage.interface import CHUNK_BYTES, Blob, Location
+from embtool.storage.blobs import CHUNK_BYTES, Blob
+from embtool.storage.location import Location
 from embtool.tables.bounds import MAX_HEADER_BYTES, MAX_SHARDS
 from embtool.tables.dtypes import dtype_named, raw_bytes
 from embtool.tables.table import BYTE, RowType

@@ -14,7 +14,7 @@ from embtool.formats.checkpoints.tensorflow.bundle import Variable, number_type
 from embtool.formats.checkpoints.tensorflow.names import OPTIMIZER_SLOT, V1, V2, VALUE
 from embtool.formats.checkpoints.tensorflow.optimizer_slots import OptimizerSlots
 from embtool.layout.layout import DIV, MOD
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.table import PARAMETERS, Optimizer
 
 # What layers call their tables. `parameters` is TPUEmbedding's word.

@@ -7,7 +7,7 @@ import google_crc32c
 import numpy as np
 
 from embtool.containers.tfrecord import mask
-from embtool.storage.interface import Bytes
+from embtool.storage.blobs import Bytes
 
 _ONES = 0xFFFFFFFF
 # Polynomials are held with x^0 in the top bit.

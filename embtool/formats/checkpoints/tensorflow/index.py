@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from embtool.errors import BrokenSource
 from embtool.formats.checkpoints.tensorflow import crc
 from embtool.formats.metadata import Malformed, parsing
-from embtool.storage.interface import Blob
+from embtool.storage.blobs import Blob
 from embtool.tables.bounds import MAX_HEADER_BYTES
 from embtool.units import KIB
 

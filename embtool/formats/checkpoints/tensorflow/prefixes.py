@@ -11,7 +11,7 @@ from embtool.containers.kinds import Kind
 from embtool.containers.text import preview, whole_text
 from embtool.errors import BadInput, BrokenSource, listed
 from embtool.storage.inputs import HEAD_BYTES, Input
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.bounds import MAX_HEADER_BYTES
 
 STATE_FILE = "checkpoint"

@@ -34,7 +34,7 @@ from embtool.layout.layout import DIV, MOD, SPARSECORE, Layout, Stack
 from embtool.layout.placement import Placement
 from embtool.layout.target import SourceLayout
 from embtool.rows.sharded import ShardedRows
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 from embtool.tables.table import PARAMETERS
 
 

@@ -55,7 +55,9 @@ from embtool.layout.layout import Stack
 from embtool.layout.placement import Block, Placement
 from embtool.layout.stacking import pad_stack
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Key, Location, MemoryBlob, Upload
+from embtool.storage.blobs import MemoryBlob, Upload
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 from embtool.tables.dtypes import raw_bytes
 from embtool.tables.table import RowType

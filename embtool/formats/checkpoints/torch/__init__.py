@@ -9,7 +9,7 @@ from embtool.formats.checkpoints.torch import collision, files, origin, reader, 
 from embtool.formats.interface import Destination, Format, Hints
 from embtool.layout.layout import Layout
 from embtool.layout.target import Target
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 
 _SUFFIXES = (".pt", ".pth")
 

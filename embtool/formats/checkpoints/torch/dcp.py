@@ -12,7 +12,7 @@ from embtool.formats.checkpoints import torch
 from embtool.formats.checkpoints.torch import distributed, reader, saving, writer
 from embtool.formats.checkpoints.torch.origin import DCP
 from embtool.formats.interface import Destination, Hints
-from embtool.storage.interface import Location
+from embtool.storage.location import Location
 
 _DATA_SUFFIX = ".distcp"
 _HUGGING_FACE = re.compile(r"shard-[0-9]{5}-model-[0-9]{5}-of-[0-9]{5}\.safetensors")

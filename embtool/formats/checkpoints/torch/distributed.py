@@ -27,7 +27,9 @@ from embtool.formats.checkpoints.torch.trees import Checkpoint, Item
 from embtool.formats.metadata import Malformed, check_path, parsing
 from embtool.rows.readers import RowReader
 from embtool.storage import unpacking
-from embtool.storage.interface import CHUNK_BYTES, Blob, Key, Location
+from embtool.storage.blobs import CHUNK_BYTES, Blob
+from embtool.storage.interface import Key
+from embtool.storage.location import Location
 from embtool.storage.scratch import ScratchStore
 from embtool.storage.threads import concurrently
 from embtool.tables.bounds import MAX_HEADER_BYTES

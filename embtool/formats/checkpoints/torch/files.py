@@ -23,7 +23,8 @@ from embtool.formats.checkpoints.torch.tensors import (
 )
 from embtool.formats.checkpoints.torch.trees import Checkpoint, entries_of, nodes_of
 from embtool.formats.metadata import Malformed, parsing
-from embtool.storage.interface import Blob, Location
+from embtool.storage.blobs import Blob
+from embtool.storage.location import Location
 
 PICKLE, STORAGES = "data.pkl", "data"
 ZIP_MAGIC = b"PK\x03\x04"

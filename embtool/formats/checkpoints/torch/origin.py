@@ -14,7 +14,7 @@ from embtool.formats.checkpoints.torch.tensors import Tensor, as_shape, item_typ
 from embtool.formats.checkpoints.torch.trees import Checkpoint, Item, nodes_of, tensors_of
 from embtool.formats.metadata import parsing
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import MemoryBlob
+from embtool.storage.blobs import MemoryBlob
 from embtool.tables.dtypes import is_number
 from embtool.tables.table import BYTE, Table
 

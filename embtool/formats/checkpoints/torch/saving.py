@@ -25,7 +25,8 @@ from embtool.formats.checkpoints.torch.trees import (
 from embtool.formats.interface import Destination
 from embtool.formats.metadata import parsing, reading_back
 from embtool.rows.readers import RowReader
-from embtool.storage.interface import Location, MemoryBlob, appender
+from embtool.storage.blobs import MemoryBlob, appender
+from embtool.storage.location import Location
 from embtool.storage.publishing import Output
 from embtool.units import MIB
 

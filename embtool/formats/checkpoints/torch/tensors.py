@@ -14,7 +14,7 @@ from embtool.formats.metadata import Malformed
 from embtool.rows.readers import FileRows, LazyRows, MemoryRows, RowReader
 from embtool.rows.retyped import RetypedRows
 from embtool.rows.tiled import TiledRows
-from embtool.storage.interface import Blob, Costs
+from embtool.storage.blobs import Blob, Costs
 from embtool.tables.bounds import INT64_MAX
 from embtool.tables.dtypes import FLOATS, INTEGERS, dtype_named
 from embtool.tables.table import RowType
