@@ -77,7 +77,7 @@ def offsets_of(texts: pa.Array) -> np.ndarray:
     return np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
 
 
-def bytes_of(texts: pa.Array) -> memoryview:
+def text_bytes(texts: pa.Array) -> memoryview:
     """The bytes of these strings, without those of an array that they are a slice of."""
     data = texts.buffers()[2]
     if not len(texts) or data is None:
@@ -232,11 +232,11 @@ class Cells:
     @functools.cached_property
     def _lowest_byte(self) -> int:
         """Of the strings. It is negative if some are not ASCII. One fast pass spares slow ones."""
-        return int(np.frombuffer(bytes_of(self.values), np.int8).min(initial=127))
+        return int(np.frombuffer(text_bytes(self.values), np.int8).min(initial=127))
 
     def _holds(self, char: str) -> bool:
         """Whether any of the strings has this ASCII character."""
-        codes = np.frombuffer(bytes_of(self.values), np.int8)
+        codes = np.frombuffer(text_bytes(self.values), np.int8)
         return self._lowest_byte <= ord(char) and bool((codes == ord(char)).any())
 
     def _trimmed(self) -> "Cells":

@@ -10,9 +10,10 @@ import pyarrow as pa
 from embtool.containers.cells import is_list_type, is_text_type
 from embtool.containers.columns import ColumnType
 from embtool.containers.detect import Container
+from embtool.containers.held_batches import hold, read_held
 from embtool.containers.records import Batch, Records, by_position
 from embtool.errors import BadInput, BrokenSource
-from embtool.storage.blobs import CHUNK_BYTES, appender
+from embtool.storage.blobs import CHUNK_BYTES
 from embtool.storage.scratch import Scratch
 
 _MOST_ROWS = 1 << 16
@@ -149,19 +150,9 @@ class ParquetRecords(_TypedRecords):
             yield from read(names)
             return
         scratch, starts = Scratch(), range(0, len(names), _COLUMNS_AT_ONCE)
-        bands = [_spilled(read(names[at : at + _COLUMNS_AT_ONCE]), scratch) for at in starts]
-        for pieces in zip(*bands, strict=True):
+        bands = [hold(read(names[at : at + _COLUMNS_AT_ONCE]), scratch) for at in starts]
+        for pieces in zip(*map(read_held, bands), strict=True):
             yield pa.record_batch([column for piece in pieces for column in piece.columns], names)
-
-
-def _spilled(batches: Iterator[pa.RecordBatch], scratch: Scratch) -> Iterator[pa.RecordBatch]:
-    """Read all the batches now, into scratch, and return them from there."""
-    start, first = scratch.size, next(batches)
-    with pa.ipc.new_stream(appender(lambda _, data: scratch.append(data)), first.schema) as writer:
-        writer.write_batch(first)
-        for batch in batches:
-            writer.write_batch(batch)
-    return iter(pa.ipc.open_stream(scratch.part(start, scratch.size - start).stream()))
 
 
 class ArrowFileRecords(_TypedRecords):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from embtool.containers.cells import DecimalMark, as_mask, bytes_of
+from embtool.containers.cells import DecimalMark, as_mask, text_bytes
 from embtool.containers.columns import type_of_cells
 from embtool.containers.detect import Container
 from embtool.containers.dialect import (
@@ -58,7 +58,7 @@ class Lines(NamedTuple):
     def first_bytes(self) -> bytes:
         """The first byte of each."""
         sizes = pc.binary_length(self.texts).to_numpy()
-        return np.frombuffer(bytes_of(self.texts), np.uint8)[sizes.cumsum() - sizes].tobytes()
+        return np.frombuffer(text_bytes(self.texts), np.uint8)[sizes.cumsum() - sizes].tobytes()
 
     def without(self, unwanted: np.ndarray) -> "Lines":
         if not unwanted.any():
@@ -258,7 +258,7 @@ def _parse(
         misfits[row.number - 1] = row.actual_columns
         return "skip"
 
-    data = bytes_of(rows)
+    data = text_bytes(rows)
     if bytes(data[:3]) == codecs.BOM_UTF8:  # Arrow drops one byte-order mark, but this is a key's.
         data = memoryview(codecs.BOM_UTF8 + data)
     names = [str(position) for position in included]

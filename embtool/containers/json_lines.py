@@ -6,7 +6,7 @@ a number in one line and a list in the next, all of which real files have.
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,11 @@ import pyarrow as pa
 from embtool.containers.cells import DecimalMark, mixed_column
 from embtool.containers.columns import ColumnType
 from embtool.containers.detect import Container
-from embtool.containers.records import Batch, Records, by_position
+from embtool.containers.named_fields import Chunk, NamedFields
+from embtool.containers.records import Batch, by_position
 from embtool.containers.spelling import column_name, is_number, is_whole
 from embtool.containers.text import Json, TextBlock, parse_json
-from embtool.errors import BadInput, unknown
+from embtool.errors import BadInput
 
 JsonObject = dict[str, Json]
 _SAMPLE_ITEMS = 8
@@ -49,50 +50,26 @@ def json_objects(blocks: Iterable[TextBlock], name: str) -> Iterator[tuple[int, 
             yield number, named
 
 
-class JsonRecords(Records):
+class JsonRecords(NamedFields[Json]):
     """`names` are the keys of the first lines, and grow as later lines bring new ones."""
 
-    def __init__(
-        self, container: Container, files: Iterable[Container], share: Iterable[Container] | None
-    ) -> None:
-        self.name, self.options, self.names, self.types = container.name, container.options, [], []
-        self._seen: set[str] = set()
-        chunks = self._chunks(files)
-        first = list(itertools.islice(chunks, 1))
-        self._is_whole = share is None
-        self._rest = itertools.chain(first, chunks) if share is None else self._chunks(share)
-
-    def found(self) -> dict[str, str | None]:
-        return {name: "" if name in self._seen else None for name in self.names}
-
     def position(self, name: str) -> int:
-        """Any name may yet come, so one that never does is refused only after the last batch."""
-        if column_name(name) not in self.names:
-            self.names.append(column_name(name))
-            self.types.append(ColumnType.OTHER)
-        return super().position(name)
+        return super().position(column_name(name))
 
-    def batches(self, positions: Sequence[int] | None = None) -> Iterator[Batch]:
-        for file, numbers, records in self._rest:
-            wanted = self._wanted(positions)
-            keys = [self.names[position] for position in wanted]
-            columns = [_column([record.get(key) for record in records]) for key in keys]
-            yield Batch(by_position(columns, wanted), file, "line", numbers, DecimalMark())
-        unseen = [name for name in self.names if name not in self._seen]
-        if unseen and self._is_whole:
-            raise unknown("column", unseen[0], sorted(self._seen), self.name)
+    def _chunks(self, file: Container) -> Iterator[Chunk[Json]]:
+        for block in file.text():
+            if numbered := list(json_objects([block], file.name)):
+                numbers, records = zip(*numbered, strict=True)
+                yield Chunk(file.name, np.array(numbers), records)
 
-    def _chunks(
-        self, files: Iterable[Container]
-    ) -> Iterator[tuple[str, np.ndarray, Sequence[JsonObject]]]:
-        for file in files:
-            for block in file.text():
-                if numbered := list(json_objects([block], file.name)):
-                    numbers, records = zip(*numbered, strict=True)
-                    self._learn_names(records)
-                    yield file.name, np.array(numbers), records
+    def _batch(self, chunk: Chunk[Json], positions: Sequence[int] | None) -> Batch:
+        self._learn_names(chunk.records)
+        wanted = self._wanted(positions)
+        keys = [self.names[position] for position in wanted]
+        columns = [_column([record.get(key) for record in chunk.records]) for key in keys]
+        return Batch(by_position(columns, wanted), chunk.file, "line", chunk.numbers, DecimalMark())
 
-    def _learn_names(self, records: Sequence[JsonObject]) -> None:
+    def _learn_names(self, records: Sequence[Mapping[str, Json]]) -> None:
         for key in dict.fromkeys(itertools.chain.from_iterable(records)):
             if key not in self._seen and key not in self.names:
                 self.names.append(key)

@@ -82,13 +82,10 @@ class Stepper:
             self._store(rows, ids, arrays)
             return ids, arrays
 
-        def on_pool(ids: np.ndarray) -> _Change:
-            return pool.submit(stepped, ids).result()
-
         def changes() -> Generator[_Change, None, None]:
             ranges, done = distinct_ids(runs, work.range_rows), 0
             run.report("stepping", done, count * spec.row_bytes)
-            with contextlib.closing(map_ahead(on_pool, ranges, THREADS, lambda _: 0)) as results:
+            with contextlib.closing(map_ahead(stepped, ranges, THREADS, pool=pool)) as results:
                 for ids, arrays in results:
                     yield ids, arrays
                     done += len(ids) * spec.row_bytes

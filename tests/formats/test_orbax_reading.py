@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 import embtool
-from embtool.formats.checkpoints.orbax import zarr
+from embtool.containers import zstd
 from embtool.ops.sources import open_source
 from tests.oracles.orbax_models import FIXTURE_MODELS, values
 from tests.support import arrays_of, assert_same_bits, peak_memory, random_rows
@@ -192,14 +192,14 @@ def test_a_chunk_is_decoded_once_and_its_scratch_is_freed(cli, monkeypatch):
     cli("create t.emb a:40000:16 b:30000:16 --optimizer adam --topology v5p-16 --stack auto")
     cli("store t.emb ckpt --format orbax")
     compress_into_one_chunk("ckpt/0")
-    decode, scratches = zarr._decoded, []
+    decode, scratches = zstd.unpacked, []
 
-    def watched(array, stored, size, scratch):
-        if array.shape:
+    def watched(stored, size, scratch, what):
+        if size > 8:  # Not the step counter.
             scratches.append(weakref.ref(scratch))
-        return decode(array, stored, size, scratch)
+        return decode(stored, size, scratch, what)
 
-    monkeypatch.setattr(zarr, "_decoded", watched)
+    monkeypatch.setattr(zstd, "unpacked", watched)
     source = open_source("ckpt")
     for table in source.tables.values():
         for reader in table.readers.values():
@@ -210,7 +210,7 @@ def test_a_chunk_is_decoded_once_and_its_scratch_is_freed(cli, monkeypatch):
     cli("diff t.emb new")
     chunk = Path(f"ckpt/0/model/{NNX}.a_b.slot.momentum/0.0")
     chunk.write_bytes(b"junk" + chunk.read_bytes())
-    cli.fails("reshard ckpt other --topology v6e-8", "slot.momentum", "damaged chunk")
+    cli.fails("reshard ckpt other --topology v6e-8", "a chunk of", "slot.momentum", "damaged")
     assert not Path("other").exists()
 
 

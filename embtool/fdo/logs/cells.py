@@ -17,12 +17,12 @@ from embtool.containers.cells import (
     Cells,
     DecimalMark,
     as_mask,
-    bytes_of,
     is_list_type,
     is_text_type,
     json_values,
     offsets_of,
     plain,
+    text_bytes,
 )
 from embtool.errors import BadInput, log
 from embtool.fdo.logs.batches import Bags, flattened
@@ -193,7 +193,7 @@ def _split(column: Column, texts: pa.Array) -> pa.Array:
 
 
 def _bytes(texts: pa.Array) -> bytes:
-    return bytes(bytes_of(texts))
+    return bytes(text_bytes(texts))
 
 
 def _null_where_empty(texts: pa.Array, trimmed: pa.Array) -> pa.Array:
@@ -250,12 +250,12 @@ def _ids(column: Column, words: pa.Array, where: str) -> np.ndarray:
 
 
 def _hex_ids(words: pa.Array, rows: int, where: str) -> np.ndarray:
-    offsets, digits = offsets_of(words), bytes_of(words)
+    offsets, digits = offsets_of(words), text_bytes(words)
     longest = (offsets[1:] - offsets[:-1]).max(initial=0)
     size = 4 if longest <= 8 and rows < 1 << 32 else 8  # Of a number, in bytes.
     if longest <= 2 * size:
         if len(digits) < 2 * size * len(words):
-            digits = bytes_of(pc.ascii_lpad(words, 2 * size, "0"))
+            digits = text_bytes(pc.ascii_lpad(words, 2 * size, "0"))
         with contextlib.suppress(binascii.Error):
             numbers = np.frombuffer(binascii.unhexlify(digits), f">u{size}").astype(f"u{size}")
             return remainders(numbers, rows).view(np.uint32 if size == 4 else np.int64)

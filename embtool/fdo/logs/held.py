@@ -1,7 +1,7 @@
 """Samples as bytes, to keep in scratch or to send to another process."""
 
 import array
-import io
+import struct
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,19 +9,28 @@ import numpy as np
 from embtool.fdo.logs.batches import Bags, Samples
 from embtool.storage.scratch import Scratch
 
+_HEADER = struct.Struct(
+    "<4Q"
+)  # How many features and samples, and the bytes of a length and of an id.
+
 
 def packed(samples: Samples) -> bytes:
     """The lengths of all features and then their ids, each in the narrowest type that fits."""
-    out = io.BytesIO()
-    lengths = np.stack([bags.lengths for bags in samples])
-    for values in (lengths, np.concatenate([bags.ids for bags in samples])):
-        np.save(out, values.astype(np.min_scalar_type(values.max(initial=0))))
-    return out.getvalue()
+    lengths = _narrowed(np.stack([bags.lengths for bags in samples]))
+    ids = _narrowed(np.concatenate([bags.ids for bags in samples]))
+    header = _HEADER.pack(*lengths.shape, lengths.itemsize, ids.itemsize)
+    return b"".join([header, lengths.tobytes(), ids.tobytes()])
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.min_scalar_type(values.max(initial=0)))
 
 
 def unpacked(data: bytes | bytearray) -> Samples:
-    stream = io.BytesIO(data)
-    lengths, ids = (np.lib.format.read_array(stream).astype(np.int64) for _ in range(2))
+    features, samples, length_bytes, id_bytes = _HEADER.unpack_from(data)
+    stored = np.frombuffer(data, f"u{length_bytes}", features * samples, _HEADER.size)
+    lengths = stored.reshape(features, samples).astype(np.int64)
+    ids = np.frombuffer(data, f"u{id_bytes}", offset=_HEADER.size + stored.nbytes).astype(np.int64)
     return list(map(Bags.of, np.split(ids, lengths.sum(axis=1).cumsum()[:-1]), lengths))
 
 

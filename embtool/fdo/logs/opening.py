@@ -77,7 +77,7 @@ class _RecordLog:
 
         # One thread, since the columns take note of what they meet in the log's order.
         batches = self._records.batches([position for _, position in pairs])
-        yield from map_ahead(convert, batches, threads=1, share=lambda _: 0)
+        yield from map_ahead(convert, batches, threads=1)
 
     def _warn_of_header(self, positions: Sequence[int]) -> None:
         """Warn of a name above whole numbers. Under `hash` it would pass for an id."""

@@ -27,6 +27,7 @@ from embtool.formats.checkpoints.orbax.plain import KERAS_CONFIG
 from embtool.formats.checkpoints.orbax.stacks import array_leaf
 from embtool.formats.checkpoints.orbax.steps import TREE_METADATA, Files
 from embtool.formats.checkpoints.orbax.textproto import string
+from embtool.formats.checkpoints.orbax.zarr_rows import along_first_axis
 from embtool.formats.metadata import parsing
 from embtool.rows.readers import MemoryRows, RowReader
 from embtool.rows.retyped import RetypedRows
@@ -40,7 +41,7 @@ def carried(extras: Extras) -> dict[str, CarriedArray]:
         key: CarriedArray(
             array.shape,
             array.dtype.name if array.dtype else array.stored_dtype,
-            functools.partial(zarr.along_first_axis, array) if array.readable_dtype else None,
+            functools.partial(along_first_axis, array) if array.readable_dtype else None,
         )
         for key, (_, array) in _arrays(extras).items()
     }
@@ -84,7 +85,7 @@ def at_step(source: Source, step: int) -> Source:
     for leaf, array in arrays.items():
         if array.dtype and leaf in counters:
             changes.append((array, MemoryRows(counter_at(step, array.dtype, leaf.name))))
-        elif leaf in counts and (count := int(zarr.along_first_axis(array).slice(0, 1)[0])) != step:
+        elif leaf in counts and (count := int(along_first_axis(array).slice(0, 1)[0])) != step:
             others.append(f"{leaf.name} at {count:,}")
     if others:
         log.warning(

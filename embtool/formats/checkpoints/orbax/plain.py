@@ -13,7 +13,8 @@ from embtool.formats.checkpoints.keras_optimizers import Variable, match_optimiz
 from embtool.formats.checkpoints.orbax.checkpoint import Checkpoint, Leaf
 from embtool.formats.checkpoints.orbax.optax import NEGATED, flattened, optax_slots
 from embtool.formats.checkpoints.orbax.origin import Origin, SlotLeaf
-from embtool.formats.checkpoints.orbax.zarr import Array, ChunkedRows
+from embtool.formats.checkpoints.orbax.zarr import Array
+from embtool.formats.checkpoints.orbax.zarr_rows import ChunkedRows
 from embtool.formats.checkpoints.trainers import with_momentum_buffer
 from embtool.formats.interface import Hints
 from embtool.rows.readers import RowReader

@@ -41,7 +41,7 @@ from embtool.formats.checkpoints.orbax.stacks import (
     shapes_of,
 )
 from embtool.formats.checkpoints.orbax.steps import find_step
-from embtool.formats.checkpoints.orbax.zarr import ChunkedRows
+from embtool.formats.checkpoints.orbax.zarr_rows import ChunkedRows
 from embtool.formats.checkpoints.stacked_rows import table_rows_below, unstacked
 from embtool.formats.interface import Hints
 from embtool.formats.metadata import parsing

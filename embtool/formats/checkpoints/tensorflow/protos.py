@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
+from google.protobuf import message, text_format
 
+from embtool.containers.protobufs import message_classes
 from embtool.formats.metadata import Malformed
 
 Proto = Any  # A message. Its class is made at run time, so its fields have no static types.
 
-# Each field is its number and its type. `[]` repeats it.
 _MESSAGES = {
     "Version": {"producer": (1, "int32"), "min_consumer": (2, "int32")},
     "Header": {"num_shards": (1, "int32"), "endianness": (2, "int32"), "version": (3, "Version")},
@@ -81,30 +81,8 @@ class TableLayout(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-def _build() -> dict[str, type[message.Message]]:
-    file = descriptor_pb2.FileDescriptorProto(name="bundle.proto", package="tf", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        described = file.message_type.add(name=name)
-        for field_name, (number, kind) in fields.items():
-            base = kind.removesuffix("[]")
-            field = described.field.add(name=field_name, number=number)
-            field.label = field.LABEL_OPTIONAL if base == kind else field.LABEL_REPEATED
-            if base in _MESSAGES:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".tf.{base}"
-            else:
-                field.type = getattr(field, f"TYPE_{base.upper()}")
-    extent = next(item for item in file.message_type if item.name == "Extent")
-    extent.oneof_decl.add(name="has_length")  # No length means the whole axis; 0 means none of it.
-    extent.field[1].oneof_index = 0
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {
-        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tf.{name}"))
-        for name in _MESSAGES
-    }
-
-
-_CLASSES = _build()
+# No length means the whole axis, and 0 means none of it, so it must be known whether it is set.
+_CLASSES = message_classes(_MESSAGES, one_of={"Extent": ["length"]})
 
 
 def new(kind: str, **fields: object) -> Proto:

@@ -6,9 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import zstandard
-
-from embtool.containers import pickles
+from embtool.containers import pickles, zstd
 from embtool.containers.arrays import StoredArray
 from embtool.containers.pickles import Call, Global, Value
 from embtool.containers.safetensors import parse_header
@@ -27,7 +25,7 @@ from embtool.formats.checkpoints.torch.trees import Checkpoint, Item
 from embtool.formats.metadata import Malformed, check_path, parsing
 from embtool.rows.readers import RowReader
 from embtool.storage import unpacking
-from embtool.storage.blobs import CHUNK_BYTES, Blob
+from embtool.storage.blobs import Blob
 from embtool.storage.interface import Key
 from embtool.storage.location import Location
 from embtool.storage.scratch import ScratchStore
@@ -186,23 +184,10 @@ def _size(call: Call) -> Shape:
 
 
 def _load(stored: _Stored, most: int) -> Value:
-    blob = _unpacked(stored.blob, most) if stored.is_compressed else stored.blob
+    blob = stored.blob
+    if stored.is_compressed:
+        blob = zstd.unpacked(blob, most, unpacking.scratch_for(most), blob.name)
     return files.load(ScratchStore().add(Key(blob.name), blob))
-
-
-def _unpacked(blob: Blob, most: int) -> Blob:
-    scratch = unpacking.scratch_for(most)
-    start = end = scratch.reserve(most, blob.name)
-    try:
-        with zstandard.ZstdDecompressor().stream_reader(blob.stream()) as stream:
-            while data := stream.read(CHUNK_BYTES):
-                if end + len(data) > start + most:
-                    raise Malformed("an item unpacks to more than it can hold")
-                scratch.write(end, data)
-                end += len(data)
-    except zstandard.ZstdError as error:
-        raise BrokenSource(f"{blob.name} is damaged: {error}.") from None
-    return scratch.part(start, end - start, blob.name)
 
 
 def _read_shard(blob: Blob) -> _Shard:
