@@ -44,6 +44,7 @@ def _against_copy(bucket: Bucket, source: str, *flags: str) -> dict[str, Sample]
     def measured(work: Callable[[], Sample]) -> Sample:
         sample = _counted(bucket, work, size)
         (bucket.root / "new").delete()
+        bucket.service.empty_trash()
         return sample
 
     def ours() -> Sample:

@@ -12,6 +12,7 @@ import http.client
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -63,8 +64,8 @@ def running(command, **options):
 class Service:
     """environment: what a client needs. Every address in it is the proxy's."""
 
-    def __init__(self, minio_port, port):
-        self._minio_port, self.port = minio_port, port
+    def __init__(self, minio_port, port, objects):
+        self._minio_port, self.port, self._objects = minio_port, port, objects
         endpoint = f"http://127.0.0.1:{port}"
         self.environment = {
             "AWS_ACCESS_KEY_ID": USER,
@@ -103,6 +104,11 @@ class Service:
         status, reply = request(self._minio_port, "PUT", f"{path}?{query}", body, headers)
         assert status < 300, reply
 
+    def empty_trash(self):
+        """MinIO keeps what was deleted for some minutes."""
+        for item in Path(self._objects, ".minio.sys/tmp/.trash").iterdir():
+            shutil.rmtree(item, ignore_errors=True)
+
     def new_bucket(self, scheme):
         name = f"b{secrets.token_hex(6)}"
         self.administer(f"/{name}")
@@ -132,7 +138,7 @@ def serving(parent=None):
         wait_until_up(port, "/minio/health/cluster", stack.enter_context(minio))
         command = [sys.executable, "-P", bucket_proxy.__file__, str(port)]
         proxy = stack.enter_context(running(command, stdout=subprocess.PIPE))
-        yield Service(port, int(proxy.stdout.readline()))
+        yield Service(port, int(proxy.stdout.readline()), f"{data}/objects")
 
 
 class Bucket:
