@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from embtool.engine.move import Action, Task, run_tasks
+from embtool.engine.move import Action, ShardTask, Task, run_tasks
 from embtool.engine.ordering import FileOrder, SharedFiles, Wave, block_memory
-from embtool.engine.plan import Transfer
+from embtool.engine.plan import Transfer, has_whole_shards_for
 from embtool.engine.regrouping import RegroupedRows, first_pass
 from embtool.engine.run import Run
 from embtool.rows.readers import RowReader
@@ -64,13 +64,17 @@ def move_in_order(
         for path in _paths(files, wave)
     }
 
+    # A lone process removes its journal straight after its last wave.
+    all_waves = list(itertools.chain(*waves.values()))
+    final = all_waves[-1] if all_waves and group.size == 1 else None
+
     def tasks(completer: _Completer) -> Iterator[Task | Action]:
         for files in order.groups:
             transfers = {id(it): replace(it, readers=readers[id(it)]) for it in files.transfers}
             for wave in waves[files]:
                 yield from _tasks_of(files, wave, transfers)
                 full = [path for path in _paths(files, wave) if last_user[path] is files]
-                yield Action(functools.partial(completer.start, full))
+                yield Action(functools.partial(completer.start, full, is_noted=wave is not final))
                 if len(full) * files.held_bytes > 2 * memory:  # Too much beside the next wave's.
                     yield Action(completer.wait)
         yield Action(completer.wait)
@@ -88,18 +92,18 @@ class _Completer:
         self._thread, self._finished = thread, finished
         self._running: Future[None] | None = None
 
-    def start(self, paths: Sequence[Location]) -> None:
+    def start(self, paths: Sequence[Location], *, is_noted: bool) -> None:
         if paths:
             self.wait()
-            self._running = self._thread.submit(self._complete, paths)
+            self._running = self._thread.submit(self._complete, paths, is_noted)
 
     def wait(self) -> None:
         if self._running:
             self._running.result()
 
-    def _complete(self, paths: Sequence[Location]) -> None:
+    def _complete(self, paths: Sequence[Location], is_noted: bool) -> None:
         tags = concurrently(paths[0].store.costs, Location.sync, paths)
-        if self._finished:
+        if self._finished and is_noted:
             self._finished.record(dict(zip(paths, tags, strict=True)))
 
 
@@ -114,6 +118,15 @@ def _tasks_of(
     for stack in files.stacks:
         for shards in files.columns(stack, wave):
             for transfer in (transfers[id(item)] for item in stack):
-                yield from (Task(transfer, block) for block in files.blocks(transfer, shards))
+                kind = ShardTask if len(shards) == 1 and _is_read_in_slabs(transfer) else Task
+                yield from (kind(transfer, block) for block in files.blocks(transfer, shards))
                 if transfer.pad:
                     yield Action(functools.partial(transfer.pad, shards))
+
+
+def _is_read_in_slabs(transfer: Transfer) -> bool:
+    """A slab of compressed rows would have the next chunks decoded before they are needed."""
+    return all(
+        has_whole_shards_for(reader, transfer.placement) and not reader.unpacks
+        for reader in transfer.readers
+    )

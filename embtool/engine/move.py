@@ -117,8 +117,8 @@ class Task:
         self.transfer.write(self.block, values)
 
 
-class _ShardTask(Task):
-    """A block of a transfer that goes shard by shard."""
+class ShardTask(Task):
+    """A block of one shard, which is made of whole shards of every reader."""
 
     def read(self, values: list[np.ndarray]) -> None:
         placement, (shard,) = self.block.placement, self.block.shards
@@ -129,7 +129,7 @@ class _ShardTask(Task):
 
 
 def _tasks(transfer: Transfer, blocks: Iterable[Block]) -> Iterator[Task]:
-    kind = _ShardTask if transfer.is_by_shard else Task
+    kind = ShardTask if transfer.is_by_shard else Task
     return (kind(transfer, block) for block in blocks)
 
 

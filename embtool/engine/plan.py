@@ -84,12 +84,8 @@ class Transfer:
         """
         placement = self.placement
         is_large = placement.longest_shard * self.row_bytes >= _LEAST_LONE_SHARD
-        if not (placement.interleaved and placement.shards > 1 and is_large):
-            return False
-        return all(
-            isinstance(reader, ShardedRows)
-            and reader.costs.concurrency == 1
-            and Reading.shards_of(reader) % placement.shards == 0
+        return is_large and all(
+            reader.costs.concurrency == 1 and has_whole_shards_for(reader, placement)
             for reader in self.readers
         )
 
@@ -207,6 +203,13 @@ class Tiling:
         """At most this many blocks: those without rows are skipped."""
         groups = ceil_div(min(len(shards), self.placement.rows), self.shards)
         return groups * ceil_div(self.placement.longest_shard, self.rows)
+
+
+def has_whole_shards_for(reader: RowReader, placement: Placement) -> bool:
+    """Whether each of these interleaved shards is made of whole shards of the reader."""
+    if not (placement.interleaved and placement.shards > 1 and isinstance(reader, ShardedRows)):
+        return False
+    return Reading.shards_of(reader) % placement.shards == 0
 
 
 def worker_count() -> int:

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
@@ -69,11 +69,14 @@ def check_outputs(outputs: Sequence[Output], inputs: Sequence[Location], run: Ru
 
     def check() -> None:
         check_places(outputs, inputs)
-        force = run.force or is_unfinished(outputs)
+        may_replace = cache(lambda: run.force or is_unfinished(outputs))
         checks = [
             call
             for output in outputs
-            for call in (partial(_check_harms_no_set, output), partial(output.check_free, force))
+            for call in (
+                partial(_check_harms_no_set, output),
+                partial(output.check_free, may_replace),
+            )
         ]
         concurrently(outputs[0].location.store.costs, operator.call, checks)
 

@@ -79,6 +79,7 @@ class ShardedRows(RowReader):
         shards, rows, slices = zip(*placement.slabs(start, stop, step), strict=True)
         numbers, firsts = self._where(np.array(shards))
         part = functools.lru_cache(1)(self._part)  # Neighbouring shards often share one.
+        staged_rows = max(self.chunk_rows, self.costs.request_bytes // self.row_type.nbytes)
 
         def read_slab(item: tuple[int, int, slice]) -> None:
             number, first, which = item
@@ -86,7 +87,7 @@ class ShardedRows(RowReader):
             if slab.flags.c_contiguous:
                 reader.read(first, slab)
                 return
-            buffer = self.row_type.empty(min(self.chunk_rows, len(slab)))
+            buffer = self.row_type.empty(min(staged_rows, len(slab)))
             for done in range(0, len(slab), len(buffer)):
                 staged = buffer[: len(slab) - done]
                 reader.read(first + done, staged)

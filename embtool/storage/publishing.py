@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 from embtool.errors import BadInput
@@ -49,8 +49,8 @@ class Output:
             self.staging = location.at(location.store.staging(self.location.key, token))
         self.marks: Sequence[Location] = () if is_folder else (self.staging,)
 
-    def check_free(self, force: bool) -> None:
-        """Refuse to write over anything without `force`, and ever to put a file over a folder."""
+    def check_free(self, may_replace: Callable[[], bool]) -> None:
+        """Refuse to write over anything without leave, and ever to put a file over a folder."""
         location = self.location
         if self.is_stdout or (info := location.stat()) is None:
             return
@@ -60,7 +60,7 @@ class Output:
             )
         if location.store.is_remote and len(location.key.parts) == 2 and location.names():
             raise BadInput(f"{location} is a whole bucket, and not empty. Name a folder in it.")
-        if not force and (info.kind == "file" or location.names()):
+        if (info.kind == "file" or location.names()) and not may_replace():
             raise already_exists(location)
 
     def stream(self) -> BinaryIO:

@@ -63,7 +63,8 @@ def commit(
     root: Location, run: Run, command: str, edit: Callable[[Draft], Details], start: Start
 ) -> Commit[Details]:
     writes = run.group.is_chief and not run.dry_run
-    _check_place(root, start)
+    if not (writes and start is Start.EMPTY):  # Then the check under the lock is enough.
+        _check_place(root, start)
     with root.store.lock(root.key, run.wait) if writes else contextlib.nullcontext():
         version, set_id = run.group.from_chief(lambda: (versions.newest_version(root), new_token()))
         if writes and not version:

@@ -64,11 +64,10 @@ class TableSet:
 
         Raises `Damaged` for what is left of a set that has lost its manifests.
         """
-        return versions.has_version(self.root) or self._is_begun()
-
-    def _is_begun(self) -> bool:
         if {versions.VERSIONS, *FOLDERS}.isdisjoint(self.root.names()):
             return False
+        if versions.has_version(self.root):
+            return True
         check_manifests_remain(self.root)
         return versions.is_set(self.root)
 
@@ -88,7 +87,7 @@ class TableSet:
 
     def find(self, version: int | None = None) -> Snapshot | None:
         """The `snapshot` if the set `exists`, in fewer requests than those two calls."""
-        if (newest := versions.newest_version(self.root)) or self._is_begun():
+        if (newest := versions.newest_version(self.root)) or self.exists():
             return self._open(version, newest)
         return None
 
