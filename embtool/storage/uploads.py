@@ -76,7 +76,7 @@ class BucketUpload(Upload):
         self._part_bytes = max(PART_BYTES, ceil_div(size or 4 * estimate, MOST_PARTS))
         self._early: dict[int, bytes | Blob | int] = {}
         self._front = 0  # All bytes before it have been passed on.
-        self._first_part = bytearray()
+        self._unsent: list[bytes] = []
         self._parts: client.Parts | None = None
         self._failure: BaseException | None = None
         self._lock = threading.Lock()
@@ -118,15 +118,13 @@ class BucketUpload(Upload):
         try:
             for chunk in _chunks(data):
                 self._front += len(chunk)
-                if self._parts is None and self._front <= self._part_bytes:
-                    self._first_part += chunk
-                    continue
-                if self._parts is None:
-                    self._parts = client.Parts(self.key, self._part_bytes)
-                    self._parts.append(bytes(self._first_part))
-                    self._first_part = bytearray()
                 # The library keeps what it is given, and the caller will use its buffer again.
-                self._parts.append(bytes(chunk))
+                self._unsent.append(bytes(chunk))
+                if self._front > self._part_bytes:
+                    self._parts = self._parts or client.Parts(self.key, self._part_bytes)
+                    for piece in self._unsent:
+                        self._parts.append(piece)
+                    self._unsent.clear()
         except BaseException as error:
             self._failure = error  # A part may be missing, so the object must never appear.
             raise
@@ -149,7 +147,7 @@ class BucketUpload(Upload):
             except BaseException as error:
                 self._failure = error
                 raise
-            self._parts, self._first_part = None, bytearray()
+            self._parts, self._unsent = None, []
             self._failure = ValueError(f"{client.url_of(self.key)} is already complete")
 
     def _finish(self) -> str:
@@ -157,7 +155,7 @@ class BucketUpload(Upload):
         if self._parts is None:
             mode: PutMode = "create" if self.if_absent else "overwrite"
             try:
-                return client.tag_of(client.put(self.key, self._first_part, mode))
+                return client.tag_of(client.put(self.key, b"".join(self._unsent), mode))
             except FileExistsError:
                 raise Conflict(_APPEARED.format(name)) from None
         if self.if_absent and client.head(self.key):  # GCS has no condition on completing parts.
@@ -170,4 +168,4 @@ class BucketUpload(Upload):
             self._failure = FileNotFoundError(f"{client.url_of(self.key)} was abandoned")
             while self._early:
                 _WAITING.release(self._early.popitem()[1])
-            self._parts, self._first_part = None, bytearray()
+            self._parts, self._unsent = None, []
