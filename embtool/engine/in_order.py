@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from embtool.engine.move import Action, ShardTask, Task, run_tasks
@@ -16,6 +17,8 @@ from embtool.storage.interface import Key
 from embtool.storage.journal import FinishedFiles
 from embtool.storage.location import Location
 from embtool.storage.threads import concurrently
+
+_WAVES_COMPLETING = 4
 
 
 def move_in_order(
@@ -74,32 +77,39 @@ def move_in_order(
             for wave in waves[files]:
                 yield from _tasks_of(files, wave, transfers)
                 full = [path for path in _paths(files, wave) if last_user[path] is files]
-                yield Action(functools.partial(completer.start, full, is_noted=wave is not final))
-                if len(full) * files.held_bytes > 2 * memory:  # Too much beside the next wave's.
-                    yield Action(completer.wait)
+                held, is_noted = len(full) * files.held_bytes, wave is not final
+                yield Action(functools.partial(completer.start, full, held, is_noted=is_noted))
         yield Action(completer.wait)
 
     total = sum(files.file_bytes * count for files, count in totals.items())
-    with ThreadPoolExecutor(1, "embtool") as thread:
-        completer = _Completer(thread, finished)
+    with ThreadPoolExecutor(_WAVES_COMPLETING, "embtool") as threads:
+        completer = _Completer(threads, finished, 2 * memory)
         run_tasks(tasks(completer), run, "writing", total, memory, ordered=True)
 
 
 class _Completer:
-    """Completes a wave's files, which takes several round trips, while the next wave is written."""
+    """Completes a wave's files, which takes several round trips, while the next waves are written.
 
-    def __init__(self, thread: ThreadPoolExecutor, finished: FinishedFiles | None) -> None:
-        self._thread, self._finished = thread, finished
-        self._running: Future[None] | None = None
+    memory: how much the files that are not yet complete may hold beside the next wave's.
+    """
 
-    def start(self, paths: Sequence[Location], *, is_noted: bool) -> None:
+    def __init__(self, threads: Executor, finished: FinishedFiles | None, memory: int) -> None:
+        self._threads, self._finished, self._memory = threads, finished, memory
+        self._running: deque[tuple[Future[None], int]] = deque()
+
+    def start(self, paths: Sequence[Location], held: int, *, is_noted: bool) -> None:
         if paths:
-            self.wait()
-            self._running = self._thread.submit(self._complete, paths, is_noted)
+            self._running.append((self._threads.submit(self._complete, paths, is_noted), held))
+        while self._running and (self._is_full() or self._running[0][0].done()):
+            self._running.popleft()[0].result()
+
+    def _is_full(self) -> bool:
+        held = sum(size for _, size in self._running)
+        return held > self._memory or len(self._running) > _WAVES_COMPLETING
 
     def wait(self) -> None:
-        if self._running:
-            self._running.result()
+        while self._running:
+            self._running.popleft()[0].result()
 
     def _complete(self, paths: Sequence[Location], is_noted: bool) -> None:
         tags = concurrently(paths[0].store.costs, Location.sync, paths)

@@ -127,7 +127,10 @@ class SharedFiles:
         rows = block_memory(self._memory) // (transfer.row_cost * self._width(transfer))
         if rows >= transfer.placement.longest_shard:
             return transfer.placement.longest_shard
-        return max(1, rows // transfer.align) * transfer.align
+        count = max(1, rows // transfer.align)
+        # A multiple of a power of two seldom cuts through a source's checksum blocks.
+        unit = 1 << max(0, count.bit_length() - 5)
+        return count // unit * unit * transfer.align
 
     def blocks(self, transfer: Transfer, shards: Sequence[int]) -> Iterator[Block]:
         placement, step = transfer.placement, self.block_rows(transfer)
@@ -281,7 +284,9 @@ def _source_tiling(reader: RowReader, memory: int) -> Tiling:
     placement = reader.placement or Placement(reader.rows)
     if placement.rows != reader.rows:
         placement = Placement(reader.rows)
-    rows = max(1, 2 * block_memory(memory) // Transfer.cost_of_row(reader.row_type.nbytes))
+    # A run of ids is read in place, and written a little at a time.
+    cost = Transfer.cost_of_row(reader.row_type.nbytes, is_copied=placement.shards > 1)
+    rows = max(1, 2 * block_memory(memory) // cost)
     shards = max(1, rows // placement.longest_shard)
     if reader.unpacks:
         shards = min(shards, ceil_div(placement.shards, reader.unpacks.chunks))

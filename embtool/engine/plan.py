@@ -68,9 +68,9 @@ class Transfer:
         return sum(reader.row_type.nbytes for reader in self.readers)
 
     @staticmethod
-    def cost_of_row(row_bytes: int) -> int:
+    def cost_of_row(row_bytes: int, *, is_copied: bool = True) -> int:
         """The memory that each row of a block takes while it is moved."""
-        return _COPIES * row_bytes + _INDEX_BYTES_PER_ROW
+        return (_COPIES if is_copied else 1) * row_bytes + _INDEX_BYTES_PER_ROW
 
     @property
     def row_cost(self) -> int:

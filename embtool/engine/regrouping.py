@@ -78,15 +78,15 @@ class RegroupedRows(RowReader):
         if not len(wanted):
             return
         numbers, order = sorted_with_order(numbers[wanted])
-        rows = values[0].take(wanted[order], axis=0)
-        own = int(self._object_numbers(ids[:1])[0])
-        self._object(own).create(rows.nbytes).write(0, raw_bytes(rows))
-        self._object(own).sync()
+        order, own = wanted[order], int(self._object_numbers(ids[:1])[0])
+        row_bytes, path = self.row_type.nbytes, self._object(own)
+        upload = path.create(len(order) * row_bytes)
         for start, stop in spans(starts_of_runs(numbers)):
-            digest = xxhash.xxh3_64_hexdigest(raw_bytes(rows[start:stop]))
-            self._written.append(
-                (int(numbers[start]), (own, len(rows), start, stop - start, digest))
-            )
+            data = raw_bytes(values[0].take(order[start:stop], axis=0))
+            found = own, len(order), start, stop - start, xxhash.xxh3_64_hexdigest(data)
+            self._written.append((int(numbers[start]), found))
+            upload.write(start * row_bytes, data)
+        path.sync()
 
     def share_ranges(self, group: Group) -> None:
         """Learn what every process has written, once the first pass is over."""

@@ -83,14 +83,15 @@ def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> 
     reason but bad input. Otherwise it is removed.
     """
     group, journal = run.group, journal if sink.resumable else None
-    order, is_settled = sink.file_order(run), False
+    order, finished, is_settled = sink.file_order(run), None, False
     group.from_chief(
         lambda: place.check_space(sink.nbytes - (journal.bytes_held() if journal else 0))
     )
     try:
         if order:
             sink.begin(group)
-            move_in_order(order, run, sink.temporary, FinishedFiles(journal) if journal else None)
+            finished = FinishedFiles(journal) if journal else None
+            move_in_order(order, run, sink.temporary, finished)
         else:
             with journal.creating(lambda: sink.written_here) if journal else nullcontext():
                 sink.begin(group)
@@ -106,8 +107,12 @@ def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> 
         is_settled = stopped and (group.size == 1 or isinstance(error, BadInput))
         raise
     finally:
-        if order and group.is_chief and any(route.first_pass for route in order.routes):
-            sink.temporary.delete()
+        leftovers = []
+        if order and any(route.first_pass for route in order.routes):
+            leftovers.append(sink.temporary)
+        is_empty = finished and not finished.has_records and group.size == 1
         # Before publishing, since a later attempt must never write to a published file.
-        if journal and is_settled and group.is_chief:
-            journal.remove()
+        if journal and is_settled and not is_empty:
+            leftovers.append(journal.folder)
+        if group.is_chief:
+            concurrently(place.store.costs, Location.delete, leftovers)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 REQUESTS_AT_ONCE = 32
-_BYTES_AT_ONCE = 64 * MIB  # Of all uploads, though each may always send two parts.
+_BYTES_AT_ONCE = 96 * MIB  # Of all uploads, though each may always send two parts.
 _BACKGROUND = threading.Semaphore(REQUESTS_AT_ONCE // 2)
 _WRITER = "embtool-write"  # The metadata by which a writer knows its own object.
 RETRY: "RetryConfig" = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}

@@ -58,9 +58,6 @@ class Journal:
             os.fsencode(path.absolute()).replace(self.token.encode(), b"")
         )
 
-    def remove(self) -> None:
-        self.folder.delete()
-
     def bytes_held(self) -> int:
         """The disk space that an earlier attempt has filled already."""
         if self.folder.store.costs.part_bytes:
@@ -163,7 +160,9 @@ class FinishedFiles:
         self._costs = self._folder.store.costs
         self.kept: list[Location] = []
         self._earlier: dict[str, list[tuple[Location, str]]] = {}
-        for record in concurrently(self._costs, self._read, self._folder.names()):
+        names = self._folder.names()
+        self.has_records = bool(names)  # As far as this process knows.
+        for record in concurrently(self._costs, self._read, names):
             for name, key, tag in record:
                 self._earlier.setdefault(name, []).append((self._folder.at(Key(key)), tag))
 
@@ -181,6 +180,7 @@ class FinishedFiles:
         files = [(self._name(path), str(path.key), tag) for path, tag in tags.items() if tag]
         record = json.dumps(files).encode()
         line = b"%s\t%s" % (_line_hash("", record).encode(), record)
+        self.has_records = True
         (self._folder / f"{secrets.token_hex(8)}.log").put(line)
 
     def _adopt(self, path: Location) -> bool:

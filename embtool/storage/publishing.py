@@ -58,6 +58,8 @@ class Output:
             raise BadInput(
                 f"{location} is a directory, but this output is one file. Name a file in it."
             )
+        if info.kind == "file" and self.is_set and location.store.is_remote:
+            raise BadInput(f"{location} exists and is not a table set. Name a new folder.")
         if location.store.is_remote and len(location.key.parts) == 2 and location.names():
             raise BadInput(f"{location} is a whole bucket, and not empty. Name a folder in it.")
         if (info.kind == "file" or location.names()) and not may_replace():

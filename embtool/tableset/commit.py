@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import enum
 import errno
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar, cast
@@ -15,6 +17,7 @@ from embtool.reprs import brief_repr
 from embtool.storage.inputs import check_unchanged
 from embtool.storage.location import Location
 from embtool.storage.publishing import new_token
+from embtool.storage.threads import concurrently
 from embtool.tableset import versions
 from embtool.tableset.draft import Draft
 from embtool.tableset.history import (
@@ -63,12 +66,10 @@ def commit(
     root: Location, run: Run, command: str, edit: Callable[[Draft], Details], start: Start
 ) -> Commit[Details]:
     writes = run.group.is_chief and not run.dry_run
-    if not (writes and start is Start.EMPTY):  # Then the check under the lock is enough.
+    if start is not Start.EMPTY:  # So that no lock is made in a place that is no set's.
         _check_place(root, start)
     with root.store.lock(root.key, run.wait) if writes else contextlib.nullcontext():
-        version, set_id = run.group.from_chief(lambda: (versions.newest_version(root), new_token()))
-        if writes and not version:
-            _check_place(root, start)  # It may have gone while this writer waited.
+        version, set_id = run.group.from_chief(lambda: (_newest_version(root, start), new_token()))
         if version and start is Start.EMPTY and not run.force:
             raise BadInput(f"the set {root} already exists. Pass --force to replace it.")
         if writes:
@@ -104,8 +105,17 @@ def _base(root: Location, version: int, data: bytes | None, start: Start) -> Man
         raise
 
 
+def _newest_version(root: Location, start: Start) -> int:
+    """With none, the place is checked again, since a set may have gone while this writer waited."""
+    if start is Start.EMPTY and not root.names():
+        return 0
+    if not (version := versions.newest_version(root)):
+        _check_place(root, start)
+    return version
+
+
 def _check_place(root: Location, start: Start) -> None:
-    if (start is Start.EMPTY and not root.exists()) or versions.has_version(root):
+    if versions.has_version(root):
         return
     # A first commit would clear away data files that may be all that is left of a table.
     check_manifests_remain(root)
@@ -224,13 +234,17 @@ def _publish(draft: Draft, manifest: Manifest, data: bytes) -> None:
 
 
 def _tidy(root: Location, manifest: Manifest, data: bytes) -> None:
-    has_spare = versions.write_spare(root, manifest.version, data)
-    try:
-        clean_up(root, manifest)
-    except versions.FAILURES as error:
-        log.warning(f"committed, but the old files of {root} stay for now: {error}")
+    def clean() -> None:
+        try:
+            clean_up(root, manifest)
+        except versions.FAILURES as error:
+            log.warning(f"committed, but the old files of {root} stay for now: {error}")
+
+    write_spare = functools.partial(versions.write_spare, root, manifest.version, data)
+    calls: list[Callable[[], object]] = [write_spare, clean]
+    has_spare, _ = concurrently(root.store.costs, operator.call, calls)
     if not has_spare:  # There may be room for it now.
-        versions.write_spare(root, manifest.version, data)
+        write_spare()
 
 
 def _seal(draft: Draft, command: str, details: Mapping[str, object]) -> Manifest:

@@ -59,9 +59,14 @@ class BatchFile(NamedTuple):
 
 def batch_files(root: Location, folders: Iterable[str] | None = None) -> list[BatchFile]:
     """List the files of these folders, or of all."""
-    if folders is None:
-        folders = [name for name in root.names() if name in FOLDERS]
-    paths = (f"{folder}/{name}" for folder in folders for name in (root / folder).names())
+    paths: Iterable[str]
+    if folders is None and root.store.is_remote:  # One request, not one for each folder.
+        inside = (file.key.relative_to(root.key).parts for file, _ in _in_folders(root))
+        paths = dict.fromkeys("/".join(parts[:2]) for parts in inside)
+    else:
+        if folders is None:
+            folders = [name for name in root.names() if name in FOLDERS]
+        paths = (f"{folder}/{name}" for folder in folders for name in (root / folder).names())
     return [
         BatchFile(stem[0], int(stem[1]), root / path)
         for path in paths

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.engine import resuming
-from embtool.storage.journal import Journal
+from embtool.engine import resuming, sink
 from embtool.storage.traffic import TRAFFIC
 from tests.support import arrays_of, assert_same_bits, in_group, random_rows
 
@@ -50,7 +49,7 @@ def test_processes_with_gradients_of_their_own_are_refused(inputs):
 def leave_a_journal(cli, monkeypatch, line):
     monkeypatch.setattr(resuming, "LONG_BYTES", 0)
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "remove", lambda _: 1 / 0)
+        patch.setattr(sink, "concurrently", lambda *_: 1 / 0)  # It removes the journal.
         cli(line, code=4)
     assert list(Path().rglob(".*.journal/0.log"))
 
