@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from embtool.engine.move import Action, ShardTask, Task, run_tasks
 from embtool.engine.ordering import FileOrder, SharedFiles, Wave, block_memory
-from embtool.engine.plan import Transfer, has_whole_shards_for
+from embtool.engine.plan import Transfer
 from embtool.engine.regrouping import RegroupedRows, first_pass
 from embtool.engine.run import Run
 from embtool.rows.readers import RowReader
@@ -128,15 +128,7 @@ def _tasks_of(
     for stack in files.stacks:
         for shards in files.columns(stack, wave):
             for transfer in (transfers[id(item)] for item in stack):
-                kind = ShardTask if len(shards) == 1 and _is_read_in_slabs(transfer) else Task
+                kind = ShardTask if len(shards) == 1 and files.is_read_in_slabs(transfer) else Task
                 yield from (kind(transfer, block) for block in files.blocks(transfer, shards))
                 if transfer.pad:
                     yield Action(functools.partial(transfer.pad, shards))
-
-
-def _is_read_in_slabs(transfer: Transfer) -> bool:
-    """A slab of compressed rows would have the next chunks decoded before they are needed."""
-    return all(
-        has_whole_shards_for(reader, transfer.placement) and not reader.unpacks
-        for reader in transfer.readers
-    )

@@ -16,8 +16,17 @@ from functools import cached_property
 import numpy as np
 
 from embtool.engine.group import Group
-from embtool.engine.plan import MOST_WORKERS, Plan, Reading, Tiling, Transfer, unpacked_bytes
+from embtool.engine.plan import (
+    MOST_WORKERS,
+    Plan,
+    Reading,
+    Tiling,
+    Transfer,
+    has_whole_shards_for,
+    unpacked_bytes,
+)
 from embtool.layout.placement import Block, Placement
+from embtool.rows import sharded
 from embtool.rows.readers import Packing, RowReader
 from embtool.storage.blobs import CHUNK_BYTES, Costs
 from embtool.storage.uploads import MOST_PARTS
@@ -122,9 +131,32 @@ class SharedFiles:
         for wave in itertools.chain(*self.waves):
             yield from self.columns(stack, wave)
 
+    def is_read_in_slabs(self, transfer: Transfer) -> bool:
+        """Whether a block of one shard is a few large slabs of the source, and needs no sorting.
+
+        A slab of compressed rows would have the next chunks decoded before they are needed.
+        """
+        placement = transfer.placement
+        rows = min(block_memory(self._memory) // transfer.row_cost, placement.longest_shard)
+
+        def has_large_slabs(reader: RowReader) -> bool:
+            slabs = Reading.shards_of(reader) // placement.shards
+            least = max(sharded.SMALL_SLAB, reader.costs.gap_bytes)
+            return rows // slabs * reader.row_type.nbytes >= least
+
+        return self._width(transfer) == 1 and all(
+            has_whole_shards_for(reader, placement)
+            and not reader.unpacks
+            and has_large_slabs(reader)
+            for reader in transfer.readers
+        )
+
     def block_rows(self, transfer: Transfer) -> int:
         """How many rows of each of its shards a block has."""
-        rows = block_memory(self._memory) // (transfer.row_cost * self._width(transfer))
+        cost = Transfer.cost_of_row(
+            transfer.row_bytes, is_sorted=not self.is_read_in_slabs(transfer)
+        )
+        rows = block_memory(self._memory) // (cost * self._width(transfer))
         if rows >= transfer.placement.longest_shard:
             return transfer.placement.longest_shard
         count = max(1, rows // transfer.align)
@@ -204,7 +236,9 @@ class FileOrder:
                 direct = reading.plan(reader, transfer.nbytes // transfer.row_bytes, blocks)
                 tiling = _source_tiling(reader, self._memory)
                 regrouped = self._regrouping(reader, tiling, reading, blocks)
-                if reader.unpacks and not self._unpacks_little:
+                if files.is_read_in_slabs(transfer):
+                    is_direct = True
+                elif reader.unpacks and not self._unpacks_little:
                     is_direct = self._follows_chunks(reader, reading, stack)
                 else:
                     is_direct = blocks <= 2 or self._is_cheap(reader, reading, blocks, regrouped)

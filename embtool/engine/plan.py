@@ -19,6 +19,7 @@ _LEAST_SOURCE_SLAB = 4 * KIB
 _LEAST_SLAB = 64 * KIB
 _LEAST_LONE_SHARD = MIB  # Smaller shards are better off sharing a block.
 _INDEX_BYTES_PER_ROW = 96  # Its id, and the temporaries of finding it in a sharded source.
+_ID_BYTES_PER_ROW = 16
 _COPIES = 2  # A block, and the temporaries of its reader or writer.
 MOST_WORKERS = 4  # Blocks are sized for so many on any machine, so that all cut work alike.
 
@@ -68,9 +69,10 @@ class Transfer:
         return sum(reader.row_type.nbytes for reader in self.readers)
 
     @staticmethod
-    def cost_of_row(row_bytes: int, *, is_copied: bool = True) -> int:
+    def cost_of_row(row_bytes: int, *, is_copied: bool = True, is_sorted: bool = True) -> int:
         """The memory that each row of a block takes while it is moved."""
-        return (_COPIES if is_copied else 1) * row_bytes + _INDEX_BYTES_PER_ROW
+        copies = _COPIES if is_copied else 1
+        return copies * row_bytes + (_INDEX_BYTES_PER_ROW if is_sorted else _ID_BYTES_PER_ROW)
 
     @property
     def row_cost(self) -> int:

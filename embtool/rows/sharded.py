@@ -16,7 +16,7 @@ from embtool.tables.ids import spans, starts_of_runs
 from embtool.tables.table import RowType
 from embtool.units import KIB
 
-_SMALL_SLAB = 32 * KIB  # Below this, one gather for each part beats one read for each shard.
+SMALL_SLAB = 32 * KIB  # Below this, one gather for each part beats one read for each shard.
 _CACHED_BYTES = 2048 * KIB  # Reordered and checksummed while it is still in the CPU's cache.
 
 
@@ -73,7 +73,7 @@ class ShardedRows(RowReader):
         """
         placement, stop = self.placement, start + len(out) * step
         slab_rows = len(out) * step // placement.shards if placement.interleaved else len(out)
-        if min(slab_rows, placement.longest_shard) * self.row_type.nbytes < _SMALL_SLAB:
+        if min(slab_rows, placement.longest_shard) * self.row_type.nbytes < SMALL_SLAB:
             self.gather(np.arange(start, stop, step), out)
             return
         shards, rows, slices = zip(*placement.slabs(start, stop, step), strict=True)

@@ -59,7 +59,7 @@ def test_a_reshard_asks_for_about_what_its_plan_says(cli, s3, values, source, la
     for direction in ("down", "up"):
         assert passes * SIZE <= total(requests, direction) < (passes + 0.05) * SIZE
     moving = [item for item in requests if "/data/" in item["name"] or item["name"] == source]
-    assert plan["requests"] / 2 <= len(moving) <= min(most, 2 * plan["requests"])
+    assert plan["requests"] / 2.5 <= len(moving) <= min(most, 2 * plan["requests"])
     assert not [name for name in s3.objects("new.emb") if "regrouped" in name]
     assert_holds(f"{s3}/new.emb", values)
 
@@ -108,16 +108,23 @@ def test_scattered_rows_are_read_in_few_requests(s3, values):
     assert total(s3.requests(), "down") < SIZE / 50
 
 
-def kill_at(bucket, line, **request):
+def kill_at(bucket, line, records, **request):
     """Run a command that keeps a journal, and kill it at a request that is never answered."""
     program = (
         "from embtool.engine import resuming; resuming.LONG_BYTES = 0;"
         "from embtool.cli.main import main; main()"
     )
+
+    def is_hanging():
+        return any(item["fault"] for item in bucket.requests(clear=False))
+
     bucket.fail("hang", **request)
     command = [sys.executable, "-c", program, *line.split()]
     with subprocess.Popen(command, env=child_environment()) as process:
-        while not any(item["fault"] for item in bucket.requests(clear=False)):
+        while not (
+            is_hanging()
+            and sum(".journal/" in str(file) for file, _ in bucket.root.walk()) == records
+        ):
             assert process.poll() is None
             time.sleep(0.1)
         process.kill()
@@ -132,10 +139,10 @@ def test_a_rerun_keeps_the_files_that_are_finished_and_intact(cli, s3, values, m
     if format == "orbax":
         cli(f"store {source} {s3}/ckpt --format orbax")
         source = f"{s3}/ckpt"
-    # Four files, one at a time. It dies as it records the last.
+    # Four files, one at a time. It dies as it sends the last.
     layout = "--topology v6e-4" if format == "orbax" else "--shards 4 --hosts 4 --strategy mod"
     line = f"reshard {source} {s3}/new {layout} --memory 64MiB"
-    kill_at(s3, line, kind="PUT", name=".journal/", after=3)
+    kill_at(s3, line, records=3, kind="PUT", name="/3.0" if format == "orbax" else "-00003.h5")
     first = next(file for file, info in (s3.root / "new").walk() if info.size > SIZE / 5)
     first.put(first.get()[::-1])
     s3.requests()

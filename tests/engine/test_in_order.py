@@ -160,6 +160,26 @@ def test_files_fill_in_order_with_the_right_rows(
     assert all(upload.most_early <= allowed for upload in store.uploads.values())
 
 
+@pytest.mark.parametrize("memory", [20 * MIB, 64 * MIB, GIB])
+@pytest.mark.parametrize(("times", "files"), [(1, 1), (2, 1), (3, 4), (2, 2)])
+def test_a_shard_made_of_whole_shards_is_read_in_slabs(monkeypatch, memory, times, files):
+    source = stored(Placement(100_003, 4 * times, interleaved=True, rotation=3), 1)
+    shape, store = Placement(1, 4, interleaved=True, rotation=1), MemoryStore()
+    steps, read_every = set(), source.read_every
+
+    def watched(start, step, out):
+        steps.add(step)
+        read_every(start, step, out)
+
+    monkeypatch.setattr(source, "read_every", watched)
+    expected = write_files([source], shape, files, False, memory, 1, store)
+    for number, rows in enumerate(expected):
+        assert Location(store, Key(f"out/{number}")).get() == np.array(rows, "<i8").tobytes()
+    assert len(store.uploads) == files  # There was no first pass.
+    if files == 1 and memory < GIB:  # Otherwise a block may have several shards.
+        assert steps == {4}
+
+
 def test_a_temporary_object_that_changes_is_noticed():
     class Flipping(MemoryStore):
         def put(self, key, data, *, if_absent):

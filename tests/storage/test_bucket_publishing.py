@@ -112,6 +112,15 @@ def test_a_writer_that_lost_its_lease_sets_no_mark_and_deletes_nothing(bucket):
     assert bucket.objects("out") == {"a": b"a"}
 
 
+@pytest.mark.parametrize("name", ["new", "new/notes.txt"])
+@pytest.mark.parametrize("flags", ["--force", "--force --dry-run"])
+def test_a_set_replaces_nothing_but_a_set(cli, s3, name, flags):
+    cli("create t.emb t:64:8")
+    (s3.root / name).put(b"theirs")
+    cli.fails(f"reshard t.emb {s3}/new --shards 2 {flags}", "is not a table set")
+    assert s3.objects() == {name: b"theirs"}
+
+
 def test_force_never_empties_a_whole_bucket(cli, s3):
     np.save("w.npy", NEW)
     (s3.root / "precious").put(b"rows")
