@@ -34,6 +34,8 @@ from embtool.tables.bounds import MAX_LINE_LENGTH
 _SAMPLE_LENGTH = 1 << 19  # Characters. Of very long lines, a few are enough.
 _LEAST_SAMPLE_LINES = 3
 _LENGTH_A_COLUMN = 1 << 10
+_TABLE_LENGTH_FACTOR = 32  # Threads trade Python's lock many times for each batch.
+_MOST_TABLE_LENGTH = 3 << 19
 _LOG_LENGTH_FACTOR = 96  # A log's columns are converted one by one, so each costs far more.
 _MOST_LOG_LENGTH = 4 << 20
 _MOST_ARROW_COLUMNS = 1 << 13  # Arrow's parser takes some kilobytes for each.
@@ -146,7 +148,7 @@ class DelimitedRecords(Records):
         least = _LENGTH_A_COLUMN * min(len(self.names), _MOST_ARROW_COLUMNS)
         if self._sparse:
             return max(least, min(least * _LOG_LENGTH_FACTOR, _MOST_LOG_LENGTH))
-        return least
+        return max(least, min(least * _TABLE_LENGTH_FACTOR, _MOST_TABLE_LENGTH))
 
     def _quoted_rows(self, block: TextBlock) -> tuple[Lines, str]:
         """The whole rows of a block, and the text from the first quote that is not closed well.

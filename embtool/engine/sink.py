@@ -95,7 +95,8 @@ def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> 
         else:
             with journal.creating(lambda: sink.written_here) if journal else nullcontext():
                 sink.begin(group)
-            move(sink.transfers, run, "writing", sink.sequential, journal)
+            with place.store.writing(place.key):
+                move(sink.transfers, run, "writing", sink.sequential, journal)
         sink.finish(group)
         if group.size > 1:  # Only the machine that wrote a file can sync it.
             concurrently(place.store.costs, Location.sync, sink.written_here)

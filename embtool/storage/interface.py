@@ -8,7 +8,7 @@ import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal
@@ -117,6 +117,10 @@ class Store(ABC):
         A bucket returns the object's tag, the first time.
         """
         return None
+
+    def writing(self, key: Key) -> AbstractContextManager[None]:
+        """Entered while much may be written at or under the key. Nothing is durable for that."""
+        return nullcontext()
 
     def stat_files(self, keys: Sequence[Key]) -> list[Info | None]:
         """`stat` for many keys that are expected to be files."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from embtool.errors import BadInput, Conflict, SourceChanged, log
 from embtool.storage import fs
 from embtool.storage.blobs import Blob, Bytes, Upload
+from embtool.storage.flushing import flushing
 from embtool.storage.interface import Info, Key, Pieces, Store
 from embtool.storage.staging import Stage, Staged
 from embtool.storage.traffic import TRAFFIC
@@ -245,6 +246,10 @@ class LocalStore(Store):
 
     def sync(self, key: Key) -> None:
         fs.sync(Path(key))
+
+    def writing(self, key: Key) -> AbstractContextManager[None]:
+        path = Path(key)
+        return flushing(path if path.is_dir() else path.parent)
 
     def make_folder(self, key: Key) -> None:
         fs.make_directories(Path(key))
