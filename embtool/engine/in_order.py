@@ -67,7 +67,6 @@ def move_in_order(
         for path in _paths(files, wave)
     }
 
-    # A lone process removes its journal straight after its last wave.
     all_waves = list(itertools.chain(*waves.values()))
     final = all_waves[-1] if all_waves and group.size == 1 else None
 
@@ -77,8 +76,8 @@ def move_in_order(
             for wave in waves[files]:
                 yield from _tasks_of(files, wave, transfers)
                 full = [path for path in _paths(files, wave) if last_user[path] is files]
-                held, is_noted = len(full) * files.held_bytes, wave is not final
-                yield Action(functools.partial(completer.start, full, held, is_noted=is_noted))
+                held, is_last = len(full) * files.held_bytes, wave is final
+                yield Action(functools.partial(completer.start, full, held, is_last=is_last))
         yield Action(completer.wait)
 
     total = sum(files.file_bytes * count for files, count in totals.items())
@@ -97,8 +96,11 @@ class _Completer:
         self._threads, self._finished, self._memory = threads, finished, memory
         self._running: deque[tuple[Future[None], int]] = deque()
 
-    def start(self, paths: Sequence[Location], held: int, *, is_noted: bool) -> None:
+    def start(self, paths: Sequence[Location], held: int, *, is_last: bool) -> None:
+        """is_last: no process has another wave to start."""
         if paths:
+            # The journal is removed as soon as all waves are complete.
+            is_noted = not (is_last and all(future.done() for future, _ in self._running))
             self._running.append((self._threads.submit(self._complete, paths, is_noted), held))
         while self._running and (self._is_full() or self._running[0][0].done()):
             self._running.popleft()[0].result()

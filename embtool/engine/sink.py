@@ -111,9 +111,9 @@ def run_sink(sink: Sink, place: Location, run: Run, journal: Journal | None) -> 
         leftovers = []
         if order and any(route.first_pass for route in order.routes):
             leftovers.append(sink.temporary)
-        is_empty = finished and not finished.has_records and group.size == 1
+        is_unused = finished is not None and not finished.has_records and group.size == 1
         # Before publishing, since a later attempt must never write to a published file.
-        if journal and is_settled and not is_empty:
+        if journal and is_settled and not is_unused:
             leftovers.append(journal.folder)
         if group.is_chief:
             concurrently(place.store.costs, Location.delete, leftovers)

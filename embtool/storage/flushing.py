@@ -26,7 +26,8 @@ def flushing(folder: Path) -> Iterator[None]:
         while not ended.wait(_POLL_SECONDS):
             if (written := _written()) - flushed >= FLUSH_BYTES:
                 flushed = written
-                fs.sync(folder)
+                with contextlib.suppress(PermissionError):  # It may be written but not listed.
+                    fs.sync(folder)
 
     with ThreadPoolExecutor(1, "embtool") as thread:
         try:

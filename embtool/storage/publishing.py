@@ -50,7 +50,7 @@ class Output:
         self.marks: Sequence[Location] = () if is_folder else (self.staging,)
 
     def check_free(self, may_replace: Callable[[], bool]) -> None:
-        """Refuse to write over anything without leave, and ever to put a file over a folder."""
+        """Refuse to write over anything unless `may_replace()`, and to put a file over a folder."""
         location = self.location
         if self.is_stdout or (info := location.stat()) is None:
             return
@@ -59,7 +59,9 @@ class Output:
                 f"{location} is a directory, but this output is one file. Name a file in it."
             )
         if info.kind == "file" and self.is_set and location.store.is_remote:
-            raise BadInput(f"{location} exists and is not a table set. Name a new folder.")
+            raise BadInput(
+                f"{location} exists and is not a table set. Name a new or empty directory."
+            )
         if location.store.is_remote and len(location.key.parts) == 2 and location.names():
             raise BadInput(f"{location} is a whole bucket, and not empty. Name a folder in it.")
         if (info.kind == "file" or location.names()) and not may_replace():

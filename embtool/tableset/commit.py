@@ -66,7 +66,8 @@ def commit(
     root: Location, run: Run, command: str, edit: Callable[[Draft], Details], start: Start
 ) -> Commit[Details]:
     writes = run.group.is_chief and not run.dry_run
-    if start is not Start.EMPTY:  # So that no lock is made in a place that is no set's.
+    # Before the lock, since in a bucket that is also the sign of another output's unfinished work.
+    if start is not Start.EMPTY or root.names():
         _check_place(root, start)
     with root.store.lock(root.key, run.wait) if writes else contextlib.nullcontext():
         version, set_id = run.group.from_chief(lambda: (_newest_version(root, start), new_token()))

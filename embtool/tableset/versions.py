@@ -34,9 +34,11 @@ def is_something_else(path: Location) -> bool:
         return path.exists() and not path.is_folder()
     if VERSIONS in names:
         return False
+    if not set(names) <= set(FOLDERS):
+        return True
     # A bucket has no empty folders, so a first commit that is killed leaves only its data files.
     inside = [f"{folder}/{name}" for folder in names for name in (path / folder).names()]
-    return not (set(names) <= set(FOLDERS) and inside and all(map(STEM.match, inside)))
+    return not (inside and all(map(STEM.match, inside)))
 
 
 def has_version(root: Location) -> bool:

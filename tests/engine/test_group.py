@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import embtool
-from embtool.engine import resuming, sink
+from embtool.engine import resuming
+from embtool.storage.location import Location
 from embtool.storage.traffic import TRAFFIC
 from tests.support import arrays_of, assert_same_bits, in_group, random_rows
 
@@ -48,8 +49,11 @@ def test_processes_with_gradients_of_their_own_are_refused(inputs):
 
 def leave_a_journal(cli, monkeypatch, line):
     monkeypatch.setattr(resuming, "LONG_BYTES", 0)
+    delete = Location.delete
     with monkeypatch.context() as patch:
-        patch.setattr(sink, "concurrently", lambda *_: 1 / 0)  # It removes the journal.
+        patch.setattr(
+            Location, "delete", lambda path: 1 / 0 if ".journal" in path.name else delete(path)
+        )
         cli(line, code=4)
     assert list(Path().rglob(".*.journal/0.log"))
 

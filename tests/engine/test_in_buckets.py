@@ -59,6 +59,7 @@ def test_a_reshard_asks_for_about_what_its_plan_says(cli, s3, values, source, la
     for direction in ("down", "up"):
         assert passes * SIZE <= total(requests, direction) < (passes + 0.05) * SIZE
     moving = [item for item in requests if "/data/" in item["name"] or item["name"] == source]
+    # The plan counts a request for each shard, but neighbours in a file can share one.
     assert plan["requests"] / 2.5 <= len(moving) <= min(most, 2 * plan["requests"])
     assert not [name for name in s3.objects("new.emb") if "regrouped" in name]
     assert_holds(f"{s3}/new.emb", values)
@@ -151,6 +152,17 @@ def test_a_rerun_keeps_the_files_that_are_finished_and_intact(cli, s3, values, m
     assert_holds(f"{s3}/new", values)
     cli(f"verify {s3}/new")
     assert not [file for file, _ in s3.root.walk() if ".journal" in str(file)]
+
+
+def test_the_last_wave_is_kept_if_an_earlier_one_stalls(cli, s3, values, monkeypatch):
+    monkeypatch.setattr(resuming, "LONG_BYTES", 0)
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 1.0)
+    line = f"reshard {s3}/t.emb {s3}/new --shards 4 --hosts 4 --strategy mod --memory 256MiB"
+    kill_at(s3, line, records=1, kind="PUT", name="-00000.h5")  # Two waves of two files.
+    s3.requests()
+    cli(line)
+    assert 0.49 * SIZE < total(s3.requests(), "up") < 0.55 * SIZE
+    assert_holds(f"{s3}/new", values)
 
 
 def test_a_cluster_needs_no_shared_directory(cli, s3, values):

@@ -117,8 +117,19 @@ def test_a_writer_that_lost_its_lease_sets_no_mark_and_deletes_nothing(bucket):
 def test_a_set_replaces_nothing_but_a_set(cli, s3, name, flags):
     cli("create t.emb t:64:8")
     (s3.root / name).put(b"theirs")
+    s3.requests()
     cli.fails(f"reshard t.emb {s3}/new --shards 2 {flags}", "is not a table set")
+    assert {request["kind"] for request in s3.requests()} <= {"GET", "HEAD", "LIST"}  # No lease.
     assert s3.objects() == {name: b"theirs"}
+
+
+def test_a_folder_that_is_no_set_is_refused_without_listing_all_under_it(cli, s3):
+    cli("create t.emb t:64:8")
+    for name in ("data/notes.txt", *(f"logs/{number}" for number in range(100))):
+        (s3.root / "project" / name).put(b"theirs")
+    s3.requests()
+    cli.fails(f"load {s3}/project t.emb", "is not a table set")
+    assert not [item for item in s3.requests() if item["down"] > 10_000]  # A listing of the logs.
 
 
 def test_force_never_empties_a_whole_bucket(cli, s3):

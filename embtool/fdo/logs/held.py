@@ -9,9 +9,8 @@ import numpy as np
 from embtool.fdo.logs.batches import Bags, Samples
 from embtool.storage.scratch import Scratch
 
-_HEADER = struct.Struct(
-    "<4Q"
-)  # How many features and samples, and the bytes of a length and of an id.
+# How many features and samples there are, and the bytes of a length and of an id.
+_HEADER = struct.Struct("<4Q")
 
 
 def packed(samples: Samples) -> bytes:
