@@ -26,8 +26,8 @@ from embtool.engine.plan import (
     unpacked_bytes,
 )
 from embtool.layout.placement import Block, Placement
-from embtool.rows import sharded
 from embtool.rows.readers import Packing, RowReader
+from embtool.rows.sharded import SMALL_SLAB
 from embtool.storage.blobs import CHUNK_BYTES, Costs
 from embtool.storage.uploads import MOST_PARTS
 from embtool.tables.ids import spans
@@ -141,7 +141,7 @@ class SharedFiles:
 
         def has_large_slabs(reader: RowReader) -> bool:
             slabs = Reading.shards_of(reader) // placement.shards
-            least = max(sharded.SMALL_SLAB, reader.costs.gap_bytes)
+            least = max(SMALL_SLAB, reader.costs.gap_bytes)
             return rows // slabs * reader.row_type.nbytes >= least
 
         return self._width(transfer) == 1 and all(

@@ -19,7 +19,7 @@ _LEAST_SOURCE_SLAB = 4 * KIB
 _LEAST_SLAB = 64 * KIB
 _LEAST_LONE_SHARD = MIB  # Smaller shards are better off sharing a block.
 _INDEX_BYTES_PER_ROW = 96  # Its id, and the temporaries of finding it in a sharded source.
-_ID_BYTES_PER_ROW = 16
+_ID_BYTES_PER_ROW = 16  # Where rows are not sorted, a writer may still ask for their ids.
 _COPIES = 2  # A block, and the temporaries of its reader or writer.
 MOST_WORKERS = 4  # Blocks are sized for so many on any machine, so that all cut work alike.
 

@@ -62,18 +62,6 @@ def batch_files(root: Location, folders: Iterable[str] | None = None) -> list[Ba
     if folders is None:
         folders = [name for name in root.names() if name in FOLDERS]
     paths = (f"{folder}/{name}" for folder in folders for name in (root / folder).names())
-    return _named_as_batches(root, paths)
-
-
-def _all_batch_files(root: Location) -> list[BatchFile]:
-    """For what is known to be a set. In a bucket, one listing goes through all that is under it."""
-    if not root.store.is_remote:
-        return batch_files(root)
-    inside = (file.key.relative_to(root.key).parts for file, _ in _in_folders(root))
-    return _named_as_batches(root, dict.fromkeys("/".join(parts[:2]) for parts in inside))
-
-
-def _named_as_batches(root: Location, paths: Iterable[str]) -> list[BatchFile]:
     return [
         BatchFile(stem[0], int(stem[1]), root / path)
         for path in paths
@@ -121,7 +109,7 @@ def clean_up(root: Location, head: Manifest) -> None:
     The files of a version that is still being written stay, since its writer may yet publish it.
     Those of earlier ones can go: each of their numbers is taken for good.
     """
-    files = _all_batch_files(root)
+    files = batch_files(root)
     # A manifest that strayed in from another set would make all of this one's files look unused.
     if absent := head.batches.keys() - {file.stem for file in files}:
         if versions.is_pruned(root, head.version):

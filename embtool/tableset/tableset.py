@@ -64,10 +64,12 @@ class TableSet:
 
         Raises `Damaged` for what is left of a set that has lost its manifests.
         """
-        if {versions.VERSIONS, *FOLDERS}.isdisjoint(self.root.names()):
-            return False
-        if versions.has_version(self.root):
-            return True
+        return self._has_folders() and (versions.has_version(self.root) or self._is_begun())
+
+    def _has_folders(self) -> bool:
+        return not {versions.VERSIONS, *FOLDERS}.isdisjoint(self.root.names())
+
+    def _is_begun(self) -> bool:
         check_manifests_remain(self.root)
         return versions.is_set(self.root)
 
@@ -87,7 +89,8 @@ class TableSet:
 
     def find(self, version: int | None = None) -> Snapshot | None:
         """The `snapshot` if the set `exists`, in fewer requests than those two calls."""
-        if (newest := versions.newest_version(self.root)) or self.exists():
+        newest = versions.newest_version(self.root)
+        if newest or (self._has_folders() and self._is_begun()):
             return self._open(version, newest)
         return None
 

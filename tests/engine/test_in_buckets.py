@@ -59,8 +59,7 @@ def test_a_reshard_asks_for_about_what_its_plan_says(cli, s3, values, source, la
     for direction in ("down", "up"):
         assert passes * SIZE <= total(requests, direction) < (passes + 0.05) * SIZE
     moving = [item for item in requests if "/data/" in item["name"] or item["name"] == source]
-    # The plan counts a request for each shard, but neighbours in a file can share one.
-    assert plan["requests"] / 2.5 <= len(moving) <= min(most, 2 * plan["requests"])
+    assert plan["requests"] / 2 <= len(moving) <= min(most, 2 * plan["requests"])
     assert not [name for name in s3.objects("new.emb") if "regrouped" in name]
     assert_holds(f"{s3}/new.emb", values)
 

@@ -210,7 +210,9 @@ def test_a_chunk_is_decoded_once_and_its_scratch_is_freed(cli, monkeypatch):
     cli("diff t.emb new")
     chunk = Path(f"ckpt/0/model/{NNX}.a_b.slot.momentum/0.0")
     chunk.write_bytes(b"junk" + chunk.read_bytes())
-    cli.fails("reshard ckpt other --topology v6e-8", "a chunk of", "slot.momentum", "damaged")
+    cli.fails(
+        "reshard ckpt other --topology v6e-8", "a chunk of", "slot.momentum", "is damaged: zstd"
+    )
     assert not Path("other").exists()
 
 
